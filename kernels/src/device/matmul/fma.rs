@@ -1,0 +1,218 @@
+//! The matmul in plain `f32` arithmetic, for any format on any device.
+//!
+//! A team of units takes a few weight rows and a few input rows. Its lanes walk along the columns
+//! side by side, decoding each weight once for all of those input rows.
+
+use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
+
+use super::{
+    Matrix,
+    weight::{self, Row, Weight, level},
+};
+use crate::{
+    Packed,
+    device::{
+        floats::load_quad,
+        geometry::{Divisor, Place, divisor},
+        knob,
+        operand::{bind_tensor, quad_width},
+        spread::{Dispatch, Spread, busy_units, dispatch_in, team_sum, widest_team},
+    },
+    element::Quad,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+struct Tile {
+    lanes: usize,
+    weight_rows: usize,
+    input_rows: usize,
+    /// The runs of each row that a lane loads before it uses the first.
+    depth: usize,
+    /// Whether a run has one scale, which is then applied to its sum.
+    uniform: bool,
+}
+
+#[derive(CubeLaunch, CubeType)]
+struct Input<F: Float, N: Size> {
+    values: Box<[Vector<F, N>]>,
+    rows: usize,
+    row_stride: usize,
+    col_stride: usize,
+}
+
+#[cube(launch_unchecked)]
+fn matmul_fma<F: Float, N: Size, W: Size>(
+    input: &Input<F, N>,
+    weight: &Weight<W>,
+    output: &mut [F],
+    spread: Spread,
+    input_tiles: Divisor,
+    passes: usize,
+    #[comptime] tile: Tile,
+    #[define(F)] _dtype: ElemType,
+) {
+    let run_words = comptime![weight.run * weight.format.bits() / 32];
+    for round in 0..spread.rounds() {
+        let unit = spread.item(round, 0usize);
+        let lane = unit % tile.lanes;
+        let (weight_tile, input_tile) = input_tiles.div_mod(unit / tile.lanes);
+        let (first_weight, first_input) =
+            (weight_tile * tile.weight_rows, input_tile * tile.input_rows);
+        let mut rows = Sequence::<Row>::new();
+        #[unroll]
+        for row in 0..tile.weight_rows {
+            rows.push(weight.row(first_weight + row));
+        }
+        let mut sums = Array::<f32>::new(comptime![tile.weight_rows * tile.input_rows]);
+        #[unroll]
+        for i in 0..comptime![tile.weight_rows * tile.input_rows] {
+            sums[i] = 0.0f32;
+        }
+
+        for pass in 0..passes {
+            let first = pass * comptime![tile.depth * tile.lanes] + lane;
+            let mut words = Array::<u32>::new(comptime![tile.depth * tile.weight_rows * run_words]);
+            #[unroll]
+            for slot in 0..comptime![tile.depth * tile.weight_rows] {
+                let index = first + comptime![slot / tile.weight_rows * tile.lanes];
+                weight.load(rows[comptime![slot % tile.weight_rows]], index, &mut words, slot);
+            }
+            #[unroll]
+            for step in 0..tile.depth {
+                let col = (first + comptime![step * tile.lanes]) * weight.run;
+                let quads = load_inputs(input, first_input, col, weight.cols, weight.run, tile);
+                #[unroll]
+                for row in 0..tile.weight_rows {
+                    let slot = comptime![step * tile.weight_rows + row];
+                    let products = multiply_run(weight, rows[row], col, &words, &quads, slot, tile);
+                    #[unroll]
+                    for i in 0..tile.input_rows {
+                        sums[comptime![row * tile.input_rows + i]] += products[i];
+                    }
+                }
+            }
+        }
+
+        #[unroll]
+        for i in 0..comptime![tile.weight_rows * tile.input_rows] {
+            let sum = team_sum(sums[i], tile.lanes);
+            let weight_row = first_weight + comptime![i / tile.input_rows];
+            let input_row = first_input + comptime![i % tile.input_rows];
+            if lane == comptime![i % tile.lanes]
+                && weight_row < weight.rows
+                && input_row < input.rows
+            {
+                output[input_row * weight.rows + weight_row] = F::cast_from(sum);
+            }
+        }
+    }
+}
+
+/// A run of each of the tile's input rows.
+#[cube]
+fn load_inputs<F: Float, N: Size>(
+    input: &Input<F, N>,
+    first_row: usize,
+    col: usize,
+    cols: usize,
+    #[comptime] run: usize,
+    #[comptime] tile: Tile,
+) -> Sequence<Quad> {
+    let mut quads = Sequence::new();
+    #[unroll]
+    for i in 0..tile.input_rows {
+        let row = (first_row + i).min(input.rows - 1);
+        let place = Place { row, offset: row * input.row_stride, col, end: cols };
+        #[unroll]
+        for quad in 0..comptime![run / 4] {
+            quads.push(load_quad(&input.values, place, input.col_stride, quad));
+        }
+    }
+    quads
+}
+
+/// The dot products of one run of weights with each input row's.
+#[cube]
+fn multiply_run<W: Size>(
+    weight: &Weight<W>,
+    row: Row,
+    col: usize,
+    words: &Array<u32>,
+    quads: &Sequence<Quad>,
+    #[comptime] slot: usize,
+    #[comptime] tile: Tile,
+) -> Array<f32> {
+    let run = comptime![weight.run];
+    let (scale, zero) = weight.step(row, col);
+    let mut products = Array::<f32>::new(tile.input_rows);
+    #[unroll]
+    for k in 0..run {
+        let value = if comptime![tile.uniform] {
+            level(words, zero, comptime![slot * run + k], weight.format)
+        } else {
+            let (own_scale, own_zero) = weight.step(row, col + k);
+            level(words, own_zero, comptime![slot * run + k], weight.format) * own_scale
+        };
+        #[unroll]
+        for i in 0..tile.input_rows {
+            let input = quads[comptime![(i * run + k) / 4]].extract(comptime![k % 4]);
+            products[i] =
+                if comptime![k == 0] { value * input } else { fma(value, input, products[i]) };
+        }
+    }
+    if comptime![tile.uniform] {
+        #[unroll]
+        for i in 0..tile.input_rows {
+            products[i] *= scale;
+        }
+    }
+    products
+}
+
+pub(super) fn launch(
+    client: &Client,
+    input: &Matrix,
+    weight: &Packed<Handle>,
+    output: &TensorHandle,
+) {
+    let layout = &weight.layout;
+    let format = layout.format();
+    let one_row = input.rows == 1;
+    let has_planes = widest_team(client) > 1;
+
+    // Longer runs share a scale among more weights, but a batch has no registers for them.
+    let long = format.run().max(knob("FR", 16));
+    let run = if one_row && layout.keeps_together(long) { long } else { format.run() };
+    let uniform = layout.keeps_together(run);
+    let input_rows = input.rows.next_power_of_two().min(if run > 8 { 2 } else { knob("FM", 8) });
+    let weight_rows = if uniform { knob("FW", 4) } else { 1 };
+    let input_tiles = input.rows.div_ceil(input_rows);
+    let teams = input_tiles * layout.rows().div_ceil(weight_rows);
+    // Eight lanes already read whole memory sectors. More are for filling the device.
+    let runs = layout.cols().div_ceil(run);
+    let lanes = busy_units(client).div_ceil(teams).clamp(8, runs.max(8)).next_power_of_two();
+    let lanes = lanes.min(widest_team(client));
+    let depth = if one_row && has_planes { knob("FD", 2) } else { 1 };
+
+    let tile = Tile { lanes, weight_rows, input_rows, depth, uniform };
+    let Dispatch { cubes, units, spread } = dispatch_in(client, teams * lanes, 1, knob("FC", 128));
+    let Matrix { tensor, rows, row_stride, col_stride } = input;
+    // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
+    unsafe {
+        matmul_fma::launch_unchecked(
+            client,
+            cubes,
+            units,
+            quad_width(tensor),
+            weight::word_width(weight, run),
+            InputLaunch::new(bind_tensor(tensor), *rows, *row_stride, *col_stride),
+            weight::bind(weight, run),
+            bind_tensor(output),
+            spread,
+            divisor(input_tiles),
+            runs.div_ceil(lanes * depth),
+            tile,
+            tensor.dtype,
+        );
+    }
+}

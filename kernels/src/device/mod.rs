@@ -1,0 +1,236 @@
+//! The `#[cube]` kernels, for any CubeCL runtime.
+//!
+//! Float tensors may have any strides, and be `f32`, `f16`, `bf16` or `f64` where the device has
+//! the type. Only [`download`] waits for the device.
+//!
+//! Where a function takes `params`, that is a parameter buffer on the device, or `None` to fit one
+//! to the input there.
+//!
+//! # Errors
+//!
+//! Every function checks its arguments before it launches: [`Error::Shape`] for a tensor that does
+//! not match the layout, [`Error::Length`] for a short buffer, and the errors of [`check_floats`]
+//! and [`check_layout`].
+
+mod decode;
+mod encode;
+mod fit;
+mod floats;
+mod geometry;
+mod matmul;
+mod operand;
+mod spread;
+mod words;
+
+use cubecl::{
+    ir::{IntKind, UIntKind},
+    prelude::*,
+    server::Handle,
+    std::tensor::TensorHandle,
+};
+
+pub use self::operand::{check_floats, check_layout};
+use self::{
+    encode::{Emit, Encoding},
+    operand::{check_bounds, check_operand, check_params, dense, new_tensor, new_words},
+};
+use crate::{Error, Layout, Packed, Result, error::check_length};
+
+pub(crate) fn knob(name: &str, default: usize) -> usize {
+    std::env::var(format!("K_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}
+
+/// Copies words, such as those of [`Params::pack`](crate::Params::pack), to the device.
+pub fn upload_words(client: &Client, words: &[u32]) -> Handle {
+    match words {
+        [] => new_words(client, 0),
+        _ => client.create_from_slice(bytemuck::cast_slice(words)),
+    }
+}
+
+/// Copies a packed tensor to the device.
+pub fn upload<B: AsRef<[u32]>>(client: &Client, packed: &Packed<B>) -> Result<Packed<Handle>> {
+    check_layout(client, &packed.layout)?;
+    let [codes, params] =
+        [&packed.codes, &packed.params].map(|words| upload_words(client, words.as_ref()));
+    Ok(Packed { layout: packed.layout.clone(), codes, params })
+}
+
+/// Copies a packed tensor to the host. It returns [`Error::Device`] if a kernel that wrote it failed.
+pub fn download(client: &Client, packed: &Packed<Handle>) -> Result<Packed> {
+    let read = |handle: &Handle, count: usize| -> Result<Vec<u32>> {
+        let bytes = client.read_one(handle.clone());
+        let bytes = bytes.map_err(|error| Error::Device { reason: error.to_string() })?;
+        Ok(bytemuck::pod_collect_to_vec(&bytes[..4 * count]))
+    };
+    let layout = packed.layout.clone();
+    let codes = read(&packed.codes, layout.code_words())?;
+    let params = read(&packed.params, layout.param_words())?;
+    Ok(Packed { layout, codes, params })
+}
+
+/// Chooses each block's parameters from its values.
+pub fn fit(client: &Client, input: &TensorHandle, layout: &Layout) -> Result<Handle> {
+    check_input(client, input, layout, None)?;
+    Ok(fit::launch(client, input, layout))
+}
+
+/// Chooses each block's parameters from its smallest and largest value. Each tensor has a value
+/// for each block, in any shape.
+pub fn params_from_range(
+    client: &Client,
+    min: &TensorHandle,
+    max: &TensorHandle,
+    layout: &Layout,
+) -> Result<Handle> {
+    check_layout(client, layout)?;
+    for (name, tensor) in [("min", min), ("max", max)] {
+        check_operand(client, name, tensor, tensor.shape())?;
+        check_length(name, layout.blocks(), tensor.shape().num_elements())?;
+    }
+    Ok(fit::from_ranges(client, [&dense(client, min), &dense(client, max)], 1, layout))
+}
+
+/// Encodes and packs.
+pub fn quantize(
+    client: &Client,
+    input: &TensorHandle,
+    layout: &Layout,
+    params: Option<&Handle>,
+) -> Result<Packed<Handle>> {
+    check_input(client, input, layout, params)?;
+    let output = &new_tensor(client, &[layout.code_words()], ElemType::UInt(UIntKind::U32));
+    let params = match layout.elements() {
+        0 => params.cloned().unwrap_or_else(|| fit::launch(client, input, layout)),
+        _ => Encoding { client, input, layout, output, emit: Emit::Codes }.launch(params),
+    };
+    Ok(Packed { layout: layout.clone(), codes: output.handle.clone(), params })
+}
+
+/// Encodes and decodes in one pass, to a new tensor of the input's type.
+pub fn fake_quantize(
+    client: &Client,
+    input: &TensorHandle,
+    layout: &Layout,
+    params: Option<&Handle>,
+) -> Result<TensorHandle> {
+    map(client, input, layout, params, Emit::RoundTrip)
+}
+
+/// 1 where the rounded code is out of range, else 0, in the input's type.
+pub fn saturation(
+    client: &Client,
+    input: &TensorHandle,
+    layout: &Layout,
+    params: Option<&Handle>,
+) -> Result<TensorHandle> {
+    map(client, input, layout, params, Emit::Saturation)
+}
+
+/// Decodes to a new tensor.
+pub fn dequantize(
+    client: &Client,
+    packed: &Packed<Handle>,
+    dtype: ElemType,
+) -> Result<TensorHandle> {
+    let output = new_output(client, packed.layout.shape(), dtype)?;
+    dequantize_into(client, packed, &output)?;
+    Ok(output)
+}
+
+/// Decodes into the caller's tensor, in its type. What lies between its strides is left alone.
+pub fn dequantize_into(
+    client: &Client,
+    packed: &Packed<Handle>,
+    output: &TensorHandle,
+) -> Result<()> {
+    check_layout(client, &packed.layout)?;
+    check_operand(client, "output", output, packed.layout.shape())?;
+    if packed.layout.elements() > 0 {
+        decode::launch(client, packed, output);
+    }
+    Ok(())
+}
+
+/// Decodes only these rows of a matrix. The result has the shape of `indices`, then the columns.
+///
+/// Indices are integers of 32 or 64 bits. One that is out of range gives a row of NaN.
+pub fn gather(
+    client: &Client,
+    packed: &Packed<Handle>,
+    indices: &TensorHandle,
+    dtype: ElemType,
+) -> Result<TensorHandle> {
+    use ElemType::{Int, UInt};
+    let is_index = matches!(
+        indices.dtype,
+        Int(IntKind::I32 | IntKind::I64) | UInt(UIntKind::U32 | UIntKind::U64)
+    );
+    if !is_index || !client.features().supports_type(indices.dtype) {
+        let expected = "an integer type of 32 or 64 bits that the device has".into();
+        return Err(Error::UnsupportedType {
+            tensor: "indices",
+            expected,
+            actual: indices.dtype.to_string(),
+        });
+    }
+    check_layout(client, &packed.layout)?;
+    check_bounds("indices", indices)?;
+    let output = new_output(client, &packed.layout.gather_shape(indices.shape())?, dtype)?;
+    if output.shape().num_elements() > 0 {
+        decode::launch_gather(client, packed, &dense(client, indices), &output);
+    }
+    Ok(output)
+}
+
+/// `input · weightᵀ` over the input's last axis, summed in `f32`, in the input's type.
+pub fn matmul(
+    client: &Client,
+    input: &TensorHandle,
+    weight: &Packed<Handle>,
+) -> Result<TensorHandle> {
+    let shape = weight.layout.matmul_shape(input.shape())?;
+    check_layout(client, &weight.layout)?;
+    check_operand(client, "input", input, input.shape())?;
+    let output = new_output(client, &shape, input.dtype)?;
+    match (output.shape().num_elements(), weight.layout.cols()) {
+        (0, _) => {}
+        (count, 0) => {
+            let zeros = upload_words(client, &vec![0; (count * input.dtype.size()).div_ceil(4)]);
+            return Ok(TensorHandle::new_contiguous(shape, zeros, input.dtype));
+        }
+        _ => matmul::launch(client, input, weight, &output),
+    }
+    Ok(output)
+}
+
+fn check_input(
+    client: &Client,
+    input: &TensorHandle,
+    layout: &Layout,
+    params: Option<&Handle>,
+) -> Result<()> {
+    check_operand(client, "input", input, layout.shape())?;
+    check_layout(client, layout)?;
+    params.map_or(Ok(()), |params| check_params(layout, params))
+}
+
+fn new_output(client: &Client, shape: &[usize], dtype: ElemType) -> Result<TensorHandle> {
+    check_floats(client, "output", shape, dtype)?;
+    Ok(new_tensor(client, shape, dtype))
+}
+
+fn map(
+    client: &Client,
+    input: &TensorHandle,
+    layout: &Layout,
+    params: Option<&Handle>,
+    emit: Emit,
+) -> Result<TensorHandle> {
+    check_input(client, input, layout, params)?;
+    let output = new_tensor(client, layout.shape(), input.dtype);
+    if layout.elements() > 0 {
+        Encoding { client, input, layout, output: &output, emit }.launch(params);
+    }
+    Ok(output)
+}

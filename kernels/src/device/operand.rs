@@ -1,0 +1,148 @@
+//! Checking tensors before a launch, and binding them.
+//!
+//! Kernels are launched without bounds checks, so these checks are what keeps them in bounds.
+
+use cubecl::{
+    features::TypeUsage,
+    ir::FloatKind,
+    prelude::*,
+    server::Handle,
+    std::tensor::{TensorHandle, into_contiguous},
+};
+
+use crate::{Error, Layout, Result, Words, error::check_capacity, layout::row_major_strides};
+
+/// Indices are 32 bits wide, and their fast division needs one to spare.
+const MAX_ELEMENTS: usize = i32::MAX as usize;
+
+fn check_limit(tensor: &'static str, unit: &'static str, limit: u128, actual: u128) -> Result<()> {
+    if actual <= limit { Ok(()) } else { Err(Error::TooLarge { tensor, unit, limit, actual }) }
+}
+
+fn check_size(client: &Client, tensor: &'static str, count: u128, size: usize) -> Result<()> {
+    check_limit(tensor, "elements", MAX_ELEMENTS as u128, count)?;
+    let largest_buffer = client.properties().memory.max_page_size;
+    check_limit(tensor, "bytes in a buffer", largest_buffer.into(), count * size as u128)
+}
+
+/// Checks that the device can hold a float tensor of this shape and type.
+///
+/// # Errors
+///
+/// [`Error::UnsupportedType`] or [`Error::TooLarge`], naming `tensor`.
+pub fn check_floats(
+    client: &Client,
+    tensor: &'static str,
+    shape: &[usize],
+    dtype: ElemType,
+) -> Result<()> {
+    let supported = [FloatKind::F32, FloatKind::F16, FloatKind::BF16, FloatKind::F64]
+        .map(ElemType::Float)
+        .into_iter()
+        .filter(|&dtype| {
+            let usage = client.features().type_usage(dtype);
+            usage.contains(TypeUsage::Buffer) && usage.contains(TypeUsage::Conversion)
+        });
+    if !supported.clone().any(|other| other == dtype) {
+        let names: Vec<_> = supported.map(|dtype| dtype.to_string()).collect();
+        let expected = format!("a float type that {} has ({})", client.name(), names.join(", "));
+        return Err(Error::UnsupportedType { tensor, expected, actual: dtype.to_string() });
+    }
+    let count = shape.iter().fold(1u128, |count, &size| count.saturating_mul(size as u128));
+    check_size(client, tensor, count, dtype.size())
+}
+
+/// Checks that the device can hold a packed tensor.
+///
+/// # Errors
+///
+/// [`Error::TooLarge`].
+pub fn check_layout(client: &Client, layout: &Layout) -> Result<()> {
+    check_limit("packed tensor", "elements", MAX_ELEMENTS as u128, layout.elements() as u128)?;
+    check_size(client, "code words", layout.code_words() as u128, 4)?;
+    check_size(client, "parameters", layout.param_words() as u128, 4)
+}
+
+/// Checks that a tensor's strides stay inside its buffer.
+pub(super) fn check_bounds(name: &'static str, tensor: &TensorHandle) -> Result<()> {
+    if tensor.metadata.is_tiled() || tensor.shape().len() != tensor.strides().len() {
+        let (expected, actual) = ("a stride for each axis".into(), "another storage".into());
+        return Err(Error::UnsupportedType { tensor: name, expected, actual });
+    }
+    if tensor.shape().contains(&0) {
+        return Ok(());
+    }
+    let axes = tensor.shape().iter().zip(tensor.strides().iter());
+    let reach = axes.map(|(&size, &stride)| (size as u128 - 1) * stride as u128).sum::<u128>() + 1;
+    check_limit(name, "elements", MAX_ELEMENTS as u128, reach)?;
+    check_capacity(
+        name,
+        reach as usize,
+        tensor.handle.size_in_used() as usize / tensor.dtype.size(),
+    )
+}
+
+pub(super) fn check_operand(
+    client: &Client,
+    name: &'static str,
+    tensor: &TensorHandle,
+    shape: &[usize],
+) -> Result<()> {
+    if tensor.shape()[..] != *shape {
+        let (expected, actual) = (format!("{shape:?}"), tensor.shape().to_vec());
+        return Err(Error::Shape { tensor: name, expected, actual });
+    }
+    check_floats(client, name, shape, tensor.dtype)?;
+    check_bounds(name, tensor)
+}
+
+pub(super) fn check_params(layout: &Layout, params: &Handle) -> Result<()> {
+    check_capacity("parameters", layout.param_words(), params.word_count())
+}
+
+/// Whether every row of the tensor can be read in aligned vectors of `width` elements.
+pub(super) fn has_vectors(tensor: &TensorHandle, width: usize) -> bool {
+    let mut axes = tensor.shape().iter().zip(tensor.strides().iter()).rev();
+    let start = tensor.handle.offset_start.unwrap_or(0) as usize;
+    axes.next().is_some_and(|(size, &stride)| stride == 1 && size.is_multiple_of(width))
+        && axes.all(|(&size, stride)| size == 1 || stride.is_multiple_of(width))
+        && start.is_multiple_of(width * tensor.dtype.size())
+}
+
+/// 4 if the tensor can be read a quad at a time, else 1.
+pub(super) fn quad_width(tensor: &TensorHandle) -> usize {
+    if has_vectors(tensor, 4) { 4 } else { 1 }
+}
+
+/// The tensor with no gaps, copied only if it had some.
+pub(super) fn dense(client: &Client, tensor: &TensorHandle) -> TensorHandle {
+    let strides = tensor.strides().iter().zip(row_major_strides(tensor.shape()));
+    match strides.zip(tensor.shape().iter()).all(|((&a, b), &size)| a == b || size == 1) {
+        true => tensor.clone(),
+        false => into_contiguous(client, tensor.clone().binding(), tensor.dtype),
+    }
+}
+
+/// No runtime binds an empty buffer, so there is always one word.
+pub(super) fn new_words(client: &Client, count: usize) -> Handle {
+    client.empty(4 * count.max(1))
+}
+
+pub(super) fn new_tensor(client: &Client, shape: &[usize], dtype: ElemType) -> TensorHandle {
+    let bytes = shape.iter().product::<usize>() * dtype.size();
+    TensorHandle::new_contiguous(shape.to_vec(), client.empty(bytes.max(8)), dtype)
+}
+
+pub(super) fn bind(handle: &Handle, element_size: usize) -> BufferArg {
+    let length = handle.size_in_used() as usize / element_size;
+    // SAFETY: the length is what the buffer holds.
+    unsafe { BufferArg::from_raw_parts(handle.clone(), length) }
+}
+
+pub(super) fn bind_words(handle: &Handle) -> BufferArg {
+    bind(handle, 4)
+}
+
+pub(super) fn bind_tensor(tensor: &TensorHandle) -> BufferArg {
+    bind(&tensor.handle, tensor.dtype.size())
+}

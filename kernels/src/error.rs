@@ -1,0 +1,75 @@
+//! What can be wrong with a call.
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Bad input, or a device that cannot do what was asked.
+///
+/// A `tensor` field names the argument at fault, such as `"input"` or `"scales"`.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields mean")]
+pub enum Error {
+    /// A scheme's name does not parse, or its options contradict each other.
+    #[error("scheme `{name}`: {reason}")]
+    Scheme { name: String, reason: String },
+
+    /// A scheme needs an axis that the tensor does not have.
+    #[error("scheme `{scheme}` needs a tensor with an axis {axis}, got shape {shape:?}")]
+    Axis { scheme: String, axis: usize, shape: Vec<usize> },
+
+    /// A given scale is not finite and positive, or its storage type cannot hold it.
+    #[error("scales[{index}]: expected a finite value from {min:e} to {max:e}, got {value:e}")]
+    Scale { index: usize, value: f32, min: f32, max: f32 },
+
+    /// A code, zero point or row index is outside its range.
+    #[error("{tensor}[{index}]: expected a value from {min} to {max}, got {value}")]
+    OutOfRange { tensor: &'static str, index: usize, value: i64, min: i64, max: i64 },
+
+    /// A buffer has the wrong number of elements.
+    #[error("{tensor}: expected {expected} elements, got {actual}")]
+    Length { tensor: &'static str, expected: usize, actual: usize },
+
+    /// A tensor has the wrong shape.
+    #[error("{tensor}: expected shape {expected}, got {actual:?}")]
+    Shape { tensor: &'static str, expected: String, actual: Vec<usize> },
+
+    /// The operation, or the device, does not take this element type.
+    #[error("{tensor}: expected {expected}, got {actual}")]
+    UnsupportedType { tensor: &'static str, expected: String, actual: String },
+
+    /// A tensor is past a limit of the kernels or of the device.
+    #[error("{tensor}: the limit is {limit} {unit}, got {actual}")]
+    TooLarge { tensor: &'static str, unit: &'static str, limit: u128, actual: u128 },
+
+    /// A reshape or slice would need scales that the packed tensor does not have.
+    #[error(
+        "cannot {operation} a packed tensor of shape {shape:?} in blocks of {block:?}: {reason}"
+    )]
+    View { operation: &'static str, shape: Vec<usize>, block: Vec<usize>, reason: String },
+
+    /// The runtime failed.
+    #[error("the device failed: {reason}")]
+    Device { reason: String },
+}
+
+pub(crate) fn check_length(tensor: &'static str, expected: usize, actual: usize) -> Result<()> {
+    if expected == actual { Ok(()) } else { Err(Error::Length { tensor, expected, actual }) }
+}
+
+pub(crate) fn check_capacity(tensor: &'static str, expected: usize, actual: usize) -> Result<()> {
+    check_length(tensor, expected, actual.min(expected))
+}
+
+pub(crate) fn check_range(
+    tensor: &'static str,
+    index: usize,
+    value: i64,
+    (min, max): (i64, i64),
+) -> Result<()> {
+    if (min..=max).contains(&value) {
+        Ok(())
+    } else {
+        Err(Error::OutOfRange { tensor, index, value, min, max })
+    }
+}

@@ -1,0 +1,176 @@
+//! The kernels for plain slices, on every core and with the widest SIMD that the processor has.
+
+mod elementwise;
+mod fields;
+mod matmul;
+mod matvec;
+mod pool;
+mod tile;
+mod tiling;
+
+use pulp::Arch;
+
+use self::{
+    elementwise::{Work, with_fitted, with_given},
+    pool::Disjoint,
+    tiling::{SteppedTile, Tiling},
+};
+use crate::{
+    Layout, Packed, Result,
+    error::{check_length, check_range},
+    params::StepReader,
+};
+
+/// The processor's kernels. They use Rayon's threads, and AVX-512, AVX2 or NEON as found at run
+/// time.
+///
+/// Tensors are row-major slices, and `params` is as in [`reference`](mod@crate::reference). Every
+/// method returns [`Error::Length`](crate::Error::Length) for a slice of the wrong length.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Host {
+    arch: Arch,
+}
+
+impl Host {
+    /// The kernels for the widest instruction set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The kernels for each instruction set that this processor has, widest first.
+    pub fn all() -> Vec<Self> {
+        let mut all = vec![Arch::new()];
+        #[cfg(target_arch = "x86_64")]
+        if let Arch::V4(_) = all[0] {
+            all.extend(pulp::x86::V3::try_new().map(Arch::V3));
+        }
+        if !matches!(all[0], Arch::Scalar) {
+            all.push(Arch::Scalar);
+        }
+        all.into_iter().map(|arch| Self { arch }).collect()
+    }
+
+    /// Chooses each block's parameters from its values.
+    pub fn fit(self, input: &[f32], layout: &Layout) -> Result<Vec<u32>> {
+        self.run(input, layout, None, &Work::Nothing)
+    }
+
+    /// Encodes and packs.
+    pub fn quantize(
+        self,
+        input: &[f32],
+        layout: &Layout,
+        params: Option<&[u32]>,
+    ) -> Result<Packed> {
+        check_length("input", layout.elements(), input.len())?;
+        let mut codes = vec![0; layout.code_words()];
+        let fitted = self.run(input, layout, params, &Work::Encode(Disjoint::new(&mut codes)))?;
+        Ok(Packed { layout: layout.clone(), codes, params: params.map_or(fitted, <[_]>::to_vec) })
+    }
+
+    /// Encodes and decodes in one pass.
+    pub fn fake_quantize(
+        self,
+        input: &[f32],
+        layout: &Layout,
+        params: Option<&[u32]>,
+        output: &mut [f32],
+    ) -> Result<()> {
+        check_length("output", layout.elements(), output.len())?;
+        self.run(input, layout, params, &Work::RoundTrip(Disjoint::new(output))).map(drop)
+    }
+
+    /// Writes 1 where the rounded code is out of range, else 0.
+    pub fn saturation(
+        self,
+        input: &[f32],
+        layout: &Layout,
+        params: Option<&[u32]>,
+        output: &mut [f32],
+    ) -> Result<()> {
+        check_length("output", layout.elements(), output.len())?;
+        self.run(input, layout, params, &Work::Saturation(Disjoint::new(output))).map(drop)
+    }
+
+    /// Decodes.
+    pub fn dequantize<B: AsRef<[u32]>>(self, packed: &Packed<B>, output: &mut [f32]) -> Result<()> {
+        let Packed { layout, codes, params } = packed;
+        check_length("output", layout.elements(), output.len())?;
+        let work = Work::Decode(codes.as_ref(), Disjoint::new(output));
+        with_given(self.arch, &[], layout, params.as_ref(), &work);
+        Ok(())
+    }
+
+    /// Decodes only these rows of a matrix.
+    ///
+    /// # Errors
+    ///
+    /// Also [`Error::OutOfRange`](crate::Error::OutOfRange) for a row that it does not have.
+    pub fn gather<B: AsRef<[u32]>>(
+        self,
+        packed: &Packed<B>,
+        indices: &[i64],
+        output: &mut [f32],
+    ) -> Result<()> {
+        let [rows, cols] = packed.layout.matrix()?;
+        check_length("output", indices.len().saturating_mul(cols), output.len())?;
+        for (at, &index) in indices.iter().enumerate() {
+            check_range("indices", at, index, (0, rows as i64 - 1))?;
+        }
+        let (tiling, steps) = (Tiling::new(&packed.layout), packed.steps());
+        let (codes, output) = (packed.codes.as_ref(), Disjoint::new(output));
+        pool::for_ranges(indices.len(), tiling.per_task(), |part| {
+            let mut tile = SteppedTile::new(tiling, steps);
+            self.arch.dispatch(
+                #[inline(always)]
+                || {
+                    for at in part {
+                        // SAFETY: each task has its own indices, and so its own rows of output.
+                        let row = unsafe { output.part(at * cols, cols) };
+                        tile.decode_row(codes, indices[at] as usize, row);
+                    }
+                },
+            );
+        });
+        Ok(())
+    }
+
+    /// `input · weightᵀ` for an input of `rows` rows, summed in `f32`.
+    pub fn matmul<B: AsRef<[u32]>>(
+        self,
+        input: &[f32],
+        rows: usize,
+        weight: &Packed<B>,
+        output: &mut [f32],
+    ) -> Result<()> {
+        let [outputs, inputs] = weight.layout.matrix()?;
+        check_length("input", rows.saturating_mul(inputs), input.len())?;
+        check_length("output", rows.saturating_mul(outputs), output.len())?;
+        if input.is_empty() || output.is_empty() {
+            output.fill(0.0);
+            return Ok(());
+        }
+        let (codes, params) = (weight.codes.as_ref(), weight.params.as_ref());
+        let weight = Packed { layout: weight.layout.clone(), codes, params };
+        match matvec::block_words_log2(&weight.layout).filter(|_| rows < matmul::FEWEST_BATCHED) {
+            Some(block) => matvec::matmul(self.arch, input, &weight, block, output),
+            None => matmul::matmul(self.arch, input, &weight, output),
+        }
+        Ok(())
+    }
+
+    /// Returns the parameters if it fitted them.
+    fn run(
+        self,
+        input: &[f32],
+        layout: &Layout,
+        params: Option<&[u32]>,
+        work: &Work<'_>,
+    ) -> Result<Vec<u32>> {
+        check_length("input", layout.elements(), input.len())?;
+        let Some(params) = params else { return Ok(with_fitted(self.arch, input, layout, work)) };
+        StepReader::checked(layout, params)?;
+        with_given(self.arch, input, layout, params, work);
+        Ok(Vec::new())
+    }
+}

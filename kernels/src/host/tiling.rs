@@ -1,0 +1,144 @@
+//! Cutting rows into tiles, and finding each tile's blocks.
+
+use std::ops::Range;
+
+use super::tile::Tile;
+use crate::{Layout, params::StepReader};
+
+/// A tile's values and steps fit in a 32 KiB cache.
+const TILE_COLS: usize = 1024;
+/// Blocks up to this long are fitted and encoded while they are still in cache.
+const LONGEST_FITTED: usize = 1 << 15;
+/// Enough work to hide the cost of handing out a task.
+const TASK_ELEMENTS: usize = 1 << 16;
+
+/// Columns of one row. They start on a word.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    pub row: usize,
+    pub col: usize,
+    pub len: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Tiling<'a> {
+    pub layout: &'a Layout,
+    pub cols: usize,
+    per_row: usize,
+    /// Whether every block lies inside one tile.
+    pub holds_blocks: bool,
+}
+
+impl<'a> Tiling<'a> {
+    pub fn new(layout: &'a Layout) -> Self {
+        let side = layout.block_cols();
+        let whole_words = side << 5u32.saturating_sub(side.trailing_zeros());
+        let unit = whole_words.min(layout.cols()).max(1);
+        let holds_blocks = layout.block_rows() == 1 && unit <= LONGEST_FITTED;
+        let cols = if holds_blocks { TILE_COLS.next_multiple_of(unit) } else { TILE_COLS };
+        let cols = cols.min(layout.cols()).max(1);
+        Self { layout, cols, per_row: layout.cols().div_ceil(cols), holds_blocks }
+    }
+
+    pub fn count(&self) -> usize {
+        self.layout.rows() * self.per_row
+    }
+
+    pub fn per_task(&self) -> usize {
+        TASK_ELEMENTS.div_ceil(self.cols)
+    }
+
+    pub fn tile(&self) -> Tile {
+        Tile::new(self.layout.format().element, self.cols)
+    }
+
+    #[inline(always)]
+    fn span(&self, row: usize, index: usize) -> Span {
+        let col = index * self.cols;
+        Span { row, col, len: self.cols.min(self.layout.cols() - col) }
+    }
+
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> impl Iterator<Item = Span> {
+        (0..self.per_row).map(move |index| self.span(row, index))
+    }
+
+    /// The tile at `index` in the order of work. Where narrow blocks span rows, that order runs
+    /// down the columns, so that neighbours can share steps that are costly to write out.
+    #[inline(always)]
+    pub fn nth(&self, index: usize) -> Span {
+        if self.layout.block_rows() > 1 && !self.layout.keeps_together(16) {
+            self.span(index % self.layout.rows(), index / self.layout.rows())
+        } else {
+            self.span(index / self.per_row, index % self.per_row)
+        }
+    }
+
+    /// Where a span's values are in a row-major tensor.
+    #[inline(always)]
+    pub fn values(&self, span: Span) -> Range<usize> {
+        let start = span.row * self.layout.cols() + span.col;
+        start..start + span.len
+    }
+
+    #[inline(always)]
+    pub fn first_word(&self, span: Span) -> usize {
+        span.row * self.layout.row_words() + span.col / 32 * self.layout.format().bits()
+    }
+
+    #[inline(always)]
+    pub fn first_block(&self, span: Span) -> usize {
+        self.layout.first_block(span.row) + span.col / self.layout.block_cols()
+    }
+
+    /// Each block that a span meets, with the part of the span that is in it.
+    #[inline(always)]
+    pub fn blocks(&self, span: Span) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        let side = self.layout.block_cols();
+        let (mut start, mut end) = (0, side - span.col % side);
+        (self.first_block(span)..).map_while(move |block| {
+            let part = start..end.min(span.len);
+            (start, end) = (end, end + side);
+            (!part.is_empty()).then_some((block, part))
+        })
+    }
+}
+
+/// A tile that takes its steps from a parameter buffer.
+pub(super) struct SteppedTile<'a> {
+    tiling: Tiling<'a>,
+    steps: StepReader<'a>,
+    tile: Tile,
+    /// The first block, the column in it and the length that `tile` was last set for.
+    holds: Option<(usize, usize, usize)>,
+}
+
+impl<'a> SteppedTile<'a> {
+    pub fn new(tiling: Tiling<'a>, steps: StepReader<'a>) -> Self {
+        Self { tiling, steps, tile: tiling.tile(), holds: None }
+    }
+
+    #[inline(always)]
+    pub fn at(&mut self, span: Span) -> &mut Tile {
+        let layout = self.tiling.layout;
+        let inset = if layout.grid_cols() == 1 { 0 } else { span.col % layout.block_cols() };
+        let wanted = Some((self.tiling.first_block(span), inset, span.len));
+        if self.holds != wanted {
+            self.holds = wanted;
+            for (block, part) in self.tiling.blocks(span) {
+                self.tile.set(part.start, part.len(), self.steps.step(block));
+            }
+        }
+        &mut self.tile
+    }
+
+    /// Decodes a whole row.
+    #[inline(always)]
+    pub fn decode_row(&mut self, codes: &[u32], row: usize, output: &mut [f32]) {
+        let tiling = self.tiling;
+        for span in tiling.row(row) {
+            let words = &codes[tiling.first_word(span)..];
+            self.at(span).decode(words, &mut output[span.col..][..span.len]);
+        }
+    }
+}

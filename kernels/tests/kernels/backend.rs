@@ -1,0 +1,230 @@
+//! One interface over the host's kernels and the devices'.
+
+use cubecl::{
+    ir::{FloatKind, IntKind},
+    prelude::*,
+    std::tensor::TensorHandle,
+};
+use cubequant::{Host, Layout, Packed, device};
+use half::{bf16, f16};
+use rstest_reuse::template;
+
+use crate::data::{Input, Storage};
+
+#[template]
+#[rstest::rstest]
+#[case::host(Backend::Host)]
+#[cfg_attr(feature = "wgpu", case::wgpu(Backend::Wgpu))]
+#[cfg_attr(feature = "cpu", case::cpu(Backend::Cpu))]
+#[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda(Backend::Cuda))]
+pub fn backends(#[case] backend: Backend) {}
+
+#[cfg(any(feature = "wgpu", feature = "cpu", feature = "cuda"))]
+#[template]
+#[rstest::rstest]
+#[cfg_attr(feature = "wgpu", case::wgpu(Backend::Wgpu))]
+#[cfg_attr(feature = "cpu", case::cpu(Backend::Cpu))]
+#[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda(Backend::Cuda))]
+pub fn devices(#[case] backend: Backend) {}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[allow(dead_code, reason = "features choose the cases")]
+pub enum Backend {
+    Host,
+    Wgpu,
+    Cpu,
+    Cuda,
+}
+
+impl Backend {
+    pub fn client(self) -> Client {
+        let device = match self {
+            Self::Host => panic!("the host has no client"),
+            Self::Wgpu => cubecl::Device::wgpu(cubecl::device::WgpuDeviceKind::DefaultDevice),
+            Self::Cpu => cubecl::Device::cpu(),
+            Self::Cuda => cubecl::Device::cuda(0),
+        };
+        device.expect("the tests need this device").client()
+    }
+
+    /// The host has one for each instruction set.
+    pub fn executors(self) -> Vec<Executor> {
+        match self {
+            Self::Host => Host::all().into_iter().map(Executor::Host).collect(),
+            _ => vec![Executor::Device(self.client())],
+        }
+    }
+}
+
+pub enum Executor {
+    Host(Host),
+    Device(Client),
+}
+
+impl Executor {
+    /// The float types that it takes.
+    pub fn dtypes(&self) -> Vec<FloatKind> {
+        let Self::Device(client) = self else { return vec![FloatKind::F32] };
+        let has = |&kind: &FloatKind| device::check_floats(client, "", &[], kind.into()).is_ok();
+        [FloatKind::F32, FloatKind::F16, FloatKind::BF16, FloatKind::F64]
+            .into_iter()
+            .filter(has)
+            .collect()
+    }
+
+    pub fn fit(&self, input: &Input, layout: &Layout) -> Vec<u32> {
+        match self {
+            Self::Host(host) => host.fit(&input.values, layout).unwrap(),
+            Self::Device(client) => {
+                let params = device::fit(client, &upload(client, input), layout).unwrap();
+                bytemuck::pod_collect_to_vec(
+                    &client.read_one(params).unwrap()[..4 * layout.param_words()],
+                )
+            }
+        }
+    }
+
+    pub fn quantize(&self, input: &Input, layout: &Layout, params: Option<&[u32]>) -> Packed {
+        match self {
+            Self::Host(host) => host.quantize(&input.values, layout, params).unwrap(),
+            Self::Device(client) => {
+                let params = params.map(|words| device::upload_words(client, words));
+                let packed =
+                    device::quantize(client, &upload(client, input), layout, params.as_ref());
+                device::download(client, &packed.unwrap()).unwrap()
+            }
+        }
+    }
+
+    /// Fake-quant, and the saturation mask.
+    pub fn fake_quantize(
+        &self,
+        input: &Input,
+        layout: &Layout,
+        params: Option<&[u32]>,
+    ) -> [Vec<f32>; 2] {
+        match self {
+            Self::Host(host) => [Host::fake_quantize, Host::saturation].map(|kernel| {
+                filled(input.values.len(), |out| kernel(*host, &input.values, layout, params, out))
+            }),
+            Self::Device(client) => {
+                let params = params.map(|words| device::upload_words(client, words));
+                [device::fake_quantize, device::saturation].map(|kernel| {
+                    read(
+                        client,
+                        &kernel(client, &upload(client, input), layout, params.as_ref()).unwrap(),
+                    )
+                })
+            }
+        }
+    }
+
+    pub fn dequantize(&self, packed: &Packed, dtype: FloatKind) -> Vec<f32> {
+        match self {
+            Self::Host(host) => {
+                filled(packed.layout().shape().iter().product(), |out| host.dequantize(packed, out))
+            }
+            Self::Device(client) => {
+                let packed = device::upload(client, packed).unwrap();
+                read(client, &device::dequantize(client, &packed, dtype.into()).unwrap())
+            }
+        }
+    }
+
+    pub fn gather(&self, packed: &Packed, rows: &[i32]) -> Vec<f32> {
+        match self {
+            Self::Host(host) => {
+                let rows: Vec<i64> = rows.iter().map(|&row| row.into()).collect();
+                filled(rows.len() * packed.layout().shape()[1], |out| {
+                    host.gather(packed, &rows, out)
+                })
+            }
+            Self::Device(client) => {
+                let buffer = device::upload_words(client, bytemuck::cast_slice(rows));
+                let rows = TensorHandle::new_contiguous([rows.len()], buffer, IntKind::I32.into());
+                let packed = device::upload(client, packed).unwrap();
+                read(
+                    client,
+                    &device::gather(client, &packed, &rows, FloatKind::F32.into()).unwrap(),
+                )
+            }
+        }
+    }
+
+    pub fn matmul(&self, input: &Input, weight: &Packed) -> Vec<f32> {
+        match self {
+            Self::Host(host) => {
+                let rows = input.shape[..input.shape.len() - 1].iter().product::<usize>();
+                let count = rows * weight.layout().shape()[0];
+                filled(count, |out| host.matmul(&input.values, rows, weight, out))
+            }
+            Self::Device(client) => {
+                let weight = device::upload(client, weight).unwrap();
+                read(client, &device::matmul(client, &upload(client, input), &weight).unwrap())
+            }
+        }
+    }
+}
+
+/// Starts from a value that no test expects, so that an unwritten element shows.
+fn filled(count: usize, kernel: impl FnOnce(&mut [f32]) -> cubequant::Result<()>) -> Vec<f32> {
+    let mut output = vec![-12345.678; count];
+    kernel(&mut output).unwrap();
+    output
+}
+
+/// What a gap between strided elements holds. It would wreck any range that included it.
+pub const GAP: f32 = 30_720.0;
+
+pub fn upload(client: &Client, input: &Input) -> TensorHandle {
+    let shape = &input.shape;
+    let mut order: Vec<_> = (0..shape.len()).rev().collect();
+    let (mut stride, padding) = match input.storage {
+        Storage::Dense | Storage::Transposed => (1, 0),
+        Storage::Pitched => (1, 8),
+        Storage::Sliced => (2, 3),
+    };
+    if input.storage == Storage::Transposed {
+        order.reverse();
+    }
+    let mut strides = vec![0; shape.len()];
+    for axis in order {
+        strides[axis] = stride;
+        stride = stride * shape[axis] + padding;
+    }
+    let mut values = vec![GAP; stride.next_multiple_of(4) + 4];
+    for (mut index, &value) in input.values.iter().enumerate() {
+        let mut offset = 0;
+        for (size, stride) in shape.iter().zip(&strides).rev() {
+            offset += index % size * stride;
+            index /= size;
+        }
+        values[offset] = value;
+    }
+    fn convert<T: bytemuck::Pod>(values: &[f32], to: impl Fn(f32) -> T) -> Vec<u32> {
+        bytemuck::pod_collect_to_vec(&values.iter().copied().map(to).collect::<Vec<_>>())
+    }
+    let words = match input.dtype {
+        FloatKind::F16 => convert(&values, f16::from_f32),
+        FloatKind::BF16 => convert(&values, bf16::from_f32),
+        FloatKind::F64 => convert(&values, f64::from),
+        _ => convert(&values, |value| value),
+    };
+    let buffer = device::upload_words(client, &words);
+    TensorHandle::new(buffer, shape.clone(), strides, ElemType::Float(input.dtype))
+}
+
+/// Reads the first elements of the tensor's buffer, as many as its shape has.
+pub fn read(client: &Client, tensor: &TensorHandle) -> Vec<f32> {
+    fn convert<T: bytemuck::Pod>(bytes: &[u8], from: impl Fn(T) -> f32) -> Vec<f32> {
+        bytemuck::pod_collect_to_vec(bytes).into_iter().map(from).collect()
+    }
+    let bytes = client.read_one(tensor.handle.clone()).unwrap();
+    let bytes = &bytes[..tensor.shape().num_elements() * tensor.dtype.size()];
+    match tensor.dtype {
+        ElemType::Float(FloatKind::F16) => convert(bytes, f16::to_f32),
+        ElemType::Float(FloatKind::BF16) => convert(bytes, bf16::to_f32),
+        ElemType::Float(FloatKind::F64) => convert(bytes, |value: f64| value as f32),
+        _ => convert(bytes, |value: f32| value),
+    }
+}

@@ -1,0 +1,10 @@
+//! Holds the host's kernels and every runtime's equal to the reference.
+
+#[macro_use]
+mod backend;
+mod bad_input;
+mod data;
+mod elementwise;
+mod matmul;
+mod scheme;
+mod views;

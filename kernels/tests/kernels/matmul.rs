@@ -1,0 +1,165 @@
+//! The packed matmul against an `f64` product with the decoded weights.
+
+use cubecl::ir::FloatKind;
+use cubequant::{Packed, Params, reference};
+use rand::{RngExt, seq::IndexedRandom};
+use rstest_reuse::apply;
+
+use crate::{
+    backend::{Backend, Executor, backends},
+    data::{Input, STORAGES, Storage, assert_same, layout, rng},
+};
+
+fn check(executor: &Executor, input: &Input, scheme: &str, outputs: usize) {
+    let cols = *input.shape.last().unwrap();
+    let rows = input.values.len() / cols;
+    let weights = Input::random(outputs as u64, &[outputs, cols]).values;
+    let weight = reference::quantize(&weights, &layout(scheme, &[outputs, cols]), None).unwrap();
+    let expected = reference::matmul(&input.values, rows, &weight).unwrap();
+    let actual = executor.matmul(input, &weight);
+    assert_eq!(actual.len(), expected.len());
+
+    // The output is rounded once. Tensor cores take 16 bits of an f32 input.
+    let rounding = match input.dtype {
+        FloatKind::F16 => 2f32.powi(-11),
+        FloatKind::BF16 => 2f32.powi(-8),
+        _ => 2f32.powi(-24),
+    };
+    let decoded = reference::dequantize(&weight);
+    for (index, (a, e)) in actual.iter().zip(&expected).enumerate() {
+        let terms = input.values[index / outputs * cols..][..cols]
+            .iter()
+            .zip(&decoded[index % outputs * cols..]);
+        let budget = rounding * e.abs()
+            + 2f32.powi(-16) * terms.map(|(x, w)| (x * w).abs()).sum::<f32>()
+            + 1e-7;
+        let Input { shape, dtype, storage, .. } = input;
+        assert!(
+            (a - e).abs() <= budget,
+            "{scheme}, {outputs} outputs of {shape:?} {dtype:?} {storage:?}: [{index}] is {a}, expected {e}"
+        );
+    }
+}
+
+#[apply(backends)]
+fn every_width_is_within_budget_for_one_row_and_for_a_batch(backend: Backend) {
+    let schemes = [
+        "uint1-g128",
+        "int2-g128",
+        "uint2-g64",
+        "int3-g128",
+        "int4-g32",
+        "int4-g128",
+        "uint4-g64",
+        "uint5-channel",
+        "int6-g64",
+        "int7-g32",
+        "int8-g32",
+        "uint8-channel",
+        "int16-g32",
+        "f16",
+        "bf16",
+    ];
+    for executor in backend.executors() {
+        for (index, scheme) in schemes.into_iter().enumerate() {
+            let dtypes = executor.dtypes();
+            for (rows, dtype) in [(1, index), (1, index + 1), (19, index + 2)] {
+                let input = Input::random(1, &[rows, 640])
+                    .held_as(dtypes[dtype % dtypes.len()], Storage::Dense);
+                check(&executor, &input, scheme, 45);
+            }
+        }
+    }
+}
+
+#[apply(backends)]
+fn every_batch_size_is_within_budget(backend: Backend) {
+    for executor in backend.executors() {
+        for dtype in executor.dtypes() {
+            for rows in [1, 2, 5, 6, 8, 9, 17, 33, 63, 64, 65, 130, 300] {
+                check(
+                    &executor,
+                    &Input::random(2, &[rows, 384]).held_as(dtype, Storage::Dense),
+                    "int4-g128",
+                    150,
+                );
+            }
+        }
+    }
+}
+
+#[apply(backends)]
+fn long_rows_and_many_outputs_are_within_budget(backend: Backend) {
+    for executor in backend.executors() {
+        let dtype = *executor.dtypes().get(1).unwrap_or(&FloatKind::F32);
+        for (rows, cols, outputs) in
+            [(1, 9000, 70), (16, 4224, 40), (1, 256, 9001), (70, 128, 4100)]
+        {
+            check(
+                &executor,
+                &Input::random(3, &[rows, cols]).held_as(dtype, Storage::Dense),
+                "uint4-g128",
+                outputs,
+            );
+        }
+    }
+}
+
+#[apply(backends)]
+fn random_ragged_shapes_strides_and_blocks_are_within_budget(backend: Backend) {
+    for executor in backend.executors() {
+        for seed in 0..40 {
+            let rng = &mut rng(seed);
+            let scheme = format!(
+                "{}{}",
+                ["int2", "uint3", "int4", "uint4", "int8", "uint8"].choose(rng).unwrap(),
+                [
+                    "", "-channel", "-axis1", "-g4", "-g7", "-g16", "-g32", "-g96", "-g128",
+                    "-8x64", "-3x5"
+                ]
+                .choose(rng)
+                .unwrap(),
+            );
+            let mut shape: Vec<_> =
+                (0..rng.random_range(0..3)).map(|_| rng.random_range(1..7)).collect();
+            shape.push(*[1, 6, 31, 96, 200, 257, 1100].choose(rng).unwrap());
+            let (dtype, storage) =
+                (*executor.dtypes().choose(rng).unwrap(), *STORAGES.choose(rng).unwrap());
+            check(
+                &executor,
+                &Input::random(seed, &shape).held_as(dtype, storage),
+                &scheme,
+                rng.random_range(1..100),
+            );
+        }
+    }
+}
+
+#[apply(backends)]
+fn sums_do_not_pass_through_a_half_float(backend: Backend) {
+    // The unscaled sum, 128 * 7 * 4096, is far past f16; the result is not.
+    let params = Params::new([2f32.powi(-10)]);
+    let weight = Packed::from_codes(layout("int4", &[3, 128]), &[7; 384], &params).unwrap();
+    for executor in backend.executors() {
+        for dtype in executor.dtypes() {
+            for rows in [1, 63] {
+                let input = Input::new(vec![4096.0; rows * 128], &[rows, 128])
+                    .held_as(dtype, Storage::Dense);
+                assert_same(&executor.matmul(&input, &weight), &vec![3584.0; rows * 3], "sum");
+            }
+        }
+    }
+}
+
+#[apply(backends)]
+fn empty_operands_give_empty_or_zero_outputs(backend: Backend) {
+    for executor in backend.executors() {
+        for (rows, cols, outputs) in [(0, 8, 3), (2, 8, 0), (2, 0, 3)] {
+            let values = vec![1.0; outputs * cols];
+            let weight =
+                reference::quantize(&values, &layout("int4-g32", &[outputs, cols]), None).unwrap();
+            let output = executor.matmul(&Input::random(0, &[rows, cols]), &weight);
+            assert_eq!(output, vec![0.0; rows * outputs]);
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Scheme names, sizes, and packing the caller's own codes.
+
+use cubequant::{Mapping, Packed, Params, ScaleType, Scheme, reference};
+use rstest::rstest;
+
+use crate::data::layout;
+
+#[rstest]
+#[case("int8", Scheme::signed(8))]
+#[case("uint1", Scheme::unsigned(1))]
+#[case("int16-channel", Scheme::signed(16).axis(0))]
+#[case("uint4-axis2", Scheme::unsigned(4).axis(2))]
+#[case("int4-g32", Scheme::signed(4).group(32).scale_type(ScaleType::Bf16))]
+#[case("int3-16x32-f16", Scheme::signed(3).block([16, 32]).scale_type(ScaleType::F16))]
+#[case("int8-affine", Scheme::signed(8).mapping(Mapping::Affine))]
+#[case("uint8-g4-full-f32-min=1e-7", Scheme::unsigned(8).group(4).mapping(Mapping::FullRange).scale_type(ScaleType::F32).min_scale(1e-7))]
+fn names_round_trip(#[case] name: &str, #[case] builder: cubequant::SchemeBuilder) {
+    let scheme = builder.build().unwrap();
+    assert_eq!(scheme.to_string(), name);
+    assert_eq!(format!(" {}\r\n", name.to_uppercase()).parse(), Ok(scheme.clone()));
+    assert_eq!(serde_json::to_value(&scheme).unwrap(), name);
+    assert_eq!(serde_json::from_value::<Scheme>(name.into()).unwrap(), scheme);
+}
+
+#[rstest]
+#[case("", "expected `intB`")]
+#[case("float4", "got `float4`")]
+#[case("int0", "1 to 8 or 16 bits, got 0")]
+#[case("int9", "1 to 8 or 16 bits, got 9")]
+#[case("int1", "one bit")]
+#[case("int4-g0", "block sides of 1 or more")]
+#[case("int4-32", "got `32`")]
+#[case("int4-g32-channel", "one granularity")]
+#[case("int4-min=0", "finite, positive")]
+#[case("int4-min=x", "got `x`")]
+fn a_bad_name_says_what_was_expected(#[case] name: &str, #[case] reason: &str) {
+    let message = name.parse::<Scheme>().unwrap_err().to_string();
+    assert!(message.contains(reason), "{message}");
+}
+
+#[rstest]
+#[case("int4", &[3, 5], 12 + 4)]
+#[case("int8", &[4, 8], 32 + 4)]
+#[case("int4-g32", &[64, 64], 64 * 64 * 9 / 16)]
+#[case("uint3-g32", &[32, 32], 32 * 12 + 32 * 2 + 12)]
+#[case("bf16", &[2, 4], 16)]
+fn sizes_count_padding_scales_and_zero_points(
+    #[case] scheme: &str,
+    #[case] shape: &[usize],
+    #[case] bytes: usize,
+) {
+    assert_eq!(layout(scheme, shape).bytes(), bytes);
+}
+
+#[test]
+fn fields_fill_words_from_the_low_bits_and_straddle() {
+    let codes = [1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 7];
+    let params = Params::new([0.5]).with_zero_points([3]);
+    let packed = Packed::from_codes(layout("uint3", &[11]), &codes, &params).unwrap();
+    assert_eq!(packed.codes(), codes);
+    assert_eq!(packed.params(), params);
+    assert_eq!(reference::dequantize(&packed)[..3], [-1.0, -0.5, 0.0]);
+    assert_eq!(packed.into_words(), (vec![0o32_107_654_321, 1], vec![0.5f32.to_bits(), 3]));
+}
+
+#[test]
+fn signed_codes_are_stored_with_an_offset() {
+    let packed =
+        Packed::from_codes(layout("int4-full", &[4]), &[-8, 0, 3, 7], &Params::new([1.0])).unwrap();
+    assert_eq!(packed.into_words().0, [0xfb80]);
+}
