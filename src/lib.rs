@@ -1,1 +1,52 @@
-//! x
+//! Quantization for [Burn](https://burn.dev): packed weights in unmodified models, on wgpu, CUDA
+//! and the CPU.
+//!
+//! ```
+//! use burn::{nn::transformer::TransformerEncoderConfig, prelude::*};
+//! use burn_cubequant::prelude::*;
+//!
+//! let model = TransformerEncoderConfig::new(64, 256, 4, 2).init(&Device::flex());
+//! let recipe = Recipe::new("uint4-g32".parse()?).skip("layers.0.mha");
+//! let (model, report) = model.quantize(&recipe)?;
+//! assert_eq!(report.bits_per_weight(), 4.625);
+//! # Ok::<(), burn_cubequant::Error>(())
+//! ```
+//!
+//! [`QuantizeModule`] is for models and [`QuantizeTensor`] for single tensors. The kernels are in
+//! [`cubequant`], which does not depend on Burn.
+
+#[cfg(not(any(feature = "flex", feature = "wgpu", feature = "cuda", feature = "cpu")))]
+compile_error!("enable at least one of the features `flex`, `wgpu`, `cuda` and `cpu`");
+
+mod backend;
+mod error;
+mod model;
+mod ops;
+mod tensor;
+
+pub use backend::BackendKind;
+pub use cubequant::{self, Granularity, Layout, Mapping, Params, ScaleType, Scheme};
+pub use error::{Error, Rejected, Result};
+pub use model::{
+    LayerKind, Layers, PackedEmbedding, PackedLinear, QuantizeModule, Recipe, Report, WeightReport,
+};
+pub use ops::Usage;
+pub use tensor::{PackedTensor, QuantizeTensor, Scales};
+
+/// The traits, and the types that most programs name.
+pub mod prelude {
+    pub use crate::{
+        LayerKind, PackedEmbedding, PackedLinear, PackedTensor, QuantizeModule, QuantizeTensor,
+        Recipe, Scheme,
+    };
+}
+
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/models.md")]
+    struct Models;
+    #[doc = include_str!("../docs/tensors.md")]
+    struct Tensors;
+}

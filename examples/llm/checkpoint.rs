@@ -1,0 +1,80 @@
+//! A Hugging Face checkpoint, from a folder or from the hub.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use burn::{prelude::*, tensor::DType};
+use hf_hub::api::sync::ApiBuilder;
+use safetensors::{Dtype, SafeTensors};
+use tokenizers::Tokenizer;
+
+use crate::llama::{Llama, LlamaConfig};
+
+pub struct Checkpoint {
+    pub config: LlamaConfig,
+    pub tokenizer: Tokenizer,
+    weights: PathBuf,
+}
+
+fn find(model: &str, file: &str) -> Result<PathBuf> {
+    if Path::new(model).is_dir() {
+        return Ok(Path::new(model).join(file));
+    }
+    let hub = ApiBuilder::from_env().with_progress(true).build()?;
+    (hub.model(model.into()).get(file))
+        .with_context(|| format!("`{model}` is no folder, and the hub did not give its {file}"))
+}
+
+/// Reads a text file as editors save it: with or without a byte-order mark, LF or CRLF.
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+impl Checkpoint {
+    pub fn open(model: &str) -> Result<Self> {
+        let config: serde_json::Value = serde_json::from_str(&read_text(&find(model, "config.json")?)?)
+            .context("config.json is not JSON")?;
+        ensure!(config["model_type"] == "llama", "expected a llama model, got {}", config["model_type"]);
+        for option in ["rope_scaling", "attention_bias", "mlp_bias"] {
+            let is_off = config[option].is_null() || config[option] == false;
+            ensure!(is_off, "this example has no `{option}`, which config.json sets");
+        }
+        let tokenizer = read_text(&find(model, "tokenizer.json")?)?.parse();
+        Ok(Self {
+            config: serde_json::from_value(config).context("config.json is incomplete")?,
+            tokenizer: tokenizer.map_err(|error| anyhow!("tokenizer.json: {error}"))?,
+            weights: find(model, "model.safetensors")?,
+        })
+    }
+
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.tokenizer.encode_fast(text, false).map_err(|error| anyhow!(error))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// Builds the model in `f32`.
+    pub fn load(&self, device: &Device) -> Result<Llama> {
+        let unreadable = || format!("cannot read {}", self.weights.display());
+        let file = File::open(&self.weights).with_context(unreadable)?;
+        // SAFETY: nothing here writes to the file, and the map ends with this function.
+        let bytes = unsafe { memmap2::Mmap::map(&file) }.with_context(unreadable)?;
+        let tensors = SafeTensors::deserialize(&bytes).with_context(unreadable)?;
+        Llama::new(&self.config, &|name, shape| {
+            let tensor = tensors.tensor(name).with_context(unreadable)?;
+            let fits = tensor.shape() == shape || (shape[0] == 1 && tensor.shape() == &shape[1..]);
+            ensure!(fits, "{name}: expected shape {shape:?}, got {:?}", tensor.shape());
+            let dtype = match tensor.dtype() {
+                Dtype::F32 => DType::F32,
+                Dtype::F16 => DType::F16,
+                Dtype::BF16 => DType::BF16,
+                other => bail!("{name}: expected f32, f16 or bf16, got {other}"),
+            };
+            let data = TensorData::from_bytes_vec(tensor.data().to_vec(), shape, dtype);
+            Ok(Tensor::from_data(data.convert::<f32>(), device))
+        })
+    }
+}

@@ -1,0 +1,52 @@
+//! Greedy generation, timed.
+
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, ensure};
+use burn::prelude::*;
+
+use crate::{
+    checkpoint::Checkpoint,
+    llama::{Cache, Calls, Llama},
+};
+
+pub struct Generation {
+    pub text: String,
+    pub prompt_tokens_per_second: f64,
+    pub tokens_per_second: f64,
+}
+
+/// Always makes `count` tokens, so that two models do the same work, but cuts the text at its end.
+pub fn generate(model: &Llama, checkpoint: &Checkpoint, prompt: &str, count: usize, calls: Calls) -> Result<Generation> {
+    let chat = format!("<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n");
+    let prompt = checkpoint.encode(&chat)?;
+    let (wanted, longest) = (prompt.len() + count, checkpoint.config.max_position_embeddings);
+    ensure!(wanted <= longest, "the model takes {longest} tokens; the prompt and the answer are {wanted}");
+    let input = Tensor::<1, Int>::from_data(&prompt[..], &model.devices()[0]).unsqueeze();
+
+    let run = |count: usize| -> Result<_> {
+        let (mut cache, mut input, mut tokens) = (Cache::default(), input.clone(), Vec::new());
+        let mut times = vec![Instant::now()];
+        for _ in 0..count {
+            input = model.next_token(input, &mut cache, calls);
+            tokens.push(input.clone().try_into_scalar::<u32>()?);
+            times.push(Instant::now());
+        }
+        Ok((tokens, times))
+    };
+    // The first steps compile and tune kernels.
+    run(2)?;
+    let (mut tokens, times) = run(count)?;
+    let mut steps: Vec<_> = times.windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64()).collect();
+    let first = steps.remove(0);
+    steps.sort_by(f64::total_cmp);
+
+    let end = checkpoint.tokenizer.token_to_id("<|im_end|>");
+    tokens.truncate(tokens.iter().position(|&token| Some(token) == end).unwrap_or(count));
+    Ok(Generation {
+        text: checkpoint.tokenizer.decode(&tokens, true).map_err(|error| anyhow!(error))?,
+        prompt_tokens_per_second: prompt.len() as f64 / first,
+        // The median, because a growing cache makes Burn tune again now and then.
+        tokens_per_second: 1.0 / steps[steps.len() / 2],
+    })
+}

@@ -1,0 +1,86 @@
+//! Opening a device by name, with an error where Burn would panic on first use.
+
+use std::{fmt, str::FromStr};
+
+use burn::tensor::Device;
+
+use crate::{Error, Result};
+
+/// A backend that has our kernels. Its name is that of its Cargo feature.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BackendKind {
+    /// NVIDIA GPUs.
+    Cuda,
+    /// Vulkan, Metal or DirectX 12.
+    Wgpu,
+    /// Burn's own CPU backend, with our threaded SIMD kernels.
+    Flex,
+    /// CubeCL's CPU runtime.
+    Cpu,
+}
+
+const FASTEST_FIRST: [BackendKind; 4] =
+    [BackendKind::Cuda, BackendKind::Wgpu, BackendKind::Flex, BackendKind::Cpu];
+
+impl BackendKind {
+    /// A real GPU if there is one, else the CPU. Software Vulkan is chosen only if nothing else is
+    /// compiled in.
+    pub fn best() -> Self {
+        let is_fast = |kind: &Self| kind.device().is_ok_and(|device| !kind.is_emulated(&device));
+        FASTEST_FIRST.into_iter().find(is_fast).unwrap_or(Self::Wgpu)
+    }
+
+    /// The backend's default device.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`] if its feature is off, or it finds no adapter.
+    pub fn device(self) -> Result<Device> {
+        let unavailable = |reason: String| Error::Unavailable { backend: self.to_string(), reason };
+        #[cfg(feature = "cube")]
+        let open = |found: Result<cubecl::Device, _>| match found {
+            Ok(device) => Ok(Device::new(burn::backend::DispatchDevice::Cube(device))),
+            Err(error) => Err(unavailable(format!("{error}"))),
+        };
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda => open(cubecl::Device::cuda(0)),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => open(cubecl::Device::wgpu(Default::default())),
+            #[cfg(feature = "flex")]
+            Self::Flex => Ok(Device::flex()),
+            #[cfg(feature = "cpu")]
+            Self::Cpu => open(cubecl::Device::cpu()),
+            #[allow(unreachable_patterns, reason = "it depends on the features")]
+            _ => Err(unavailable(format!("build with `--features {self}`"))),
+        }
+    }
+
+    #[cfg_attr(not(feature = "wgpu"), expect(unused_variables))]
+    fn is_emulated(self, device: &Device) -> bool {
+        #[cfg(feature = "wgpu")]
+        if self == Self::Wgpu {
+            return device.identity().is_none_or(|identity| identity.physical.is_none());
+        }
+        false
+    }
+}
+
+impl fmt::Display for BackendKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl FromStr for BackendKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let is_named = |kind: &Self| kind.to_string().eq_ignore_ascii_case(name.trim());
+        FASTEST_FIRST.into_iter().find(is_named).ok_or_else(|| Error::Unavailable {
+            backend: name.into(),
+            reason: "expected `flex`, `wgpu`, `cuda` or `cpu`".into(),
+        })
+    }
+}

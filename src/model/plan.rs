@@ -1,0 +1,153 @@
+//! Decides what becomes of each parameter, and finds every fault before one is changed.
+
+use std::collections::HashMap;
+
+use burn::tensor::{Bool, Tensor};
+use cubequant::Scheme;
+
+use super::{
+    Recipe, Report, WeightReport,
+    recipe::{Rule, scheme_or_none},
+    report::bits_per_weight,
+    survey::{Found, Role},
+};
+use crate::{Error, Result, tensor::checked_layout};
+
+/// A parameter that is to read from a row of the report.
+#[derive(Clone, Copy)]
+pub(super) struct Holder {
+    pub row: usize,
+    /// Whether that row's matrix has this parameter's first two axes swapped.
+    pub swapped: bool,
+}
+
+pub(super) struct Plan {
+    /// For each parameter, in the order of the survey.
+    pub holders: Vec<Option<Holder>>,
+    /// Complete but for the errors.
+    pub report: Report,
+}
+
+impl Plan {
+    pub fn new(found: Vec<Found>, recipe: &Recipe) -> Result<Self> {
+        recipe.rules.iter().try_for_each(|rule| check_rule(rule, &found))?;
+        let mut plan = Self { holders: vec![None; found.len()], report: Report::default() };
+        // Layers come first, so that a tie from any other module finds its layer.
+        let (layers, others): (Vec<_>, Vec<_>) =
+            found.iter().enumerate().partition(|(_, param)| param.role.is_some());
+        let mut owners: HashMap<_, Vec<(&Found, Holder)>> = HashMap::new();
+        for (index, param) in layers.into_iter().chain(others) {
+            let owners = owners.entry(param.id).or_default();
+            let holder = plan.add(param, recipe, owners).map_err(|error| error.of_weight(&param.name))?;
+            plan.holders[index] = holder;
+        }
+        Ok(plan)
+    }
+
+    /// `owners` are the weights so far with this parameter's id.
+    fn add<'a>(
+        &mut self,
+        param: &'a Found,
+        recipe: &Recipe,
+        owners: &mut Vec<(&'a Found, Holder)>,
+    ) -> Result<Option<Holder>> {
+        let scheme = param.role.map(|role| recipe.scheme_for(&param.name, role.kind));
+        if let Some(found) = &param.reparameterized {
+            self.report.other_bytes += param.site.as_ref().map_or_else(&param.bytes, |site| site.layout.bytes());
+            return match scheme.flatten() {
+                Some(_) => Err(Error::Reparameterized { found: found.clone() }),
+                None => Ok(None),
+            };
+        }
+        for &(owner, holder) in owners.iter() {
+            if let Some(swapped) = orientation(param, owner, holder.swapped)? {
+                let row = &mut self.report.weights[holder.row];
+                if let Some(scheme) = scheme.filter(|scheme| *scheme != row.scheme.as_ref()) {
+                    let [scheme, other_scheme] = [scheme, row.scheme.as_ref()].map(scheme_or_none::name);
+                    return Err(Error::Tied { scheme, other: owner.name.clone(), other_scheme });
+                }
+                row.tied.push(param.name.clone());
+                return Ok(Some(Holder { swapped, ..holder }));
+            }
+        }
+        let Some(role) = param.role else {
+            self.report.other_bytes += (param.bytes)();
+            return Ok(None);
+        };
+        let holder = Holder { row: self.report.weights.len(), swapped: role.swapped };
+        self.report.weights.push(row(param, role, scheme.flatten())?);
+        owners.push((param, holder));
+        Ok(Some(holder))
+    }
+}
+
+fn row(param: &Found, role: Role, scheme: Option<&Scheme>) -> Result<WeightReport> {
+    let mut bytes = (param.bytes)();
+    let float_bytes = bytes;
+    if let Some(scheme) = scheme {
+        let matrix = (param.matrix)(role.swapped);
+        bytes = checked_layout(&matrix, scheme)?.bytes();
+        #[cfg(feature = "cube")]
+        if matrix.device().identity().is_some() {
+            crate::ops::fusion::ensure_registered()?;
+        }
+        if float_bytes > 0 && !all(matrix.is_finite())? {
+            return Err(Error::NonFinite);
+        }
+    }
+    let parameters = param.shape.iter().product();
+    Ok(WeightReport {
+        name: param.name.clone(),
+        tied: Vec::new(),
+        kind: role.kind,
+        scheme: scheme.cloned(),
+        parameters,
+        float_bytes,
+        bytes,
+        bits_per_weight: bits_per_weight(bytes, parameters),
+        error: 0.0,
+    })
+}
+
+/// How `param` gives the owner's matrix, if it does.
+///
+/// A shared id is not proof: `Param::map` keeps the id whatever it does to the values.
+fn orientation(param: &Found, owner: &Found, owner_swapped: bool) -> Result<Option<bool>> {
+    if param.shape.len() != owner.shape.len() {
+        return Ok(None);
+    }
+    let expected = (owner.matrix)(owner_swapped);
+    let own = param.role.is_some_and(|role| role.swapped);
+    for swapped in [own, !own] {
+        let matrix = (param.matrix)(swapped);
+        let is_alike = (matrix.dims(), matrix.dtype(), matrix.device())
+            == (expected.dims(), expected.dtype(), expected.device());
+        if is_alike && all(matrix.equal(expected.clone()))? {
+            return Ok(Some(swapped));
+        }
+    }
+    Ok(None)
+}
+
+fn all(flags: Tensor<2, Bool>) -> Result<bool> {
+    flags.all().try_into_scalar().map_err(Error::device)
+}
+
+fn check_rule(rule: &Rule, found: &[Found]) -> Result<()> {
+    let layers = found.iter().filter_map(|param| Some((&param.name, param.role?.kind)));
+    if layers.clone().any(|(name, kind)| rule.matches(name, kind)) {
+        return Ok(());
+    }
+    let pattern = rule.pattern.as_deref().unwrap_or_default().to_lowercase();
+    let mut names: Vec<_> = layers.map(|(name, _)| name.clone()).collect();
+    names.sort_by_cached_key(|name| distance(&pattern, &name.to_lowercase()));
+    names.truncate(3);
+    Err(Error::UnmatchedRule { rule: rule.to_string(), nearest: names })
+}
+
+/// The fewest edits from the pattern to a run of the name's parts.
+fn distance(pattern: &str, name: &str) -> Option<usize> {
+    let parts: Vec<_> = name.split('.').collect();
+    let runs = (1..=parts.len()).flat_map(|count| parts.windows(count));
+    runs.map(|run| strsim::damerau_levenshtein(pattern, &run.join("."))).min()
+}

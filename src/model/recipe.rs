@@ -1,0 +1,165 @@
+//! Which layer gets which scheme.
+
+use std::fmt;
+
+use cubequant::Scheme;
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
+
+/// The kinds of layer whose weights are quantized.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum LayerKind {
+    /// `Linear`.
+    Linear,
+    /// `Embedding`.
+    Embedding,
+    /// Every convolution: plain, transposed and deformable.
+    Conv,
+}
+
+/// The layers that a rule is for: a pattern, a [`LayerKind`], or a pair of both.
+///
+/// A pattern matches a run of whole parts of a weight's dotted name, so `mlp` and `layers.*.mlp.up`
+/// both match `layers.3.mlp.up.weight`. `*` is any text, and `?` one character.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Layers {
+    pattern: Option<String>,
+    kind: Option<LayerKind>,
+}
+
+impl From<&str> for Layers {
+    fn from(pattern: &str) -> Self {
+        pattern.to_owned().into()
+    }
+}
+
+impl From<String> for Layers {
+    fn from(pattern: String) -> Self {
+        Self { pattern: Some(pattern), kind: None }
+    }
+}
+
+impl From<LayerKind> for Layers {
+    fn from(kind: LayerKind) -> Self {
+        Self { pattern: None, kind: Some(kind) }
+    }
+}
+
+impl From<(&str, LayerKind)> for Layers {
+    fn from((pattern, kind): (&str, LayerKind)) -> Self {
+        Self { kind: Some(kind), ..pattern.into() }
+    }
+}
+
+/// A default scheme, and rules that override it. The last rule that matches a weight wins.
+///
+/// ```
+/// use burn_cubequant::prelude::*;
+///
+/// let recipe = Recipe::new("uint4-g32".parse()?)
+///     .with(LayerKind::Embedding, "int8-g32".parse()?)
+///     .skip("layers.0");
+/// let json = r#"{
+///     "default": "uint4-g32",
+///     "rules": [
+///         { "kind": "embedding", "scheme": "int8-g32" },
+///         { "pattern": "layers.0", "scheme": "none" }
+///     ]
+/// }"#;
+/// assert_eq!(recipe, serde_json::from_str(json)?);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Recipe {
+    #[serde(with = "scheme_or_none")]
+    default: Option<Scheme>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) rules: Vec<Rule>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Rule {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pattern: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kind: Option<LayerKind>,
+    #[serde(with = "scheme_or_none")]
+    scheme: Option<Scheme>,
+}
+
+impl Recipe {
+    /// Gives every layer this scheme.
+    pub fn new(default: Scheme) -> Self {
+        Self { default: Some(default), rules: Vec::new() }
+    }
+
+    /// Leaves every layer as it is, for rules to pick from.
+    pub fn none() -> Self {
+        Self { default: None, rules: Vec::new() }
+    }
+
+    /// Gives these layers another scheme.
+    pub fn with(self, layers: impl Into<Layers>, scheme: Scheme) -> Self {
+        self.rule(layers.into(), Some(scheme))
+    }
+
+    /// Leaves these layers as they are.
+    pub fn skip(self, layers: impl Into<Layers>) -> Self {
+        self.rule(layers.into(), None)
+    }
+
+    fn rule(mut self, Layers { pattern, kind }: Layers, scheme: Option<Scheme>) -> Self {
+        self.rules.push(Rule { pattern, kind, scheme });
+        self
+    }
+
+    pub(super) fn scheme_for(&self, name: &str, kind: LayerKind) -> Option<&Scheme> {
+        let rule = self.rules.iter().rev().find(|rule| rule.matches(name, kind));
+        rule.map_or(&self.default, |rule| &rule.scheme).as_ref()
+    }
+}
+
+impl Rule {
+    pub fn matches(&self, name: &str, kind: LayerKind) -> bool {
+        let fits = |pattern| WildMatch::new(&format!("*.{pattern}.*")).matches(&format!(".{name}."));
+        self.kind.is_none_or(|own| own == kind) && self.pattern.as_ref().is_none_or(fits)
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.pattern, self.kind) {
+            (Some(pattern), Some(kind)) => write!(f, "{kind:?} layers named `{pattern}`"),
+            (Some(pattern), None) => write!(f, "`{pattern}`"),
+            (None, Some(kind)) => write!(f, "{kind:?} layers"),
+            (None, None) => write!(f, "all layers"),
+        }
+    }
+}
+
+/// A scheme's name, or `none`.
+pub(super) mod scheme_or_none {
+    use cubequant::Scheme;
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    const NONE: &str = "none";
+
+    pub fn name(scheme: Option<&Scheme>) -> String {
+        scheme.map_or(NONE.into(), Scheme::to_string)
+    }
+
+    pub fn serialize<S: Serializer>(scheme: &Option<Scheme>, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(&name(scheme.as_ref()))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Scheme>, D::Error> {
+        let name = String::deserialize(input)?;
+        let is_scheme = !name.trim().eq_ignore_ascii_case(NONE);
+        is_scheme.then(|| name.parse()).transpose().map_err(D::Error::custom)
+    }
+}

@@ -1,0 +1,99 @@
+//! Lists a model's float parameters, with their names and the layers that hold them.
+
+use std::sync::Arc;
+
+use burn::{
+    module::{Module, ModuleVisitor, Param, ParamId},
+    tensor::Tensor,
+};
+
+use super::{LayerKind, weight};
+use crate::ops::Site;
+
+/// What a layer's weight is to the kernels: a matrix with a row for each output.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) struct Role {
+    pub kind: LayerKind,
+    /// Whether the outputs are on axis 1 of the parameter.
+    pub swapped: bool,
+}
+
+impl Role {
+    fn of(container: &str, field: &str, rank: usize) -> Option<Self> {
+        let (kind, swapped) = match (container.strip_prefix("Struct:")?, rank) {
+            ("Linear", 2) => (LayerKind::Linear, true),
+            ("Embedding", 2) => (LayerKind::Embedding, false),
+            ("Conv1d", 3) | ("Conv2d" | "DeformConv2d", 4) | ("Conv3d", 5) => (LayerKind::Conv, false),
+            ("ConvTranspose1d", 3) | ("ConvTranspose2d", 4) | ("ConvTranspose3d", 5) => (LayerKind::Conv, true),
+            _ => return None,
+        };
+        (field == "weight").then_some(Self { kind, swapped })
+    }
+}
+
+/// A view of a parameter of two or more axes as a matrix with a row for each output.
+pub(super) fn as_matrix<const D: usize>(values: Tensor<D>, swapped: bool) -> Tensor<2> {
+    let values = values.without_autodiff();
+    let values = if swapped { values.swap_dims(0, 1) } else { values };
+    let dims = values.dims();
+    weight::reshaped(values, [dims[0], dims[1..].iter().product()])
+}
+
+pub(super) struct Found {
+    pub name: String,
+    pub id: ParamId,
+    pub shape: Vec<usize>,
+    pub role: Option<Role>,
+    /// The name of the parameter's reparameterization.
+    pub reparameterized: Option<String>,
+    /// Set if the parameter is packed.
+    pub site: Option<Arc<Site>>,
+    /// Calls [`as_matrix`]. Until then a lazy parameter stays uninitialized.
+    pub matrix: Box<dyn Fn(bool) -> Tensor<2>>,
+    pub bytes: Box<dyn Fn() -> usize>,
+}
+
+#[derive(Default)]
+struct Survey {
+    /// Each field that leads here, with the type that has it.
+    path: Vec<(String, String)>,
+    found: Vec<Found>,
+}
+
+/// The parameters come in the order in which a mapper meets them.
+pub(super) fn survey(model: &impl Module) -> Vec<Found> {
+    let mut survey = Survey::default();
+    model.visit(&mut survey);
+    survey.found
+}
+
+impl ModuleVisitor for Survey {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        // Burn visits a reparameterization right after its parameter.
+        match (container, self.found.last_mut()) {
+            ("Reparameterization", Some(last)) => last.reparameterized = Some(name.into()),
+            (weight::SITE, Some(last)) => last.site = name.parse().ok().and_then(Site::find),
+            _ => {}
+        }
+        self.path.push((name.into(), container.into()));
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let fields: Vec<_> = self.path.iter().map(|(field, _)| &field[..]).collect();
+        let (values, sized) = (param.clone(), param.clone());
+        self.found.push(Found {
+            name: fields.join("."),
+            id: param.id,
+            shape: param.lazy_shape().to_vec(),
+            role: self.path.last().and_then(|(field, container)| Role::of(container, field, D)),
+            reparameterized: None,
+            site: None,
+            matrix: Box::new(move |swapped| as_matrix(values.val(), swapped)),
+            bytes: Box::new(move || sized.shape().num_elements() * sized.dtype().size()),
+        });
+    }
+}

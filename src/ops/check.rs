@@ -1,0 +1,92 @@
+//! What must hold before an operation is queued.
+
+use burn::{
+    backend::DispatchDevice,
+    tensor::{DType, Device, Int, Tensor},
+};
+use cubequant::Layout;
+
+use crate::{Error, Result};
+
+/// A device that has our kernels.
+pub(crate) enum Target {
+    #[cfg(feature = "cube")]
+    Cube(cubecl::client::Client),
+    #[cfg(feature = "flex")]
+    Flex,
+}
+
+impl Target {
+    /// Also checks that the device can hold a packed tensor in `layout`.
+    #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+    pub fn new(device: &Device, layout: &Layout) -> Result<Self> {
+        match device.clone().without_autodiff().as_dispatch() {
+            #[cfg(feature = "cube")]
+            DispatchDevice::Cube(device) => {
+                let client = device.client();
+                cubequant::device::check_layout(&client, layout)?;
+                Ok(Self::Cube(client))
+            }
+            #[cfg(feature = "flex")]
+            DispatchDevice::Flex(_) => Ok(Self::Flex),
+            #[allow(unreachable_patterns, reason = "it depends on Burn's features")]
+            other => Err(Error::Unavailable {
+                backend: format!("{other:?}"),
+                reason: "burn-cubequant was built without kernels for it".into(),
+            }),
+        }
+    }
+
+    #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+    pub fn floats(&self, tensor: &'static str, shape: &[usize], dtype: DType) -> Result<()> {
+        if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16 | DType::F64) {
+            return Err(unsupported(tensor, "f32, f16, bf16 or f64", dtype));
+        }
+        match self {
+            #[cfg(feature = "cube")]
+            Self::Cube(client) => {
+                let dtype = super::cube::element(dtype);
+                Ok(cubequant::device::check_floats(client, tensor, shape, dtype)?)
+            }
+            #[cfg(feature = "flex")]
+            Self::Flex => Ok(()),
+        }
+    }
+
+    /// Their values are checked only on the host, where reading them costs no wait.
+    #[cfg_attr(not(feature = "flex"), expect(unused_variables))]
+    pub fn indices<const D: usize>(&self, indices: &Tensor<D, Int>, rows: usize) -> Result<()> {
+        if indices.dtype().size() < 4 {
+            return Err(unsupported("indices", "integers of 32 or 64 bits", indices.dtype()));
+        }
+        #[cfg(feature = "flex")]
+        if matches!(self, Self::Flex) {
+            let (tensor, max) = ("indices", rows as i64 - 1);
+            let values = indices.try_to_vec_as::<i64>().map_err(Error::device)?;
+            if let Some(index) = values.iter().position(|value| !(0..=max).contains(value)) {
+                let value = values[index];
+                return Err(cubequant::Error::OutOfRange { tensor, index, value, min: 0, max }.into());
+            }
+        }
+        Ok(())
+    }
+}
+
+fn unsupported(tensor: &'static str, expected: &str, dtype: DType) -> Error {
+    let (expected, actual) = (expected.into(), dtype.name().into());
+    cubequant::Error::UnsupportedType { tensor, expected, actual }.into()
+}
+
+/// Checks a float tensor that is to be quantized in `layout`.
+pub(crate) fn input<const D: usize>(input: &Tensor<D>, layout: &Layout) -> Result<()> {
+    Target::new(&input.device(), layout)?.floats("input", &input.dims(), input.dtype())
+}
+
+pub(crate) fn same_device(tensor: &'static str, actual: Device, expected: Device) -> Result<()> {
+    let [actual, expected] = [actual, expected].map(Device::without_autodiff);
+    if actual == expected {
+        return Ok(());
+    }
+    let (expected, actual) = (format!("{expected:?}"), format!("{actual:?}"));
+    Err(Error::WrongDevice { tensor, expected, actual })
+}

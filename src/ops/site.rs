@@ -1,0 +1,75 @@
+//! A packed weight's identity while a model runs.
+//!
+//! A fuser and a module visitor are shown only numbers and names, so they find a site by its token.
+
+use std::{
+    collections::BTreeMap,
+    iter::Sum,
+    sync::{
+        Arc, PoisonError, RwLock, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use cubequant::Layout;
+
+/// How a packed weight has been used so far.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The matmuls and lookups that ran from the packed weight.
+    pub packed: u64,
+    /// The times that the whole weight was decoded to floats instead.
+    pub decoded: u64,
+}
+
+impl Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(usages: I) -> Self {
+        usages.fold(Self::default(), |a, b| Self {
+            packed: a.packed + b.packed,
+            decoded: a.decoded + b.decoded,
+        })
+    }
+}
+
+static SITES: RwLock<BTreeMap<u64, Weak<Site>>> = RwLock::new(BTreeMap::new());
+static NEXT_TOKEN: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Debug)]
+pub(crate) struct Site {
+    pub token: u64,
+    pub layout: Layout,
+    packed: AtomicU64,
+    decoded: AtomicU64,
+}
+
+impl Site {
+    pub fn new(layout: Layout) -> Arc<Self> {
+        let token = NEXT_TOKEN.fetch_add(1, Relaxed);
+        let site = Arc::new(Self { token, layout, packed: 0.into(), decoded: 0.into() });
+        SITES.write().unwrap_or_else(PoisonError::into_inner).insert(token, Arc::downgrade(&site));
+        site
+    }
+
+    pub fn find(token: u64) -> Option<Arc<Self>> {
+        SITES.read().unwrap_or_else(PoisonError::into_inner).get(&token)?.upgrade()
+    }
+
+    pub fn count_packed(&self) {
+        self.packed.fetch_add(1, Relaxed);
+    }
+
+    pub fn count_decoded(&self) {
+        self.decoded.fetch_add(1, Relaxed);
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage { packed: self.packed.load(Relaxed), decoded: self.decoded.load(Relaxed) }
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        SITES.write().unwrap_or_else(PoisonError::into_inner).remove(&self.token);
+    }
+}

@@ -1,0 +1,222 @@
+//! A quantized tensor on a Burn device.
+
+use std::ops::Range;
+
+use burn::{
+    backend::Dispatch,
+    tensor::{DType, Device, FloatDType, Int, Tensor, module::linear},
+};
+use cubequant::{Layout, Packed};
+
+use super::words::{self, Words};
+use crate::{
+    Result,
+    ops::{
+        Buffers, PackedOps,
+        check::{self, Target},
+    },
+};
+
+/// Packed codes, with their shape, scheme, scales and zero points. It is cheap to clone.
+#[derive(Debug, Clone)]
+pub struct PackedTensor<const D: usize> {
+    /// The layout of the buffers, before any transpose.
+    stored: Layout,
+    transposed: bool,
+    dtype: DType,
+    codes: Words,
+    params: Words,
+}
+
+impl<const D: usize> PackedTensor<D> {
+    /// Copies a packed tensor, such as one from [`Packed::from_codes`], to a device. It decodes
+    /// to `f32`.
+    ///
+    /// # Errors
+    ///
+    /// A rank that is not `D`, or a size that the device does not take.
+    pub fn from_host(packed: Packed, device: &Device) -> Result<Self> {
+        let stored = packed.layout().clone();
+        if stored.shape().len() != D {
+            let (expected, actual) = (format!("of rank {D}"), stored.shape().to_vec());
+            return Err(cubequant::Error::Shape { tensor: "packed tensor", expected, actual }.into());
+        }
+        Target::new(device, &stored)?;
+        let (codes, params) = packed.into_words();
+        let (codes, params) = (words::upload(codes, device), words::upload(params, device));
+        Ok(Self { stored, transposed: false, dtype: DType::F32, codes, params })
+    }
+
+    /// Copies it to the host, where [`Packed::codes`] and [`Packed::params`] read it.
+    ///
+    /// # Errors
+    ///
+    /// [`cubequant::Error::Device`] if the device failed.
+    pub fn to_host(&self) -> Result<Packed> {
+        let codes = words::download(&self.codes, self.stored.code_words())?;
+        let params = words::download(&self.params, self.stored.param_words())?;
+        let packed = Packed::from_words(self.stored.clone(), codes, params)?;
+        Ok(if self.transposed { packed.permute(&self.axes())? } else { packed })
+    }
+
+    /// The scheme, shape and blocks.
+    pub fn layout(&self) -> Layout {
+        self.stored.permute(&self.axes()).expect("each axis is named once")
+    }
+
+    /// The shape.
+    pub fn dims(&self) -> [usize; D] {
+        self.axes().map(|axis| self.stored.shape()[axis])
+    }
+
+    /// The size of the codes, scales and zero points together.
+    pub fn bytes(&self) -> usize {
+        self.stored.bytes()
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> Device {
+        self.codes.device()
+    }
+
+    /// Moves it, still packed, to any device of any backend.
+    ///
+    /// # Errors
+    ///
+    /// A backend without our kernels, or a size that the device does not take.
+    pub fn to_device(self, device: &Device) -> Result<Self> {
+        Target::new(device, &self.stored)?;
+        Ok(self.moved(device))
+    }
+
+    /// Decodes to the type that it was quantized from.
+    ///
+    /// # Errors
+    ///
+    /// A type or size that the device does not take.
+    pub fn dequantize(&self) -> Result<Tensor<D>> {
+        self.dequantize_as(self.dtype.into())
+    }
+
+    /// Decodes to a chosen type.
+    ///
+    /// # Errors
+    ///
+    /// A type or size that the device does not take.
+    pub fn dequantize_as(&self, dtype: FloatDType) -> Result<Tensor<D>> {
+        self.target()?.floats("output", self.stored.shape(), dtype.into())?;
+        Ok(self.decode(dtype.into()))
+    }
+
+    /// Swaps the last two axes, without a copy. A vector stays as it is.
+    #[must_use]
+    pub fn transpose(self) -> Self {
+        Self { transposed: D >= 2 && !self.transposed, ..self }
+    }
+
+    /// The same codes and scales in another shape. It passes through the host only if the tensor
+    /// is transposed, or its rows are padded.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Layout::reshape`].
+    pub fn reshape<const E: usize>(self, shape: [usize; E]) -> Result<PackedTensor<E>> {
+        let stored = self.layout().reshape(&shape)?;
+        if self.transposed || !self.stored.shares_words_with(&stored) {
+            return self.rearranged(|packed| packed.reshape(&shape));
+        }
+        let Self { transposed, dtype, codes, params, .. } = self;
+        Ok(PackedTensor { stored, transposed, dtype, codes, params })
+    }
+
+    /// A copy of one range of each axis, made on the host.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Packed::slice`].
+    pub fn slice(&self, ranges: [Range<usize>; D]) -> Result<Self> {
+        self.rearranged(|packed| packed.slice(&ranges))
+    }
+
+    fn rearranged<const E: usize>(
+        &self,
+        rearrange: impl FnOnce(Packed) -> cubequant::Result<Packed>,
+    ) -> Result<PackedTensor<E>> {
+        let packed = PackedTensor::from_host(rearrange(self.to_host()?)?, &self.device())?;
+        Ok(PackedTensor { dtype: self.dtype, ..packed })
+    }
+
+    fn axes(&self) -> [usize; D] {
+        let mut axes = std::array::from_fn(|axis| axis);
+        if self.transposed {
+            axes.swap(D - 2, D - 1);
+        }
+        axes
+    }
+
+    fn target(&self) -> Result<Target> {
+        Target::new(&self.device(), &self.stored)
+    }
+
+    fn decode(&self, dtype: DType) -> Tensor<D> {
+        let decoded = Dispatch::packed_dequantize(self.buffers(), self.stored.clone(), dtype);
+        let decoded = Tensor::from_dispatch(decoded);
+        if self.transposed { decoded.transpose() } else { decoded }
+    }
+
+    pub(super) fn from_buffers(buffers: Buffers<Dispatch>, stored: Layout, dtype: DType) -> Self {
+        let [codes, params] = [buffers.codes, buffers.params].map(words::from_buffer);
+        Self { stored, transposed: false, dtype, codes, params }
+    }
+
+    pub(crate) fn buffers(&self) -> Buffers<Dispatch> {
+        let [codes, params] = [&self.codes, &self.params].map(|words| words.clone().into_dispatch());
+        Buffers { codes, params }
+    }
+
+    pub(crate) fn moved(self, device: &Device) -> Self {
+        let [codes, params] = [self.codes, self.params].map(|words| words::move_to(words, device));
+        Self { codes, params, ..self }
+    }
+}
+
+impl PackedTensor<2> {
+    /// Decodes only these rows. A [transposed](Self::transpose) tensor is decoded whole first.
+    ///
+    /// # Errors
+    ///
+    /// Indices on another device, or narrower than 32 bits. An index out of range is an error on
+    /// Flex; the other backends would have to wait to see it, and give a row of NaN instead.
+    pub fn gather(&self, rows: Tensor<1, Int>) -> Result<Tensor<2>> {
+        self.gather_as(rows, self.dtype)
+    }
+
+    pub(crate) fn gather_as(&self, rows: Tensor<1, Int>, dtype: DType) -> Result<Tensor<2>> {
+        let target = self.target()?;
+        check::same_device("indices", rows.device(), self.device())?;
+        target.floats("output", &self.layout().gather_shape(&rows.dims())?, dtype)?;
+        target.indices(&rows, self.dims()[0])?;
+        if self.transposed {
+            return Ok(self.dequantize_as(dtype.into())?.select(0, rows));
+        }
+        let (rows, layout) = (rows.into_dispatch(), self.stored.clone());
+        Ok(Tensor::from_dispatch(Dispatch::packed_gather(self.buffers(), rows, layout, dtype)))
+    }
+
+    pub(crate) fn check_matmul<const D: usize>(&self, input: &Tensor<D>) -> Result<()> {
+        let (target, shape) = (self.target()?, input.dims());
+        check::same_device("input", input.device(), self.device())?;
+        target.floats("input", &shape, input.dtype())?;
+        target.floats("output", &self.layout().matmul_shape(&shape)?, input.dtype())
+    }
+
+    /// The input has passed [`Self::check_matmul`].
+    pub(crate) fn matmul<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        if self.transposed {
+            let weight = self.decode(input.dtype()).transpose();
+            return linear(input, weight, None);
+        }
+        let (input, layout) = (input.into_dispatch(), self.stored.clone());
+        Tensor::from_dispatch(Dispatch::packed_matmul(input, self.buffers(), layout))
+    }
+}
