@@ -30,15 +30,21 @@ fn find(model: &str, file: &str) -> Result<PathBuf> {
 
 /// Reads a text file as editors save it: with or without a byte-order mark, LF or CRLF.
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let text =
+        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
 impl Checkpoint {
     pub fn open(model: &str) -> Result<Self> {
-        let config: serde_json::Value = serde_json::from_str(&read_text(&find(model, "config.json")?)?)
-            .context("config.json is not JSON")?;
-        ensure!(config["model_type"] == "llama", "expected a llama model, got {}", config["model_type"]);
+        let config: serde_json::Value =
+            serde_json::from_str(&read_text(&find(model, "config.json")?)?)
+                .context("config.json is not JSON")?;
+        ensure!(
+            config["model_type"] == "llama",
+            "expected a llama model, got {}",
+            config["model_type"]
+        );
         for option in ["rope_scaling", "attention_bias", "mlp_bias"] {
             let is_off = config[option].is_null() || config[option] == false;
             ensure!(is_off, "this example has no `{option}`, which config.json sets");

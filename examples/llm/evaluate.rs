@@ -14,9 +14,18 @@ pub struct Quality {
     pub kl: f64,
 }
 
-pub fn evaluate(float: &Llama, packed: &Llama, tokens: &[u32], windows: usize, calls: Calls) -> Result<Quality> {
+pub fn evaluate(
+    float: &Llama,
+    packed: &Llama,
+    tokens: &[u32],
+    windows: usize,
+    calls: Calls,
+) -> Result<Quality> {
     let (found, device) = (tokens.len() / WINDOW, &float.devices()[0]);
-    ensure!(found >= windows, "expected text for {windows} windows of {WINDOW} tokens, got {found}; see --windows");
+    ensure!(
+        found >= windows,
+        "expected text for {windows} windows of {WINDOW} tokens, got {found}; see --windows"
+    );
     let mut means = [0.0; 3];
     for (index, window) in tokens.chunks(WINDOW).take(windows).enumerate() {
         eprint!("\rwindow {} of {windows}", index + 1);
@@ -26,7 +35,8 @@ pub fn evaluate(float: &Llama, packed: &Llama, tokens: &[u32], windows: usize, c
             log_softmax(model.logits(hidden.slice(s![.., ..WINDOW - 1]), calls), 2)
         });
         let targets = window.slice(s![.., 1..]).unsqueeze_dim::<3>(2);
-        let loss = |log_probabilities: &Tensor<3>| -log_probabilities.clone().gather(2, targets.clone());
+        let loss =
+            |log_probabilities: &Tensor<3>| -log_probabilities.clone().gather(2, targets.clone());
         let (float_loss, loss) = (loss(&expected), loss(&actual));
         let kl = ((expected.clone() - actual) * expected.exp()).sum_dim(2);
         for (mean, by_token) in means.iter_mut().zip([float_loss, loss, kl]) {

@@ -17,11 +17,20 @@ pub struct Generation {
 }
 
 /// Always makes `count` tokens, so that two models do the same work, but cuts the text at its end.
-pub fn generate(model: &Llama, checkpoint: &Checkpoint, prompt: &str, count: usize, calls: Calls) -> Result<Generation> {
+pub fn generate(
+    model: &Llama,
+    checkpoint: &Checkpoint,
+    prompt: &str,
+    count: usize,
+    calls: Calls,
+) -> Result<Generation> {
     let chat = format!("<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n");
     let prompt = checkpoint.encode(&chat)?;
     let (wanted, longest) = (prompt.len() + count, checkpoint.config.max_position_embeddings);
-    ensure!(wanted <= longest, "the model takes {longest} tokens; the prompt and the answer are {wanted}");
+    ensure!(
+        wanted <= longest,
+        "the model takes {longest} tokens; the prompt and the answer are {wanted}"
+    );
     let input = Tensor::<1, Int>::from_data(&prompt[..], &model.devices()[0]).unsqueeze();
 
     let run = |count: usize| -> Result<_> {
@@ -37,7 +46,8 @@ pub fn generate(model: &Llama, checkpoint: &Checkpoint, prompt: &str, count: usi
     // The first steps compile and tune kernels.
     run(2)?;
     let (mut tokens, times) = run(count)?;
-    let mut steps: Vec<_> = times.windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64()).collect();
+    let mut steps: Vec<_> =
+        times.windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64()).collect();
     let first = steps.remove(0);
     steps.sort_by(f64::total_cmp);
 

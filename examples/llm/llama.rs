@@ -80,7 +80,8 @@ pub struct Cache {
 
 impl Llama {
     pub fn new(config: &LlamaConfig, weights: Weights<'_>) -> Result<Self> {
-        let (width, inner, vocabulary) = (config.hidden_size, config.intermediate_size, config.vocab_size);
+        let (width, inner, vocabulary) =
+            (config.hidden_size, config.intermediate_size, config.vocab_size);
         let (heads, shared_heads) = (config.num_attention_heads, config.num_key_value_heads);
         ensure!(
             width > 0 && width.is_multiple_of(2 * heads) && heads.is_multiple_of(shared_heads),
@@ -125,7 +126,8 @@ impl Llama {
     pub fn forward(&self, tokens: Tensor<2, Int>, cache: &mut Cache, calls: Calls) -> Tensor<3> {
         let ([_, count], [_, _, head_size]) = (tokens.dims(), self.rotations.dims());
         let rotation = [0, 1].map(|part| {
-            let rows = self.rotations.clone().slice(s![cache.position..cache.position + count, part]);
+            let rows =
+                self.rotations.clone().slice(s![cache.position..cache.position + count, part]);
             rows.reshape([1, count, 1, head_size])
         });
         cache.position += count;
@@ -150,7 +152,12 @@ impl Llama {
     }
 
     /// The likeliest token to follow, `[1, 1]`.
-    pub fn next_token(&self, tokens: Tensor<2, Int>, cache: &mut Cache, calls: Calls) -> Tensor<2, Int> {
+    pub fn next_token(
+        &self,
+        tokens: Tensor<2, Int>,
+        cache: &mut Cache,
+        calls: Calls,
+    ) -> Tensor<2, Int> {
         let last = self.forward(tokens, cache, calls).slice(s![.., -1]);
         self.logits(last, calls).argmax(2).squeeze_dim(2)
     }
@@ -158,19 +165,28 @@ impl Llama {
 
 fn rotations(config: &LlamaConfig) -> TensorData {
     let half = config.hidden_size / config.num_attention_heads / 2;
-    let frequencies: Vec<_> = (0..half).map(|i| config.rope_theta.powf(-(i as f64) / half as f64)).collect();
+    let frequencies: Vec<_> =
+        (0..half).map(|i| config.rope_theta.powf(-(i as f64) / half as f64)).collect();
     let parts: [fn(f64) -> f64; 4] = [f64::cos, f64::cos, |angle| -angle.sin(), f64::sin];
     let mut table = Vec::new();
     for position in 0..config.max_position_embeddings {
         for part in parts {
-            table.extend(frequencies.iter().map(|frequency| part(position as f64 * frequency) as f32));
+            table.extend(
+                frequencies.iter().map(|frequency| part(position as f64 * frequency) as f32),
+            );
         }
     }
     TensorData::new(table, [config.max_position_embeddings, 2, 2 * half])
 }
 
 impl Block {
-    fn attend(&self, input: Tensor<3>, [cos, sin]: &[Tensor<4>; 2], past: &mut Option<[Tensor<4>; 2]>, calls: Calls) -> Tensor<3> {
+    fn attend(
+        &self,
+        input: Tensor<3>,
+        [cos, sin]: &[Tensor<4>; 2],
+        past: &mut Option<[Tensor<4>; 2]>,
+        calls: Calls,
+    ) -> Tensor<3> {
         let ([_, count, width], size) = (input.dims(), cos.dims()[3]);
         let input = self.attention_norm.forward(input);
         let [query, key, value] = [&self.query, &self.key, &self.value].map(|layer| {
@@ -182,7 +198,8 @@ impl Block {
             let halves = heads.clone().chunk(2, 3).into_iter().rev().collect();
             heads * cos.clone() + Tensor::cat(halves, 3) * sin.clone()
         };
-        let [query, mut key, mut value] = [rotate(query), rotate(key), value].map(|heads| heads.swap_dims(1, 2));
+        let [query, mut key, mut value] =
+            [rotate(query), rotate(key), value].map(|heads| heads.swap_dims(1, 2));
         if let Some([keys, values]) = past.take() {
             (key, value) = (Tensor::cat(vec![keys, key], 2), Tensor::cat(vec![values, value], 2));
         }

@@ -158,10 +158,16 @@ impl Job {
         println!("          memory held    tokens/s    prompt tokens/s");
         for (name, bytes, run) in [("float", float_bytes, &float), ("packed", bytes, &packed)] {
             let (megabytes, prompt_rate) = (bytes as f64 / 1e6, run.prompt_tokens_per_second);
-            println!("{name:<6}{megabytes:>12.1} MB{:>12.1}{prompt_rate:>19.1}", run.tokens_per_second);
+            println!(
+                "{name:<6}{megabytes:>12.1} MB{:>12.1}{prompt_rate:>19.1}",
+                run.tokens_per_second
+            );
         }
         let usage: Usage = model.packed_usage().into_values().sum();
-        println!("\n{} layer calls ran packed, and {} decoded their weight", usage.packed, usage.decoded);
+        println!(
+            "\n{} layer calls ran packed, and {} decoded their weight",
+            usage.packed, usage.decoded
+        );
         let figures = json!({
             "float_tokens_per_second": float.tokens_per_second,
             "tokens_per_second": packed.tokens_per_second,

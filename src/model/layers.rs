@@ -76,7 +76,9 @@ impl PackedEmbedding for Embedding {
     }
 
     fn qlogits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D> {
-        match packed(&self.weight, false).filter(|weight| weight.matrix.check_matmul(&hidden).is_ok()) {
+        match packed(&self.weight, false)
+            .filter(|weight| weight.matrix.check_matmul(&hidden).is_ok())
+        {
             Some(weight) => multiply(weight, hidden),
             None => linear(hidden, self.weight.val().transpose(), None),
         }

@@ -31,7 +31,11 @@ impl Packer {
         self.failure.map_or(Ok(self.report), Err)
     }
 
-    fn pack<const D: usize>(&mut self, param: &Param<Tensor<D>>, holder: Holder) -> Result<Option<PackedWeight>> {
+    fn pack<const D: usize>(
+        &mut self,
+        param: &Param<Tensor<D>>,
+        holder: Holder,
+    ) -> Result<Option<PackedWeight>> {
         let (row, packed) = (&mut self.report.weights[holder.row], &mut self.packed[holder.row]);
         if let (Some(scheme), None) = (&row.scheme, &packed) {
             let matrix = as_matrix(param.val(), holder.swapped);

@@ -19,7 +19,10 @@ fn is_placeholder<const D: usize>(values: &Tensor<D>) -> bool {
 }
 
 /// Drops a parameter's floats. Burn's own save then stores the decoded weight in their place.
-pub(super) fn replace<const D: usize>(param: Param<Tensor<D>>, weight: &PackedWeight) -> Param<Tensor<D>> {
+pub(super) fn replace<const D: usize>(
+    param: Param<Tensor<D>>,
+    weight: &PackedWeight,
+) -> Param<Tensor<D>> {
     let (id, values, mapper) = param.consume();
     let find = weight.finder();
     Param::from_mapped_value(id, like(&values, values.dims()), mapper.clone())
@@ -35,7 +38,8 @@ pub(super) fn replace<const D: usize>(param: Param<Tensor<D>>, weight: &PackedWe
 
 /// Runs `change` with each placeholder at one element, because moving a tensor fills in its strides.
 pub(super) fn while_shrunk<M: Module>(model: M, change: impl FnOnce(M) -> M) -> M {
-    let shapes: Vec<_> = survey(&model).into_iter().map(|param| param.site.and(Some(param.shape))).collect();
+    let shapes: Vec<_> =
+        survey(&model).into_iter().map(|param| param.site.and(Some(param.shape))).collect();
     let shrunk = shapes.iter().map(|shape| shape.as_ref().map(|shape| vec![1; shape.len()]));
     change(model.map(&mut Resize(shrunk))).map(&mut Resize(shapes.into_iter()))
 }

@@ -38,7 +38,8 @@ impl Plan {
         let mut owners: HashMap<_, Vec<(&Found, Holder)>> = HashMap::new();
         for (index, param) in layers.into_iter().chain(others) {
             let owners = owners.entry(param.id).or_default();
-            let holder = plan.add(param, recipe, owners).map_err(|error| error.of_weight(&param.name))?;
+            let holder =
+                plan.add(param, recipe, owners).map_err(|error| error.of_weight(&param.name))?;
             plan.holders[index] = holder;
         }
         Ok(plan)
@@ -53,7 +54,8 @@ impl Plan {
     ) -> Result<Option<Holder>> {
         let scheme = param.role.map(|role| recipe.scheme_for(&param.name, role.kind));
         if let Some(found) = &param.reparameterized {
-            self.report.other_bytes += param.site.as_ref().map_or_else(&param.bytes, |site| site.layout.bytes());
+            self.report.other_bytes +=
+                param.site.as_ref().map_or_else(&param.bytes, |site| site.layout.bytes());
             return match scheme.flatten() {
                 Some(_) => Err(Error::Reparameterized { found: found.clone() }),
                 None => Ok(None),
@@ -63,7 +65,8 @@ impl Plan {
             if let Some(swapped) = orientation(param, owner, holder.swapped)? {
                 let row = &mut self.report.weights[holder.row];
                 if let Some(scheme) = scheme.filter(|scheme| *scheme != row.scheme.as_ref()) {
-                    let [scheme, other_scheme] = [scheme, row.scheme.as_ref()].map(scheme_or_none::name);
+                    let [scheme, other_scheme] =
+                        [scheme, row.scheme.as_ref()].map(scheme_or_none::name);
                     return Err(Error::Tied { scheme, other: owner.name.clone(), other_scheme });
                 }
                 row.tied.push(param.name.clone());

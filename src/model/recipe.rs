@@ -126,7 +126,8 @@ impl Recipe {
 
 impl Rule {
     pub fn matches(&self, name: &str, kind: LayerKind) -> bool {
-        let fits = |pattern| WildMatch::new(&format!("*.{pattern}.*")).matches(&format!(".{name}."));
+        let fits =
+            |pattern| WildMatch::new(&format!("*.{pattern}.*")).matches(&format!(".{name}."));
         self.kind.is_none_or(|own| own == kind) && self.pattern.as_ref().is_none_or(fits)
     }
 }

@@ -46,7 +46,10 @@ pub(super) fn bits_per_weight(bytes: usize, parameters: usize) -> f64 {
     8.0 * bytes as f64 / parameters.max(1) as f64
 }
 
-fn total<'a>(rows: impl IntoIterator<Item = &'a WeightReport>, of: fn(&WeightReport) -> usize) -> usize {
+fn total<'a>(
+    rows: impl IntoIterator<Item = &'a WeightReport>,
+    of: fn(&WeightReport) -> usize,
+) -> usize {
     rows.into_iter().map(of).sum()
 }
 
@@ -70,7 +73,8 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let header = ["weight", "scheme", "parameters", "bytes before", "bytes after", "bits", "error"];
+        let header =
+            ["weight", "scheme", "parameters", "bytes before", "bytes after", "bits", "error"];
         let mut lines = vec![header.map(String::from)];
         lines.extend(self.weights.iter().map(|row| {
             [
@@ -87,7 +91,9 @@ impl fmt::Display for Report {
             ("other parameters", self.other_bytes, self.other_bytes),
             ("total", self.float_bytes(), self.bytes()),
         ] {
-            lines.push([name, "", "", &before.to_string(), &after.to_string(), "", ""].map(String::from));
+            lines.push(
+                [name, "", "", &before.to_string(), &after.to_string(), "", ""].map(String::from),
+            );
         }
         let widths: [usize; 7] = std::array::from_fn(|column| {
             lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0)

@@ -23,8 +23,12 @@ impl Role {
         let (kind, swapped) = match (container.strip_prefix("Struct:")?, rank) {
             ("Linear", 2) => (LayerKind::Linear, true),
             ("Embedding", 2) => (LayerKind::Embedding, false),
-            ("Conv1d", 3) | ("Conv2d" | "DeformConv2d", 4) | ("Conv3d", 5) => (LayerKind::Conv, false),
-            ("ConvTranspose1d", 3) | ("ConvTranspose2d", 4) | ("ConvTranspose3d", 5) => (LayerKind::Conv, true),
+            ("Conv1d", 3) | ("Conv2d" | "DeformConv2d", 4) | ("Conv3d", 5) => {
+                (LayerKind::Conv, false)
+            }
+            ("ConvTranspose1d", 3) | ("ConvTranspose2d", 4) | ("ConvTranspose3d", 5) => {
+                (LayerKind::Conv, true)
+            }
             _ => return None,
         };
         (field == "weight").then_some(Self { kind, swapped })

@@ -76,7 +76,10 @@ impl PackedWeight {
 }
 
 /// Queues no operation, and makes no copy, where the shape stays the same.
-pub(super) fn reshaped<const D: usize, const E: usize>(values: Tensor<D>, shape: [usize; E]) -> Tensor<E> {
+pub(super) fn reshaped<const D: usize, const E: usize>(
+    values: Tensor<D>,
+    shape: [usize; E],
+) -> Tensor<E> {
     if values.dims()[..] == shape[..] {
         return Tensor::from_dispatch(values.into_dispatch());
     }
@@ -106,7 +109,8 @@ impl Module for PackedWeight {
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
         let init = |device: &Device, _| Tensor::<1, Int>::zeros([1], device);
-        let guard = Param::uninitialized(ParamId::new(), init, self.matrix.device(), false, [1].into());
+        let guard =
+            Param::uninitialized(ParamId::new(), init, self.matrix.device(), false, [1].into());
         mapper.enter_module(LOAD_GUARD, SITE);
         mapper.map_int(guard);
         mapper.exit_module(LOAD_GUARD, SITE);

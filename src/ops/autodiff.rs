@@ -67,16 +67,28 @@ impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
         B::packed_fit(input.into_primitive(), layout)
     }
 
-    fn packed_fit_range(min: FloatTensor<Self>, max: FloatTensor<Self>, layout: Layout) -> IntTensor<B> {
+    fn packed_fit_range(
+        min: FloatTensor<Self>,
+        max: FloatTensor<Self>,
+        layout: Layout,
+    ) -> IntTensor<B> {
         B::packed_fit_range(min.into_primitive(), max.into_primitive(), layout)
     }
 
-    fn packed_quantize(input: FloatTensor<Self>, source: Source<Self>, layout: Layout) -> Buffers<Self> {
+    fn packed_quantize(
+        input: FloatTensor<Self>,
+        source: Source<Self>,
+        layout: Layout,
+    ) -> Buffers<Self> {
         let packed = B::packed_quantize(input.into_primitive(), inner_source(source), layout);
         Buffers { codes: packed.codes, params: packed.params }
     }
 
-    fn packed_fake_quantize(input: FloatTensor<Self>, source: Source<Self>, layout: Layout) -> FloatTensor<Self> {
+    fn packed_fake_quantize(
+        input: FloatTensor<Self>,
+        source: Source<Self>,
+        layout: Layout,
+    ) -> FloatTensor<Self> {
         let ((input, node), source) = (input.into_parts(), inner_source(source));
         match StraightThrough.prepare::<C>([node]).compute_bound().stateful() {
             OpsKind::Tracked(prep) => {
@@ -87,7 +99,11 @@ impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
         }
     }
 
-    fn packed_saturation(input: FloatTensor<Self>, source: Source<Self>, layout: Layout) -> FloatTensor<Self> {
+    fn packed_saturation(
+        input: FloatTensor<Self>,
+        source: Source<Self>,
+        layout: Layout,
+    ) -> FloatTensor<Self> {
         let saturation = B::packed_saturation(input.into_primitive(), inner_source(source), layout);
         FloatTensor::<Self>::new(saturation)
     }
@@ -96,11 +112,20 @@ impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
         FloatTensor::<Self>::new(B::packed_dequantize(inner(packed), layout, dtype))
     }
 
-    fn packed_gather(packed: Buffers<Self>, indices: IntTensor<B>, layout: Layout, dtype: DType) -> FloatTensor<Self> {
+    fn packed_gather(
+        packed: Buffers<Self>,
+        indices: IntTensor<B>,
+        layout: Layout,
+        dtype: DType,
+    ) -> FloatTensor<Self> {
         FloatTensor::<Self>::new(B::packed_gather(inner(packed), indices, layout, dtype))
     }
 
-    fn packed_matmul(input: FloatTensor<Self>, weight: Buffers<Self>, layout: Layout) -> FloatTensor<Self> {
+    fn packed_matmul(
+        input: FloatTensor<Self>,
+        weight: Buffers<Self>,
+        layout: Layout,
+    ) -> FloatTensor<Self> {
         let ((input, node), weight) = (input.into_parts(), inner(weight));
         let output = B::packed_matmul(input, weight.clone(), layout.clone());
         match Matmul.prepare::<C>([node]).compute_bound().stateful() {

@@ -65,7 +65,9 @@ impl Target {
             let values = indices.try_to_vec_as::<i64>().map_err(Error::device)?;
             if let Some(index) = values.iter().position(|value| !(0..=max).contains(value)) {
                 let value = values[index];
-                return Err(cubequant::Error::OutOfRange { tensor, index, value, min: 0, max }.into());
+                return Err(
+                    cubequant::Error::OutOfRange { tensor, index, value, min: 0, max }.into()
+                );
             }
         }
         Ok(())

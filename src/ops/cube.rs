@@ -36,7 +36,10 @@ impl Home {
     }
 }
 
-fn unwrap(Buffers { codes, params }: Buffers<CubeBackend>, layout: Layout) -> (Home, Packed<Handle>) {
+fn unwrap(
+    Buffers { codes, params }: Buffers<CubeBackend>,
+    layout: Layout,
+) -> (Home, Packed<Handle>) {
     (Home::of(&codes), Packed::from_words(layout, codes.handle, params.handle).expect(CHECKED))
 }
 
@@ -59,7 +62,8 @@ impl PackedOps for CubeBackend {
 
     fn packed_quantize(input: CubeTensor, source: Source<Self>, layout: Layout) -> Buffers<Self> {
         let home = Home::of(&input);
-        let packed = device::quantize(&home.client, &input.into(), &layout, handle(source).as_ref());
+        let packed =
+            device::quantize(&home.client, &input.into(), &layout, handle(source).as_ref());
         let (codes, params) = packed.expect(CHECKED).into_words();
         Buffers {
             codes: home.words(codes, layout.code_words()),
@@ -85,7 +89,12 @@ impl PackedOps for CubeBackend {
         home.floats(output)
     }
 
-    fn packed_gather(packed: Buffers<Self>, indices: CubeTensor, layout: Layout, dtype: DType) -> CubeTensor {
+    fn packed_gather(
+        packed: Buffers<Self>,
+        indices: CubeTensor,
+        layout: Layout,
+        dtype: DType,
+    ) -> CubeTensor {
         let (home, packed) = unwrap(packed, layout);
         let output = device::gather(&home.client, &packed, &indices.into(), element(dtype));
         home.floats(output)

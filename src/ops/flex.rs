@@ -53,7 +53,12 @@ fn output(
 
 type Elementwise = fn(Host, &[f32], &Layout, Option<&[u32]>, &mut [f32]) -> cubequant::Result<()>;
 
-fn map(kernel: Elementwise, input: FlexTensor, source: Source<Flex>, layout: &Layout) -> FlexTensor {
+fn map(
+    kernel: Elementwise,
+    input: FlexTensor,
+    source: Source<Flex>,
+    layout: &Layout,
+) -> FlexTensor {
     let (dtype, input, params) = (input.dtype(), Floats::new(input), source.given());
     output(layout.shape(), dtype, |values| {
         kernel(Host::new(), input.values(), layout, params.as_ref().map(words), values)
@@ -67,7 +72,9 @@ impl PackedOps for Flex {
 
     fn packed_fit_range(min: FlexTensor, max: FlexTensor, layout: Layout) -> FlexTensor {
         let (min, max) = (Floats::new(min), Floats::new(max));
-        from_words(reference::params_from_range(min.values(), max.values(), &layout).expect(CHECKED))
+        from_words(
+            reference::params_from_range(min.values(), max.values(), &layout).expect(CHECKED),
+        )
     }
 
     fn packed_quantize(input: FlexTensor, source: Source<Self>, layout: Layout) -> Buffers<Self> {
@@ -90,7 +97,12 @@ impl PackedOps for Flex {
         output(packed.layout().shape(), dtype, |values| Host::new().dequantize(&packed, values))
     }
 
-    fn packed_gather(packed: Buffers<Self>, indices: FlexTensor, layout: Layout, dtype: DType) -> FlexTensor {
+    fn packed_gather(
+        packed: Buffers<Self>,
+        indices: FlexTensor,
+        layout: Layout,
+        dtype: DType,
+    ) -> FlexTensor {
         let shape = layout.gather_shape(&indices.shape()).expect(CHECKED);
         let indices = Self::int_cast(indices, IntDType::I64).to_contiguous();
         let (packed, indices) = (borrow(&packed, layout), indices.as_slice().unwrap_or_default());

@@ -59,13 +59,21 @@ pub(crate) fn checked_layout<const D: usize>(input: &Tensor<D>, scheme: &Scheme)
     Ok(layout)
 }
 
-fn quantize<const D: usize>(input: Tensor<D>, source: Source<Dispatch>, layout: Layout) -> PackedTensor<D> {
+fn quantize<const D: usize>(
+    input: Tensor<D>,
+    source: Source<Dispatch>,
+    layout: Layout,
+) -> PackedTensor<D> {
     let dtype = input.dtype();
     let buffers = Dispatch::packed_quantize(input.into_dispatch(), source, layout.clone());
     PackedTensor::from_buffers(buffers, layout, dtype)
 }
 
-fn fake_quantize<const D: usize>(input: Tensor<D>, source: Source<Dispatch>, layout: Layout) -> Tensor<D> {
+fn fake_quantize<const D: usize>(
+    input: Tensor<D>,
+    source: Source<Dispatch>,
+    layout: Layout,
+) -> Tensor<D> {
     Tensor::from_dispatch(Dispatch::packed_fake_quantize(input.into_dispatch(), source, layout))
 }
 

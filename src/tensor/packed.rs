@@ -39,7 +39,9 @@ impl<const D: usize> PackedTensor<D> {
         let stored = packed.layout().clone();
         if stored.shape().len() != D {
             let (expected, actual) = (format!("of rank {D}"), stored.shape().to_vec());
-            return Err(cubequant::Error::Shape { tensor: "packed tensor", expected, actual }.into());
+            return Err(
+                cubequant::Error::Shape { tensor: "packed tensor", expected, actual }.into()
+            );
         }
         Target::new(device, &stored)?;
         let (codes, params) = packed.into_words();
@@ -170,7 +172,8 @@ impl<const D: usize> PackedTensor<D> {
     }
 
     pub(crate) fn buffers(&self) -> Buffers<Dispatch> {
-        let [codes, params] = [&self.codes, &self.params].map(|words| words.clone().into_dispatch());
+        let [codes, params] =
+            [&self.codes, &self.params].map(|words| words.clone().into_dispatch());
         Buffers { codes, params }
     }
 

@@ -34,7 +34,12 @@ impl Scales {
     /// # Errors
     ///
     /// Those of [`Layout::new`] and [`Params::pack`].
-    pub fn new(scheme: &Scheme, shape: impl Into<Shape>, params: &Params, device: &Device) -> Result<Self> {
+    pub fn new(
+        scheme: &Scheme,
+        shape: impl Into<Shape>,
+        params: &Params,
+        device: &Device,
+    ) -> Result<Self> {
         let layout = Layout::new(scheme, &shape.into())?;
         Target::new(device, &layout)?;
         Ok(Self { params: words::upload(params.pack(&layout)?, device), layout })
@@ -57,7 +62,8 @@ impl Scales {
         check::same_device("max", max.device(), min.device())?;
         for (tensor, values) in [("min", &min), ("max", &max)] {
             target.floats(tensor, &values.dims(), values.dtype())?;
-            let (expected, actual) = (layout.grid().iter().product(), values.shape().num_elements());
+            let (expected, actual) =
+                (layout.grid().iter().product(), values.shape().num_elements());
             if expected != actual {
                 return Err(cubequant::Error::Length { tensor, expected, actual }.into());
             }
@@ -80,7 +86,10 @@ impl Scales {
         Self { layout, params: words::from_buffer(params) }
     }
 
-    pub(super) fn source_for<const D: usize>(&self, input: &Tensor<D>) -> Result<(Source<Dispatch>, Layout)> {
+    pub(super) fn source_for<const D: usize>(
+        &self,
+        input: &Tensor<D>,
+    ) -> Result<(Source<Dispatch>, Layout)> {
         let layout = checked_layout(input, self.layout.scheme())?;
         check::same_device("input", input.device(), self.params.device())?;
         let split_axes = |layout: &Layout| -> Vec<usize> {

@@ -16,7 +16,10 @@ pub(super) fn upload(words: Vec<u32>, device: &Device) -> Words {
     // Not every backend can hold an empty tensor.
     words.resize(words.len().max(1), 0);
     let shape = [words.len()];
-    Words::from_data(TensorData::new(words, shape), (&device.clone().without_autodiff(), DType::I32))
+    Words::from_data(
+        TensorData::new(words, shape),
+        (&device.clone().without_autodiff(), DType::I32),
+    )
 }
 
 pub(super) fn download(words: &Words, count: usize) -> Result<Vec<u32>> {

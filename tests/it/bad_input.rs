@@ -48,7 +48,10 @@ fn bad_parameters_and_shapes_are_named(backend: &str) {
         PackedTensor::<3>::from_host(packed.to_host().unwrap(), device),
         "packed tensor: expected shape of rank 3, got [2, 8]",
     );
-    assert!(matches!(packed.slice([0..2, 1..8]), Err(Error::Kernel(cubequant::Error::View { .. }))));
+    assert!(matches!(
+        packed.slice([0..2, 1..8]),
+        Err(Error::Kernel(cubequant::Error::View { .. }))
+    ));
     assert!(matches!(packed.reshape([16]), Err(Error::Kernel(cubequant::Error::View { .. }))));
 }
 
@@ -57,10 +60,16 @@ fn bad_parameters_and_shapes_are_named(backend: &str) {
 fn flex_refuses_a_row_that_is_not_there_and_burns_own_quantized_type() {
     let device = &device("flex");
     let packed = random(0, [2, 8], device).quantize_to(&scheme("int8")).unwrap();
-    assert_says(packed.gather(Tensor::from_data([0, 2], device)), "indices[1]: expected a value from 0 to 1, got 2");
+    assert_says(
+        packed.gather(Tensor::from_data([0, 2], device)),
+        "indices[1]: expected a value from 0 to 1, got 2",
+    );
     let quantized = random(0, [2, 8], device).quantize_dynamic(&Default::default());
     let error = quantized.quantize_to(&scheme("int8")).unwrap_err();
-    assert!(matches!(error, Error::Kernel(cubequant::Error::UnsupportedType { tensor: "input", .. })));
+    assert!(matches!(
+        error,
+        Error::Kernel(cubequant::Error::UnsupportedType { tensor: "input", .. })
+    ));
 }
 
 #[cfg(all(feature = "flex", feature = "wgpu"))]
@@ -74,7 +83,10 @@ fn operands_must_share_a_device() {
 #[test]
 fn an_unknown_backend_is_named() {
     assert_eq!(" WGPU".parse(), Ok(BackendKind::Wgpu));
-    assert_says("tpu".parse::<BackendKind>(), "backend `tpu` is not available: expected `flex`, `wgpu`, `cuda` or `cpu`");
+    assert_says(
+        "tpu".parse::<BackendKind>(),
+        "backend `tpu` is not available: expected `flex`, `wgpu`, `cuda` or `cpu`",
+    );
 }
 
 /// Runs itself again with every Vulkan driver and CUDA device hidden.
@@ -90,7 +102,10 @@ fn a_machine_with_no_adapter_gives_an_error_and_chooses_flex() {
     }
     let child = std::process::Command::new(std::env::current_exe().unwrap())
         .arg("a_machine_with_no_adapter")
-        .envs(["VK_ICD_FILENAMES", "VK_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_FILENAMES"].map(|name| (name, NO_DRIVER)))
+        .envs(
+            ["VK_ICD_FILENAMES", "VK_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_FILENAMES"]
+                .map(|name| (name, NO_DRIVER)),
+        )
         .env("CUDA_VISIBLE_DEVICES", "")
         .output()
         .unwrap();
@@ -101,22 +116,39 @@ fn a_machine_with_no_adapter_gives_an_error_and_chooses_flex() {
 #[apply(backends)]
 fn a_bad_weight_is_named_and_the_model_comes_back_whole(backend: &str) {
     let device = &device(backend);
-    let layer = |values: &[f32]| Linear { weight: Param::from_tensor(tensor(values, [2, 1], device)), bias: None };
+    let layer = |values: &[f32]| Linear {
+        weight: Param::from_tensor(tensor(values, [2, 1], device)),
+        bias: None,
+    };
     for bad in [f32::NAN, f32::INFINITY] {
-        let rejected = vec![layer(&[0.3, 7.]), layer(&[1., bad])].quantize(&recipe("int4")).unwrap_err();
-        assert_eq!(rejected.to_string(), "weight `1.weight`: expected finite values, got NaN or an infinity");
+        let rejected =
+            vec![layer(&[0.3, 7.]), layer(&[1., bad])].quantize(&recipe("int4")).unwrap_err();
+        assert_eq!(
+            rejected.to_string(),
+            "weight `1.weight`: expected finite values, got NaN or an infinity"
+        );
         assert_eq!(values(rejected.model[0].weight.val()), [0.3, 7.]);
     }
     let rejected = layer(&[1., 2.]).quantize(&recipe("int4-axis2")).unwrap_err();
-    assert!(rejected.to_string().starts_with("weight `weight`: scheme `int4-axis2` needs"), "{rejected}");
+    assert!(
+        rejected.to_string().starts_with("weight `weight`: scheme `int4-axis2` needs"),
+        "{rejected}"
+    );
 }
 
 #[apply(backends)]
 fn a_packed_weight_is_not_quantized_again(backend: &str) {
-    let model = vec![LinearConfig::new(8, 4).init(&device(backend)), LinearConfig::new(8, 4).init(&device(backend))];
+    let model = vec![
+        LinearConfig::new(8, 4).init(&device(backend)),
+        LinearConfig::new(8, 4).init(&device(backend)),
+    ];
     let (model, _) = model.quantize(&recipe("int8").skip("1")).unwrap();
     let rejected = model.quantize(&recipe("int4")).unwrap_err();
-    assert!(rejected.to_string().starts_with("weight `0.weight`: expected a plain weight, got a `packed` one"));
+    assert!(
+        rejected
+            .to_string()
+            .starts_with("weight `0.weight`: expected a plain weight, got a `packed` one")
+    );
     let (model, report) = rejected.model.quantize(&recipe("int4").skip("0")).unwrap();
     assert_eq!((report.weights.len(), model.packed_usage().len()), (1, 2));
 }

@@ -66,7 +66,13 @@ pub fn given<const D: usize>(name: &str, scale: f32, zero_point: i32, input: &Te
     Scales::new(&scheme(name), input.dims(), &params, &input.device()).unwrap()
 }
 
-pub fn from_codes<const D: usize>(name: &str, shape: [usize; D], codes: &[i32], scales: &[f32], device: &Device) -> PackedTensor<D> {
+pub fn from_codes<const D: usize>(
+    name: &str,
+    shape: [usize; D],
+    codes: &[i32],
+    scales: &[f32],
+    device: &Device,
+) -> PackedTensor<D> {
     let layout = Layout::new(&scheme(name), &shape).unwrap();
     let packed = Packed::from_codes(layout, codes, &Params::new(scales)).unwrap();
     PackedTensor::from_host(packed, device).unwrap()

@@ -9,12 +9,15 @@ use burn::{
 use burn_cubequant::{Error, prelude::*};
 use rstest_reuse::apply;
 
-use crate::common::{backends, decoded, device, dtypes, from_codes, given, recipe, scheme, tensor, values};
+use crate::common::{
+    backends, decoded, device, dtypes, from_codes, given, recipe, scheme, tensor, values,
+};
 
 #[apply(backends)]
 fn a_strided_input_packs_like_its_copy(backend: &str) {
     let device = &device(backend);
-    let view = tensor(&[7., -14., 3.5, 1., 4., -1., -3., 6., 2., 2., -2., 0.5], [4, 3], device).transpose();
+    let view = tensor(&[7., -14., 3.5, 1., 4., -1., -3., 6., 2., 2., -2., 0.5], [4, 3], device)
+        .transpose();
     let rows = [7., 1., -3., 2., -14., 4., 6., -2., 3.5, -1., 2., 0.5];
     let packed = view.quantize_to(&scheme("int4-channel")).unwrap();
     let host = packed.to_host().unwrap();
@@ -36,7 +39,10 @@ fn a_transposed_packed_tensor_keeps_its_scales(backend: &str) {
     assert_eq!(decoded(&transposed), expected);
     // Once inside a fused element-wise kernel, and once with no queue at all.
     assert_eq!(values(transposed.dequantize().unwrap() * 2.0 / 2.0), expected);
-    assert_eq!(burn_cubequant::cubequant::reference::dequantize(&transposed.to_host().unwrap()), expected);
+    assert_eq!(
+        burn_cubequant::cubequant::reference::dequantize(&transposed.to_host().unwrap()),
+        expected
+    );
 }
 
 #[apply(backends)]
@@ -50,9 +56,13 @@ fn a_reshape_keeps_the_values(backend: &str) {
 
 #[apply(backends)]
 fn a_sliced_input_is_read_from_its_offset(backend: &str) {
-    let input = tensor(&[9., 9., 0.3, 1.1, 9., 9., -0.8, 2.6], [2, 4], &device(backend)).slice(s![.., 2..]);
+    let input =
+        tensor(&[9., 9., 0.3, 1.1, 9., 9., -0.8, 2.6], [2, 4], &device(backend)).slice(s![.., 2..]);
     let scales = given("int8", 0.5, 0, &input);
-    assert_eq!(input.clone().quantize_with(&scales).unwrap().to_host().unwrap().codes(), [1, 2, -2, 5]);
+    assert_eq!(
+        input.clone().quantize_with(&scales).unwrap().to_host().unwrap().codes(),
+        [1, 2, -2, 5]
+    );
     assert_eq!(values(input.fake_quantize_with(&scales).unwrap()), [0.5, 1., -1., 2.5]);
 }
 
@@ -60,7 +70,10 @@ fn a_sliced_input_is_read_from_its_offset(backend: &str) {
 fn a_slice_of_a_packed_tensor_keeps_its_scales(backend: &str) {
     let codes: Vec<_> = (0..24).map(|index| index / 4 + 1).collect();
     let packed = from_codes("int8-axis1", [2, 3, 4], &codes, &[1., 2., 4.], &device(backend));
-    assert_eq!(decoded(&packed.slice([0..2, 0..2, 0..4]).unwrap()), [[1.; 4], [4.; 4], [4.; 4], [10.; 4]].concat());
+    assert_eq!(
+        decoded(&packed.slice([0..2, 0..2, 0..4]).unwrap()),
+        [[1.; 4], [4.; 4], [4.; 4], [10.; 4]].concat()
+    );
 }
 
 #[apply(backends)]
@@ -91,14 +104,18 @@ fn the_packed_matmul_reaches_the_last_output(backend: &str) {
         let codes: Vec<_> = (0..32 * outputs as i32).map(|index| index / 32 % 7 + 1).collect();
         let weight = from_codes("int4", [outputs, 32], &codes, &[0.5], device);
         let expected: Vec<_> = (0..outputs).map(|row| 16. * (row % 7 + 1) as f32).collect();
-        assert_eq!(values(Tensor::<2>::ones([1, 32], device).matmul_packed(&weight).unwrap()), expected);
+        assert_eq!(
+            values(Tensor::<2>::ones([1, 32], device).matmul_packed(&weight).unwrap()),
+            expected
+        );
     }
 }
 
 #[apply(backends)]
 fn the_packed_matmul_reaches_the_last_input(backend: &str) {
     let device = &device(backend);
-    let weight = from_codes("int4-g32", [1, 96], &[[1; 32], [1; 32], [3; 32]].concat(), &[0.5; 3], device);
+    let weight =
+        from_codes("int4-g32", [1, 96], &[[1; 32], [1; 32], [3; 32]].concat(), &[0.5; 3], device);
     assert_eq!(values(Tensor::<2>::ones([1, 96], device).matmul_packed(&weight).unwrap()), [80.]);
 }
 
@@ -131,7 +148,10 @@ fn no_batch_size_narrows_the_input(backend: &str) {
 fn large_values_saturate(backend: &str) {
     let input = tensor(&[f32::INFINITY, f32::NEG_INFINITY, 3e9, -3e9], [4], &device(backend));
     let scales = given("uint8", 0.5, 10, &input);
-    assert_eq!(input.clone().quantize_with(&scales).unwrap().to_host().unwrap().codes(), [255, 0, 255, 0]);
+    assert_eq!(
+        input.clone().quantize_with(&scales).unwrap().to_host().unwrap().codes(),
+        [255, 0, 255, 0]
+    );
     assert_eq!(values(input.fake_quantize_with(&scales).unwrap()), [122.5, -5., 122.5, -5.]);
 }
 
@@ -139,7 +159,10 @@ fn large_values_saturate(backend: &str) {
 fn ties_round_to_even_before_the_zero_point_is_added(backend: &str) {
     let input = tensor(&[0.5, 1.5, 2.5, -0.5, -1.5, -2.5], [6], &device(backend));
     let scales = given("uint8", 1., 3, &input);
-    assert_eq!(input.quantize_with(&scales).unwrap().to_host().unwrap().codes(), [3, 5, 5, 3, 1, 1]);
+    assert_eq!(
+        input.quantize_with(&scales).unwrap().to_host().unwrap().codes(),
+        [3, 5, 5, 3, 1, 1]
+    );
 }
 
 #[apply(backends)]
@@ -149,7 +172,11 @@ fn every_float_type_rounds_alike(backend: &str) {
     for dtype in dtypes(device) {
         let input = tensor(&[0.875, -0.875, 1.375], [3], device).cast(dtype);
         let scales = given("int8", 0.5, 0, &input);
-        assert_eq!(input.quantize_with(&scales).unwrap().to_host().unwrap().codes(), [2, -2, 3], "{dtype:?}");
+        assert_eq!(
+            input.quantize_with(&scales).unwrap().to_host().unwrap().codes(),
+            [2, -2, 3],
+            "{dtype:?}"
+        );
     }
 }
 
@@ -162,7 +189,11 @@ fn unsigned_symmetric_codes_are_offset_by_eight(backend: &str) {
 #[apply(backends)]
 fn a_zero_point_of_zero_survives_packing(backend: &str) {
     let device = &device(backend);
-    let host = tensor(&[0., 1., 2., 7.5], [4], device).quantize_to(&scheme("uint4")).unwrap().to_host().unwrap();
+    let host = tensor(&[0., 1., 2., 7.5], [4], device)
+        .quantize_to(&scheme("uint4"))
+        .unwrap()
+        .to_host()
+        .unwrap();
     assert_eq!((host.params().scales, host.params().zero_points), (vec![0.5], vec![0]));
     assert_eq!(host.codes(), [0, 2, 4, 15]);
     assert_eq!(decoded(&PackedTensor::<1>::from_host(host, device).unwrap()), [0., 1., 2., 7.5]);
@@ -171,7 +202,8 @@ fn a_zero_point_of_zero_survives_packing(backend: &str) {
 #[apply(backends)]
 fn a_row_of_zeros_gives_no_nan(backend: &str) {
     let rows = [0., 0., 0., 0., 7., 1., -3., 2.];
-    let packed = tensor(&rows, [2, 4], &device(backend)).quantize_to(&scheme("int4-channel")).unwrap();
+    let packed =
+        tensor(&rows, [2, 4], &device(backend)).quantize_to(&scheme("int4-channel")).unwrap();
     assert_eq!(packed.to_host().unwrap().params().scales, [1., 1.]);
     assert_eq!(decoded(&packed), rows);
 }
@@ -179,7 +211,8 @@ fn a_row_of_zeros_gives_no_nan(backend: &str) {
 #[cfg(feature = "autodiff")]
 #[apply(backends)]
 fn the_gradient_mask_is_on_the_rounded_code(backend: &str) {
-    for device in [device(backend).autodiff(), device(backend).autodiff().gradient_checkpointing()] {
+    for device in [device(backend).autodiff(), device(backend).autodiff().gradient_checkpointing()]
+    {
         let input = tensor(&[-4.5, -4., -0.2, 3.5, 3.7, 3.8], [6], &device).require_grad();
         let output = input.clone().fake_quantize_with(&given("int4-full", 0.5, 0, &input)).unwrap();
         let grads = output.clone().sum().backward();
@@ -211,7 +244,9 @@ fn fake_quant_gives_what_is_deployed(backend: &str) {
 
 #[apply(backends)]
 fn sizes_count_padding_and_scales(backend: &str) {
-    let bytes = |name, shape| Tensor::<2>::ones(shape, &device(backend)).quantize_to(&scheme(name)).unwrap().bytes();
+    let bytes = |name, shape| {
+        Tensor::<2>::ones(shape, &device(backend)).quantize_to(&scheme(name)).unwrap().bytes()
+    };
     assert_eq!((bytes("int4", [3, 5]), bytes("int8", [4, 8])), (12 + 4, 32 + 4));
 }
 
@@ -229,7 +264,9 @@ fn tied_weights_are_stored_once(backend: &str) {
     let model = Tied { head, embedding: Embedding { weight } };
 
     let rejected = model.quantize(&recipe("int4-channel").skip("head")).unwrap_err();
-    assert!(matches!(&rejected.error, Error::Weight { cause, .. } if matches!(**cause, Error::Tied { .. })));
+    assert!(
+        matches!(&rejected.error, Error::Weight { cause, .. } if matches!(**cause, Error::Tied { .. }))
+    );
     assert_eq!(
         rejected.to_string(),
         "weight `embedding.weight`: it gets `int4-channel`, but is tied to `head.weight`, which gets `none`"

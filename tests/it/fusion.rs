@@ -32,10 +32,13 @@ fn usage(model: &impl Module) -> (u64, u64) {
 fn the_stock_transformer_never_decodes_a_weight(backend: &str) {
     let device = &device(backend);
     for norm_first in [false, true] {
-        let (packed, float) = twins(TransformerEncoderConfig::new(64, 96, 4, 2).with_norm_first(norm_first).init(device));
+        let (packed, float) = twins(
+            TransformerEncoderConfig::new(64, 96, 4, 2).with_norm_first(norm_first).init(device),
+        );
         // Twice, because the second time Burn reuses the plans of the first.
         for [batch, length] in BATCHES.repeat(2) {
-            let input = || TransformerEncoderInput::new(random(0, [batch, length, 64], device) * 2.0);
+            let input =
+                || TransformerEncoderInput::new(random(0, [batch, length, 64], device) * 2.0);
             assert_close(packed.forward(input()), float.forward(input()));
         }
         assert_eq!(usage(&packed), (2 * 6 * 6, 0));
@@ -64,7 +67,10 @@ fn one_plan_serves_weights_of_different_schemes(backend: &str) {
     let recipe = recipe("int2-g16").with("1", "uint8".parse().unwrap()).with("2", Scheme::f16());
     let (packed, _) = model.quantize(&recipe).unwrap();
     for (packed, float) in packed.iter().zip(packed.clone().materialize()) {
-        assert_close(packed.forward(random(2, [32], device)), float.forward(random(2, [32], device)));
+        assert_close(
+            packed.forward(random(2, [32], device)),
+            float.forward(random(2, [32], device)),
+        );
     }
     assert_eq!(usage(&packed), (3, 0));
 }
@@ -98,7 +104,10 @@ fn a_weight_that_is_kept_or_changed_is_decoded(backend: &str) {
         |x, w| w.select(0, Tensor::from_data([5, 1], &x.device())),
     ];
     for apply in uses {
-        assert_close(apply(input.clone(), packed.weight.val()), apply(input.clone(), float.weight.val()));
+        assert_close(
+            apply(input.clone(), packed.weight.val()),
+            apply(input.clone(), float.weight.val()),
+        );
     }
     let kept = packed.weight.val();
     assert_close(input.clone().matmul(kept.clone()), input.matmul(float.weight.val()));
@@ -114,7 +123,10 @@ fn threads_share_one_packed_model(backend: &str) {
         for seed in 0..3 {
             let (packed, float) = (&packed, &float);
             scope.spawn(move || {
-                assert_close(packed.forward(random(seed, [2, 64], device)), float.forward(random(seed, [2, 64], device)));
+                assert_close(
+                    packed.forward(random(seed, [2, 64], device)),
+                    float.forward(random(seed, [2, 64], device)),
+                );
             });
         }
     });

@@ -23,7 +23,8 @@ fn rounded<const D: usize>(weight: Tensor<D>, name: &str) -> Tensor<D> {
 /// A layer, quantized, and a float one with the values that it should then have.
 fn linears(config: LinearConfig, name: &str, device: &Device) -> (Linear, Linear) {
     let layer = config.init(device);
-    let weight = Param::from_tensor(rounded(layer.weight.val().transpose(), name).transpose().detach());
+    let weight =
+        Param::from_tensor(rounded(layer.weight.val().transpose(), name).transpose().detach());
     let expected = Linear { weight, bias: layer.bias.clone() };
     (layer.quantize(&recipe(name)).unwrap().0, expected)
 }
@@ -68,9 +69,13 @@ fn convolutions_have_a_row_for_each_output_channel(backend: &str) {
     let mut expected = model.clone();
     expected.0.weight = expected.0.weight.map(|weight| rounded(weight, name));
     expected.1.weight = expected.1.weight.map(|weight| rounded(weight, name));
-    expected.2.weight = expected.2.weight.map(|weight| rounded(weight.swap_dims(0, 1), name).swap_dims(0, 1));
+    expected.2.weight =
+        expected.2.weight.map(|weight| rounded(weight.swap_dims(0, 1), name).swap_dims(0, 1));
     let (packed, report) = model.quantize(&recipe(name)).unwrap();
-    assert!(report.weights.iter().all(|weight| weight.kind == LayerKind::Conv) && report.weights.len() == 3);
+    assert!(
+        report.weights.iter().all(|weight| weight.kind == LayerKind::Conv)
+            && report.weights.len() == 3
+    );
     let (line, image) = (random(1, [2, 4, 9], device), random(2, [2, 4, 5, 5], device));
     assert_close(packed.0.forward(line.clone()), expected.0.forward(line));
     assert_close(packed.1.forward(image.clone()), expected.1.forward(image.clone()));
@@ -83,7 +88,8 @@ fn a_tie_is_followed_by_value_into_any_module(backend: &str) {
     let layer = LinearConfig::new(8, 8).with_bias(false).init(device);
     let doubled = Linear { weight: layer.weight.clone().map(|weight| weight * 2.0), bias: None };
     let expected = rounded(layer.weight.val().transpose(), "int4-g4").transpose();
-    let (model, report) = (layer.weight.clone(), layer, doubled).quantize(&recipe("int4-g4")).unwrap();
+    let (model, report) =
+        (layer.weight.clone(), layer, doubled).quantize(&recipe("int4-g4")).unwrap();
     assert_eq!(report.weights.iter().map(|weight| weight.tied.len()).collect::<Vec<_>>(), [1, 0]);
     assert_eq!(values(model.0.val()), values(expected.clone()));
     assert_eq!(values(model.2.weight.val()), values(expected * 2.0));
@@ -94,9 +100,14 @@ fn a_tie_is_followed_by_value_into_any_module(backend: &str) {
 fn a_model_moves_between_backends(backend: &str) {
     let (there, flex) = (&device(backend), &device("flex"));
     let (packed, expected) = linears(LinearConfig::new(32, 8), "uint4-g16", flex);
-    for moved in [packed.clone().move_to(there), packed.clone().to_device(there), packed.fork(there)] {
+    for moved in
+        [packed.clone().move_to(there), packed.clone().to_device(there), packed.fork(there)]
+    {
         assert_eq!((moved.devices(), moved.num_params()), (vec![there.clone()], 32 * 8 + 8));
-        assert_close(moved.forward(random(3, [2, 32], there)), expected.forward(random(3, [2, 32], flex)));
+        assert_close(
+            moved.forward(random(3, [2, 32], there)),
+            expected.forward(random(3, [2, 32], flex)),
+        );
     }
 }
 

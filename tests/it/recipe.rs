@@ -40,7 +40,10 @@ fn model() -> Model {
 fn the_last_matching_rule_wins(#[case] recipe: Recipe, #[case] expected: &[&str]) {
     let (model, _) = model().quantize(&recipe).unwrap();
     assert_eq!(model.packed_usage().into_keys().collect::<Vec<_>>(), expected);
-    assert_eq!(serde_json::from_str::<Recipe>(&serde_json::to_string(&recipe).unwrap()).unwrap(), recipe);
+    assert_eq!(
+        serde_json::from_str::<Recipe>(&serde_json::to_string(&recipe).unwrap()).unwrap(),
+        recipe
+    );
 }
 
 #[test]
@@ -63,11 +66,17 @@ fn a_bad_recipe_names_its_fault(#[case] json: &str, #[case] message: &str) {
 
 #[test]
 fn the_report_counts_real_bytes() {
-    let recipe = recipe("int4-g32").with("embedding", scheme("bf16")).with("stem", scheme("uint8-channel")).skip("lm_head");
+    let recipe = recipe("int4-g32")
+        .with("embedding", scheme("bf16"))
+        .with("stem", scheme("uint8-channel"))
+        .skip("lm_head");
     let (_, report) = model().quantize(&recipe).unwrap();
     let sizes = |index: usize| (report.weights[index].parameters, report.weights[index].bytes);
     let (embedding, stem, layer, head) = (640 * 2, 128 + 4 * 4 + 4, 512 / 2 + 16 * 2, 640 * 4);
-    assert_eq!([0, 1, 2, 13].map(sizes), [(640, embedding), (128, stem), (512, layer), (640, head)]);
+    assert_eq!(
+        [0, 1, 2, 13].map(sizes),
+        [(640, embedding), (128, stem), (512, layer), (640, head)]
+    );
     assert_eq!(report.weights[2].bits_per_weight, 4.5);
     let biases = 4 * (4 + 11 * 8 + 10);
     assert_eq!(report.bytes(), embedding + stem + 11 * layer + head + biases);

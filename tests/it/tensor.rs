@@ -1,15 +1,22 @@
 //! The tensor operations, against the scalar reference and Burn's dense ones.
 
-use burn::{prelude::*, tensor::{IntDType, module::linear}};
+use burn::{
+    prelude::*,
+    tensor::{IntDType, module::linear},
+};
 use burn_cubequant::{Layout, Scales, cubequant::reference, prelude::*};
 use rstest_reuse::apply;
 
-use crate::common::{assert_close, backends, decoded, device, dtypes, random, scheme, tensor, values};
+use crate::common::{
+    assert_close, backends, decoded, device, dtypes, random, scheme, tensor, values,
+};
 
 #[apply(backends)]
 fn every_type_and_view_gives_the_reference_codes(backend: &str) {
     let device = &device(backend);
-    for (dtype, name) in dtypes(device).into_iter().zip(["uint4-g8", "int3-2x5", "int8-axis1", "uint16"]) {
+    for (dtype, name) in
+        dtypes(device).into_iter().zip(["uint4-g8", "int3-2x5", "int8-axis1", "uint16"])
+    {
         let whole = random(0, [3, 10, 20], device).cast(dtype);
         let views = [
             whole.clone(),
@@ -24,7 +31,10 @@ fn every_type_and_view_gives_the_reference_codes(backend: &str) {
             let packed = view.clone().quantize_to(&scheme(name)).unwrap();
             assert_eq!(packed.to_host().unwrap(), expected, "{name} {dtype:?}");
             let faked = view.clone().fake_quantize(&scheme(name)).unwrap();
-            assert_eq!((faked.dtype(), packed.dequantize().unwrap().dtype()), (view.dtype(), view.dtype()));
+            assert_eq!(
+                (faked.dtype(), packed.dequantize().unwrap().dtype()),
+                (view.dtype(), view.dtype())
+            );
             assert_eq!(values(faked), decoded(&packed), "{name} {dtype:?}");
         }
     }
@@ -50,7 +60,10 @@ fn the_matmul_takes_any_rank_and_a_transposed_weight(backend: &str) {
     for weight in [weight.clone(), weight.transpose()] {
         let (dense, inputs) = (weight.dequantize().unwrap().transpose(), weight.dims()[1]);
         let vector = random(2, [inputs], device);
-        assert_close(vector.clone().matmul_packed(&weight).unwrap(), linear(vector, dense.clone(), None));
+        assert_close(
+            vector.clone().matmul_packed(&weight).unwrap(),
+            linear(vector, dense.clone(), None),
+        );
         let batch = random(3, [2, 3, 5, inputs], device).swap_dims(0, 2);
         assert_close(batch.clone().matmul_packed(&weight).unwrap(), linear(batch, dense, None));
     }
@@ -61,7 +74,9 @@ fn gather_equals_select_on_the_decoded_matrix(backend: &str) {
     let device = &device(backend);
     let table = random(4, [30, 21], device).quantize_to(&scheme("int6-g8")).unwrap();
     for table in [table.clone(), table.transpose()] {
-        for dtype in [IntDType::I32, IntDType::I64].into_iter().filter(|&dtype| device.supports_dtype(dtype)) {
+        for dtype in
+            [IntDType::I32, IntDType::I64].into_iter().filter(|&dtype| device.supports_dtype(dtype))
+        {
             let rows = Tensor::<1, Int>::from_data([20, 0, 7, 7], device).cast(dtype);
             let expected = table.dequantize().unwrap().select(0, rows.clone());
             assert_eq!(values(table.gather(rows).unwrap()), values(expected));
@@ -109,9 +124,12 @@ fn gradients_equal_those_of_the_dense_matmul(backend: &str) {
     let weight = random(8, [12, 32], device).quantize_to(&scheme("int4-g16")).unwrap();
     let gradient = |forward: &dyn Fn(Tensor<3>) -> Tensor<3>| {
         let input = random(9, [2, 3, 32], device).require_grad();
-        input.grad(&(forward(input.clone()) * random(10, [2, 3, 12], device)).sum().backward()).unwrap()
+        input
+            .grad(&(forward(input.clone()) * random(10, [2, 3, 12], device)).sum().backward())
+            .unwrap()
     };
     // Fitted scales clip nothing, so fake-quant passes the whole gradient.
-    let packed = gradient(&|x| x.fake_quantize(&scheme("int8-g8")).unwrap().matmul_packed(&weight).unwrap());
+    let packed =
+        gradient(&|x| x.fake_quantize(&scheme("int8-g8")).unwrap().matmul_packed(&weight).unwrap());
     assert_close(packed, gradient(&|x| linear(x, weight.dequantize().unwrap().transpose(), None)));
 }

@@ -62,7 +62,8 @@ impl Matcher {
             OperationIr::BaseFloat(BaseOperationIr::Reshape(op)) => {
                 let (leading, matrix) = op.out.shape.split_last_chunk::<2>()?;
                 self.live.push(View { id: op.out.id, ..view });
-                let keeps = leading.iter().all(|&size| size == ONE) && input.shape.ends_with(matrix);
+                let keeps =
+                    leading.iter().all(|&size| size == ONE) && input.shape.ends_with(matrix);
                 keeps.then_some(Step::Skip)
             }
             OperationIr::BaseFloat(BaseOperationIr::SwapDims(op)) => {

@@ -20,8 +20,14 @@ pub(super) enum Step {
     Skip,
     /// It does not touch the weight, and runs as it is.
     Unrelated,
-    Matmul { input: TensorId, output: TensorId },
-    Gather { indices: TensorId, output: TensorId },
+    Matmul {
+        input: TensorId,
+        output: TensorId,
+    },
+    Gather {
+        indices: TensorId,
+        output: TensorId,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -41,14 +41,17 @@ fn scheme(case: &Case, rank: usize, mapping: Mapping) -> Scheme {
     let params = &case.params;
     let (low, high) = (params["qmin"].as_i64().unwrap(), params["qmax"].as_i64().unwrap());
     let bits = ((high - low).ilog2() + 1) as u8;
-    let granularity = match (axis(case, rank), params["block_size"].as_u64(), params.get("block_shape")) {
-        (_, _, Some(block)) => Granularity::Block(serde_json::from_value(block.clone()).unwrap()),
-        (Some(axis), Some(size), _) => {
-            Granularity::Block((0..rank).map(|own| if own == axis { size as usize } else { 1 }).collect())
-        }
-        (Some(axis), ..) => Granularity::Axis(axis),
-        (None, ..) => Granularity::Tensor,
-    };
+    let granularity =
+        match (axis(case, rank), params["block_size"].as_u64(), params.get("block_shape")) {
+            (_, _, Some(block)) => {
+                Granularity::Block(serde_json::from_value(block.clone()).unwrap())
+            }
+            (Some(axis), Some(size), _) => Granularity::Block(
+                (0..rank).map(|own| if own == axis { size as usize } else { 1 }).collect(),
+            ),
+            (Some(axis), ..) => Granularity::Axis(axis),
+            (None, ..) => Granularity::Tensor,
+        };
     let builder = if low < 0 { Scheme::signed(bits) } else { Scheme::unsigned(bits) };
     let builder = match params["eps"].as_f64() {
         Some(floor) => builder.min_scale(floor as f32),
@@ -59,7 +62,8 @@ fn scheme(case: &Case, rank: usize, mapping: Mapping) -> Scheme {
 }
 
 fn given<const D: usize>(case: &Case, x: &Tensor<D>) -> Scales {
-    let params = Params::new(case.input("scale").floats()).with_zero_points(case.input("zero_point").integers());
+    let params = Params::new(case.input("scale").floats())
+        .with_zero_points(case.input("zero_point").integers());
     Scales::new(&scheme(case, D, Mapping::Affine), x.dims(), &params, &x.device()).unwrap()
 }
 
@@ -70,7 +74,9 @@ fn with_params(outputs: Outputs, params: Params) -> Outputs {
 fn outputs<const D: usize>(packed: PackedTensor<D>, faked: Tensor<D>) -> Outputs {
     assert_eq!(values(faked), decoded(&packed), "fake-quant differs from dequantize(quantize)");
     let host = packed.to_host().unwrap();
-    with_params(Outputs::default(), host.params()).and("codes", host.codes()).and("y", decoded(&packed))
+    with_params(Outputs::default(), host.params())
+        .and("codes", host.codes())
+        .and("y", decoded(&packed))
 }
 
 pub fn quantize_linear(case: &Case, device: &Device) -> Outputs {
@@ -106,15 +112,20 @@ pub fn fake_quant(case: &Case, device: &Device) -> Outputs {
 pub fn min_max(case: &Case, device: &Device) -> Outputs {
     let batches = input::<{ RANK + 1 }>(case, "batches", device);
     let axis = axis(case, case.input("batches").shape.len() - 1);
-    let mapping = if case.params["symmetric"] == true { Mapping::FullRange } else { Mapping::Affine };
+    let mapping =
+        if case.params["symmetric"] == true { Mapping::FullRange } else { Mapping::Affine };
     let scheme = scheme(case, RANK, mapping);
     (1..=batches.dims()[0]).fold(Outputs::default(), |outputs, count| {
         // The batches go last, so that the axis keeps its number.
         let seen = batches.clone().slice(0..count).permute([1, 2, 3, 4, 0]);
         let channels = axis.map_or(1, |axis| seen.dims()[axis]);
-        let by_channel = seen.clone().swap_dims(0, axis.unwrap_or(0)).reshape([channels as i32, -1]);
+        let by_channel =
+            seen.clone().swap_dims(0, axis.unwrap_or(0)).reshape([channels as i32, -1]);
         let (min, max) = (by_channel.clone().min_dim(1), by_channel.max_dim(1));
-        let params = Scales::from_range(&scheme, seen.dims(), min.clone(), max.clone()).unwrap().to_params().unwrap();
+        let params = Scales::from_range(&scheme, seen.dims(), min.clone(), max.clone())
+            .unwrap()
+            .to_params()
+            .unwrap();
         assert_eq!(seen.fit_scales(&scheme).unwrap().to_params().unwrap(), params);
         with_params(outputs, params).and("min", values(min)).and("max", values(max))
     })

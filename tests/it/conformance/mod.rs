@@ -42,9 +42,15 @@ fn runner(op: &str) -> fn(&Case, &Device) -> Outputs {
 #[apply(backends)]
 fn the_vectors_pass(backend: &str) {
     let device = &device(backend);
-    let (to_do, cases): (Vec<_>, Vec<_>) = load().into_iter().partition(|case| TO_DO.contains(&&*case.op()));
-    let failures: Vec<_> = cases.iter().filter_map(|case| case.mismatch(&runner(&case.op())(case, device))).collect();
-    let line = format!("conformance {backend}: {} passed, {} to do\n", cases.len() - failures.len(), to_do.len());
+    let (to_do, cases): (Vec<_>, Vec<_>) =
+        load().into_iter().partition(|case| TO_DO.contains(&&*case.op()));
+    let failures: Vec<_> =
+        cases.iter().filter_map(|case| case.mismatch(&runner(&case.op())(case, device))).collect();
+    let line = format!(
+        "conformance {backend}: {} passed, {} to do\n",
+        cases.len() - failures.len(),
+        to_do.len()
+    );
     // Not `println!`, whose output the test harness hides.
     std::io::stdout().write_all(line.as_bytes()).unwrap();
     assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));

@@ -63,29 +63,44 @@ impl Case {
     /// The first way in which `outputs` differ from the oracle's. A missing output is one.
     pub fn mismatch(&self, outputs: &Outputs) -> Option<String> {
         self.outputs.iter().find_map(|(role, key)| {
-            let (expected, actual) = (&self.arrays[key].values, outputs.0.get(&role[..]).map_or(&[][..], |v| v));
+            let (expected, actual) =
+                (&self.arrays[key].values, outputs.0.get(&role[..]).map_or(&[][..], |v| v));
             if expected.len() != actual.len() {
-                return Some(format!("{} {role}: {} values, expected {}", self.name, actual.len(), expected.len()));
+                return Some(format!(
+                    "{} {role}: {} values, expected {}",
+                    self.name,
+                    actual.len(),
+                    expected.len()
+                ));
             }
             let bound = |name: &str| self.compare["tolerance"][role][name].as_f64().unwrap_or(0.0);
             let agree = |a: f64, e: f64| {
-                a == e || (a.is_nan() && e.is_nan()) || (a - e).abs() <= bound("atol") + bound("rtol") * e.abs()
+                a == e
+                    || (a.is_nan() && e.is_nan())
+                    || (a - e).abs() <= bound("atol") + bound("rtol") * e.abs()
             };
             let at = actual.iter().zip(expected).position(|(&a, &e)| !agree(a, e))?;
-            Some(format!("{} {role}[{at}]: {:e}, expected {:e}", self.name, actual[at], expected[at]))
+            Some(format!(
+                "{} {role}[{at}]: {:e}, expected {:e}",
+                self.name, actual[at], expected[at]
+            ))
         })
     }
 }
 
 pub fn load() -> Vec<Case> {
-    let folder = std::env::var_os("CUBEQUANT_VECTORS").map_or("tests/conformance".into(), PathBuf::from);
-    let read = |file: &str| fs::read(folder.join(file)).unwrap_or_else(|error| panic!("{file} in {folder:?}: {error}"));
+    let folder =
+        std::env::var_os("CUBEQUANT_VECTORS").map_or("tests/conformance".into(), PathBuf::from);
+    let read = |file: &str| {
+        fs::read(folder.join(file)).unwrap_or_else(|error| panic!("{file} in {folder:?}: {error}"))
+    };
     let mut index: Value = serde_json::from_slice(&read("cases.json")).unwrap();
     let mut cases: Vec<Case> = serde_json::from_value(index["cases"].take()).unwrap();
     let mut families = HashMap::new();
     for case in &mut cases {
         let file = format!("{}.safetensors", case.family);
-        case.arrays = Rc::clone(families.entry(file).or_insert_with_key(|file| Rc::new(arrays(&read(file)))));
+        case.arrays =
+            Rc::clone(families.entry(file).or_insert_with_key(|file| Rc::new(arrays(&read(file)))));
     }
     cases
 }
