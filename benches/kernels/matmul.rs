@@ -1,0 +1,63 @@
+//! The packed matmul.
+
+use anyhow::{Result, ensure};
+use burn::tensor::{DType, Device, Tensor};
+use burn_cubequant::{Layout, cubequant::reference, prelude::*};
+
+use crate::{
+    case::{Case, sampled_rows},
+    timing::{random, rotation, select, time, values},
+};
+
+/// An input, and a weight of `[outputs, inputs]`.
+fn operands(case: &Case, device: &Device) -> [Tensor<2>; 2] {
+    [0, 1].map(|axis| random([case.shape[axis], case.shape[2]], case.dtype, device))
+}
+
+fn output_bytes(case: &Case) -> usize {
+    case.shape[0] * case.shape[1] * case.dtype.size()
+}
+
+fn check(case: &Case, input: &Tensor<2>, weight: &Tensor<2>, output: Tensor<2>) -> Result<()> {
+    let rows = sampled_rows(case.shape[1]);
+    let layout = Layout::new(&case.scheme, &[rows.len(), case.shape[2]])?;
+    let weight = reference::quantize(&values(select(weight.clone(), 0, &rows))?, &layout, None)?;
+    let expected = reference::matmul(&values(input.clone())?, case.shape[0], &weight)?;
+    let actual = values(select(output, 1, &rows))?;
+    let noise: f32 = actual.iter().zip(&expected).map(|(a, e)| (a - e).powi(2)).sum();
+    let error = (noise / expected.iter().map(|e| e * e).sum::<f32>()).sqrt();
+    let budget = if case.dtype == DType::F32 { 1e-4 } else { 4e-3 };
+    ensure!(error <= budget, "the result is {error} from the reference's");
+    Ok(())
+}
+
+/// The seconds of a call, and the bytes that it must read and write.
+pub fn ours(case: &Case, device: &Device) -> Result<(f64, usize)> {
+    let [input, weight] = operands(case, device);
+    let bytes = Layout::new(&case.scheme, &case.shape[1..])?.bytes();
+    let weights = rotation(bytes, || weight.clone().quantize_to(&case.scheme));
+    let weights: Vec<_> = weights.into_iter().collect::<Result<_, _>>()?;
+    let call = |weight: &PackedTensor<2>| input.clone().matmul_packed(weight);
+    check(case, &input, &weight, call(&weights[0])?)?;
+    let input_bytes = case.shape[0] * case.shape[2] * case.dtype.size();
+    let seconds = time(device, &weights, output_bytes(case), call);
+    Ok((seconds, bytes + input_bytes + output_bytes(case)))
+}
+
+/// Burn's `Linear` holds its weight as `[inputs, outputs]`.
+fn stock(case: &Case, device: &Device, bits: usize, hold: impl Fn(Tensor<2>) -> Tensor<2>) -> f64 {
+    let [input, _] = operands(case, device);
+    let shape = [case.shape[2], case.shape[1]];
+    let weights =
+        rotation(shape[0] * shape[1] * bits / 8, || hold(random(shape, case.dtype, device)));
+    time(device, &weights, output_bytes(case), |weight| input.clone().matmul(weight.clone()))
+}
+
+pub fn stock_dense(case: &Case, device: &Device) -> Option<f64> {
+    Some(stock(case, device, 8 * case.dtype.size(), |weight| weight))
+}
+
+pub fn stock_quantized(case: &Case, device: &Device) -> Option<f64> {
+    let scheme = case.stock_scheme()?;
+    Some(stock(case, device, case.scheme.bits(), |weight| weight.quantize_dynamic(&scheme)))
+}
