@@ -18,6 +18,7 @@
 //! ```
 
 mod bits;
+mod copied;
 pub mod device;
 mod element;
 mod error;

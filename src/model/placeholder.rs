@@ -14,7 +14,7 @@ fn like<const D: usize>(values: &Tensor<D>, shape: [usize; D]) -> Tensor<D> {
 }
 
 fn is_placeholder<const D: usize>(values: &Tensor<D>) -> bool {
-    let first = || values.clone().slice([0..1; D]).try_into_scalar::<f32>();
+    let first = || values.clone().slice([1; D].map(|end| 0..end)).try_into_scalar::<f32>();
     values.shape().num_elements() > 0 && first().is_ok_and(f32::is_nan)
 }
 

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use burn::{
     backend::{
-        Backend, Dispatch, ExtensionType, backend_extension,
+        Backend, ExtensionType, backend_extension,
         tensor::{FloatTensor, IntTensor},
     },
     tensor::DType,

@@ -51,9 +51,10 @@ impl Extent {
     ) {
         #[unroll]
         for i in 0..count {
+            let loaded = &runs[i];
             #[unroll]
             for quad in 0..comptime![run / 4] {
-                self.include(runs[i].quads[quad]);
+                self.include(loaded.quads[quad]);
             }
         }
     }

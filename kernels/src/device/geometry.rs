@@ -112,6 +112,8 @@ pub(super) struct Place {
     pub end: usize,
 }
 
+crate::copied::copied_on_deref!(PlaceExpand);
+
 #[cube]
 impl Geometry {
     /// The run at `index` of the tensor, in row-major order.

@@ -103,8 +103,8 @@ mod tests {
         for bits in (0x0080_0000..0x477f_e000u32).step_by(0x800) {
             for value in [f32::from_bits(bits), -f32::from_bits(bits + 1)] {
                 let (short, brain) = (f16::from_f32(value), bf16::from_f32(value));
-                assert_eq!(Half::F16.encode(value), short.to_bits().into());
-                assert_eq!(Half::Bf16.encode(value), brain.to_bits().into());
+                assert_eq!(Half::F16.encode(value), u32::from(short.to_bits()));
+                assert_eq!(Half::Bf16.encode(value), u32::from(brain.to_bits()));
                 assert_eq!(Half::F16.decode(short.to_bits().into()), short.to_f32());
                 assert_eq!(Half::Bf16.decode(brain.to_bits().into()), brain.to_f32());
             }

@@ -90,6 +90,8 @@ pub(crate) struct Steps {
     pub zero: Quad,
 }
 
+crate::copied::copied_on_deref!(StepsExpand);
+
 #[cube]
 pub(crate) fn encode(values: Quad, steps: Steps, #[comptime] element: Element) -> Fields {
     match element {

@@ -63,6 +63,8 @@ pub(super) struct Row {
     block: usize,
 }
 
+crate::copied::copied_on_deref!(RowExpand);
+
 // Rows and columns past the edge read as the last one: their input is zero, or their output unused.
 #[cube]
 impl<W: Size> Weight<W> {
