@@ -81,7 +81,7 @@ fn a_model_of_any_float_type_runs_packed(backend: &str) {
     for dtype in dtypes(device) {
         let mut layer = LinearConfig::new(64, 8).with_bias(false).init(device);
         layer.weight = layer.weight.map(|weight| weight.cast(dtype));
-        let (packed, _) = twins(layer);
+        let (packed, _float) = twins(layer);
         let input = random(3, [2, 64], device).cast(dtype);
         let output = packed.forward(input.clone());
         assert_eq!(output.dtype(), input.dtype());

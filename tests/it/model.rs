@@ -115,7 +115,8 @@ fn a_model_moves_between_backends(backend: &str) {
 fn burns_save_stores_the_decoded_weights_and_its_load_refuses(backend: &str) {
     let device = &device(backend);
     for layout in [LinearLayout::Row, LinearLayout::Col] {
-        let config = || LinearConfig::new(16, 6).with_layout(layout);
+        // Square, because Burn checks a record's shape before it transposes.
+        let config = || LinearConfig::new(16, 16).with_layout(layout);
         let (packed, expected) = linears(config(), "int4-g8", device);
         let loaded = config().init(device).load_record(packed.clone().into_record());
         assert_eq!(values(loaded.weight.val()), values(expected.weight.val()));

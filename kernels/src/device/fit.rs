@@ -86,6 +86,27 @@ struct Parts {
     across_blocks: bool,
 }
 
+#[cube]
+fn scan_part<F: Float, N: Size>(
+    input: &[Vector<F, N>],
+    geometry: &Geometry,
+    parts: &Parts,
+    block: usize,
+    part: usize,
+) -> Extent {
+    let mut extent = Extent::zero();
+    for batch in 0..parts.batches {
+        let mut runs = Sequence::new();
+        #[unroll]
+        for i in 0..BATCH {
+            let index = part * parts.part_stride + (batch * BATCH + i) * parts.quad_stride;
+            runs.push(load_run(input, geometry, geometry.place_in_block(block, index)));
+        }
+        extent.include_runs(&runs, BATCH, 4usize);
+    }
+    extent
+}
+
 /// Writes the smallest and largest value of each part, as `[blocks, parts, 2]`.
 #[cube(launch_unchecked)]
 fn find_ranges<F: Float, N: Size>(
@@ -108,38 +129,48 @@ fn find_ranges<F: Float, N: Size>(
         } else {
             unit - block * parts.count.value
         };
-        let mut extent = Extent::zero();
-        for batch in 0..parts.batches {
-            let mut runs = Sequence::new();
-            #[unroll]
-            for i in 0..BATCH {
-                let index = part * parts.part_stride + (batch * BATCH + i) * parts.quad_stride;
-                runs.push(load_run(input, &geometry, geometry.place_in_block(block, index)));
-            }
-            extent.include_runs(&runs, BATCH, 4usize);
-        }
+        let extent = scan_part(input, &geometry, &parts, block, part);
         let at = 2 * (block * parts.count.value + part);
         ranges[at] = -extent.below;
         ranges[at + 1] = extent.above;
     }
 }
 
-/// Block `b` spans from `lows[b * stride]` to `highs[b * stride + stride - 1]`.
+/// For blocks of one part.
+#[cube(launch_unchecked)]
+fn fit_blocks<F: Float, N: Size>(
+    input: &[Vector<F, N>],
+    params: &mut ParamSink,
+    geometry: Geometry,
+    spread: Spread,
+    parts: Parts,
+    #[comptime] format: Format,
+    #[define(F)] _dtype: ElemType,
+) {
+    for round in 0..spread.rounds() {
+        let block = spread.item(round, 0usize);
+        if block < params.blocks {
+            let extent = scan_part(input, &geometry, &parts, block, 0usize);
+            let (scale, zero) = extent.fit(1usize, format);
+            params.write(block, scale, zero, format);
+        }
+    }
+}
+
 #[cube(launch_unchecked)]
 fn fit_ranges<L: Float, H: Float>(
     lows: &[L],
     highs: &[H],
     params: &mut ParamSink,
     spread: Spread,
-    stride: usize,
     #[comptime] format: Format,
     #[define(L, H)] _types: [ElemType; 2],
 ) {
     for round in 0..spread.rounds() {
         let block = spread.item(round, 0usize);
         if block < params.blocks {
-            let low = exact::without_nan(Quad::cast_from(lows[block * stride])).extract(0usize);
-            let high = exact::without_nan(Quad::cast_from(highs[block * stride + stride - 1]));
+            let low = exact::without_nan(Quad::cast_from(lows[block])).extract(0usize);
+            let high = exact::without_nan(Quad::cast_from(highs[block]));
             let (below, above) = ((-low).max(0.0f32), high.extract(0usize).max(0.0f32));
             let (scale, zero) = integer::fit(below, above, format);
             params.write(block, scale, zero, format);
@@ -159,56 +190,47 @@ pub(super) fn launch(client: &Client, input: &TensorHandle, layout: &Layout) -> 
         let params = reference::fit(&[], layout).unwrap_or_default();
         return client.create_from_slice(bytemuck::cast_slice(&params));
     }
-    // Each round leaves a row of ranges for each block. Those rows are the next round's blocks.
-    let mut ranges = find_part_ranges(client, input, layout);
-    while ranges.shape()[1] > 2 {
-        let by_row = Layout::new(&layout.scheme().regrouped(Granularity::Axis(0)), ranges.shape());
-        ranges = find_part_ranges(client, &ranges, &by_row.expect("a matrix has rows"));
-    }
-    from_ranges(client, [&ranges, &ranges], 2, layout)
+    let params = new_words(client, layout.param_words());
+    reduce(client, input, layout, sink(layout, &params));
+    params
 }
 
-fn find_part_ranges(client: &Client, input: &TensorHandle, layout: &Layout) -> TensorHandle {
+/// Leaves a row of ranges for each block, and takes those rows as the blocks, until one unit can
+/// scan a block.
+fn reduce(client: &Client, input: &TensorHandle, layout: &Layout, sink: ParamSinkLaunch) {
     let (blocks, quads) = (layout.blocks(), layout.block_rows() * layout.block_cols().div_ceil(4));
     let on_cpu = client.properties().hardware.num_cpu_cores.is_some();
-    let parts = match on_cpu {
+    let count = match on_cpu {
         true => quads.div_ceil(PART).min(busy_units(client).div_ceil(blocks)),
         false => quads.div_ceil(PART),
     };
-    let batches = quads.div_ceil(parts * BATCH);
-    let (part_stride, quad_stride) = if on_cpu { (batches * BATCH, 1) } else { (1, parts) };
+    let batches = quads.div_ceil(count * BATCH);
+    let (part_stride, quad_stride) = if on_cpu { (batches * BATCH, 1) } else { (1, count) };
     let across_blocks = layout.block_cols() < 32;
-    let ranges = new_tensor(client, &[blocks, 2 * parts], ElemType::Float(FloatKind::F32));
-    let Dispatch { cubes, units, spread } = dispatch(client, blocks * parts, 1);
+    let parts = PartsLaunch::new(divisor(count), divisor(blocks), batches, part_stride, quad_stride, across_blocks);
+    let width = if layout.keeps_together(4) { quad_width(input) } else { 1 };
+    let (values, geometry) = (bind_tensor(input), geometry(layout, input.strides(), 4));
+    let Dispatch { cubes, units, spread } = dispatch(client, blocks * count, 1);
+    let (format, dtype) = (layout.format(), input.dtype);
+    if count == 1 {
+        // SAFETY: the input was checked against the layout, whose blocks are the sink's.
+        return unsafe {
+            fit_blocks::launch_unchecked(client, cubes, units, width, values, sink, geometry, spread, parts, format, dtype);
+        };
+    }
+    let ranges = new_tensor(client, &[blocks, 2 * count], ElemType::Float(FloatKind::F32));
+    let output = bind_tensor(&ranges);
     // SAFETY: the input was checked against the layout, and `ranges` has a pair for each unit.
     unsafe {
-        find_ranges::launch_unchecked(
-            client,
-            cubes,
-            units,
-            if layout.keeps_together(4) { quad_width(input) } else { 1 },
-            bind_tensor(input),
-            bind_tensor(&ranges),
-            geometry(layout, input.strides(), 4),
-            spread,
-            PartsLaunch::new(
-                divisor(parts),
-                divisor(blocks),
-                batches,
-                part_stride,
-                quad_stride,
-                across_blocks,
-            ),
-            input.dtype,
-        );
+        find_ranges::launch_unchecked(client, cubes, units, width, values, output, geometry, spread, parts, dtype);
     }
-    ranges
+    let by_row = Layout::new(&layout.scheme().regrouped(Granularity::Axis(0)), ranges.shape());
+    reduce(client, &ranges, &by_row.expect("a matrix has rows"), sink);
 }
 
 pub(super) fn from_ranges(
     client: &Client,
     [lows, highs]: [&TensorHandle; 2],
-    stride: usize,
     layout: &Layout,
 ) -> Handle {
     let params = new_words(client, layout.param_words());
@@ -216,7 +238,7 @@ pub(super) fn from_ranges(
         return params;
     }
     let Dispatch { cubes, units, spread } = dispatch(client, layout.blocks(), 1);
-    // SAFETY: both tensors are dense and have `stride` values for each block.
+    // SAFETY: both tensors are dense and have a value for each block.
     unsafe {
         fit_ranges::launch_unchecked(
             client,
@@ -226,7 +248,6 @@ pub(super) fn from_ranges(
             bind_tensor(highs),
             sink(layout, &params),
             spread,
-            stride,
             layout.format(),
             [lows.dtype, highs.dtype],
         );

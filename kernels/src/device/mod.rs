@@ -88,7 +88,7 @@ pub fn params_from_range(
         check_operand(client, name, tensor, tensor.shape())?;
         check_length(name, layout.blocks(), tensor.shape().num_elements())?;
     }
-    Ok(fit::from_ranges(client, [&dense(client, min), &dense(client, max)], 1, layout))
+    Ok(fit::from_ranges(client, [&dense(client, min), &dense(client, max)], layout))
 }
 
 /// Encodes and packs.

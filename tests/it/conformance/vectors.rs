@@ -114,6 +114,8 @@ fn arrays(file: &[u8]) -> HashMap<String, Array> {
         .map(|(name, tensor)| {
             let values = match tensor.dtype() {
                 Dtype::F32 => widen::<f32>(tensor.data()),
+                Dtype::F16 => widen::<half::f16>(tensor.data()),
+                Dtype::BF16 => widen::<half::bf16>(tensor.data()),
                 Dtype::I32 => widen::<i32>(tensor.data()),
                 Dtype::U8 => widen::<u8>(tensor.data()),
                 other => panic!("{name} has the unexpected type {other}"),
