@@ -22,16 +22,30 @@ fn position(index: usize, #[comptime] bits: usize) -> (usize, u32) {
     (word, (index % 32 * bits % 32) as u32)
 }
 
+/// The word in which a field starts, and the next if fields can straddle.
+#[cube]
+fn fetch(words: &[u32], start: usize, index: usize, #[comptime] bits: usize) -> (u32, u32) {
+    let mut low = 0u32;
+    let mut high = 0u32;
+    if comptime![bits > 0] {
+        let (word, _) = position(index, bits);
+        low = words[start + word];
+        if comptime![!bits.is_power_of_two()] {
+            high = words[(start + word + 1).min(words.len() - 1)];
+        }
+    }
+    (low, high)
+}
+
 /// The bits from a field on, low bits first: at least four fields' worth, or one of 16 bits or more.
 #[cube]
-fn read_from(words: &[u32], start: usize, index: usize, #[comptime] bits: usize) -> u32 {
-    let (word, shift) = position(index, bits);
-    let low = words[start + word] >> shift;
+fn align(low: u32, high: u32, index: usize, #[comptime] bits: usize) -> u32 {
+    let (_, shift) = position(index, bits);
     if comptime![bits.is_power_of_two()] {
-        low
+        low >> shift
     } else {
         // Two shifts, because one of 32 is undefined.
-        low | ((words[(start + word + 1).min(words.len() - 1)] << 1) << (31 - shift))
+        (low >> shift) | ((high << 1) << (31 - shift))
     }
 }
 
@@ -43,7 +57,8 @@ pub(super) fn read_quad(
     col: usize,
     #[comptime] bits: usize,
 ) -> Fields {
-    let first = read_from(codes, start, col, bits);
+    let (low, high) = fetch(codes, start, col, bits);
+    let first = align(low, high, col, bits);
     let mut fields = Fields::empty();
     #[unroll]
     for i in 0..4usize {
@@ -57,27 +72,43 @@ pub(super) fn read_quad(
     fields
 }
 
+/// The words that hold a block's parameters. A unit waits for them only when it decodes them.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(super) struct StepWords {
+    pub scale: u32,
+    pub zero_low: u32,
+    pub zero_high: u32,
+}
+
+#[cube]
+pub(super) fn fetch_step(params: &[u32], zeros_start: usize, block: usize, #[comptime] format: Format) -> StepWords {
+    let (scale, _) = fetch(params, 0usize, block, comptime![format.scale_bits()]);
+    let (zero_low, zero_high) = fetch(params, zeros_start, block, comptime![format.zero_bits()]);
+    StepWords { scale, zero_low, zero_high }
+}
+
 /// A block's scale and zero field.
 #[cube]
-pub(super) fn read_step(
-    params: &[u32],
-    zeros_start: usize,
-    block: usize,
-    #[comptime] format: Format,
-) -> (f32, f32) {
+pub(super) fn decode_step(words: StepWords, block: usize, #[comptime] format: Format) -> (f32, f32) {
     let scale = if comptime![format.scale.is_some()] {
-        let field = read_from(params, 0usize, block, comptime![format.scale_bits()]);
+        let field = align(words.scale, 0u32, block, comptime![format.scale_bits()]);
         scale::decode(field, comptime![format.scale.unwrap()])
     } else {
         f32::new(1.0f32)
     };
     let zero = if comptime![format.is_affine()] {
-        let field = read_from(params, zeros_start, block, comptime![format.bits()]);
+        let field = align(words.zero_low, words.zero_high, block, comptime![format.bits()]);
         f32::cast_from(field & comptime![mask(format.bits())])
     } else {
         f32::new(comptime![format.implied_zero()])
     };
     (scale, zero)
+}
+
+#[cube]
+pub(super) fn read_step(params: &[u32], zeros_start: usize, block: usize, #[comptime] format: Format) -> (f32, f32) {
+    decode_step(fetch_step(params, zeros_start, block, format), block, format)
 }
 
 #[cube]

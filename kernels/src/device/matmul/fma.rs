@@ -6,19 +6,17 @@
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
 use super::{
-    Matrix,
-    weight::{self, Row, Weight, level},
+    Input, Matrix,
+    weight::{self, Row, Runs, Weight, level},
 };
 use crate::{
     Packed,
     device::{
-        floats::load_quad,
-        geometry::{Divisor, Place, divisor},
+        geometry::{Divisor, divisor},
         knob,
-        operand::{bind_tensor, quad_width},
+        operand::bind_tensor,
         spread::{Dispatch, Spread, busy_units, dispatch_in, team_sum, widest_team},
     },
-    element::Quad,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -26,32 +24,22 @@ struct Tile {
     lanes: usize,
     weight_rows: usize,
     input_rows: usize,
-    /// The runs of each row that a lane loads before it uses the first.
+    /// The runs of each row that a lane has on their way from memory.
     depth: usize,
     /// Whether a run has one scale, which is then applied to its sum.
     uniform: bool,
 }
 
-#[derive(CubeLaunch, CubeType)]
-struct Input<F: Float, N: Size> {
-    values: Box<[Vector<F, N>]>,
-    rows: usize,
-    row_stride: usize,
-    col_stride: usize,
-}
-
 #[cube(launch_unchecked)]
-fn matmul_fma<F: Float, N: Size, W: Size>(
-    input: &Input<F, N>,
-    weight: &Weight<W>,
+fn matmul_fma<F: Float, N: Size, W: Size, S: Int>(input: &Input<F, N>,
+    weight: &Weight<W, S>,
     output: &mut [F],
     spread: Spread,
     input_tiles: Divisor,
     passes: usize,
     #[comptime] tile: Tile,
-    #[define(F)] _dtype: ElemType,
+    #[define(F, S)] _types: [ElemType; 2],
 ) {
-    let run_words = comptime![weight.run * weight.format.bits() / 32];
     for round in 0..spread.rounds() {
         let unit = spread.item(round, 0usize);
         let lane = unit % tile.lanes;
@@ -69,26 +57,28 @@ fn matmul_fma<F: Float, N: Size, W: Size>(
             sums[i] = 0.0f32;
         }
 
+        let mut ring = Sequence::<Runs>::new();
+        #[unroll]
+        for slot in 0..tile.depth {
+            let mut runs = Runs::new(weight, tile.weight_rows);
+            runs.load(weight, &rows, lane + comptime![slot * tile.lanes]);
+            ring.push(runs);
+        }
         for pass in 0..passes {
-            let first = pass * comptime![tile.depth * tile.lanes] + lane;
-            let mut words = Array::<u32>::new(comptime![tile.depth * tile.weight_rows * run_words]);
             #[unroll]
-            for slot in 0..comptime![tile.depth * tile.weight_rows] {
-                let index = first + comptime![slot / tile.weight_rows * tile.lanes];
-                weight.load(rows[comptime![slot % tile.weight_rows]], index, &mut words, slot);
-            }
-            #[unroll]
-            for step in 0..tile.depth {
-                let col = (first + comptime![step * tile.lanes]) * weight.run;
-                let quads = load_inputs(input, first_input, col, weight.cols, weight.run, tile);
+            for slot in 0..tile.depth {
+                let index = (pass * tile.depth + slot) * tile.lanes + lane;
+                let values = load_inputs(input, first_input, index, weight.run, tile);
                 #[unroll]
                 for row in 0..tile.weight_rows {
-                    let slot = comptime![step * tile.weight_rows + row];
-                    let products = multiply_run(weight, rows[row], col, &words, &quads, slot, tile);
+                    let products = multiply_run(weight, &rows, index, &ring[slot], &values, row, tile);
                     #[unroll]
                     for i in 0..tile.input_rows {
                         sums[comptime![row * tile.input_rows + i]] += products[i];
                     }
+                }
+                if pass + 1 < passes {
+                    ring.index_mut(slot).load(weight, &rows, index + comptime![tile.depth * tile.lanes]);
                 }
             }
         }
@@ -108,54 +98,53 @@ fn matmul_fma<F: Float, N: Size, W: Size>(
     }
 }
 
-/// A run of each of the tile's input rows.
+/// The run at `index` of each of the tile's input rows.
 #[cube]
 fn load_inputs<F: Float, N: Size>(
     input: &Input<F, N>,
     first_row: usize,
-    col: usize,
-    cols: usize,
+    index: usize,
     #[comptime] run: usize,
     #[comptime] tile: Tile,
-) -> Sequence<Quad> {
-    let mut quads = Sequence::new();
+) -> Sequence<f32> {
+    let width = N::value().comptime();
+    let vectors = comptime![run / width];
+    let mut values = Sequence::new();
     #[unroll]
-    for i in 0..tile.input_rows {
-        let row = (first_row + i).min(input.rows - 1);
-        let place = Place { row, offset: row * input.row_stride, col, end: cols };
+    for i in 0..comptime![tile.input_rows * vectors] {
+        let vector = input.vector(first_row + comptime![i / vectors], index * vectors + comptime![i % vectors]);
         #[unroll]
-        for quad in 0..comptime![run / 4] {
-            quads.push(load_quad(&input.values, place, input.col_stride, quad));
+        for lane in 0..width {
+            values.push(f32::cast_from(vector.extract(lane)));
         }
     }
-    quads
+    values
 }
 
-/// The dot products of one run of weights with each input row's.
+/// The dot products of one row's run of weights with each input row's.
 #[cube]
-fn multiply_run<W: Size>(
-    weight: &Weight<W>,
-    row: Row,
-    col: usize,
-    words: &Array<u32>,
-    quads: &Sequence<Quad>,
-    #[comptime] slot: usize,
+fn multiply_run<W: Size, S: Int>(weight: &Weight<W, S>,
+    rows: &Sequence<Row>,
+    index: usize,
+    runs: &Runs,
+    values: &Sequence<f32>,
+    #[comptime] row: usize,
     #[comptime] tile: Tile,
 ) -> Array<f32> {
     let run = comptime![weight.run];
-    let (scale, zero) = weight.step(row, col);
+    let (scale, zero) = runs.step(weight, rows, index, row);
     let mut products = Array::<f32>::new(tile.input_rows);
     #[unroll]
     for k in 0..run {
         let value = if comptime![tile.uniform] {
-            level(words, zero, comptime![slot * run + k], weight.format)
+            level(&runs.codes, zero, comptime![row * run + k], weight.format)
         } else {
-            let (own_scale, own_zero) = weight.step(row, col + k);
-            level(words, own_zero, comptime![slot * run + k], weight.format) * own_scale
+            let (own_scale, own_zero) = weight.step(rows[row], index * run + k);
+            level(&runs.codes, own_zero, comptime![row * run + k], weight.format) * own_scale
         };
         #[unroll]
         for i in 0..tile.input_rows {
-            let input = quads[comptime![(i * run + k) / 4]].extract(comptime![k % 4]);
+            let input = values[comptime![i * run + k]];
             products[i] =
                 if comptime![k == 0] { value * input } else { fma(value, input, products[i]) };
         }
@@ -191,28 +180,28 @@ pub(super) fn launch(
     // Eight lanes already read whole memory sectors. More are for filling the device.
     let runs = layout.cols().div_ceil(run);
     let lanes = busy_units(client).div_ceil(teams).clamp(8, runs.max(8)).next_power_of_two();
-    let lanes = lanes.min(widest_team(client));
+    let lanes = knob("FL", lanes.min(widest_team(client)));
     let depth = if one_row && has_planes { knob("FD", 2) } else { 1 };
 
     let tile = Tile { lanes, weight_rows, input_rows, depth, uniform };
     let Dispatch { cubes, units, spread } = dispatch_in(client, teams * lanes, 1, knob("FC", 128));
-    let Matrix { tensor, rows, row_stride, col_stride } = input;
+    let width = input.width(run.min(client.properties().hardware.max_vector_size));
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
     unsafe {
         matmul_fma::launch_unchecked(
             client,
             cubes,
             units,
-            quad_width(tensor),
+            width,
             weight::word_width(weight, run),
-            InputLaunch::new(bind_tensor(tensor), *rows, *row_stride, *col_stride),
-            weight::bind(weight, run),
+            input.bind(width),
+            weight::bind(client, weight, run),
             bind_tensor(output),
             spread,
             divisor(input_tiles),
             runs.div_ceil(lanes * depth),
             tile,
-            tensor.dtype,
+            [output.dtype, weight::scale_unit(client, format)],
         );
     }
 }

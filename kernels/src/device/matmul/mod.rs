@@ -2,13 +2,11 @@
 
 mod fma;
 mod mma;
-mod pairs;
-mod stage;
 mod weight;
 
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
-use super::operand::dense;
+use super::operand::{bind_tensor, dense, has_vectors};
 use crate::Packed;
 
 /// The input, with its leading axes as one.
@@ -36,6 +34,41 @@ impl Matrix {
         }
         Self { tensor: tensor.clone(), rows, row_stride, col_stride }
     }
+
+    /// The longest vectors, of at most 16 bytes and `most` values, that its rows are made of.
+    fn width(&self, most: usize) -> usize {
+        let fits = |&width: &usize| width <= most && width * self.tensor.dtype.size() <= 16;
+        [8, 4, 2].into_iter().filter(fits).find(|&width| has_vectors(&self.tensor, width)).unwrap_or(1)
+    }
+
+    fn bind<F: Float, N: Size>(&self, width: usize) -> InputLaunch<F, N> {
+        let cols = self.tensor.shape().last().map_or(1, |&cols| cols);
+        InputLaunch::new(bind_tensor(&self.tensor), self.rows, cols / width, self.row_stride / width, self.col_stride)
+    }
+}
+
+/// A [`Matrix`] in a kernel, measured in vectors.
+#[derive(CubeLaunch, CubeType)]
+struct Input<F: Float, N: Size> {
+    vectors: Box<[Vector<F, N>]>,
+    rows: usize,
+    row_vectors: usize,
+    row_stride: usize,
+    col_stride: usize,
+}
+
+#[cube]
+impl<F: Float, N: Size> Input<F, N> {
+    /// The vector at `index` of a row. Past the row's end it is zero; past the last row, that row's.
+    fn vector(&self, row: usize, index: usize) -> Vector<F, N> {
+        let width = N::value().comptime();
+        let offset = if comptime![width == 1] { index * self.col_stride } else { index };
+        let mut vector = Vector::new(F::from_int(0));
+        if index < self.row_vectors {
+            vector = self.vectors[row.min(self.rows - 1) * self.row_stride + offset];
+        }
+        vector
+    }
 }
 
 /// No operand is empty, and `output` is dense.
@@ -46,8 +79,8 @@ pub(super) fn launch(
     output: &TensorHandle,
 ) {
     let input = Matrix::new(client, input);
-    match mma::Plan::new(client, &input, weight) {
-        Some(plan) => plan.launch(client, &input, weight, output),
+    match mma::Plan::new(client, &input, &weight.layout) {
+        Some(plan) => mma::launch(client, &input, weight, output, plan),
         None => fma::launch(client, &input, weight, output),
     }
 }

@@ -5,8 +5,7 @@
 
 use cubecl::{ir::FloatKind, prelude::*};
 
-use super::weight::level;
-use crate::{bits::mask, element::Half, format::Format};
+use crate::{bits::mask, device::matmul::weight::level, element::Half, format::Format};
 
 pub(super) type Pair<A> = Vector<A, Const<2>>;
 
@@ -55,7 +54,8 @@ pub(super) fn decode_pair<A: Float>(
         let position = comptime![shift % (pairing.mantissa_bits() / bits * bits)];
         let carrier = comptime![(1u32 << (pairing.mantissa_bits() - position)) as f32];
         let word = words[comptime![index / pairing.gap()]] >> comptime![(shift - position) as u32];
-        let fields = word & comptime![(mask(bits) << position) * 0x1_0001];
+        // `CUBE_POS_Z` is 0. It keeps the mask in a register; a constant is loaded for each use.
+        let fields = word & (comptime![(mask(bits) << position) * 0x1_0001] ^ CUBE_POS_Z);
         let carried = fields | comptime![pairing.half.encode(carrier) * 0x1_0001];
         Pair::<A>::reinterpret(carried) - Pair::<A>::cast_from(zero + carrier)
     } else {

@@ -1,0 +1,134 @@
+//! The matmul on tensor cores, for integers of up to 8 bits.
+//!
+//! The weights are the 16-row operand of a 16x8x16 product, so that few input rows waste the least.
+//! Four lanes share a weight row and take a *span* of it, a run each. A cube works in *steps*: it
+//! puts some spans of the input in shared memory, and multiplies them while the next step's weights
+//! and input are on their way.
+
+mod multiply;
+mod output;
+mod pairs;
+mod plan;
+mod stage;
+
+use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
+
+pub(super) use self::plan::Plan;
+use self::{
+    multiply::{multiply_span, zeroed_sums},
+    output::{add_splits, store_sums},
+    plan::Kernel,
+    stage::Stage,
+};
+use super::{
+    Input, Matrix,
+    weight::{self, Row, Runs, Weight},
+};
+use crate::{
+    Packed,
+    device::{
+        geometry::{Divisor, divisor},
+        operand::{bind_tensor, new_tensor},
+    },
+};
+
+/// Cubes with the same `CUBE_POS_X` split the columns, and each writes its own layer of the output.
+#[cube(launch_unchecked)]
+fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(input: &Input<F, N>,
+    weight: &Weight<W, S>,
+    output: &mut [O],
+    input_tiles: Divisor,
+    steps: usize,
+    #[comptime] kernel: Kernel,
+    #[define(F, A, O, S)] _types: [ElemType; 4],
+) {
+    let tile = comptime![kernel.tile];
+    let (lane, plane) = (UNIT_POS_X as usize, UNIT_POS_Y as usize);
+    let (weight_tile, input_tile) = input_tiles.div_mod(CUBE_POS_X as usize);
+    let first_weight = weight_tile * comptime![tile.weight_rows()];
+    let first_input = input_tile * comptime![tile.input_rows()];
+    let own_first = first_weight + plane % tile.across * comptime![16 * tile.weights] + lane / 4;
+    let mut rows = Sequence::<Row>::new();
+    #[unroll]
+    for i in 0..comptime![2 * tile.weights] {
+        rows.push(weight.row(own_first + comptime![8 * i]));
+    }
+
+    let first_step = CUBE_POS_Y as usize * steps;
+    let step_runs = comptime![4 * tile.spans()];
+    let own_run = plane / comptime![tile.across * tile.down] * 4 + lane % 4;
+    let mut stage = Stage::<F, N>::new(kernel);
+    stage.load(input, first_input, first_step);
+    let mut ring = Sequence::<Runs>::new();
+    #[unroll]
+    for slot in 0..tile.depth {
+        let mut runs = Runs::new(weight, comptime![2 * tile.weights]);
+        runs.load(weight, &rows, first_step * step_runs + own_run + comptime![4 * tile.along * slot]);
+        ring.push(runs);
+    }
+
+    let mut sums = zeroed_sums(tile);
+    for step in first_step..first_step + steps {
+        let has_next = step + 1 < first_step + steps;
+        stage.share::<A>(step);
+        if has_next {
+            stage.load(input, first_input, step + 1);
+        }
+        sync_cube();
+        #[unroll]
+        for slot in 0..tile.depth {
+            let index = step * step_runs + own_run + comptime![4 * tile.along * slot];
+            let mut scales = Sequence::new();
+            let mut zeros = Sequence::new();
+            #[unroll]
+            for row in 0..comptime![2 * tile.weights] {
+                let (scale, zero) = ring.index(slot).step(weight, &rows, index, row);
+                scales.push(scale);
+                zeros.push(zero);
+            }
+            let span = stage.span(step, slot);
+            multiply_span::<F, N, A>(&ring[slot], &scales, &zeros, &stage, span, &mut sums, kernel);
+            if has_next {
+                ring.index_mut(slot).load(weight, &rows, index + step_runs);
+            }
+        }
+    }
+    store_sums(output, &sums, first_weight, weight.rows, first_input, input.rows, kernel);
+}
+
+pub(super) fn launch(
+    client: &Client,
+    input: &Matrix,
+    weight: &Packed<Handle>,
+    output: &TensorHandle,
+    Plan { kernel, splits, steps }: Plan,
+) {
+    let (tile, rows) = (kernel.tile, weight.layout.rows());
+    let layers = match splits {
+        1 => output.clone(),
+        _ => new_tensor(client, &[splits, input.rows * rows], ElemType::Float(FloatKind::F32)),
+    };
+    let input_tiles = input.rows.div_ceil(tile.input_rows());
+    let cubes = input_tiles * rows.div_ceil(tile.weight_rows());
+    let width = input.width(8);
+    // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
+    unsafe {
+        matmul_mma::launch_unchecked(
+            client,
+            CubeCount::new_2d(cubes as u32, splits as u32),
+            CubeDim::new_2d(32, tile.planes() as u32),
+            width,
+            weight::word_width(weight, kernel.run),
+            input.bind(width),
+            weight::bind(client, weight, kernel.run),
+            bind_tensor(&layers),
+            divisor(input_tiles),
+            steps,
+            kernel,
+            [output.dtype, kernel.pairing.dtype(), layers.dtype, weight::scale_unit(client, kernel.pairing.format)],
+        );
+    }
+    if splits > 1 {
+        add_splits(client, &layers, output);
+    }
+}
