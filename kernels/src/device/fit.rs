@@ -207,7 +207,14 @@ fn reduce(client: &Client, input: &TensorHandle, layout: &Layout, sink: ParamSin
     let batches = quads.div_ceil(count * BATCH);
     let (part_stride, quad_stride) = if on_cpu { (batches * BATCH, 1) } else { (1, count) };
     let across_blocks = layout.block_cols() < 32;
-    let parts = PartsLaunch::new(divisor(count), divisor(blocks), batches, part_stride, quad_stride, across_blocks);
+    let parts = PartsLaunch::new(
+        divisor(count),
+        divisor(blocks),
+        batches,
+        part_stride,
+        quad_stride,
+        across_blocks,
+    );
     let width = if layout.keeps_together(4) { quad_width(input) } else { 1 };
     let (values, geometry) = (bind_tensor(input), geometry(layout, input.strides(), 4));
     let Dispatch { cubes, units, spread } = dispatch(client, blocks * count, 1);
@@ -215,14 +222,18 @@ fn reduce(client: &Client, input: &TensorHandle, layout: &Layout, sink: ParamSin
     if count == 1 {
         // SAFETY: the input was checked against the layout, whose blocks are the sink's.
         return unsafe {
-            fit_blocks::launch_unchecked(client, cubes, units, width, values, sink, geometry, spread, parts, format, dtype);
+            fit_blocks::launch_unchecked(
+                client, cubes, units, width, values, sink, geometry, spread, parts, format, dtype,
+            );
         };
     }
     let ranges = new_tensor(client, &[blocks, 2 * count], ElemType::Float(FloatKind::F32));
     let output = bind_tensor(&ranges);
     // SAFETY: the input was checked against the layout, and `ranges` has a pair for each unit.
     unsafe {
-        find_ranges::launch_unchecked(client, cubes, units, width, values, output, geometry, spread, parts, dtype);
+        find_ranges::launch_unchecked(
+            client, cubes, units, width, values, output, geometry, spread, parts, dtype,
+        );
     }
     let by_row = Layout::new(&layout.scheme().regrouped(Granularity::Axis(0)), ranges.shape());
     reduce(client, &ranges, &by_row.expect("a matrix has rows"), sink);

@@ -82,7 +82,12 @@ pub(super) struct StepWords {
 }
 
 #[cube]
-pub(super) fn fetch_step(params: &[u32], zeros_start: usize, block: usize, #[comptime] format: Format) -> StepWords {
+pub(super) fn fetch_step(
+    params: &[u32],
+    zeros_start: usize,
+    block: usize,
+    #[comptime] format: Format,
+) -> StepWords {
     let (scale, _) = fetch(params, 0usize, block, comptime![format.scale_bits()]);
     let (zero_low, zero_high) = fetch(params, zeros_start, block, comptime![format.zero_bits()]);
     StepWords { scale, zero_low, zero_high }
@@ -90,7 +95,11 @@ pub(super) fn fetch_step(params: &[u32], zeros_start: usize, block: usize, #[com
 
 /// A block's scale and zero field.
 #[cube]
-pub(super) fn decode_step(words: StepWords, block: usize, #[comptime] format: Format) -> (f32, f32) {
+pub(super) fn decode_step(
+    words: StepWords,
+    block: usize,
+    #[comptime] format: Format,
+) -> (f32, f32) {
     let scale = if comptime![format.scale.is_some()] {
         let field = align(words.scale, 0u32, block, comptime![format.scale_bits()]);
         scale::decode(field, comptime![format.scale.unwrap()])
@@ -107,7 +116,12 @@ pub(super) fn decode_step(words: StepWords, block: usize, #[comptime] format: Fo
 }
 
 #[cube]
-pub(super) fn read_step(params: &[u32], zeros_start: usize, block: usize, #[comptime] format: Format) -> (f32, f32) {
+pub(super) fn read_step(
+    params: &[u32],
+    zeros_start: usize,
+    block: usize,
+    #[comptime] format: Format,
+) -> (f32, f32) {
     decode_step(fetch_step(params, zeros_start, block, format), block, format)
 }
 

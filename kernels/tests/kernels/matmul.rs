@@ -26,6 +26,13 @@ fn check(executor: &Executor, input: &Input, scheme: &str, outputs: usize) {
         _ => 2f32.powi(-24),
     };
     let decoded = reference::dequantize(&weight);
+    // A bf16 batch may also meet the weights as dequantizing to bf16 gives them.
+    let from_short = if input.dtype == FloatKind::BF16 {
+        let short = reference::quantize(&decoded, &layout("bf16", &[outputs, cols]), None).unwrap();
+        reference::matmul(&input.values, rows, &short).unwrap()
+    } else {
+        expected.clone()
+    };
     for (index, (a, e)) in actual.iter().zip(&expected).enumerate() {
         let terms = input.values[index / outputs * cols..][..cols]
             .iter()
@@ -35,7 +42,7 @@ fn check(executor: &Executor, input: &Input, scheme: &str, outputs: usize) {
             + 1e-7;
         let Input { shape, dtype, storage, .. } = input;
         assert!(
-            (a - e).abs() <= budget,
+            (a - e).abs() <= budget || (a - from_short[index]).abs() <= budget,
             "{scheme}, {outputs} outputs of {shape:?} {dtype:?} {storage:?}: [{index}] is {a}, expected {e}"
         );
     }

@@ -28,10 +28,12 @@ struct Tile {
     depth: usize,
     /// Whether a run has one scale, which is then applied to its sum.
     uniform: bool,
+    prefetch: bool,
 }
 
 #[cube(launch_unchecked)]
-fn matmul_fma<F: Float, N: Size, W: Size, S: Int>(input: &Input<F, N>,
+fn matmul_fma<F: Float, N: Size, W: Size, S: Int>(
+    input: &Input<F, N>,
     weight: &Weight<W, S>,
     output: &mut [F],
     spread: Spread,
@@ -57,28 +59,44 @@ fn matmul_fma<F: Float, N: Size, W: Size, S: Int>(input: &Input<F, N>,
             sums[i] = 0.0f32;
         }
 
-        let mut ring = Sequence::<Runs>::new();
+        let mut next = Sequence::<Runs>::new();
         #[unroll]
         for slot in 0..tile.depth {
             let mut runs = Runs::new(weight, tile.weight_rows);
-            runs.load(weight, &rows, lane + comptime![slot * tile.lanes]);
-            ring.push(runs);
+            if comptime![tile.prefetch] {
+                runs.load(weight, &rows, lane + comptime![slot * tile.lanes]);
+            }
+            next.push(runs);
         }
         for pass in 0..passes {
+            let first = pass * comptime![tile.depth * tile.lanes] + lane;
+            let mut current = Sequence::<Runs>::new();
             #[unroll]
             for slot in 0..tile.depth {
-                let index = (pass * tile.depth + slot) * tile.lanes + lane;
+                if comptime![!tile.prefetch] {
+                    next.index_mut(slot).load(weight, &rows, first + comptime![slot * tile.lanes]);
+                }
+                current.push(next.index(slot).copy(weight));
+            }
+            if comptime![tile.prefetch] {
+                if pass + 1 < passes {
+                    #[unroll]
+                    for slot in 0..tile.depth {
+                        next.index_mut(slot).load(weight, &rows, first + comptime![(tile.depth + slot) * tile.lanes]);
+                    }
+                }
+            }
+            #[unroll]
+            for slot in 0..tile.depth {
+                let index = first + comptime![slot * tile.lanes];
                 let values = load_inputs(input, first_input, index, weight.run, tile);
                 #[unroll]
                 for row in 0..tile.weight_rows {
-                    let products = multiply_run(weight, &rows, index, &ring[slot], &values, row, tile);
+                    let products = multiply_run(weight, &rows, index, &current[slot], &values, row, tile);
                     #[unroll]
                     for i in 0..tile.input_rows {
                         sums[comptime![row * tile.input_rows + i]] += products[i];
                     }
-                }
-                if pass + 1 < passes {
-                    ring.index_mut(slot).load(weight, &rows, index + comptime![tile.depth * tile.lanes]);
                 }
             }
         }
@@ -112,7 +130,8 @@ fn load_inputs<F: Float, N: Size>(
     let mut values = Sequence::new();
     #[unroll]
     for i in 0..comptime![tile.input_rows * vectors] {
-        let vector = input.vector(first_row + comptime![i / vectors], index * vectors + comptime![i % vectors]);
+        let vector = input
+            .vector(first_row + comptime![i / vectors], index * vectors + comptime![i % vectors]);
         #[unroll]
         for lane in 0..width {
             values.push(f32::cast_from(vector.extract(lane)));
@@ -123,7 +142,8 @@ fn load_inputs<F: Float, N: Size>(
 
 /// The dot products of one row's run of weights with each input row's.
 #[cube]
-fn multiply_run<W: Size, S: Int>(weight: &Weight<W, S>,
+fn multiply_run<W: Size, S: Int>(
+    weight: &Weight<W, S>,
     rows: &Sequence<Row>,
     index: usize,
     runs: &Runs,
@@ -183,7 +203,9 @@ pub(super) fn launch(
     let lanes = knob("FL", lanes.min(widest_team(client)));
     let depth = if one_row && has_planes { knob("FD", 2) } else { 1 };
 
-    let tile = Tile { lanes, weight_rows, input_rows, depth, uniform };
+    let passes = runs.div_ceil(lanes * depth);
+
+    let tile = Tile { lanes, weight_rows, input_rows, depth, uniform, prefetch: knob("FP", 0) == 1 };
     let Dispatch { cubes, units, spread } = dispatch_in(client, teams * lanes, 1, knob("FC", 128));
     let width = input.width(run.min(client.properties().hardware.max_vector_size));
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
@@ -194,12 +216,12 @@ pub(super) fn launch(
             units,
             width,
             weight::word_width(weight, run),
-            input.bind(width),
+            input.bind(width, passes * depth * lanes * run),
             weight::bind(client, weight, run),
             bind_tensor(output),
             spread,
             divisor(input_tiles),
-            runs.div_ceil(lanes * depth),
+            passes,
             tile,
             [output.dtype, weight::scale_unit(client, format)],
         );

@@ -38,12 +38,24 @@ impl Matrix {
     /// The longest vectors, of at most 16 bytes and `most` values, that its rows are made of.
     fn width(&self, most: usize) -> usize {
         let fits = |&width: &usize| width <= most && width * self.tensor.dtype.size() <= 16;
-        [8, 4, 2].into_iter().filter(fits).find(|&width| has_vectors(&self.tensor, width)).unwrap_or(1)
+        [8, 4, 2]
+            .into_iter()
+            .filter(fits)
+            .find(|&width| has_vectors(&self.tensor, width))
+            .unwrap_or(1)
     }
 
-    fn bind<F: Float, N: Size>(&self, width: usize) -> InputLaunch<F, N> {
+    /// `reach` is how many columns the kernel will ask for.
+    fn bind<F: Float, N: Size>(&self, width: usize, reach: usize) -> InputLaunch<F, N> {
         let cols = self.tensor.shape().last().map_or(1, |&cols| cols);
-        InputLaunch::new(bind_tensor(&self.tensor), self.rows, cols / width, self.row_stride / width, self.col_stride)
+        InputLaunch::new(
+            bind_tensor(&self.tensor),
+            self.rows,
+            cols / width,
+            self.row_stride / width,
+            self.col_stride,
+            cols < reach,
+        )
     }
 }
 
@@ -55,6 +67,9 @@ struct Input<F: Float, N: Size> {
     row_vectors: usize,
     row_stride: usize,
     col_stride: usize,
+    /// Whether the kernel asks for columns past the last.
+    #[cube(comptime)]
+    ends_early: bool,
 }
 
 #[cube]
@@ -63,11 +78,16 @@ impl<F: Float, N: Size> Input<F, N> {
     fn vector(&self, row: usize, index: usize) -> Vector<F, N> {
         let width = N::value().comptime();
         let offset = if comptime![width == 1] { index * self.col_stride } else { index };
-        let mut vector = Vector::new(F::from_int(0));
-        if index < self.row_vectors {
-            vector = self.vectors[row.min(self.rows - 1) * self.row_stride + offset];
+        let start = row.min(self.rows - 1) * self.row_stride;
+        if comptime![self.ends_early] {
+            let mut vector = Vector::new(F::from_int(0));
+            if index < self.row_vectors {
+                vector = self.vectors[start + offset];
+            }
+            vector
+        } else {
+            self.vectors[start + offset]
         }
-        vector
     }
 }
 

@@ -48,7 +48,11 @@ pub(super) fn scale_unit(client: &Client, format: Format) -> ElemType {
     if format.scale_bits() == 16 && loads_short { short } else { ElemType::UInt(UIntKind::U32) }
 }
 
-pub(super) fn bind<W: Size, S: Int>(client: &Client, weight: &Packed<Handle>, run: usize) -> WeightLaunch<W, S> {
+pub(super) fn bind<W: Size, S: Int>(
+    client: &Client,
+    weight: &Packed<Handle>,
+    run: usize,
+) -> WeightLaunch<W, S> {
     let layout = &weight.layout;
     WeightLaunch::new(
         bind_words(&weight.codes),
@@ -91,7 +95,11 @@ impl<W: Size, S: Int> Weight<W, S> {
     /// The scale and zero field at a column of a row.
     pub fn step(&self, row: Row, col: usize) -> (f32, f32) {
         let block = self.block(row, col);
-        decode_step(fetch_step(&self.params, self.zeros_start, block, self.format), block, self.format)
+        decode_step(
+            fetch_step(&self.params, self.zeros_start, block, self.format),
+            block,
+            self.format,
+        )
     }
 }
 
@@ -112,8 +120,27 @@ impl Runs {
         Runs { codes, steps: Array::new(comptime![3 * count]), count }
     }
 
+    /// A GPU waits for all of its loads at once, so one is copied before the next is started.
+    pub fn copy<W: Size, S: Int>(&self, weight: &Weight<W, S>) -> Runs {
+        let mut copy = Runs::new(weight, self.count);
+        #[unroll]
+        for i in 0..comptime![self.count * weight.run * weight.format.bits() / 32] {
+            copy.codes[i] = self.codes[i];
+        }
+        #[unroll]
+        for i in 0..comptime![3 * self.count] {
+            copy.steps[i] = self.steps[i];
+        }
+        copy
+    }
+
     /// Loads the run at `index` of each row.
-    pub fn load<W: Size, S: Int>(&mut self, weight: &Weight<W, S>, rows: &Sequence<Row>, index: usize) {
+    pub fn load<W: Size, S: Int>(
+        &mut self,
+        weight: &Weight<W, S>,
+        rows: &Sequence<Row>,
+        index: usize,
+    ) {
         let width = W::value().comptime();
         let vectors = comptime![weight.run * weight.format.bits() / 32 / width];
         #[unroll]
@@ -131,22 +158,37 @@ impl Runs {
             let block = weight.block(rows[i], index * weight.run);
             let words = fetch_step(&weight.params, weight.zeros_start, block, weight.format);
             let unit = S::size().comptime();
-            self.steps[comptime![3 * i]] = if comptime![unit == 2] { u32::cast_from(weight.scales[block]) } else { words.scale };
+            self.steps[comptime![3 * i]] = if comptime![unit == 2] {
+                u32::cast_from(weight.scales[block])
+            } else {
+                words.scale
+            };
             self.steps[comptime![3 * i + 1]] = words.zero_low;
             self.steps[comptime![3 * i + 2]] = words.zero_high;
         }
     }
 
     /// The scale and zero field at the start of the `i`-th run, given what it was loaded with.
-    pub fn step<W: Size, S: Int>(&self, weight: &Weight<W, S>, rows: &Sequence<Row>, index: usize, #[comptime] i: usize) -> (f32, f32) {
+    pub fn step<W: Size, S: Int>(
+        &self,
+        weight: &Weight<W, S>,
+        rows: &Sequence<Row>,
+        index: usize,
+        #[comptime] i: usize,
+    ) -> (f32, f32) {
         let words = StepWords {
             scale: self.steps[comptime![3 * i]],
             zero_low: self.steps[comptime![3 * i + 1]],
             zero_high: self.steps[comptime![3 * i + 2]],
         };
-        let (in_word, zero) = decode_step(words, weight.block(rows[i], index * weight.run), weight.format);
+        let (in_word, zero) =
+            decode_step(words, weight.block(rows[i], index * weight.run), weight.format);
         let unit = S::size().comptime();
-        let scale = if comptime![unit == 2] { scale::decode(words.scale, comptime![weight.format.scale.unwrap()]) } else { in_word };
+        let scale = if comptime![unit == 2] {
+            scale::decode(words.scale, comptime![weight.format.scale.unwrap()])
+        } else {
+            in_word
+        };
         (scale, zero)
     }
 }

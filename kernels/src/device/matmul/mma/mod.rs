@@ -34,7 +34,8 @@ use crate::{
 
 /// Cubes with the same `CUBE_POS_X` split the columns, and each writes its own layer of the output.
 #[cube(launch_unchecked)]
-fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(input: &Input<F, N>,
+fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
+    input: &Input<F, N>,
     weight: &Weight<W, S>,
     output: &mut [O],
     input_tiles: Divisor,
@@ -59,38 +60,49 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(input: &In
     let own_run = plane / comptime![tile.across * tile.down] * 4 + lane % 4;
     let mut stage = Stage::<F, N>::new(kernel);
     stage.load(input, first_input, first_step);
-    let mut ring = Sequence::<Runs>::new();
+    let mut next = Sequence::<Runs>::new();
     #[unroll]
     for slot in 0..tile.depth {
         let mut runs = Runs::new(weight, comptime![2 * tile.weights]);
-        runs.load(weight, &rows, first_step * step_runs + own_run + comptime![4 * tile.along * slot]);
-        ring.push(runs);
+        runs.load(
+            weight,
+            &rows,
+            first_step * step_runs + own_run + comptime![4 * tile.along * slot],
+        );
+        next.push(runs);
     }
 
     let mut sums = zeroed_sums(tile);
     for step in first_step..first_step + steps {
-        let has_next = step + 1 < first_step + steps;
+        let first_run = step * step_runs + own_run;
         stage.share::<A>(step);
-        if has_next {
+        let mut current = Sequence::<Runs>::new();
+        #[unroll]
+        for slot in 0..tile.depth {
+            current.push(next.index(slot).copy(weight));
+        }
+        if step + 1 < first_step + steps {
+            #[unroll]
+            for slot in 0..tile.depth {
+                let index = first_run + comptime![step_runs + 4 * tile.along * slot];
+                next.index_mut(slot).load(weight, &rows, index);
+            }
             stage.load(input, first_input, step + 1);
         }
         sync_cube();
         #[unroll]
         for slot in 0..tile.depth {
-            let index = step * step_runs + own_run + comptime![4 * tile.along * slot];
+            let index = first_run + comptime![4 * tile.along * slot];
             let mut scales = Sequence::new();
             let mut zeros = Sequence::new();
             #[unroll]
             for row in 0..comptime![2 * tile.weights] {
-                let (scale, zero) = ring.index(slot).step(weight, &rows, index, row);
+                let (scale, zero) = current.index(slot).step(weight, &rows, index, row);
                 scales.push(scale);
                 zeros.push(zero);
             }
             let span = stage.span(step, slot);
-            multiply_span::<F, N, A>(&ring[slot], &scales, &zeros, &stage, span, &mut sums, kernel);
-            if has_next {
-                ring.index_mut(slot).load(weight, &rows, index + step_runs);
-            }
+            multiply_span::<F, N, A>(&current[slot], &scales, &zeros, &stage, span, &mut sums, kernel);
         }
     }
     store_sums(output, &sums, first_weight, weight.rows, first_input, input.rows, kernel);
@@ -119,13 +131,18 @@ pub(super) fn launch(
             CubeDim::new_2d(32, tile.planes() as u32),
             width,
             weight::word_width(weight, kernel.run),
-            input.bind(width),
+            input.bind(width, splits * steps * tile.spans() * 4 * kernel.run),
             weight::bind(client, weight, kernel.run),
             bind_tensor(&layers),
             divisor(input_tiles),
             steps,
             kernel,
-            [output.dtype, kernel.pairing.dtype(), layers.dtype, weight::scale_unit(client, kernel.pairing.format)],
+            [
+                output.dtype,
+                kernel.pairing.dtype(),
+                layers.dtype,
+                weight::scale_unit(client, kernel.pairing.format),
+            ],
         );
     }
     if splits > 1 {

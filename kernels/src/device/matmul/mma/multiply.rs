@@ -75,7 +75,9 @@ fn accumulate<F: Float, N: Size, A: Float>(
             #[unroll]
             for register in 0..4usize {
                 let row = comptime![operand % tile.weights * 2 + register % 2];
-                let pair = comptime![row * kernel.run / 2 + 4 * vector + operand / tile.weights * 2 + register / 2];
+                let pair = comptime![
+                    row * kernel.run / 2 + 4 * vector + operand / tile.weights * 2 + register / 2
+                ];
                 let levels = decode_pair::<A>(&runs.codes, zeros[row], pair, kernel.pairing);
                 a[register] = if comptime![kernel.scaling == Scaling::Weights] {
                     levels * Pair::<A>::cast_from(scales[row])

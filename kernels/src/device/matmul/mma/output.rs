@@ -53,7 +53,8 @@ pub(super) fn store_sums<O: Float>(
             let pair = sums.index(comptime![row / 2 * tile.inputs + inputs])[comptime![row % 2]];
             #[unroll]
             for side in 0..2usize {
-                shared[own + comptime![8 * row + side * pitch]] = team_sum(pair.extract(side), run_lanes);
+                shared[own + comptime![8 * row + side * pitch]] =
+                    team_sum(pair.extract(side), run_lanes);
             }
         }
         sync_cube();
@@ -62,7 +63,10 @@ pub(super) fn store_sums<O: Float>(
             let index = UNIT_POS as usize + comptime![turn * units];
             let (row, col) = (index / width, index % width);
             let input_row = first_input + (row / 8 * tile.inputs + inputs) * 8 + row % 8;
-            if row < comptime![8 * tile.down] && input_row < input_rows && first_weight + col < weight_rows {
+            if row < comptime![8 * tile.down]
+                && input_row < input_rows
+                && first_weight + col < weight_rows
+            {
                 let mut sum = shared[row * pitch + col];
                 #[unroll]
                 for part in 1..tile.along {
@@ -98,6 +102,16 @@ pub(super) fn add_splits(client: &Client, layers: &TensorHandle, output: &Tensor
     let (layers, dtype) = (bind_tensor(layers), output.dtype);
     // SAFETY: each unit reads its own place in each row, and writes that place of the output.
     unsafe {
-        add_layers::launch_unchecked(client, cubes, units, width, layers, bind_tensor(output), spread, count, dtype);
+        add_layers::launch_unchecked(
+            client,
+            cubes,
+            units,
+            width,
+            layers,
+            bind_tensor(output),
+            spread,
+            count,
+            dtype,
+        );
     }
 }

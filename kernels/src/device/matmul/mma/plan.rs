@@ -94,12 +94,18 @@ impl Plan {
         let parts = if dtype == a_type { 1 } else { 2 };
         let scaling = match input.rows {
             rows @ ..=2 => Scaling::Runs { rows },
-            _ if (parts, half, format.scale) == (1, Half::Bf16, Some(ScaleType::Bf16)) && knob("SW", 1) == 1 => Scaling::Weights,
+            _ if (parts, half, format.scale) == (1, Half::Bf16, Some(ScaleType::Bf16))
+                && knob("SW", 1) == 1 =>
+            {
+                Scaling::Weights
+            }
             _ => Scaling::Spans,
         };
         let sharing = if scaling == Scaling::Spans { 4 } else { 1 };
         let longest = knob("R", if format.bits() == 8 { 16 } else { 32 }).max(format.run());
-        let suits = |run: &usize| (format.run()..=longest).contains(run) && layout.keeps_together(sharing * run);
+        let suits = |run: &usize| {
+            (format.run()..=longest).contains(run) && layout.keeps_together(sharing * run)
+        };
         let run = [64, 32, 16, 8].into_iter().find(suits)?;
         let inputs = input.rows.div_ceil(8).next_power_of_two().min(4);
         let tile = Tile {
@@ -112,6 +118,10 @@ impl Plan {
         };
         let kernel = Kernel { pairing, scaling, tile, run, parts };
         let splits = knob("S", 1);
-        Some(Self { kernel, splits, steps: layout.cols().div_ceil(4 * run * tile.spans() * splits) })
+        Some(Self {
+            kernel,
+            splits,
+            steps: layout.cols().div_ceil(4 * run * tile.spans() * splits),
+        })
     }
 }

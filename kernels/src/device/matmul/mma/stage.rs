@@ -89,7 +89,8 @@ impl<F: Float, N: Size> Stage<F, N> {
             #[unroll]
             for turn in 0..comptime![gaps.div_ceil(units)] {
                 let gap = (UNIT_POS as usize + comptime![turn * units]) % gaps;
-                shared[gap * comptime![kernel.pitch()] + comptime![4 * kernel.staged_rows()]] = Fields::new(0u32);
+                shared[gap * comptime![kernel.pitch()] + comptime![4 * kernel.staged_rows()]] =
+                    Fields::new(0u32);
             }
         }
         let loaded = Array::new(comptime![kernel.turns() * kernel.chunk() / width]);
@@ -106,7 +107,8 @@ impl<F: Float, N: Size> Stage<F, N> {
             let first = (step * comptime![kernel.row_chunks()] + chunk) * vectors;
             #[unroll]
             for i in 0..vectors {
-                self.loaded[comptime![turn * vectors + i]] = input.vector(first_row + row, first + i);
+                self.loaded[comptime![turn * vectors + i]] =
+                    input.vector(first_row + row, first + i);
             }
         }
     }
@@ -135,8 +137,11 @@ impl<F: Float, N: Size> Stage<F, N> {
                     let mut pair = Pair::<A>::empty();
                     #[unroll]
                     for side in 0..2usize {
-                        let at = comptime![turn * kernel.chunk() + first_of(4 * own + word, gap) + side * gap];
-                        let value = self.loaded[comptime![at / width]].extract(comptime![at % width]);
+                        let at = comptime![
+                            turn * kernel.chunk() + first_of(4 * own + word, gap) + side * gap
+                        ];
+                        let value =
+                            self.loaded[comptime![at / width]].extract(comptime![at % width]);
                         pair.insert(side, part_of::<F, A>(value, part, kernel.parts));
                     }
                     words.insert(word, u32::reinterpret(pair));
@@ -163,9 +168,18 @@ impl<F: Float, N: Size> Stage<F, N> {
     }
 
     /// Four pairs of one of this plane's tiles.
-    pub fn read(&self, span: usize, #[comptime] tile: usize, #[comptime] part: usize, #[comptime] vector: usize) -> Fields {
+    pub fn read(
+        &self,
+        span: usize,
+        #[comptime] tile: usize,
+        #[comptime] part: usize,
+        #[comptime] vector: usize,
+    ) -> Fields {
         let kernel = comptime![self.kernel];
-        self.shared[span + comptime![tile * kernel.tile_size() + (part * kernel.vectors() + vector) * kernel.pitch()]]
+        self.shared[span
+            + comptime![
+                tile * kernel.tile_size() + (part * kernel.vectors() + vector) * kernel.pitch()
+            ]]
     }
 }
 
@@ -177,6 +191,10 @@ fn part_of<F: Float, A: Float>(value: F, #[comptime] part: usize, #[comptime] pa
         let wide = f32::cast_from(value);
         // Cut, not rounded, so that the largest floats stay finite.
         let high = f32::reinterpret(u32::reinterpret(wide) & 0xffff_0000u32);
-        A::cast_from(if comptime![part == 0] { high } else { select(wide == high, 0.0f32, wide - high) })
+        A::cast_from(if comptime![part == 0] {
+            high
+        } else {
+            select(wide == high, 0.0f32, wide - high)
+        })
     }
 }
