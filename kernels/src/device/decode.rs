@@ -83,7 +83,7 @@ fn decode_rows<F: Float, N: Size, I: Int>(
 pub(super) fn launch(client: &Client, packed: &Packed<Handle>, output: &TensorHandle) {
     let layout = &packed.layout;
     let quads = layout.rows() * layout.cols().div_ceil(4);
-    let Dispatch { cubes, units, spread } = dispatch(client, quads, super::knob("DB", 4));
+    let Dispatch { cubes, units, spread } = dispatch(client, quads, 4);
     // SAFETY: the operands were checked against the layout.
     unsafe {
         decode_all::launch_unchecked(

@@ -242,7 +242,7 @@ impl Encoding<'_> {
     fn batch(&self) -> usize {
         match widest_team(self.client) {
             1 => 1,
-            _ => (super::knob("EB", 16) / self.run()).max(1),
+            _ => (16 / self.run()).max(1),
         }
     }
 

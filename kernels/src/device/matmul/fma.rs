@@ -13,7 +13,6 @@ use crate::{
     Packed,
     device::{
         geometry::{Divisor, divisor},
-        knob,
         operand::bind_tensor,
         spread::{Dispatch, Spread, busy_units, dispatch_in, team_sum, widest_team},
     },
@@ -24,11 +23,8 @@ struct Tile {
     lanes: usize,
     weight_rows: usize,
     input_rows: usize,
-    /// The runs of each row that a lane has on their way from memory.
-    depth: usize,
     /// Whether a run has one scale, which is then applied to its sum.
     uniform: bool,
-    prefetch: bool,
 }
 
 #[cube(launch_unchecked)]
@@ -59,44 +55,17 @@ fn matmul_fma<F: Float, N: Size, W: Size, S: Int>(
             sums[i] = 0.0f32;
         }
 
-        let mut next = Sequence::<Runs>::new();
-        #[unroll]
-        for slot in 0..tile.depth {
-            let mut runs = Runs::new(weight, tile.weight_rows);
-            if comptime![tile.prefetch] {
-                runs.load(weight, &rows, lane + comptime![slot * tile.lanes]);
-            }
-            next.push(runs);
-        }
         for pass in 0..passes {
-            let first = pass * comptime![tile.depth * tile.lanes] + lane;
-            let mut current = Sequence::<Runs>::new();
+            let index = pass * tile.lanes + lane;
+            let mut runs = Runs::new(weight, tile.weight_rows);
+            runs.load(weight, &rows, index);
+            let values = load_inputs(input, first_input, index, weight.run, tile);
             #[unroll]
-            for slot in 0..tile.depth {
-                if comptime![!tile.prefetch] {
-                    next.index_mut(slot).load(weight, &rows, first + comptime![slot * tile.lanes]);
-                }
-                current.push(next.index(slot).copy(weight));
-            }
-            if comptime![tile.prefetch] {
-                if pass + 1 < passes {
-                    #[unroll]
-                    for slot in 0..tile.depth {
-                        next.index_mut(slot).load(weight, &rows, first + comptime![(tile.depth + slot) * tile.lanes]);
-                    }
-                }
-            }
-            #[unroll]
-            for slot in 0..tile.depth {
-                let index = first + comptime![slot * tile.lanes];
-                let values = load_inputs(input, first_input, index, weight.run, tile);
+            for row in 0..tile.weight_rows {
+                let products = multiply_run(weight, &rows, index, &runs, &values, row, tile);
                 #[unroll]
-                for row in 0..tile.weight_rows {
-                    let products = multiply_run(weight, &rows, index, &current[slot], &values, row, tile);
-                    #[unroll]
-                    for i in 0..tile.input_rows {
-                        sums[comptime![row * tile.input_rows + i]] += products[i];
-                    }
+                for i in 0..tile.input_rows {
+                    sums[comptime![row * tile.input_rows + i]] += products[i];
                 }
             }
         }
@@ -186,27 +155,23 @@ pub(super) fn launch(
 ) {
     let layout = &weight.layout;
     let format = layout.format();
-    let one_row = input.rows == 1;
-    let has_planes = widest_team(client) > 1;
 
     // Longer runs share a scale among more weights, but a batch has no registers for them.
-    let long = format.run().max(knob("FR", 16));
-    let run = if one_row && layout.keeps_together(long) { long } else { format.run() };
+    let suits = |&run: &usize| input.rows == 1 && run > format.run() && run * format.bits() <= 128 && layout.keeps_together(run);
+    let run = [32, 16].into_iter().find(suits).unwrap_or(format.run());
     let uniform = layout.keeps_together(run);
-    let input_rows = input.rows.next_power_of_two().min(if run > 8 { 2 } else { knob("FM", 8) });
-    let weight_rows = if uniform { knob("FW", 4) } else { 1 };
+    let input_rows = input.rows.next_power_of_two().min(if run > 8 { 2 } else { 8 });
+    let weight_rows = if uniform { 4 } else { 1 };
     let input_tiles = input.rows.div_ceil(input_rows);
     let teams = input_tiles * layout.rows().div_ceil(weight_rows);
     // Eight lanes already read whole memory sectors. More are for filling the device.
     let runs = layout.cols().div_ceil(run);
     let lanes = busy_units(client).div_ceil(teams).clamp(8, runs.max(8)).next_power_of_two();
-    let lanes = knob("FL", lanes.min(widest_team(client)));
-    let depth = if one_row && has_planes { knob("FD", 2) } else { 1 };
+    let lanes = lanes.min(widest_team(client));
+    let passes = runs.div_ceil(lanes);
 
-    let passes = runs.div_ceil(lanes * depth);
-
-    let tile = Tile { lanes, weight_rows, input_rows, depth, uniform, prefetch: knob("FP", 0) == 1 };
-    let Dispatch { cubes, units, spread } = dispatch_in(client, teams * lanes, 1, knob("FC", 128));
+    let tile = Tile { lanes, weight_rows, input_rows, uniform };
+    let Dispatch { cubes, units, spread } = dispatch_in(client, teams * lanes, 1, 128);
     let width = input.width(run.min(client.properties().hardware.max_vector_size));
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
     unsafe {
@@ -216,7 +181,7 @@ pub(super) fn launch(
             units,
             width,
             weight::word_width(weight, run),
-            input.bind(width, passes * depth * lanes * run),
+            input.bind(width, passes * lanes * run),
             weight::bind(client, weight, run),
             bind_tensor(output),
             spread,

@@ -57,7 +57,7 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
 
     let first_step = CUBE_POS_Y as usize * steps;
     let step_runs = comptime![4 * tile.spans()];
-    let own_run = plane / comptime![tile.across * tile.down] * 4 + lane % 4;
+    let own_run = plane / tile.across * 4 + lane % 4;
     let mut stage = Stage::<F, N>::new(kernel);
     stage.load(input, first_input, first_step);
     let mut next = Sequence::<Runs>::new();
@@ -102,7 +102,15 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
                 zeros.push(zero);
             }
             let span = stage.span(step, slot);
-            multiply_span::<F, N, A>(&current[slot], &scales, &zeros, &stage, span, &mut sums, kernel);
+            multiply_span::<F, N, A>(
+                &current[slot],
+                &scales,
+                &zeros,
+                &stage,
+                span,
+                &mut sums,
+                kernel,
+            );
         }
     }
     store_sums(output, &sums, first_weight, weight.rows, first_input, input.rows, kernel);
@@ -121,7 +129,7 @@ pub(super) fn launch(
         _ => new_tensor(client, &[splits, input.rows * rows], ElemType::Float(FloatKind::F32)),
     };
     let input_tiles = input.rows.div_ceil(tile.input_rows());
-    let cubes = input_tiles * rows.div_ceil(tile.weight_rows());
+    let cubes = tile.cubes(input.rows, rows);
     let width = input.width(8);
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
     unsafe {

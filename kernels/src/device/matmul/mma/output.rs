@@ -19,7 +19,7 @@ impl Tile {
 
     /// The floats of shared memory that `store_sums` takes.
     pub(super) fn sums_size(self) -> usize {
-        self.along * self.down * 8 * self.sums_pitch()
+        self.along * 8 * self.sums_pitch()
     }
 }
 
@@ -59,18 +59,18 @@ pub(super) fn store_sums<O: Float>(
         }
         sync_cube();
         #[unroll]
-        for turn in 0..comptime![(8 * tile.down * width).div_ceil(units)] {
+        for turn in 0..comptime![(8 * width).div_ceil(units)] {
             let index = UNIT_POS as usize + comptime![turn * units];
             let (row, col) = (index / width, index % width);
-            let input_row = first_input + (row / 8 * tile.inputs + inputs) * 8 + row % 8;
-            if row < comptime![8 * tile.down]
+            let input_row = first_input + comptime![8 * inputs] + row;
+            if row < 8
                 && input_row < input_rows
                 && first_weight + col < weight_rows
             {
                 let mut sum = shared[row * pitch + col];
                 #[unroll]
                 for part in 1..tile.along {
-                    sum += shared[(row + comptime![8 * tile.down * part]) * pitch + col];
+                    sum += shared[(row + comptime![8 * part]) * pitch + col];
                 }
                 output[(layer + input_row) * weight_rows + first_weight + col] = O::cast_from(sum);
             }
@@ -83,12 +83,11 @@ fn add_layers<F: Float, N: Size>(
     layers: &[Vector<f32, N>],
     output: &mut [Vector<F, N>],
     spread: Spread,
-    #[comptime] count: usize,
+    count: usize,
     #[define(F)] _dtype: ElemType,
 ) {
     let index = spread.item_or_last(0usize, 0usize);
     let mut sum = layers[index];
-    #[unroll]
     for layer in 1..count {
         sum += layers[layer * spread.count + index];
     }

@@ -38,15 +38,35 @@ pub(super) struct Tile {
     pub depth: usize,
     /// Planes with their own weight rows.
     pub across: usize,
-    /// Planes with their own input rows.
-    pub down: usize,
     /// Planes with their own spans.
     pub along: usize,
 }
 
 impl Tile {
+    /// The tile that was fastest on an H100. Few input rows are bound by memory, so their planes
+    /// split the columns to have more loads in flight. A batch shares its input among more weights.
+    fn choose(scaling: Scaling, input_rows: usize, weight_rows: usize, processors: usize) -> Self {
+        let inputs = input_rows.div_ceil(8).next_power_of_two().min(8);
+        let tile = |weights, across, along, depth| Self { weights, inputs, depth, across, along };
+        // The first, if there are this many quarters of a cube of it for each processor.
+        let if_fills = |first: Self, quarters: usize, second: Self| {
+            if 4 * first.cubes(input_rows, weight_rows) >= quarters * processors { first } else { second }
+        };
+        match (scaling, inputs) {
+            (Scaling::Runs { .. }, _) => if_fills(tile(1, 1, 4, 2), 12, tile(1, 1, 8, 2)),
+            (_, 1 | 2) => if_fills(tile(2, 2, 8, 1), 3, tile(1, 2, 8, 1)),
+            (_, 4) => if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1)),
+            (Scaling::Weights, _) => if_fills(tile(2, 4, 1, 1), 6, tile(2, 8, 1, 1)),
+            (Scaling::Spans, _) => tile(2, 8, 1, 1),
+        }
+    }
+
+    pub fn cubes(self, input_rows: usize, weight_rows: usize) -> usize {
+        input_rows.div_ceil(self.input_rows()) * weight_rows.div_ceil(self.weight_rows())
+    }
+
     pub fn planes(self) -> usize {
-        self.across * self.down * self.along
+        self.across * self.along
     }
 
     pub fn weight_rows(self) -> usize {
@@ -54,7 +74,7 @@ impl Tile {
     }
 
     pub fn input_rows(self) -> usize {
-        8 * self.inputs * self.down
+        8 * self.inputs
     }
 
     pub fn spans(self) -> usize {
@@ -88,40 +108,40 @@ impl Plan {
         let (a_type, cd_type) = (pairing.dtype(), ElemType::Float(FloatKind::F32));
         let config = MmaConfig { a_type, b_type: a_type, cd_type, m: 16, n: 8, k: 16 };
         let is_exact = format.integer().is_some_and(|integer| integer.bits <= 8);
-        if !(is_exact && knob("MMA", 1) == 1 && client.features().matmul.mma.contains(&config)) {
+        if !(is_exact && client.features().matmul.mma.contains(&config)) {
             return None;
         }
         let parts = if dtype == a_type { 1 } else { 2 };
-        let scaling = match input.rows {
-            rows @ ..=2 => Scaling::Runs { rows },
-            _ if (parts, half, format.scale) == (1, Half::Bf16, Some(ScaleType::Bf16))
-                && knob("SW", 1) == 1 =>
-            {
-                Scaling::Weights
-            }
+        let scaling = match (input.rows, parts, half, format.scale) {
+            (rows @ ..=2, ..) => Scaling::Runs { rows },
+            (_, 1, Half::Bf16, Some(ScaleType::Bf16)) => Scaling::Weights,
             _ => Scaling::Spans,
         };
+        // A run is one load of up to 16 bytes. An input that is read value by value takes more
+        // registers, and a batch then has room only for short runs.
+        let is_cramped = input.rows > 32 && (input.width(8) == 1 || parts == 2);
+        let longest = knob("R", if format.bits() == 8 || is_cramped { 16 } else { 32 }).max(format.run());
         let sharing = if scaling == Scaling::Spans { 4 } else { 1 };
-        let longest = knob("R", if format.bits() == 8 { 16 } else { 32 }).max(format.run());
-        let suits = |run: &usize| {
-            (format.run()..=longest).contains(run) && layout.keeps_together(sharing * run)
+        let suits = |run: &usize| (format.run()..=longest).contains(run) && layout.keeps_together(sharing * run);
+        let run = [32, 16, 8].into_iter().find(suits)?;
+
+        let hardware = &client.properties().hardware;
+        let processors = hardware.num_streaming_multiprocessors.unwrap_or(64) as usize;
+        let tile = Tile::choose(scaling, input.rows, layout.rows(), processors);
+        let tile = Tile { weights: knob("W", tile.weights), inputs: knob("I", tile.inputs), depth: knob("D", tile.depth), across: knob("A", tile.across), along: knob("K", tile.along) }; // TUNING
+        let mut kernel = Kernel { pairing, scaling, tile, run, parts };
+        while 2 * 16 * kernel.buffer_size() + 4 * kernel.tile.sums_size() > hardware.max_shared_memory_size {
+            kernel.tile.along = Some(kernel.tile.along / 2).filter(|&along| along > 0)?;
+        }
+
+        // Splitting the columns costs a second launch, which only a batch's long steps repay.
+        let tile = kernel.tile;
+        let steps = layout.cols().div_ceil(4 * run * tile.spans());
+        let splits = match tile.along {
+            1 => (processors / tile.cubes(input.rows, layout.rows())).min(steps / 4).max(1),
+            _ => 1,
         };
-        let run = [64, 32, 16, 8].into_iter().find(suits)?;
-        let inputs = input.rows.div_ceil(8).next_power_of_two().min(4);
-        let tile = Tile {
-            weights: knob("W", 1),
-            inputs: knob("I", inputs),
-            depth: knob("D", 2),
-            across: knob("A", if inputs == 1 { 1 } else { 4 }),
-            down: knob("N", 1),
-            along: knob("K", if inputs == 1 { 4 } else { 2 }),
-        };
-        let kernel = Kernel { pairing, scaling, tile, run, parts };
-        let splits = knob("S", 1);
-        Some(Self {
-            kernel,
-            splits,
-            steps: layout.cols().div_ceil(4 * run * tile.spans() * splits),
-        })
+        let steps_each = steps.div_ceil(knob("S", splits));
+        Some(Self { kernel, splits: steps.div_ceil(steps_each), steps: steps_each })
     }
 }

@@ -161,9 +161,9 @@ impl<F: Float, N: Size> Stage<F, N> {
             let rows = comptime![kernel.staged_rows()];
             select(lane / 8 == run, row * 4 + run, comptime![4 * rows]).min(comptime![4 * rows])
         } else {
-            lane + plane / tile.across % tile.down * comptime![tile.inputs * kernel.tile_size()]
+            lane
         };
-        let span = plane / comptime![tile.across * tile.down] + comptime![slot * tile.along];
+        let span = plane / tile.across + comptime![slot * tile.along];
         own + span * comptime![kernel.span_size()] + step % 2 * comptime![kernel.buffer_size()]
     }
 
