@@ -14,7 +14,7 @@ use tokenizers::Tokenizer;
 use crate::llama::{Llama, LlamaConfig};
 
 pub struct Checkpoint {
-    pub config: LlamaConfig,
+    config: LlamaConfig,
     pub tokenizer: Tokenizer,
     weights: PathBuf,
 }
@@ -62,14 +62,21 @@ impl Checkpoint {
         Ok(encoding.get_ids().to_vec())
     }
 
-    /// Builds the model in `f32`.
-    pub fn load(&self, device: &Device) -> Result<Llama> {
+    pub fn encode_question(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode(&format!("<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"))
+    }
+
+    /// Builds the model in `f32`, for texts of up to `context` tokens.
+    pub fn load(&self, context: usize, device: &Device) -> Result<Llama> {
+        let longest = self.config.max_position_embeddings;
+        ensure!(context <= longest, "the model takes {longest} tokens, and {context} are needed");
+        let config = LlamaConfig { max_position_embeddings: context, ..self.config.clone() };
         let unreadable = || format!("cannot read {}", self.weights.display());
         let file = File::open(&self.weights).with_context(unreadable)?;
         // SAFETY: nothing here writes to the file, and the map ends with this function.
         let bytes = unsafe { memmap2::Mmap::map(&file) }.with_context(unreadable)?;
         let tensors = SafeTensors::deserialize(&bytes).with_context(unreadable)?;
-        Llama::new(&self.config, &|name, shape| {
+        Llama::new(&config, &|name, shape| {
             let tensor = tensors.tensor(name).with_context(unreadable)?;
             let fits = tensor.shape() == shape || (shape[0] == 1 && tensor.shape() == &shape[1..]);
             ensure!(fits, "{name}: expected shape {shape:?}, got {:?}", tensor.shape());

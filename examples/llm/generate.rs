@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use burn::prelude::*;
 
 use crate::{
@@ -20,18 +20,11 @@ pub struct Generation {
 pub fn generate(
     model: &Llama,
     checkpoint: &Checkpoint,
-    prompt: &str,
+    prompt: &[u32],
     count: usize,
     calls: Calls,
 ) -> Result<Generation> {
-    let chat = format!("<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n");
-    let prompt = checkpoint.encode(&chat)?;
-    let (wanted, longest) = (prompt.len() + count, checkpoint.config.max_position_embeddings);
-    ensure!(
-        wanted <= longest,
-        "the model takes {longest} tokens; the prompt and the answer are {wanted}"
-    );
-    let input = Tensor::<1, Int>::from_data(&prompt[..], &model.devices()[0]).unsqueeze();
+    let input = Tensor::<1, Int>::from_data(prompt, &model.devices()[0]).unsqueeze();
 
     let run = |count: usize| -> Result<_> {
         let (mut cache, mut input, mut tokens) = (Cache::default(), input.clone(), Vec::new());

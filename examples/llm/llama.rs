@@ -90,6 +90,8 @@ impl Llama {
         let shared_width = width / heads * shared_heads;
         let linear = |name: &str, inputs, outputs| -> Result<Linear> {
             let weight = weights(&format!("{name}.weight"), [outputs, inputs])?.transpose();
+            // Flattening lays the transpose out, which Burn would otherwise do on every call.
+            let weight = weight.flatten::<1>(0, 1).reshape([inputs, outputs]);
             Ok(Linear { weight: Param::from_tensor(weight), bias: None })
         };
         let norm = |name: &str| -> Result<RmsNorm> {

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::{
     checkpoint::{Checkpoint, read_text},
-    evaluate::evaluate,
+    evaluate::{WINDOW, evaluate},
     generate::generate,
     llama::{Calls, Llama},
 };
@@ -129,7 +129,7 @@ impl Job {
 
     fn measure_quality(&self, text: &str) -> Result<(Value, Report)> {
         let tokens = self.checkpoint.encode(text)?;
-        let float = self.checkpoint.load(&self.device)?;
+        let float = self.checkpoint.load(WINDOW, &self.device)?;
         let (packed, report) = self.quantize(float.clone())?;
         let quality = evaluate(&float, &packed, &tokens, self.options.windows, self.calls)?;
         println!(
@@ -141,9 +141,10 @@ impl Job {
 
     fn measure_speed(&self) -> Result<(Value, Report)> {
         let Options { prompt, tokens, .. } = &self.options;
-        let run = |model: &Llama| generate(model, &self.checkpoint, prompt, *tokens, self.calls);
+        let question = &self.checkpoint.encode_question(prompt)?;
+        let run = |model: &Llama| generate(model, &self.checkpoint, question, *tokens, self.calls);
         let idle = memory::in_use(&self.device)?;
-        let model = self.checkpoint.load(&self.device)?;
+        let model = self.checkpoint.load(question.len() + tokens, &self.device)?;
         let float_bytes = memory::in_use(&self.device)?.saturating_sub(idle);
         let float = run(&model)?;
         println!("\n> {prompt}\n\nfloat: {}\n", float.text);

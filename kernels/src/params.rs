@@ -71,9 +71,15 @@ impl Params {
 }
 
 pub(crate) fn pack_steps(layout: &Layout, steps: &[Step]) -> Vec<u32> {
-    let format = layout.format();
     let mut words = vec![0; layout.param_words()];
     let (scales, zeros) = words.split_at_mut(layout.scale_words());
+    write_steps(layout.format(), steps, scales, zeros);
+    words
+}
+
+/// Packs steps from the start of both buffers, which must be zero.
+#[inline(always)]
+pub(crate) fn write_steps(format: Format, steps: &[Step], scales: &mut [u32], zeros: &mut [u32]) {
     match format.scale {
         None => {}
         Some(scale) if scale.bits() == 32 => {
@@ -91,7 +97,6 @@ pub(crate) fn pack_steps(layout: &Layout, steps: &[Step]) -> Vec<u32> {
             bits::write(zeros, block, format.bits(), step.zero as u32);
         }
     }
-    words
 }
 
 /// Looks up blocks in a parameter buffer.
@@ -142,6 +147,22 @@ impl<'a> StepReader<'a> {
                     *scale = half.decode(field.into());
                 }
             }
+        }
+    }
+
+    /// The same for the zero fields of an affine format whose `BITS` divide a byte.
+    #[inline(always)]
+    pub fn zeros<const BITS: usize>(&self, first: usize, zeros: &mut [f32]) {
+        let (per_byte, count) = (8 / BITS, zeros.len());
+        let head = (first.next_multiple_of(per_byte) - first).min(count);
+        let bytes = &bytemuck::cast_slice::<_, u8>(self.zeros)[first.div_ceil(per_byte)..];
+        for (zeros, &byte) in zeros[head..].chunks_exact_mut(per_byte).zip(bytes) {
+            for (field, zero) in zeros.iter_mut().enumerate() {
+                *zero = ((u32::from(byte) >> (field * BITS)) & bits::mask(BITS)) as f32;
+            }
+        }
+        for index in (0..head).chain(count - (count - head) % per_byte..count) {
+            zeros[index] = self.zero(first + index);
         }
     }
 

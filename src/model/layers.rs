@@ -3,7 +3,7 @@
 use burn::{
     module::Param,
     nn::{Embedding, Linear},
-    tensor::{Int, Tensor, module::linear},
+    tensor::{Int, Tensor},
 };
 
 use super::weight::PackedWeight;
@@ -80,7 +80,13 @@ impl PackedEmbedding for Embedding {
             .filter(|weight| weight.matrix.check_matmul(&hidden).is_ok())
         {
             Some(weight) => multiply(weight, hidden),
-            None => linear(hidden, self.weight.val().transpose(), None),
+            None => {
+                // As a matrix, because Flex would copy the transposed weight to give it more axes.
+                let (mut shape, weight) = (hidden.dims(), self.weight.val());
+                let rows = [shape[..D - 1].iter().product(), shape[D - 1]];
+                shape[D - 1] = weight.dims()[0];
+                hidden.reshape(rows).matmul(weight.transpose()).reshape(shape)
+            }
         }
     }
 }

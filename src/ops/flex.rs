@@ -40,18 +40,13 @@ fn borrow(packed: &Buffers<Flex>, layout: Layout) -> Packed<&[u32]> {
     Packed::from_words(layout, words(&packed.codes), words(&packed.params)).expect(CHECKED)
 }
 
-fn output(
-    shape: &[usize],
-    dtype: DType,
-    kernel: impl FnOnce(&mut [f32]) -> cubequant::Result<()>,
-) -> FlexTensor {
-    let mut values = vec![0.0; shape.iter().product()];
-    kernel(&mut values).expect(CHECKED);
+fn output(shape: &[usize], dtype: DType, values: cubequant::Result<Vec<f32>>) -> FlexTensor {
+    let bytes = Bytes::from_elems(values.expect(CHECKED));
     let layout = burn_flex::Layout::contiguous(shape.to_vec().into());
-    Flex::float_cast(FlexTensor::new(Bytes::from_elems(values), layout, DType::F32), dtype.into())
+    Flex::float_cast(FlexTensor::new(bytes, layout, DType::F32), dtype.into())
 }
 
-type Elementwise = fn(Host, &[f32], &Layout, Option<&[u32]>, &mut [f32]) -> cubequant::Result<()>;
+type Elementwise = fn(Host, &[f32], &Layout, Option<&[u32]>) -> cubequant::Result<Vec<f32>>;
 
 fn map(
     kernel: Elementwise,
@@ -60,9 +55,8 @@ fn map(
     layout: &Layout,
 ) -> FlexTensor {
     let (dtype, input, params) = (input.dtype(), Floats::new(input), source.given());
-    output(layout.shape(), dtype, |values| {
-        kernel(Host::new(), input.values(), layout, params.as_ref().map(words), values)
-    })
+    let values = kernel(Host::new(), input.values(), layout, params.as_ref().map(words));
+    output(layout.shape(), dtype, values)
 }
 
 impl PackedOps for Flex {
@@ -94,7 +88,7 @@ impl PackedOps for Flex {
 
     fn packed_dequantize(packed: Buffers<Self>, layout: Layout, dtype: DType) -> FlexTensor {
         let packed = borrow(&packed, layout);
-        output(packed.layout().shape(), dtype, |values| Host::new().dequantize(&packed, values))
+        output(packed.layout().shape(), dtype, Ok(Host::new().dequantize(&packed)))
     }
 
     fn packed_gather(
@@ -106,13 +100,13 @@ impl PackedOps for Flex {
         let shape = layout.gather_shape(&indices.shape()).expect(CHECKED);
         let indices = Self::int_cast(indices, IntDType::I64).to_contiguous();
         let (packed, indices) = (borrow(&packed, layout), indices.as_slice().unwrap_or_default());
-        output(&shape, dtype, |values| Host::new().gather(&packed, indices, values))
+        output(&shape, dtype, Host::new().gather(&packed, indices))
     }
 
     fn packed_matmul(input: FlexTensor, weight: Buffers<Self>, layout: Layout) -> FlexTensor {
         let shape = layout.matmul_shape(&input.shape()).expect(CHECKED);
         let rows = shape[..shape.len() - 1].iter().product();
         let (dtype, input, weight) = (input.dtype(), Floats::new(input), borrow(&weight, layout));
-        output(&shape, dtype, |values| Host::new().matmul(input.values(), rows, &weight, values))
+        output(&shape, dtype, Host::new().matmul(input.values(), rows, &weight))
     }
 }

@@ -99,6 +99,33 @@ impl Fitter {
         }
     }
 
+    /// Gives the common kinds their own copy of the loop, which then vectorizes.
+    #[inline(always)]
+    pub fn fit_all(&self, lows: &[f32], highs: &[f32], steps: &mut [Step]) {
+        match self.kind {
+            Some((integer, ScaleType::Bf16)) if integer.mapping == Mapping::Symmetric => {
+                self.known(integer, Mapping::Symmetric).fit_each(lows, highs, steps);
+            }
+            Some((integer, ScaleType::Bf16)) if integer.mapping == Mapping::Affine => {
+                self.known(integer, Mapping::Affine).fit_each(lows, highs, steps);
+            }
+            _ => self.fit_each(lows, highs, steps),
+        }
+    }
+
+    #[inline(always)]
+    fn known(self, integer: Integer, mapping: Mapping) -> Self {
+        Self { kind: Some((Integer { mapping, ..integer }, ScaleType::Bf16)), ..self }
+    }
+
+    #[inline(always)]
+    fn fit_each(self, lows: &[f32], highs: &[f32], steps: &mut [Step]) {
+        let (lows, highs) = (&lows[..steps.len()], &highs[..steps.len()]);
+        for (index, step) in steps.iter_mut().enumerate() {
+            *step = self.fit(lows[index], highs[index]);
+        }
+    }
+
     #[inline(always)]
     pub fn fit(&self, low: f32, high: f32) -> Step {
         let Some((integer, scale_type)) = self.kind else {

@@ -8,7 +8,8 @@ use std::{
 use pulp::{Arch, Simd, WithSimd};
 
 use super::{
-    pool::{self, Disjoint},
+    memory::{Sink, prefetch_all, publish},
+    pool,
     tile::Tile,
     tiling::{Span, SteppedTile, Tiling},
 };
@@ -16,38 +17,58 @@ use crate::{
     Layout, bits,
     element::integer::Fitter,
     format::Step,
-    params::{StepReader, pack_steps},
+    params::{StepReader, pack_steps, write_steps},
 };
 
 /// What is done with each tile once its steps are known.
 pub(super) enum Work<'a> {
-    Encode(Disjoint<'a, u32>),
-    RoundTrip(Disjoint<'a, f32>),
-    Saturation(Disjoint<'a, f32>),
-    Decode(&'a [u32], Disjoint<'a, f32>),
+    Encode(Sink<'a, u32>),
+    RoundTrip(Sink<'a, f32>),
+    Saturation(Sink<'a, f32>),
+    Decode(&'a [u32], Sink<'a, f32>),
     Nothing,
 }
 
+/// How many tiles ahead memory is asked for.
+const AHEAD: usize = 2;
+
 impl Work<'_> {
+    /// `floats` has room for a tile.
     #[inline(always)]
-    fn run(&self, tiling: &Tiling<'_>, tile: &mut Tile, span: Span, input: &[f32]) {
-        let (at, first_word) = (tiling.values(span), tiling.first_word(span));
-        let words = bits::words_for(span.len, tiling.layout.format().bits());
-        // SAFETY: each span is given to one task, and spans share neither values nor words.
-        unsafe {
-            match self {
-                Self::Encode(out) => tile.encode(&input[at], out.part(first_word, words)),
-                Self::RoundTrip(out) => {
-                    tile.round_trip(&input[at.clone()], out.part(at.start, span.len));
-                }
-                Self::Saturation(out) => {
-                    tile.saturation(&input[at.clone()], out.part(at.start, span.len));
-                }
-                Self::Decode(codes, out) => {
-                    tile.decode(&codes[first_word..], out.part(at.start, span.len));
-                }
-                Self::Nothing => {}
+    fn run(
+        &self,
+        tiling: &Tiling<'_>,
+        tile: &mut Tile,
+        span: Span,
+        input: &[f32],
+        floats: &mut [f32],
+    ) {
+        let (at, words, floats) =
+            (tiling.values(span), tiling.words(span), &mut floats[..span.len]);
+        match self {
+            Self::Encode(codes) => {
+                let packed = bytemuck::cast_slice_mut(&mut floats[..words.len()]);
+                tile.encode(&input[at.clone()], packed);
+                // SAFETY: each span is given to one task, which publishes, and spans share no words.
+                unsafe { codes.write(words.start, packed) };
             }
+            Self::RoundTrip(_) => tile.round_trip(&input[at.clone()], floats),
+            Self::Saturation(_) => tile.saturation(&input[at.clone()], floats),
+            Self::Decode(codes, _) => tile.decode(&codes[words], floats),
+            Self::Nothing => {}
+        }
+        if let Self::RoundTrip(sink) | Self::Saturation(sink) | Self::Decode(_, sink) = self {
+            // SAFETY: each span is given to one task, which publishes.
+            unsafe { sink.write(at.start, floats) };
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, tiling: &Tiling<'_>, index: usize, input: &[f32]) {
+        let span = tiling.nth((index + AHEAD).min(tiling.count() - 1));
+        match self {
+            Self::Decode(codes, _) => prefetch_all(&codes[tiling.words(span)]),
+            _ => prefetch_all(&input[tiling.values(span)]),
         }
     }
 }
@@ -63,15 +84,18 @@ pub(super) fn with_given(
     let tiling = Tiling::new(layout);
     pool::for_ranges(tiling.count(), tiling.per_task(), |tiles| {
         let mut tile = SteppedTile::new(tiling, StepReader::new(layout, params));
+        let mut floats = vec![0.0; tiling.cols];
         arch.dispatch(
             #[inline(always)]
             || {
                 for index in tiles {
                     let span = tiling.nth(index);
-                    work.run(&tiling, tile.at(span), span, input);
+                    work.prefetch(&tiling, index, input);
+                    work.run(&tiling, tile.at(span), span, input, &mut floats);
                 }
             },
         );
+        publish();
     });
 }
 
@@ -89,12 +113,14 @@ pub(super) fn with_fitted(arch: Arch, input: &[f32], layout: &Layout, work: &Wor
         }
         return params;
     }
-    let mut steps = vec![Step::default(); layout.blocks()];
-    let shared = Disjoint::new(&mut steps);
+    let is_kept = matches!(work, Work::Encode(_) | Work::Nothing);
+    let params = Mutex::new(vec![0; if is_kept { layout.param_words() } else { 0 }]);
     pool::for_ranges(tiling.count(), tiling.per_task(), |tiles| {
-        arch.dispatch(FitTiles { tiling, tiles, fitter, input, steps: &shared, work });
+        let params = is_kept.then_some(&params);
+        arch.dispatch(FitTiles { tiling, tiles, fitter, input, params, work });
+        publish();
     });
-    pack_steps(layout, &steps)
+    params.into_inner().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct FitTiles<'a> {
@@ -102,7 +128,7 @@ struct FitTiles<'a> {
     tiles: Range<usize>,
     fitter: Fitter,
     input: &'a [f32],
-    steps: &'a Disjoint<'a, Step>,
+    params: Option<&'a Mutex<Vec<u32>>>,
     work: &'a Work<'a>,
 }
 
@@ -111,20 +137,47 @@ impl WithSimd for FitTiles<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { tiling, input, .. } = self;
-        let mut tile = tiling.tile();
+        let Self { tiling, input, fitter, .. } = self;
+        let side = tiling.layout.block_cols();
+        let (mut tile, mut floats) = (tiling.tile(), vec![0.0; tiling.cols]);
+        let mut lows = vec![0.0; tiling.cols.div_ceil(side)];
+        let mut highs = lows.clone();
+        // Steps of zero lead up to the first block from where words of both kinds start.
+        let first = tiling.first_block(tiling.nth(self.tiles.start));
+        let mut steps = Vec::with_capacity(32 + self.tiles.len() * lows.len());
+        steps.resize(first % 32, Step::default());
         for index in self.tiles {
             let span = tiling.nth(index);
-            let values = &input[tiling.values(span)];
-            for (block, part) in tiling.blocks(span) {
-                let (low, high) = range(simd, &values[part.clone()]);
-                let step = self.fitter.fit(low, high);
-                tile.set(part.start, part.len(), step);
-                // SAFETY: the tiling holds each block in one tile, which one task has.
-                unsafe { self.steps.part(block, 1)[0] = step };
+            self.work.prefetch(&tiling, index, input);
+            let blocks = input[tiling.values(span)].chunks(side);
+            let done = steps.len();
+            steps.resize(done + blocks.len(), Step::default());
+            for ((low, high), block) in lows.iter_mut().zip(&mut highs).zip(blocks) {
+                (*low, *high) = range(simd, block);
             }
-            self.work.run(&tiling, &mut tile, span, input);
+            fitter.fit_all(&lows, &highs, &mut steps[done..]);
+            for (block, &step) in steps[done..].iter().enumerate() {
+                tile.set(block * side, side.min(span.len - block * side), step);
+            }
+            self.work.run(&tiling, &mut tile, span, input, &mut floats);
         }
+        if let Some(params) = self.params {
+            merge(tiling.layout, first / 32, &steps, params);
+        }
+    }
+}
+
+/// Adds the steps of the blocks from `32 * group` on. Neighbouring tasks may share a word.
+#[inline(always)]
+fn merge(layout: &Layout, group: usize, steps: &[Step], params: &Mutex<Vec<u32>>) {
+    let format = layout.format();
+    let widths = [format.scale_bits(), format.zero_bits()];
+    let [mut scales, mut zeros] = widths.map(|bits| vec![0; bits::words_for(steps.len(), bits)]);
+    write_steps(format, steps, &mut scales, &mut zeros);
+    let starts = [group * widths[0], layout.scale_words() + group * widths[1]];
+    let mut params = params.lock().unwrap_or_else(PoisonError::into_inner);
+    for (start, own) in starts.into_iter().zip([scales, zeros]) {
+        params[start..].iter_mut().zip(own).for_each(|(word, own)| *word |= own);
     }
 }
 
@@ -161,6 +214,7 @@ impl WithSimd for ScanTiles<'_> {
         let mut highs = lows.clone();
         for index in self.tiles {
             let span = tiling.nth(index);
+            Work::Nothing.prefetch(&tiling, index, self.input);
             let values = &self.input[tiling.values(span)];
             if tiling.layout.block_cols() == 1 {
                 let first = tiling.first_block(span);

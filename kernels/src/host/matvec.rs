@@ -8,13 +8,17 @@ use std::ops::Range;
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use pulp::{Arch, Simd, WithSimd};
 
-use super::pool::{self, Disjoint};
+use super::{
+    memory::prefetch,
+    pool::{self, Disjoint},
+};
 use crate::{Layout, Packed, bits, element::integer::carrier};
 
 /// The most lanes that any instruction set has.
 const MAX_LANES: usize = 16;
-/// The words of one task: few enough to stay in cache for the next input row.
-const TASK_WORDS: usize = 1 << 12;
+/// The words multiplied in one go: few enough to stay in cache for the next input row.
+const PIECE_WORDS: usize = 1 << 12;
+const AHEAD_BYTES: usize = 3072;
 
 /// How many words of a row share a step, as a power of two, if this kernel can take the layout.
 pub(super) fn block_words_log2(layout: &Layout) -> Option<u32> {
@@ -59,8 +63,14 @@ impl WithSimd for Whole<'_> {
             _ => deal::<S, 4>(self.input, layout.cols()),
         };
         let output = &Disjoint::new(self.output);
-        pool::for_ranges(layout.rows(), TASK_WORDS / layout.row_words(), |rows| {
-            simd.vectorize(Rows { dealt, weight, block_words_log2, rows, output });
+        let piece = (PIECE_WORDS / layout.row_words()).max(1);
+        // A task is many pieces, so that what one of them prefetches is the same thread's next.
+        let task = layout.rows().div_ceil(4 * pool::threads()).clamp(piece, 64 * piece);
+        pool::for_ranges(layout.rows(), task, |own| {
+            for start in own.clone().step_by(piece) {
+                let rows = start..own.end.min(start + piece);
+                simd.vectorize(Rows { dealt, weight, block_words_log2, rows, output });
+            }
         });
     }
 }
@@ -126,7 +136,7 @@ impl<V: bytemuck::Pod> Rows<'_, V> {
     fn run<S: Simd, const BITS: usize, const AFFINE: bool, const SHARED: usize>(&self, simd: S) {
         let layout = &self.weight.layout;
         let (lanes, row_words, grid_cols) = (S::F32_LANES, layout.row_words(), layout.grid_cols());
-        let (scales, zeros) = self.steps(AFFINE);
+        let (scales, zeros) = self.steps::<BITS>(AFFINE);
         let per_input = row_words.div_ceil(lanes) * (32 / BITS);
         let middle = simd.splat_f32s(layout.format().implied_zero());
         // The last vector of a row reads on into the next, whose weights meet an input of zero.
@@ -148,12 +158,13 @@ impl<V: bytemuck::Pod> Rows<'_, V> {
             for (row, output) in output.iter_mut().enumerate() {
                 let words = S::as_simd_u32s(&codes[row * row_words..]).0;
                 let mut total = simd.splat_f32s(0.0);
-                for (at, (&words, input)) in
+                for (at, (words, input)) in
                     words.iter().zip(input.chunks_exact(32 / BITS)).enumerate()
                 {
+                    prefetch(std::ptr::from_ref(words).wrapping_byte_add(AHEAD_BYTES));
                     let block = row * grid_cols + ((at * lanes) >> self.block_words_log2);
                     let zero = if AFFINE { repeat::<S, SHARED>(&zeros, block) } else { middle };
-                    let sum = dot::<S, BITS>(simd, words, zero, input);
+                    let sum = dot::<S, BITS>(simd, *words, zero, input);
                     total = simd.mul_add_e_f32s(sum, repeat::<S, SHARED>(&scales, block), total);
                 }
                 *output = simd.reduce_sum_f32s(total);
@@ -163,7 +174,7 @@ impl<V: bytemuck::Pod> Rows<'_, V> {
 
     /// The scales and zero fields of each row in turn, padded for the lanes past the last row.
     #[inline(always)]
-    fn steps(&self, affine: bool) -> (Vec<f32>, Vec<f32>) {
+    fn steps<const BITS: usize>(&self, affine: bool) -> (Vec<f32>, Vec<f32>) {
         let (layout, reader) = (&self.weight.layout, self.weight.steps());
         let (grid_cols, block_rows) = (layout.grid_cols(), layout.block_rows());
         let count = self.rows.len() * grid_cols;
@@ -175,9 +186,7 @@ impl<V: bytemuck::Pod> Rows<'_, V> {
             let first = row / block_rows * grid_cols;
             reader.scales(first, &mut scales[index..][..piece]);
             if affine {
-                for (zero, block) in zeros[index..][..piece].iter_mut().zip(first..) {
-                    *zero = reader.zero(block);
-                }
+                reader.zeros::<BITS>(first, &mut zeros[index..][..piece]);
             }
         }
         (scales, zeros)
@@ -204,14 +213,24 @@ fn dot<S: Simd, const BITS: usize>(
     zero: S::f32s,
     input: &[S::f32s],
 ) -> S::f32s {
-    let halves = [words, simd.wrapping_dyn_shr_u32s(words, simd.splat_u32s(16))];
+    let high = simd.wrapping_dyn_shr_u32s(words, simd.splat_u32s(16));
+    let low = half_dot::<S, BITS>(simd, words, zero, input);
+    simd.add_f32s(low, half_dot::<S, BITS>(simd, high, zero, &input[16 / BITS..]))
+}
+
+/// A float's mantissa reaches bit 22, so the fields of a half word are masked where they are.
+#[inline(always)]
+fn half_dot<S: Simd, const BITS: usize>(
+    simd: S,
+    words: S::u32s,
+    zero: S::f32s,
+    input: &[S::f32s],
+) -> S::f32s {
     let mut sum = simd.splat_f32s(-0.0);
-    for (field, &input) in input[..32 / BITS].iter().enumerate() {
-        // A float's mantissa reaches bit 22, so a half word's fields are masked where they are.
-        let position = (field * BITS % 16) as u32;
-        let mask = simd.splat_u32s(bits::mask(BITS) << position);
+    for (field, &input) in input[..16 / BITS].iter().enumerate() {
+        let position = (field * BITS) as u32;
+        let masked = simd.and_u32s(words, simd.splat_u32s(bits::mask(BITS) << position));
         let carrier = simd.splat_f32s(carrier(position));
-        let masked = simd.and_u32s(halves[field * BITS / 16], mask);
         let float =
             simd.transmute_f32s_u32s(simd.or_u32s(masked, simd.transmute_u32s_f32s(carrier)));
         sum = simd.mul_add_e_f32s(simd.sub_f32s(float, simd.add_f32s(carrier, zero)), input, sum);

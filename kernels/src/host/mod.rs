@@ -4,19 +4,23 @@ mod elementwise;
 mod fields;
 mod matmul;
 mod matvec;
+mod memory;
 mod pool;
 mod tile;
 mod tiling;
+
+use std::convert::Infallible;
 
 use pulp::Arch;
 
 use self::{
     elementwise::{Work, with_fitted, with_given},
+    memory::Sink,
     pool::Disjoint,
     tiling::{SteppedTile, Tiling},
 };
 use crate::{
-    Layout, Packed, Result,
+    Layout, Packed, Result, Scheme,
     error::{check_length, check_range},
     params::StepReader,
 };
@@ -63,8 +67,12 @@ impl Host {
         params: Option<&[u32]>,
     ) -> Result<Packed> {
         check_length("input", layout.elements(), input.len())?;
-        let mut codes = vec![0; layout.code_words()];
-        let fitted = self.run(input, layout, params, &Work::Encode(Disjoint::new(&mut codes)))?;
+        let mut fitted = Vec::new();
+        let encode = |sink: Sink<'_, u32>| {
+            self.run(input, layout, params, &Work::Encode(sink)).map(|words| fitted = words)
+        };
+        // SAFETY: the tiles cover every word of every row.
+        let codes = unsafe { Sink::collect(layout.code_words(), encode) }?;
         Ok(Packed { layout: layout.clone(), codes, params: params.map_or(fitted, <[_]>::to_vec) })
     }
 
@@ -74,30 +82,39 @@ impl Host {
         input: &[f32],
         layout: &Layout,
         params: Option<&[u32]>,
-        output: &mut [f32],
-    ) -> Result<()> {
-        check_length("output", layout.elements(), output.len())?;
-        self.run(input, layout, params, &Work::RoundTrip(Disjoint::new(output))).map(drop)
+    ) -> Result<Vec<f32>> {
+        self.map(input, layout, params, |sink| Work::RoundTrip(sink))
     }
 
-    /// Writes 1 where the rounded code is out of range, else 0.
+    /// 1 where the rounded code is out of range, else 0.
     pub fn saturation(
         self,
         input: &[f32],
         layout: &Layout,
         params: Option<&[u32]>,
-        output: &mut [f32],
-    ) -> Result<()> {
-        check_length("output", layout.elements(), output.len())?;
-        self.run(input, layout, params, &Work::Saturation(Disjoint::new(output))).map(drop)
+    ) -> Result<Vec<f32>> {
+        self.map(input, layout, params, |sink| Work::Saturation(sink))
     }
 
-    /// Decodes.
-    pub fn dequantize<B: AsRef<[u32]>>(self, packed: &Packed<B>, output: &mut [f32]) -> Result<()> {
-        let Packed { layout, codes, params } = packed;
-        check_length("output", layout.elements(), output.len())?;
-        let work = Work::Decode(codes.as_ref(), Disjoint::new(output));
-        with_given(self.arch, &[], layout, params.as_ref(), &work);
+    /// Decodes to a new buffer.
+    pub fn dequantize<B: AsRef<[u32]>>(self, packed: &Packed<B>) -> Vec<f32> {
+        let decode = |sink: Sink<'_, f32>| {
+            self.decode(packed, sink);
+            Ok::<_, Infallible>(())
+        };
+        // SAFETY: the tiles cover the tensor.
+        let Ok(values) = unsafe { Sink::collect(packed.layout.elements(), decode) };
+        values
+    }
+
+    /// Decodes into the caller's buffer.
+    pub fn dequantize_into<B: AsRef<[u32]>>(
+        self,
+        packed: &Packed<B>,
+        output: &mut [f32],
+    ) -> Result<()> {
+        check_length("output", packed.layout.elements(), output.len())?;
+        self.decode(packed, Sink::over(output));
         Ok(())
     }
 
@@ -106,19 +123,14 @@ impl Host {
     /// # Errors
     ///
     /// Also [`Error::OutOfRange`](crate::Error::OutOfRange) for a row that it does not have.
-    pub fn gather<B: AsRef<[u32]>>(
-        self,
-        packed: &Packed<B>,
-        indices: &[i64],
-        output: &mut [f32],
-    ) -> Result<()> {
+    pub fn gather<B: AsRef<[u32]>>(self, packed: &Packed<B>, indices: &[i64]) -> Result<Vec<f32>> {
         let [rows, cols] = packed.layout.matrix()?;
-        check_length("output", indices.len().saturating_mul(cols), output.len())?;
         for (at, &index) in indices.iter().enumerate() {
             check_range("indices", at, index, (0, rows as i64 - 1))?;
         }
         let (tiling, steps) = (Tiling::new(&packed.layout), packed.steps());
-        let (codes, output) = (packed.codes.as_ref(), Disjoint::new(output));
+        let mut values = vec![0.0; indices.len() * cols];
+        let (codes, output) = (packed.codes.as_ref(), Disjoint::new(&mut values));
         pool::for_ranges(indices.len(), tiling.per_task(), |part| {
             let mut tile = SteppedTile::new(tiling, steps);
             self.arch.dispatch(
@@ -132,7 +144,7 @@ impl Host {
                 },
             );
         });
-        Ok(())
+        Ok(values)
     }
 
     /// `input · weightᵀ` for an input of `rows` rows, summed in `f32`.
@@ -141,25 +153,44 @@ impl Host {
         input: &[f32],
         rows: usize,
         weight: &Packed<B>,
-        output: &mut [f32],
-    ) -> Result<()> {
+    ) -> Result<Vec<f32>> {
         let [outputs, inputs] = weight.layout.matrix()?;
         check_length("input", rows.saturating_mul(inputs), input.len())?;
-        check_length("output", rows.saturating_mul(outputs), output.len())?;
+        // With no columns, nothing else bounds the rows.
+        let mut output = vec![0.0; Layout::new(&Scheme::f16(), &[rows, outputs])?.elements()];
         if input.is_empty() || output.is_empty() {
-            output.fill(0.0);
-            return Ok(());
+            return Ok(output);
         }
         let (codes, params) = (weight.codes.as_ref(), weight.params.as_ref());
         let weight = Packed { layout: weight.layout.clone(), codes, params };
         match matvec::block_words_log2(&weight.layout).filter(|_| rows < matmul::FEWEST_BATCHED) {
-            Some(block) => matvec::matmul(self.arch, input, &weight, block, output),
-            None => matmul::matmul(self.arch, input, &weight, output),
+            Some(block) => matvec::matmul(self.arch, input, &weight, block, &mut output),
+            None => matmul::matmul(self.arch, input, &weight, &mut output),
         }
-        Ok(())
+        Ok(output)
     }
 
-    /// Returns the parameters if it fitted them.
+    fn decode<B: AsRef<[u32]>>(
+        self,
+        Packed { layout, codes, params }: &Packed<B>,
+        sink: Sink<'_, f32>,
+    ) {
+        with_given(self.arch, &[], layout, params.as_ref(), &Work::Decode(codes.as_ref(), sink));
+    }
+
+    fn map(
+        self,
+        input: &[f32],
+        layout: &Layout,
+        params: Option<&[u32]>,
+        work: fn(Sink<'_, f32>) -> Work<'_>,
+    ) -> Result<Vec<f32>> {
+        let fill = |sink: Sink<'_, f32>| self.run(input, layout, params, &work(sink)).map(drop);
+        // SAFETY: `run` fails unless the input has the layout's length, and the tiles cover that.
+        unsafe { Sink::collect(input.len(), fill) }
+    }
+
+    /// Returns the parameters if it fitted them, unless the work writes floats.
     fn run(
         self,
         input: &[f32],

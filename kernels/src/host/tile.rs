@@ -7,7 +7,6 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::fields;
 use crate::{
-    bits,
     element::{Element, Half},
     format::Step,
 };
@@ -95,11 +94,9 @@ impl Tile {
         }
     }
 
-    /// Decodes from the start of `words`.
     #[inline(always)]
     pub fn decode(&mut self, words: &[u32], values: &mut [f32]) {
         let steps = (&self.scales[..], &self.zeros[..]);
-        let words = &words[..bits::words_for(values.len(), self.element.bits())];
         match self.element {
             element @ Element::Integer(integer) if integer.bits <= 8 => {
                 fields::unpack(integer.bits as usize, words, &mut self.octets);

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use super::tile::Tile;
-use crate::{Layout, params::StepReader};
+use crate::{Layout, bits, params::StepReader};
 
 /// A tile's values and steps fit in a 32 KiB cache.
 const TILE_COLS: usize = 1024;
 /// Blocks up to this long are fitted and encoded while they are still in cache.
 const LONGEST_FITTED: usize = 1 << 15;
 /// Enough work to hide the cost of handing out a task.
-const TASK_ELEMENTS: usize = 1 << 16;
+const TASK_ELEMENTS: usize = 1 << 17;
 
 /// Columns of one row. They start on a word.
 #[derive(Clone, Copy)]
@@ -82,8 +82,10 @@ impl<'a> Tiling<'a> {
     }
 
     #[inline(always)]
-    pub fn first_word(&self, span: Span) -> usize {
-        span.row * self.layout.row_words() + span.col / 32 * self.layout.format().bits()
+    pub fn words(&self, span: Span) -> Range<usize> {
+        let bits = self.layout.format().bits();
+        let start = span.row * self.layout.row_words() + span.col / 32 * bits;
+        start..start + bits::words_for(span.len, bits)
     }
 
     #[inline(always)]
@@ -137,7 +139,7 @@ impl<'a> SteppedTile<'a> {
     pub fn decode_row(&mut self, codes: &[u32], row: usize, output: &mut [f32]) {
         let tiling = self.tiling;
         for span in tiling.row(row) {
-            let words = &codes[tiling.first_word(span)..];
+            let words = &codes[tiling.words(span)];
             self.at(span).decode(words, &mut output[span.col..][..span.len]);
         }
     }

@@ -104,9 +104,8 @@ impl Executor {
         params: Option<&[u32]>,
     ) -> [Vec<f32>; 2] {
         match self {
-            Self::Host(host) => [Host::fake_quantize, Host::saturation].map(|kernel| {
-                filled(input.values.len(), |out| kernel(*host, &input.values, layout, params, out))
-            }),
+            Self::Host(host) => [Host::fake_quantize, Host::saturation]
+                .map(|kernel| kernel(*host, &input.values, layout, params).unwrap()),
             Self::Device(client) => {
                 let params = params.map(|words| device::upload_words(client, words));
                 [device::fake_quantize, device::saturation].map(|kernel| {
@@ -122,7 +121,11 @@ impl Executor {
     pub fn dequantize(&self, packed: &Packed, dtype: FloatKind) -> Vec<f32> {
         match self {
             Self::Host(host) => {
-                filled(packed.layout().shape().iter().product(), |out| host.dequantize(packed, out))
+                // No test expects this value, so an unwritten element shows.
+                let mut output = vec![-12345.678; packed.layout().shape().iter().product()];
+                host.dequantize_into(packed, &mut output).unwrap();
+                assert_eq!(output, host.dequantize(packed));
+                output
             }
             Self::Device(client) => {
                 let packed = device::upload(client, packed).unwrap();
@@ -135,9 +138,7 @@ impl Executor {
         match self {
             Self::Host(host) => {
                 let rows: Vec<i64> = rows.iter().map(|&row| row.into()).collect();
-                filled(rows.len() * packed.layout().shape()[1], |out| {
-                    host.gather(packed, &rows, out)
-                })
+                host.gather(packed, &rows).unwrap()
             }
             Self::Device(client) => {
                 let buffer = device::upload_words(client, bytemuck::cast_slice(rows));
@@ -155,8 +156,7 @@ impl Executor {
         match self {
             Self::Host(host) => {
                 let rows = input.shape[..input.shape.len() - 1].iter().product::<usize>();
-                let count = rows * weight.layout().shape()[0];
-                filled(count, |out| host.matmul(&input.values, rows, weight, out))
+                host.matmul(&input.values, rows, weight).unwrap()
             }
             Self::Device(client) => {
                 let weight = device::upload(client, weight).unwrap();
@@ -164,13 +164,6 @@ impl Executor {
             }
         }
     }
-}
-
-/// Starts from a value that no test expects, so that an unwritten element shows.
-fn filled(count: usize, kernel: impl FnOnce(&mut [f32]) -> cubequant::Result<()>) -> Vec<f32> {
-    let mut output = vec![-12345.678; count];
-    kernel(&mut output).unwrap();
-    output
 }
 
 /// What a gap between strided elements holds. It would wreck any range that included it.

@@ -54,10 +54,10 @@ fn the_host_checks_every_slice() {
     let packed = host.quantize(&[1.0; 16], &layout, None).unwrap();
     assert_eq!(host.quantize(&[1.0; 15], &layout, None).err(), length("input", 16, 15));
     assert_eq!(host.quantize(&[1.0; 16], &layout, Some(&[0])).err(), length("parameters", 3, 1));
-    assert_eq!(host.dequantize(&packed, &mut [0.0; 17]).err(), length("output", 16, 17));
-    assert_eq!(host.matmul(&[0.0; 9], 1, &packed, &mut [0.0; 2]).err(), length("input", 8, 9));
+    assert_eq!(host.dequantize_into(&packed, &mut [0.0; 17]).err(), length("output", 16, 17));
+    assert_eq!(host.matmul(&[0.0; 9], 1, &packed).err(), length("input", 8, 9));
     assert_eq!(Packed::from_words(layout, vec![0], vec![0; 3]).err(), length("code words", 2, 1));
-    let error = host.gather(&packed, &[2], &mut [0.0; 8]).unwrap_err();
+    let error = host.gather(&packed, &[2]).unwrap_err();
     assert_eq!(error.to_string(), "indices[0]: expected a value from 0 to 1, got 2");
 }
 

@@ -157,7 +157,12 @@ pub(super) fn launch(
     let format = layout.format();
 
     // Longer runs share a scale among more weights, but a batch has no registers for them.
-    let suits = |&run: &usize| input.rows == 1 && run > format.run() && run * format.bits() <= 128 && layout.keeps_together(run);
+    let suits = |&run: &usize| {
+        input.rows == 1
+            && run > format.run()
+            && run * format.bits() <= 128
+            && layout.keeps_together(run)
+    };
     let run = [32, 16].into_iter().find(suits).unwrap_or(format.run());
     let uniform = layout.keeps_together(run);
     let input_rows = input.rows.next_power_of_two().min(if run > 8 { 2 } else { 8 });

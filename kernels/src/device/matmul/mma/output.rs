@@ -63,10 +63,7 @@ pub(super) fn store_sums<O: Float>(
             let index = UNIT_POS as usize + comptime![turn * units];
             let (row, col) = (index / width, index % width);
             let input_row = first_input + comptime![8 * inputs] + row;
-            if row < 8
-                && input_row < input_rows
-                && first_weight + col < weight_rows
-            {
+            if row < 8 && input_row < input_rows && first_weight + col < weight_rows {
                 let mut sum = shared[row * pitch + col];
                 #[unroll]
                 for part in 1..tile.along {

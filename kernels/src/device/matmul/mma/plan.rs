@@ -50,7 +50,11 @@ impl Tile {
         let tile = |weights, across, along, depth| Self { weights, inputs, depth, across, along };
         // The first, if there are this many quarters of a cube of it for each processor.
         let if_fills = |first: Self, quarters: usize, second: Self| {
-            if 4 * first.cubes(input_rows, weight_rows) >= quarters * processors { first } else { second }
+            if 4 * first.cubes(input_rows, weight_rows) >= quarters * processors {
+                first
+            } else {
+                second
+            }
         };
         match (scaling, inputs) {
             (Scaling::Runs { .. }, _) => if_fills(tile(1, 1, 4, 2), 12, tile(1, 1, 8, 2)),
@@ -120,17 +124,28 @@ impl Plan {
         // A run is one load of up to 16 bytes. An input that is read value by value takes more
         // registers, and a batch then has room only for short runs.
         let is_cramped = input.rows > 32 && (input.width(8) == 1 || parts == 2);
-        let longest = knob("R", if format.bits() == 8 || is_cramped { 16 } else { 32 }).max(format.run());
+        let longest =
+            knob("R", if format.bits() == 8 || is_cramped { 16 } else { 32 }).max(format.run());
         let sharing = if scaling == Scaling::Spans { 4 } else { 1 };
-        let suits = |run: &usize| (format.run()..=longest).contains(run) && layout.keeps_together(sharing * run);
+        let suits = |run: &usize| {
+            (format.run()..=longest).contains(run) && layout.keeps_together(sharing * run)
+        };
         let run = [32, 16, 8].into_iter().find(suits)?;
 
         let hardware = &client.properties().hardware;
         let processors = hardware.num_streaming_multiprocessors.unwrap_or(64) as usize;
         let tile = Tile::choose(scaling, input.rows, layout.rows(), processors);
-        let tile = Tile { weights: knob("W", tile.weights), inputs: knob("I", tile.inputs), depth: knob("D", tile.depth), across: knob("A", tile.across), along: knob("K", tile.along) }; // TUNING
+        let tile = Tile {
+            weights: knob("W", tile.weights),
+            inputs: knob("I", tile.inputs),
+            depth: knob("D", tile.depth),
+            across: knob("A", tile.across),
+            along: knob("K", tile.along),
+        }; // TUNING
         let mut kernel = Kernel { pairing, scaling, tile, run, parts };
-        while 2 * 16 * kernel.buffer_size() + 4 * kernel.tile.sums_size() > hardware.max_shared_memory_size {
+        while 2 * 16 * kernel.buffer_size() + 4 * kernel.tile.sums_size()
+            > hardware.max_shared_memory_size
+        {
             kernel.tile.along = Some(kernel.tile.along / 2).filter(|&along| along > 0)?;
         }
 

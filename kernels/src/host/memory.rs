@@ -1,0 +1,129 @@
+//! Keeping memory busy while a core computes.
+
+use std::mem::MaybeUninit;
+
+use bytemuck::Pod;
+
+use super::pool::Disjoint;
+
+const LINE: usize = 64;
+/// An output this large would only push other data out of the cache.
+const UNCACHED_BYTES: usize = 16 << 20;
+
+/// Asks for the line at `address`, which need not be valid. The processor's own prefetcher stops
+/// at every page.
+#[inline(always)]
+pub(super) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads nothing that the program can see, and cannot fault.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+#[inline(always)]
+pub(super) fn prefetch_all<T>(values: &[T]) {
+    values.chunks(LINE / size_of::<T>()).for_each(|line| prefetch(line.as_ptr()));
+}
+
+/// A buffer that tasks fill piece by piece, and that is never read.
+pub(super) struct Sink<'a, T> {
+    values: Disjoint<'a, MaybeUninit<T>>,
+    bypasses_cache: bool,
+}
+
+impl<'a, T: Pod> Sink<'a, T> {
+    fn new(values: &'a mut [MaybeUninit<T>]) -> Self {
+        Self {
+            bypasses_cache: size_of_val(values) >= UNCACHED_BYTES,
+            values: Disjoint::new(values),
+        }
+    }
+
+    pub fn over(values: &'a mut [T]) -> Self {
+        // SAFETY: the types have one layout, and a sink writes only initialized values.
+        Self::new(unsafe { &mut *(std::ptr::from_mut(values) as *mut [MaybeUninit<T>]) })
+    }
+
+    /// A new buffer, which is not cleared first.
+    ///
+    /// # Safety
+    ///
+    /// Unless it fails, `fill` must write every value.
+    pub unsafe fn collect<E>(
+        count: usize,
+        fill: impl FnOnce(Sink<'_, T>) -> Result<(), E>,
+    ) -> Result<Vec<T>, E> {
+        let mut values = Vec::with_capacity(count);
+        ask_for_huge_pages(values.spare_capacity_mut());
+        fill(Sink::new(&mut values.spare_capacity_mut()[..count]))?;
+        // SAFETY: the caller's promise.
+        unsafe { values.set_len(count) };
+        Ok(values)
+    }
+
+    /// # Safety
+    ///
+    /// No other task may write the same place, and this one must end with [`publish`].
+    #[inline(always)]
+    pub unsafe fn write(&self, start: usize, values: &[T]) {
+        // SAFETY: the caller's promise.
+        let place = unsafe { self.values.part(start, values.len()) };
+        if self.bypasses_cache {
+            stream(values, place);
+        } else {
+            place.write_copy_of_slice(values);
+        }
+    }
+}
+
+/// An ordinary store would first read the line that it is about to overwrite.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn stream<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>]) {
+    use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+    const { assert!(size_of::<T>() == 4) };
+    let head = place.as_ptr().align_offset(16).min(values.len());
+    let (quads, tail) = values[head..].as_chunks::<4>();
+    place[..head].write_copy_of_slice(&values[..head]);
+    place[values.len() - tail.len()..].write_copy_of_slice(tail);
+    for (to, from) in place[head..].as_chunks_mut::<4>().0.iter_mut().zip(quads) {
+        // SAFETY: both are 16 bytes, and `to` is aligned.
+        unsafe { _mm_stream_si128(to.as_mut_ptr().cast(), _mm_loadu_si128(from.as_ptr().cast())) };
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
+fn stream<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>]) {
+    place.write_copy_of_slice(values);
+}
+
+/// Makes this thread's writes to a [`Sink`] visible before whatever it does next.
+pub(super) fn publish() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+/// A fault for every small page of a new buffer takes longer than the kernel that fills it.
+fn ask_for_huge_pages<T>(buffer: &mut [T]) {
+    #[cfg(target_os = "linux")]
+    {
+        const HUGE_PAGE: usize = 2 << 20;
+        let start = buffer.as_mut_ptr().cast::<u8>();
+        let skipped = start.align_offset(HUGE_PAGE);
+        let length = size_of_val(buffer).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+        if length > 0 {
+            // SAFETY: the range is inside the buffer, and the advice changes none of its contents.
+            unsafe { libc::madvise(start.add(skipped).cast(), length, libc::MADV_HUGEPAGE) };
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = buffer;
+}
