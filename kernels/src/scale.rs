@@ -53,6 +53,9 @@ impl ScaleType {
     /// Fitted scales round up, so that a block's largest value is not clipped.
     #[inline(always)]
     pub(crate) fn round_up(self, scale: f32) -> f32 {
+        if self == Self::Bf16 {
+            return f32::from_bits((scale.to_bits() + 0xffff) & 0xffff_0000);
+        }
         let nearest = self.encode(scale);
         self.decode(nearest + u32::from(self.decode(nearest) < scale))
     }

@@ -90,7 +90,11 @@ pub(crate) struct Fitter {
     empty_scale: f32,
 }
 
+type Batch<T> = [T; Fitter::BATCH];
+
 impl Fitter {
+    pub const BATCH: usize = 8;
+
     pub fn new(format: Format) -> Self {
         Self {
             kind: format.integer().zip(format.scale),
@@ -101,29 +105,29 @@ impl Fitter {
 
     /// Gives the common kinds their own copy of the loop, which then vectorizes.
     #[inline(always)]
-    pub fn fit_all(&self, lows: &[f32], highs: &[f32], steps: &mut [Step]) {
+    pub fn fit_batch(&self, lows: &Batch<f32>, highs: &Batch<f32>) -> Batch<Step> {
+        let known = |integer, mapping| Self {
+            kind: Some((Integer { mapping, ..integer }, ScaleType::Bf16)),
+            ..*self
+        };
         match self.kind {
-            Some((integer, ScaleType::Bf16)) if integer.mapping == Mapping::Symmetric => {
-                self.known(integer, Mapping::Symmetric).fit_each(lows, highs, steps);
+            Some((integer @ Integer { mapping: Mapping::Symmetric, .. }, ScaleType::Bf16)) => {
+                known(integer, Mapping::Symmetric).fit_each(lows, highs)
             }
-            Some((integer, ScaleType::Bf16)) if integer.mapping == Mapping::Affine => {
-                self.known(integer, Mapping::Affine).fit_each(lows, highs, steps);
+            Some((integer @ Integer { mapping: Mapping::Affine, .. }, ScaleType::Bf16)) => {
+                known(integer, Mapping::Affine).fit_each(lows, highs)
             }
-            _ => self.fit_each(lows, highs, steps),
+            _ => self.fit_each(lows, highs),
         }
     }
 
     #[inline(always)]
-    fn known(self, integer: Integer, mapping: Mapping) -> Self {
-        Self { kind: Some((Integer { mapping, ..integer }, ScaleType::Bf16)), ..self }
-    }
-
-    #[inline(always)]
-    fn fit_each(self, lows: &[f32], highs: &[f32], steps: &mut [Step]) {
-        let (lows, highs) = (&lows[..steps.len()], &highs[..steps.len()]);
+    fn fit_each(self, lows: &Batch<f32>, highs: &Batch<f32>) -> Batch<Step> {
+        let mut steps = Batch::<Step>::default();
         for (index, step) in steps.iter_mut().enumerate() {
             *step = self.fit(lows[index], highs[index]);
         }
+        steps
     }
 
     #[inline(always)]

@@ -8,10 +8,10 @@ use std::{
 use pulp::{Arch, Simd, WithSimd};
 
 use super::{
-    memory::{Sink, prefetch_all, publish},
+    memory::{Aligned, Sink, prefetch_all, publish},
     pool,
     tile::Tile,
-    tiling::{Span, SteppedTile, Tiling},
+    tiling::{SteppedTile, Tiling},
 };
 use crate::{
     Layout, bits,
@@ -33,42 +33,41 @@ pub(super) enum Work<'a> {
 const AHEAD: usize = 2;
 
 impl Work<'_> {
-    /// `floats` has room for a tile.
+    /// Does the tile at `index`, whose steps `tile` has. `floats` has room for a tile.
     #[inline(always)]
     fn run(
         &self,
         tiling: &Tiling<'_>,
+        index: usize,
         tile: &mut Tile,
-        span: Span,
         input: &[f32],
         floats: &mut [f32],
     ) {
+        let (span, coming) =
+            (tiling.nth(index), tiling.nth((index + AHEAD).min(tiling.count() - 1)));
         let (at, words, floats) =
             (tiling.values(span), tiling.words(span), &mut floats[..span.len]);
+        // Decoding has no input.
+        let [input, ahead] =
+            [at.clone(), tiling.values(coming)].map(|at| input.get(at).unwrap_or_default());
         match self {
             Self::Encode(codes) => {
                 let packed = bytemuck::cast_slice_mut(&mut floats[..words.len()]);
-                tile.encode(&input[at.clone()], packed);
+                tile.encode(input, ahead, packed);
                 // SAFETY: each span is given to one task, which publishes, and spans share no words.
                 unsafe { codes.write(words.start, packed) };
             }
-            Self::RoundTrip(_) => tile.round_trip(&input[at.clone()], floats),
-            Self::Saturation(_) => tile.saturation(&input[at.clone()], floats),
-            Self::Decode(codes, _) => tile.decode(&codes[words], floats),
+            Self::RoundTrip(_) => tile.round_trip(input, ahead, floats),
+            Self::Saturation(_) => tile.saturation(input, ahead, floats),
+            Self::Decode(codes, _) => {
+                prefetch_all(&codes[tiling.words(coming)]);
+                tile.decode(&codes[words], floats);
+            }
             Self::Nothing => {}
         }
         if let Self::RoundTrip(sink) | Self::Saturation(sink) | Self::Decode(_, sink) = self {
             // SAFETY: each span is given to one task, which publishes.
             unsafe { sink.write(at.start, floats) };
-        }
-    }
-
-    #[inline(always)]
-    fn prefetch(&self, tiling: &Tiling<'_>, index: usize, input: &[f32]) {
-        let span = tiling.nth((index + AHEAD).min(tiling.count() - 1));
-        match self {
-            Self::Decode(codes, _) => prefetch_all(&codes[tiling.words(span)]),
-            _ => prefetch_all(&input[tiling.values(span)]),
         }
     }
 }
@@ -84,14 +83,12 @@ pub(super) fn with_given(
     let tiling = Tiling::new(layout);
     pool::for_ranges(tiling.count(), tiling.per_task(), |tiles| {
         let mut tile = SteppedTile::new(tiling, StepReader::new(layout, params));
-        let mut floats = vec![0.0; tiling.cols];
+        let mut floats = Aligned::new(tiling.cols);
         arch.dispatch(
             #[inline(always)]
             || {
                 for index in tiles {
-                    let span = tiling.nth(index);
-                    work.prefetch(&tiling, index, input);
-                    work.run(&tiling, tile.at(span), span, input, &mut floats);
+                    work.run(&tiling, index, tile.at(tiling.nth(index)), input, &mut floats);
                 }
             },
         );
@@ -139,27 +136,28 @@ impl WithSimd for FitTiles<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { tiling, input, fitter, .. } = self;
         let side = tiling.layout.block_cols();
-        let (mut tile, mut floats) = (tiling.tile(), vec![0.0; tiling.cols]);
-        let mut lows = vec![0.0; tiling.cols.div_ceil(side)];
+        let (mut tile, mut floats) = (tiling.tile(), Aligned::new(tiling.cols));
+        let mut lows = vec![0.0; tiling.cols.div_ceil(side).next_multiple_of(Fitter::BATCH)];
         let mut highs = lows.clone();
         // Steps of zero lead up to the first block from where words of both kinds start.
         let first = tiling.first_block(tiling.nth(self.tiles.start));
-        let mut steps = Vec::with_capacity(32 + self.tiles.len() * lows.len());
+        let mut steps = Vec::with_capacity(64 + self.tiles.len() * lows.len());
         steps.resize(first % 32, Step::default());
         for index in self.tiles {
             let span = tiling.nth(index);
-            self.work.prefetch(&tiling, index, input);
             let blocks = input[tiling.values(span)].chunks(side);
             let done = steps.len();
-            steps.resize(done + blocks.len(), Step::default());
+            let count = blocks.len();
             for ((low, high), block) in lows.iter_mut().zip(&mut highs).zip(blocks) {
                 (*low, *high) = range(simd, block);
             }
-            fitter.fit_all(&lows, &highs, &mut steps[done..]);
-            for (block, &step) in steps[done..].iter().enumerate() {
-                tile.set(block * side, side.min(span.len - block * side), step);
+            for (lows, highs) in lows.as_chunks().0.iter().zip(highs.as_chunks().0) {
+                steps.extend_from_slice(&fitter.fit_batch(lows, highs));
             }
-            self.work.run(&tiling, &mut tile, span, input, &mut floats);
+            steps.truncate(done + count);
+            let own = &steps[done..];
+            tile.set(span.len, [side; 2], |block| own[block]);
+            self.work.run(&tiling, index, &mut tile, input, &mut floats);
         }
         if let Some(params) = self.params {
             merge(tiling.layout, first / 32, &steps, params);
@@ -214,7 +212,6 @@ impl WithSimd for ScanTiles<'_> {
         let mut highs = lows.clone();
         for index in self.tiles {
             let span = tiling.nth(index);
-            Work::Nothing.prefetch(&tiling, index, self.input);
             let values = &self.input[tiling.values(span)];
             if tiling.layout.block_cols() == 1 {
                 let first = tiling.first_block(span);

@@ -1,6 +1,10 @@
 //! Keeping memory busy while a core computes.
 
-use std::mem::MaybeUninit;
+use std::{
+    mem::MaybeUninit,
+    ops::{Deref, DerefMut},
+    slice,
+};
 
 use bytemuck::Pod;
 
@@ -26,7 +30,41 @@ pub(super) fn prefetch<T>(address: *const T) {
 
 #[inline(always)]
 pub(super) fn prefetch_all<T>(values: &[T]) {
-    values.chunks(LINE / size_of::<T>()).for_each(|line| prefetch(line.as_ptr()));
+    for line in 0..size_of_val(values).div_ceil(LINE) {
+        prefetch(values.as_ptr().wrapping_byte_add(line * LINE));
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Line([f32; LINE / 4]);
+
+/// Zeroed floats that start on a cache line, so that no vector of them straddles two.
+pub(super) struct Aligned(Vec<Line>);
+
+impl Aligned {
+    /// At least `count` of them.
+    pub fn new(count: usize) -> Self {
+        Self(vec![Line([0.0; LINE / 4]); count.div_ceil(LINE / 4)])
+    }
+}
+
+impl Deref for Aligned {
+    type Target = [f32];
+
+    #[inline(always)]
+    fn deref(&self) -> &[f32] {
+        // SAFETY: a line is floats with no padding.
+        unsafe { slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() * (LINE / 4)) }
+    }
+}
+
+impl DerefMut for Aligned {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [f32] {
+        // SAFETY: a line is floats with no padding.
+        unsafe { slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), self.0.len() * (LINE / 4)) }
+    }
 }
 
 /// A buffer that tasks fill piece by piece, and that is never read.

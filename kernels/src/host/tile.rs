@@ -5,7 +5,10 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::fields;
+use super::{
+    fields,
+    memory::{Aligned, prefetch_all},
+};
 use crate::{
     element::{Element, Half},
     format::Step,
@@ -13,11 +16,13 @@ use crate::{
 
 /// Steps are written this many at a time, past the block's end if need be.
 const STRIDE: usize = 16;
+/// The values between two rounds of prefetching.
+const BURST: usize = 256;
 
 pub(super) struct Tile {
     element: Element,
-    scales: Vec<f32>,
-    zeros: Vec<f32>,
+    scales: Aligned,
+    zeros: Aligned,
     octets: Vec<u64>,
 }
 
@@ -43,40 +48,56 @@ macro_rules! for_element {
 
 impl Tile {
     pub fn new(element: Element, cols: usize) -> Self {
-        let scales = vec![0.0; cols + STRIDE];
-        Self { element, zeros: scales.clone(), scales, octets: vec![0; cols.div_ceil(32) * 4 + 1] }
+        let [scales, zeros] = [cols + STRIDE; 2].map(Aligned::new);
+        Self { element, scales, zeros, octets: vec![0; cols.div_ceil(32) * 4 + 1] }
     }
 
-    /// Sets the step of `count` elements. Blocks must be set from left to right.
+    /// Sets the steps of the first `count` elements, in blocks of `side` after one of `first`.
     #[inline(always)]
-    pub fn set(&mut self, start: usize, count: usize, step: Step) {
-        let mut at = start;
-        while at < start + count {
-            self.scales[at..at + STRIDE].fill(step.scale);
-            self.zeros[at..at + STRIDE].fill(step.zero);
-            at += STRIDE;
+    pub fn set(&mut self, count: usize, [first, side]: [usize; 2], step: impl Fn(usize) -> Step) {
+        let (scales, zeros) =
+            (&mut self.scales[..count + STRIDE], &mut self.zeros[..count + STRIDE]);
+        let (mut at, mut end, mut block) = (0, first, 0);
+        while at < count {
+            let (Step { scale, zero }, stop) = (step(block), end.min(count));
+            while at < stop {
+                // SAFETY: `at` is below `count`. A check here would take longer than the stores.
+                unsafe {
+                    scales.get_unchecked_mut(at..at + STRIDE).fill(scale);
+                    zeros.get_unchecked_mut(at..at + STRIDE).fill(zero);
+                }
+                at += STRIDE;
+            }
+            (at, end, block) = (stop, end + side, block + 1);
         }
     }
 
-    /// Writes `rule` of each value and its step.
+    /// Writes `rule` of each value and its step, and on the way asks memory for `ahead`.
     #[inline(always)]
     fn apply<I: Copy, O>(
-        (scales, zeros): (&[f32], &[f32]),
+        (scales, zeros, ahead): (&[f32], &[f32], &[f32]),
         input: &[I],
         output: &mut [O],
         rule: impl Fn(I, Step) -> O,
     ) {
-        let count = input.len().min(output.len());
-        let (input, output) = (&input[..count], &mut output[..count]);
-        let (scales, zeros) = (&scales[..count], &zeros[..count]);
-        for i in 0..count {
-            output[i] = rule(input[i], Step { scale: scales[i], zero: zeros[i] });
+        // Decoding has nothing to ask for.
+        let burst = if ahead.is_empty() { input.len().max(1) } else { BURST };
+        for (index, (input, output)) in
+            input.chunks(burst).zip(output.chunks_mut(burst)).enumerate()
+        {
+            let start = index * burst;
+            // A processor drops prefetches that come all at once.
+            prefetch_all(ahead.get(start..start + BURST).unwrap_or_default());
+            let steps = scales[start..].iter().zip(&zeros[start..]);
+            for ((output, &input), (&scale, &zero)) in output.iter_mut().zip(input).zip(steps) {
+                *output = rule(input, Step { scale, zero });
+            }
         }
     }
 
     #[inline(always)]
-    pub fn encode(&mut self, values: &[f32], words: &mut [u32]) {
-        let steps = (&self.scales[..], &self.zeros[..]);
+    pub fn encode(&mut self, values: &[f32], ahead: &[f32], words: &mut [u32]) {
+        let steps = (&self.scales[..], &self.zeros[..], ahead);
         match self.element {
             Element::Integer(integer) if integer.bits <= 8 => {
                 let bytes: &mut [u8] = cast_slice_mut(&mut self.octets);
@@ -96,7 +117,7 @@ impl Tile {
 
     #[inline(always)]
     pub fn decode(&mut self, words: &[u32], values: &mut [f32]) {
-        let steps = (&self.scales[..], &self.zeros[..]);
+        let steps = (&self.scales[..], &self.zeros[..], &[][..]);
         match self.element {
             element @ Element::Integer(integer) if integer.bits <= 8 => {
                 fields::unpack(integer.bits as usize, words, &mut self.octets);
@@ -111,18 +132,18 @@ impl Tile {
     }
 
     #[inline(always)]
-    pub fn round_trip(&self, input: &[f32], output: &mut [f32]) {
+    pub fn round_trip(&self, input: &[f32], ahead: &[f32], output: &mut [f32]) {
         for_element!(self.element, |element| {
             let rule = |x, step| element.round_trip(x, step);
-            Self::apply((&self.scales, &self.zeros), input, output, rule)
+            Self::apply((&self.scales, &self.zeros, ahead), input, output, rule)
         });
     }
 
     #[inline(always)]
-    pub fn saturation(&self, input: &[f32], output: &mut [f32]) {
+    pub fn saturation(&self, input: &[f32], ahead: &[f32], output: &mut [f32]) {
         for_element!(self.element, |element| {
             let rule = |x, step| if element.saturates(x, step) { 1.0 } else { 0.0 };
-            Self::apply((&self.scales, &self.zeros), input, output, rule)
+            Self::apply((&self.scales, &self.zeros, ahead), input, output, rule)
         });
     }
 }

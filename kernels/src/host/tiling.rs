@@ -124,12 +124,15 @@ impl<'a> SteppedTile<'a> {
     pub fn at(&mut self, span: Span) -> &mut Tile {
         let layout = self.tiling.layout;
         let inset = if layout.grid_cols() == 1 { 0 } else { span.col % layout.block_cols() };
-        let wanted = Some((self.tiling.first_block(span), inset, span.len));
-        if self.holds != wanted {
-            self.holds = wanted;
-            for (block, part) in self.tiling.blocks(span) {
-                self.tile.set(part.start, part.len(), self.steps.step(block));
-            }
+        let (first, side) = (self.tiling.first_block(span), layout.block_cols());
+        if self.holds.replace((first, inset, span.len)) != self.holds {
+            let steps = self.steps;
+            self.tile.set(
+                span.len,
+                [side - inset, side],
+                #[inline(always)]
+                |block| steps.step(first + block),
+            );
         }
         &mut self.tile
     }
