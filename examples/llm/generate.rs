@@ -30,7 +30,8 @@ pub fn generate(
         let (mut cache, mut input, mut tokens) = (Cache::default(), input.clone(), Vec::new());
         let mut times = vec![Instant::now()];
         for _ in 0..count {
-            input = model.next_token(input, &mut cache, calls);
+            let last = model.forward(input, &mut cache, calls).slice(s![.., -1]);
+            input = model.logits(last, calls).argmax(2).squeeze_dim(2);
             tokens.push(input.clone().try_into_scalar::<u32>()?);
             times.push(Instant::now());
         }

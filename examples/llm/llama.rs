@@ -72,10 +72,10 @@ struct Block {
 }
 
 /// The keys and values so far, for each layer.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Cache {
-    position: usize,
-    layers: Vec<Option<[Tensor<4>; 2]>>,
+    pub position: usize,
+    pub layers: Vec<Option<[Tensor<4>; 2]>>,
 }
 
 impl Llama {
@@ -151,17 +151,6 @@ impl Llama {
             (None, Calls::Stock) => linear(hidden, self.embedding.weight.val().transpose(), None),
             (None, Calls::Explicit) => self.embedding.qlogits(hidden),
         }
-    }
-
-    /// The likeliest token to follow, `[1, 1]`.
-    pub fn next_token(
-        &self,
-        tokens: Tensor<2, Int>,
-        cache: &mut Cache,
-        calls: Calls,
-    ) -> Tensor<2, Int> {
-        let last = self.forward(tokens, cache, calls).slice(s![.., -1]);
-        self.logits(last, calls).argmax(2).squeeze_dim(2)
     }
 }
 

@@ -151,7 +151,8 @@ impl Job {
 
         // What the float run left behind, such as tuned kernels, is not the packed model's.
         let idle = memory::in_use(&self.device)?.saturating_sub(float_bytes);
-        let (model, report) = self.quantize(model)?;
+        let (quantized, heap_rise) = memory::with_heap_rise(|| self.quantize(model));
+        let (model, report) = quantized?;
         let bytes = memory::in_use(&self.device)?.saturating_sub(idle);
         let packed = run(&model)?;
         println!("packed: {}\n", packed.text);
@@ -176,6 +177,7 @@ impl Job {
             "prompt_tokens_per_second": packed.prompt_tokens_per_second,
             "float_memory_bytes": float_bytes,
             "memory_bytes": bytes,
+            "quantizing_heap_rise_bytes": heap_rise,
             "packed_bytes": report.bytes(),
             "usage": usage,
         });

@@ -2,7 +2,7 @@
 
 use burn::{
     module::{Param, Reparameterizer},
-    tensor::{FloatDType, Tensor},
+    tensor::{DType, Tensor},
 };
 
 use super::{
@@ -67,15 +67,25 @@ impl Reparameterizer for &mut Packer {
     }
 }
 
+/// The values decoded at a time, so that measuring needs no second copy of a large weight.
+const PIECE: usize = 1 << 22;
+
 /// Reading it back also keeps a lazy device from queueing more than one layer's work.
 fn relative_error(matrix: Tensor<2>, packed: &PackedTensor<2>) -> Result<f64> {
-    if matrix.shape().num_elements() == 0 {
+    let ([rows, cols], device) = (matrix.dims(), matrix.device());
+    if rows * cols == 0 {
         return Ok(0.0);
     }
     let energy = |values: Tensor<2>| -> Result<f64> {
         values.square().sum_dim(1).sum().try_into_scalar().map_err(Error::device)
     };
-    let matrix = matrix.cast(FloatDType::F32);
-    let noise = energy(packed.dequantize_as(FloatDType::F32)? - matrix.clone())?;
-    Ok(if noise == 0.0 { 0.0 } else { (noise / energy(matrix)?).sqrt() })
+    let (mut noise, mut signal, height) = (0.0, 0.0, PIECE.div_ceil(cols));
+    for start in (0..rows).step_by(height) {
+        let end = rows.min(start + height);
+        let indices = Tensor::arange(start as i64..end as i64, (&device, DType::I32));
+        let original = matrix.clone().slice_dim(0, start..end).cast(DType::F32);
+        noise += energy(packed.gather_as(indices, DType::F32)? - original.clone())?;
+        signal += energy(original)?;
+    }
+    Ok(if noise == 0.0 { 0.0 } else { (noise / signal).sqrt() })
 }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     element::{Element, Half},
-    format::Step,
+    format::{Format, Step},
 };
 
 /// Steps are written this many at a time, past the block's end if need be.
@@ -21,6 +21,7 @@ const BURST: usize = 256;
 
 pub(super) struct Tile {
     element: Element,
+    is_affine: bool,
     scales: Aligned,
     zeros: Aligned,
     octets: Vec<u64>,
@@ -47,9 +48,11 @@ macro_rules! for_element {
 }
 
 impl Tile {
-    pub fn new(element: Element, cols: usize) -> Self {
-        let [scales, zeros] = [cols + STRIDE; 2].map(Aligned::new);
-        Self { element, scales, zeros, octets: vec![0; cols.div_ceil(32) * 4 + 1] }
+    pub fn new(format: Format, cols: usize) -> Self {
+        let [scales, mut zeros] = [cols + STRIDE; 2].map(Aligned::new);
+        zeros.fill(format.implied_zero());
+        let octets = vec![0; cols.div_ceil(32) * 4 + 1];
+        Self { element: format.element, is_affine: format.is_affine(), scales, zeros, octets }
     }
 
     /// Sets the steps of the first `count` elements, in blocks of `side` after one of `first`.
@@ -64,7 +67,8 @@ impl Tile {
                 // SAFETY: `at` is below `count`. A check here would take longer than the stores.
                 unsafe {
                     scales.get_unchecked_mut(at..at + STRIDE).fill(scale);
-                    zeros.get_unchecked_mut(at..at + STRIDE).fill(zero);
+                    if self.is_affine {
+ zeros.get_unchecked_mut(at..at + STRIDE).fill(zero);}
                 }
                 at += STRIDE;
             }

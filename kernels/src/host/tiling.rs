@@ -49,7 +49,7 @@ impl<'a> Tiling<'a> {
     }
 
     pub fn tile(&self) -> Tile {
-        Tile::new(self.layout.format().element, self.cols)
+        Tile::new(self.layout.format(), self.cols)
     }
 
     #[inline(always)]
