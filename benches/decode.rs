@@ -64,7 +64,10 @@ fn measure(model: &Llama, cache: &Cache, device: &Device) -> Result<[f64; 2]> {
 fn main() -> Result<()> {
     let options = Options::parse();
     let device = &BackendKind::best().device()?;
-    ensure!(device.identity().is_some() && device.supports_dtype(DType::BF16), "this needs a GPU with bf16");
+    ensure!(
+        device.identity().is_some() && device.supports_dtype(DType::BF16),
+        "this needs a GPU with bf16"
+    );
     let config = LlamaConfig {
         vocab_size: 128_256,
         hidden_size: 4096,
@@ -82,8 +85,11 @@ fn main() -> Result<()> {
         Ok(Tensor::<2>::random(shape, Distribution::Normal(mean, 0.01), device).cast(DType::BF16))
     };
     let model = Llama::new(&config, &random)?;
-    let past = |_| -> Result<_> { Ok(random("", [8 * (CONTEXT - 1), 128])?.reshape([1, 8, CONTEXT - 1, 128])) };
-    let layers = (0..options.layers).map(|_| Ok(Some([past(0)?, past(1)?]))).collect::<Result<_>>()?;
+    let past = |_| -> Result<_> {
+        Ok(random("", [8 * (CONTEXT - 1), 128])?.reshape([1, 8, CONTEXT - 1, 128]))
+    };
+    let layers =
+        (0..options.layers).map(|_| Ok(Some([past(0)?, past(1)?]))).collect::<Result<_>>()?;
     let cache = Cache { position: CONTEXT - 1, layers };
 
     let float = measure(&model, &cache, device)?;

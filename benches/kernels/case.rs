@@ -35,6 +35,8 @@ pub struct Case {
     pub shape: Vec<usize>,
 }
 
+const ROWS: [usize; 4] = [1, 16, 64, 512];
+
 pub fn all(device: &Device, side: usize) -> Vec<Case> {
     let mut cases = Vec::new();
     let mut add = |op, scheme: &str, dtype, shape: &[usize]| {
@@ -61,12 +63,12 @@ pub fn all(device: &Device, side: usize) -> Vec<Case> {
     let is_gpu = device.identity().is_some_and(|identity| identity.physical.is_some());
     let short = [DType::BF16, DType::F16].into_iter().find(|&t| is_gpu && device.supports_dtype(t));
     for (scheme, [outputs, inputs]) in grouped {
-        for rows in [1, 16, 64, 512] {
+        for rows in ROWS {
             add(Op::Matmul, scheme, short.unwrap_or(DType::F32), &[rows, outputs, inputs]);
         }
     }
     for dtype in [DType::F16, DType::F32].into_iter().filter(|_| short == Some(DType::BF16)) {
-        add(Op::Matmul, "int4-g128", dtype, &[1, side, side]);
+        ROWS.iter().for_each(|&rows| add(Op::Matmul, "int4-g128", dtype, &[rows, side, side]));
     }
     cases
 }

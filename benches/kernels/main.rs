@@ -60,29 +60,6 @@ fn main() -> Result<()> {
     }
     for case in &cases {
         let ours = if case.op == Op::Matmul { matmul::ours } else { elementwise::ours };
-        if let Ok(sets) = std::env::var("KNOBS") {
-            // TUNING
-            for set in sets.split(';') {
-                // TUNING
-                let pairs: Vec<_> = set.split(',').filter_map(|kv| kv.split_once('=')).collect(); // TUNING
-                for (k, v) in &pairs {
-                    unsafe { std::env::set_var(format!("K_{k}"), v) }
-                } // TUNING
-                match std::panic::catch_unwind(AssertUnwindSafe(|| ours(case, device))) {
-                    // TUNING
-                    Ok(Ok((s, b))) => println!(
-                        "{case} [{set}] {:.2} us {:.1}%",
-                        s * 1e6,
-                        100.0 * b as f64 / s / copy_rate
-                    ), // TUNING
-                    other => println!("{case} [{set}] FAILED {:.200}", format!("{:?}", other.ok())), // TUNING
-                } // TUNING
-                for (k, _) in &pairs {
-                    unsafe { std::env::remove_var(format!("K_{k}")) }
-                } // TUNING
-            } // TUNING
-            continue; // TUNING
-        } // TUNING
         let (seconds, bytes) = ours(case, device).with_context(|| case.to_string())?;
         // Burn panics on a scheme or a shape that it does not take.
         let stock = |time: fn(&Case, &burn::tensor::Device) -> Option<f64>| {

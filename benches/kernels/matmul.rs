@@ -44,20 +44,31 @@ pub fn ours(case: &Case, device: &Device) -> Result<(f64, usize)> {
     Ok((seconds, bytes + input_bytes + output_bytes(case)))
 }
 
-/// Burn's `Linear` holds its weight as `[inputs, outputs]`.
-fn stock(case: &Case, device: &Device, bits: usize, hold: impl Fn(Tensor<2>) -> Tensor<2>) -> f64 {
-    let [input, _] = operands(case, device);
-    let shape = [case.shape[2], case.shape[1]];
-    let weights =
-        rotation(shape[0] * shape[1] * bits / 8, || hold(random(shape, case.dtype, device)));
+/// `weight` makes a weight of `[inputs, outputs]`, in `bits` a value.
+fn stock(case: &Case, device: &Device, bits: usize, weight: impl FnMut() -> Tensor<2>) -> f64 {
+    let input = random([case.shape[0], case.shape[2]], case.dtype, device);
+    let weights = rotation(case.shape[1] * case.shape[2] * bits / 8, weight);
     time(device, &weights, output_bytes(case), |weight| input.clone().matmul(weight.clone()))
 }
 
+/// The faster of the two layouts that Burn's `Linear` can have.
+fn faster_layout(
+    case: &Case,
+    device: &Device,
+    bits: usize,
+    hold: impl Fn(Tensor<2>) -> Tensor<2>,
+) -> f64 {
+    let (outputs, inputs) = (case.shape[1], case.shape[2]);
+    let weight = |shape| hold(random(shape, case.dtype, device));
+    let by_inputs = stock(case, device, bits, || weight([inputs, outputs]));
+    by_inputs.min(stock(case, device, bits, || weight([outputs, inputs]).transpose()))
+}
+
 pub fn stock_dense(case: &Case, device: &Device) -> Option<f64> {
-    Some(stock(case, device, 8 * case.dtype.size(), |weight| weight))
+    Some(faster_layout(case, device, 8 * case.dtype.size(), |weight| weight))
 }
 
 pub fn stock_quantized(case: &Case, device: &Device) -> Option<f64> {
     let scheme = case.stock_scheme()?;
-    Some(stock(case, device, case.scheme.bits(), |weight| weight.quantize_dynamic(&scheme)))
+    Some(faster_layout(case, device, case.scheme.bits(), |weight| weight.quantize_dynamic(&scheme)))
 }

@@ -40,12 +40,6 @@ fn median(mut work: impl FnMut(), wait: impl Fn()) -> f64 {
         wait();
         start.elapsed().as_secs_f64() / repeats as f64
     };
-    if std::env::var("KNOBS").is_ok() {
-        let f = std::fs::File::create("/tmp/tune.lock").unwrap();
-        f.lock().unwrap();
-        let n = (0.002 / sample(1).min(sample(1))).ceil() as usize;
-        return (0..20).map(|_| sample(n)).fold(f64::MAX, f64::min);
-    } // TUNING
     let first = sample(1);
     let (repeats, count) = ((SAMPLE_SECONDS / first).ceil(), if first > 0.5 { 3 } else { 9 });
     let mut samples: Vec<_> = (0..count).map(|_| sample(repeats as usize)).collect();

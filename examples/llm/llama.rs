@@ -90,8 +90,11 @@ impl Llama {
         let shared_width = width / heads * shared_heads;
         let linear = |name: &str, inputs, outputs| -> Result<Linear> {
             let weight = weights(&format!("{name}.weight"), [outputs, inputs])?.transpose();
-            // Flattening lays the transpose out, which Burn would otherwise do on every call.
-            let weight = weight.flatten::<1>(0, 1).reshape([inputs, outputs]);
+            // Each backend gets its faster layout. Flex would copy a transposed weight on every
+            // call, so flattening does that once.
+            let is_flex = weight.device().identity().is_none();
+            let weight =
+                if is_flex { weight.flatten::<1>(0, 1).reshape([inputs, outputs]) } else { weight };
             Ok(Linear { weight: Param::from_tensor(weight), bias: None })
         };
         let norm = |name: &str| -> Result<RmsNorm> {

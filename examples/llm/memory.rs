@@ -48,7 +48,9 @@ unsafe impl GlobalAlloc for Counting {
 /// The bytes in use in the device's pool, or on the heap for a device that has none.
 pub fn in_use(device: &Device) -> anyhow::Result<usize> {
     device.sync()?;
-    Ok(device.memory_pool_usage().map_or(HEAP.held.load(Relaxed), |usage| usage.bytes_in_use as usize))
+    Ok(device
+        .memory_pool_usage()
+        .map_or(HEAP.held.load(Relaxed), |usage| usage.bytes_in_use as usize))
 }
 
 /// Also returns how far the heap rose above its start.

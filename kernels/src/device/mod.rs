@@ -36,10 +36,6 @@ use self::{
 };
 use crate::{Error, Layout, Packed, Result, error::check_length};
 
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
 /// Copies words, such as those of [`Params::pack`](crate::Params::pack), to the device.
 pub fn upload_words(client: &Client, words: &[u32]) -> Handle {
     match words {

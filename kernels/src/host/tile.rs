@@ -68,7 +68,8 @@ impl Tile {
                 unsafe {
                     scales.get_unchecked_mut(at..at + STRIDE).fill(scale);
                     if self.is_affine {
- zeros.get_unchecked_mut(at..at + STRIDE).fill(zero);}
+                        zeros.get_unchecked_mut(at..at + STRIDE).fill(zero);
+                    }
                 }
                 at += STRIDE;
             }

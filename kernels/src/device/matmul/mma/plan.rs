@@ -3,11 +3,7 @@
 use cubecl::{features::MmaConfig, ir::FloatKind, prelude::*};
 
 use super::pairs::Pairing;
-use crate::{
-    Layout, ScaleType,
-    device::{knob, matmul::Matrix},
-    element::Half,
-};
+use crate::{Layout, ScaleType, device::matmul::Matrix, element::Half};
 
 /// Where scales are applied. Unscaled levels are small integers, so their products are exact.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -45,7 +41,13 @@ pub(super) struct Tile {
 impl Tile {
     /// The tile that was fastest on an H100. Few input rows are bound by memory, so their planes
     /// split the columns to have more loads in flight. A batch shares its input among more weights.
-    fn choose(scaling: Scaling, input_rows: usize, weight_rows: usize, processors: usize) -> Self {
+    fn choose(
+        scaling: Scaling,
+        parts: usize,
+        input_rows: usize,
+        weight_rows: usize,
+        processors: usize,
+    ) -> Self {
         let inputs = input_rows.div_ceil(8).next_power_of_two().min(8);
         let tile = |weights, across, along, depth| Self { weights, inputs, depth, across, along };
         // The first, if there are this many quarters of a cube of it for each processor.
@@ -58,6 +60,9 @@ impl Tile {
         };
         match (scaling, inputs) {
             (Scaling::Runs { .. }, _) => if_fills(tile(1, 1, 4, 2), 12, tile(1, 1, 8, 2)),
+            (Scaling::Spans, 1 | 2) => {
+                if_fills(tile(2, 2, 4, 2 / parts), 3, tile(1, 2, 8 / parts, 1))
+            }
             (_, 1 | 2) => if_fills(tile(2, 2, 8, 1), 3, tile(1, 2, 8, 1)),
             (_, 4) => if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1)),
             (Scaling::Weights, _) => if_fills(tile(2, 4, 1, 1), 6, tile(2, 8, 1, 1)),
@@ -121,11 +126,11 @@ impl Plan {
             (_, 1, Half::Bf16, Some(ScaleType::Bf16)) => Scaling::Weights,
             _ => Scaling::Spans,
         };
-        // A run is one load of up to 16 bytes. An input that is read value by value takes more
-        // registers, and a batch then has room only for short runs.
-        let is_cramped = input.rows > 32 && (input.width(8) == 1 || parts == 2);
-        let longest =
-            knob("R", if format.bits() == 8 || is_cramped { 16 } else { 32 }).max(format.run());
+        // Long runs take registers, which a batch lacks if its weights are wide or its input is
+        // read value by value.
+        let is_cramped =
+            (input.rows > 2 && format.bits() == 8) || (input.rows > 32 && input.width(8) == 1);
+        let longest = format.run().max(if is_cramped { 16 } else { 32 });
         let sharing = if scaling == Scaling::Spans { 4 } else { 1 };
         let suits = |run: &usize| {
             (format.run()..=longest).contains(run) && layout.keeps_together(sharing * run)
@@ -134,14 +139,7 @@ impl Plan {
 
         let hardware = &client.properties().hardware;
         let processors = hardware.num_streaming_multiprocessors.unwrap_or(64) as usize;
-        let tile = Tile::choose(scaling, input.rows, layout.rows(), processors);
-        let tile = Tile {
-            weights: knob("W", tile.weights),
-            inputs: knob("I", tile.inputs),
-            depth: knob("D", tile.depth),
-            across: knob("A", tile.across),
-            along: knob("K", tile.along),
-        }; // TUNING
+        let tile = Tile::choose(scaling, parts, input.rows, layout.rows(), processors);
         let mut kernel = Kernel { pairing, scaling, tile, run, parts };
         while 2 * 16 * kernel.buffer_size() + 4 * kernel.tile.sums_size()
             > hardware.max_shared_memory_size
@@ -156,7 +154,7 @@ impl Plan {
             1 => (processors / tile.cubes(input.rows, layout.rows())).min(steps / 4).max(1),
             _ => 1,
         };
-        let steps_each = steps.div_ceil(knob("S", splits));
+        let steps_each = steps.div_ceil(splits);
         Some(Self { kernel, splits: steps.div_ceil(steps_each), steps: steps_each })
     }
 }
