@@ -45,10 +45,18 @@ pub fn ours(case: &Case, device: &Device) -> Result<(f64, usize)> {
 }
 
 /// `weight` makes a weight of `[inputs, outputs]`, in `bits` a value.
-fn stock(case: &Case, device: &Device, bits: usize, weight: impl FnMut() -> Tensor<2>) -> f64 {
+fn stock(
+    case: &Case,
+    device: &Device,
+    bits: usize,
+    weight: impl FnMut() -> Tensor<2>,
+) -> Option<f64> {
     let input = random([case.shape[0], case.shape[2]], case.dtype, device);
     let weights = rotation(case.shape[1] * case.shape[2] * bits / 8, weight);
-    time(device, &weights, output_bytes(case), |weight| input.clone().matmul(weight.clone()))
+    let call = |weight: &Tensor<2>| input.clone().matmul(weight.clone());
+    // A matmul that Burn cannot run takes no time, and fails only when its output is read.
+    values(call(&weights[0])).ok()?;
+    Some(time(device, &weights, output_bytes(case), call))
 }
 
 /// The faster of the two layouts that Burn's `Linear` can have.
@@ -57,18 +65,19 @@ fn faster_layout(
     device: &Device,
     bits: usize,
     hold: impl Fn(Tensor<2>) -> Tensor<2>,
-) -> f64 {
+) -> Option<f64> {
     let (outputs, inputs) = (case.shape[1], case.shape[2]);
     let weight = |shape| hold(random(shape, case.dtype, device));
     let by_inputs = stock(case, device, bits, || weight([inputs, outputs]));
-    by_inputs.min(stock(case, device, bits, || weight([outputs, inputs]).transpose()))
+    let by_outputs = stock(case, device, bits, || weight([outputs, inputs]).transpose());
+    by_inputs.into_iter().chain(by_outputs).reduce(f64::min)
 }
 
 pub fn stock_dense(case: &Case, device: &Device) -> Option<f64> {
-    Some(faster_layout(case, device, 8 * case.dtype.size(), |weight| weight))
+    faster_layout(case, device, 8 * case.dtype.size(), |weight| weight)
 }
 
 pub fn stock_quantized(case: &Case, device: &Device) -> Option<f64> {
     let scheme = case.stock_scheme()?;
-    Some(faster_layout(case, device, case.scheme.bits(), |weight| weight.quantize_dynamic(&scheme)))
+    faster_layout(case, device, case.scheme.bits(), |weight| weight.quantize_dynamic(&scheme))
 }

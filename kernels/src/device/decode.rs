@@ -6,7 +6,7 @@ use super::{
     floats::store_quad,
     geometry::{Geometry, Place, geometry},
     operand::{bind_tensor, bind_words, quad_width},
-    spread::{Dispatch, Spread, dispatch},
+    spread::{Dispatch, Spread, dispatch, dispatch_in},
     words::{read_quad, read_steps},
 };
 use crate::{
@@ -80,17 +80,25 @@ fn decode_rows<F: Float, N: Size, I: Int>(
     }
 }
 
-pub(super) fn launch(client: &Client, packed: &Packed<Handle>, output: &TensorHandle) {
+pub(super) fn launch(
+    client: &Client,
+    packed: &Packed<Handle>,
+    output: &TensorHandle,
+    width: usize,
+) {
     let layout = &packed.layout;
+    if layout.elements() == 0 {
+        return;
+    }
     let quads = layout.rows() * layout.cols().div_ceil(4);
-    let Dispatch { cubes, units, spread } = dispatch(client, quads, 4);
+    let Dispatch { cubes, units, spread } = dispatch_in(client, quads, 2, 1024);
     // SAFETY: the operands were checked against the layout.
     unsafe {
         decode_all::launch_unchecked(
             client,
             cubes,
             units,
-            quad_width(output),
+            width,
             bind_words(&packed.codes),
             bind_words(&packed.params),
             bind_tensor(output),

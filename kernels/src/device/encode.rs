@@ -28,6 +28,7 @@ pub(super) enum Emit {
 #[cube]
 fn emit_codes<O: Numeric, M: Size>(
     output: &mut [Vector<O, M>],
+    pitch: usize,
     geometry: &Geometry,
     run: &Run,
     steps: &Sequence<Steps>,
@@ -64,7 +65,7 @@ fn emit_codes<O: Numeric, M: Size>(
     #[unroll]
     for word in 0..count {
         if first + word < limit {
-            output[place.row * geometry.row_words + first + word] = Vector::cast_from(words[word]);
+            output[place.row * pitch + first + word] = Vector::cast_from(words[word]);
         }
     }
 }
@@ -72,6 +73,7 @@ fn emit_codes<O: Numeric, M: Size>(
 #[cube]
 fn emit_run<O: Numeric, M: Size>(
     output: &mut [Vector<O, M>],
+    pitch: usize,
     geometry: &Geometry,
     run: &Run,
     steps: &Sequence<Steps>,
@@ -79,11 +81,10 @@ fn emit_run<O: Numeric, M: Size>(
     #[comptime] emit: Emit,
 ) {
     if comptime![emit == Emit::Codes] {
-        emit_codes(output, geometry, run, steps, format);
+        emit_codes(output, pitch, geometry, run, steps, format);
     } else {
         let from = run.place;
-        let to =
-            Place { row: from.row, offset: from.row * geometry.cols, col: from.col, end: from.end };
+        let to = Place { row: from.row, offset: from.row * pitch, col: from.col, end: from.end };
         #[unroll]
         for quad in 0..comptime![geometry.run / 4] {
             let (values, steps) = (run.quads[quad], steps[quad]);
@@ -104,6 +105,7 @@ fn encode_given<F: Float, N: Size, O: Numeric, M: Size>(
     input: &[Vector<F, N>],
     params: &[u32],
     output: &mut [Vector<O, M>],
+    pitch: usize,
     geometry: Geometry,
     spread: Spread,
     #[comptime] format: Format,
@@ -121,7 +123,7 @@ fn encode_given<F: Float, N: Size, O: Numeric, M: Size>(
         }
         #[unroll]
         for i in 0..spread.batch {
-            emit_run(output, &geometry, &runs[i], &steps[i], format, emit);
+            emit_run(output, pitch, &geometry, &runs[i], &steps[i], format, emit);
         }
     }
 }
@@ -142,6 +144,7 @@ fn encode_fitted<F: Float, N: Size, O: Numeric, M: Size>(
     input: &[Vector<F, N>],
     params: &mut ParamSink,
     output: &mut [Vector<O, M>],
+    pitch: usize,
     geometry: Geometry,
     spread: Spread,
     passes: usize,
@@ -174,14 +177,14 @@ fn encode_fitted<F: Float, N: Size, O: Numeric, M: Size>(
         if comptime![team.resident] {
             #[unroll]
             for i in 0..team.batch {
-                emit_run(output, &geometry, &first[i], &steps, format, emit);
+                emit_run(output, pitch, &geometry, &first[i], &steps, format, emit);
             }
         } else {
             for pass in 0..passes {
                 let runs = load_batch(input, &geometry, block, lane, pass, team);
                 #[unroll]
                 for i in 0..team.batch {
-                    emit_run(output, &geometry, &runs[i], &steps, format, emit);
+                    emit_run(output, pitch, &geometry, &runs[i], &steps, format, emit);
                 }
             }
         }
@@ -217,8 +220,9 @@ pub(super) struct Encoding<'a> {
     pub client: &'a Client,
     pub input: &'a TensorHandle,
     pub layout: &'a Layout,
-    /// Words for `Emit::Codes`, else a dense tensor of the input's shape.
+    /// Words for `Emit::Codes`, else rows of the input's shape, and the width to write it in.
     pub output: &'a TensorHandle,
+    pub width: usize,
     pub emit: Emit,
 }
 
@@ -246,8 +250,12 @@ impl Encoding<'_> {
         }
     }
 
-    fn output_width(&self) -> usize {
-        if self.emit == Emit::Codes { 1 } else { quad_width(self.output) }
+    /// From one row of the output to the next.
+    fn pitch(&self) -> usize {
+        match self.emit {
+            Emit::Codes => self.layout.row_words(),
+            _ => self.output.strides().iter().rev().nth(1).copied().unwrap_or(0),
+        }
     }
 
     /// The team for a block and its passes over it, unless fitting apart would be faster.
@@ -264,7 +272,7 @@ impl Encoding<'_> {
     }
 
     fn with_given(&self, params: &Handle) {
-        let Self { client, input, layout, output, emit } = *self;
+        let Self { client, input, layout, output, width, emit } = *self;
         let runs = layout.rows() * layout.cols().div_ceil(self.run());
         let Dispatch { cubes, units, spread } = dispatch(client, runs, self.batch());
         // SAFETY: the operands were checked against the layout.
@@ -274,10 +282,11 @@ impl Encoding<'_> {
                 cubes,
                 units,
                 quad_width(input),
-                self.output_width(),
+                width,
                 bind_tensor(input),
                 bind_words(params),
                 bind_tensor(output),
+                self.pitch(),
                 geometry(layout, input.strides(), self.run()),
                 spread,
                 layout.format(),
@@ -288,7 +297,7 @@ impl Encoding<'_> {
     }
 
     fn with_fitted(&self, team: Team, passes: usize) -> Handle {
-        let Self { client, input, layout, output, emit } = *self;
+        let Self { client, input, layout, output, width, emit } = *self;
         let params = new_words(client, if emit == Emit::Codes { layout.param_words() } else { 0 });
         let Dispatch { cubes, units, spread } = dispatch(client, layout.blocks() * team.lanes, 1);
         // SAFETY: the operands were checked against the layout.
@@ -298,10 +307,11 @@ impl Encoding<'_> {
                 cubes,
                 units,
                 quad_width(input),
-                self.output_width(),
+                width,
                 bind_tensor(input),
                 fit::sink(layout, &params),
                 bind_tensor(output),
+                self.pitch(),
                 geometry(layout, input.strides(), self.run()),
                 spread,
                 passes,

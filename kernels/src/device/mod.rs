@@ -1,7 +1,8 @@
 //! The `#[cube]` kernels, for any CubeCL runtime.
 //!
 //! Float tensors may have any strides, and be `f32`, `f16`, `bf16` or `f64` where the device has
-//! the type. Only [`download`] waits for the device.
+//! the type. A new tensor's rows may be padded, as the runtime's own are, so go by its strides.
+//! Only [`download`] waits for the device.
 //!
 //! Where a function takes `params`, that is a parameter buffer on the device, or `None` to fit one
 //! to the input there.
@@ -32,7 +33,10 @@ use cubecl::{
 pub use self::operand::{check_floats, check_layout};
 use self::{
     encode::{Emit, Encoding},
-    operand::{check_bounds, check_operand, check_params, dense, new_tensor, new_words},
+    operand::{
+        check_bounds, check_operand, check_params, dense, new_rows, new_tensor, new_words,
+        quad_width,
+    },
 };
 use crate::{Error, Layout, Packed, Result, error::check_length};
 
@@ -98,7 +102,7 @@ pub fn quantize(
     let output = &new_tensor(client, &[layout.code_words()], ElemType::UInt(UIntKind::U32));
     let params = match layout.elements() {
         0 => params.cloned().unwrap_or_else(|| fit::launch(client, input, layout)),
-        _ => Encoding { client, input, layout, output, emit: Emit::Codes }.launch(params),
+        _ => Encoding { client, input, layout, output, width: 1, emit: Emit::Codes }.launch(params),
     };
     Ok(Packed { layout: layout.clone(), codes: output.handle.clone(), params })
 }
@@ -129,8 +133,10 @@ pub fn dequantize(
     packed: &Packed<Handle>,
     dtype: ElemType,
 ) -> Result<TensorHandle> {
-    let output = new_output(client, packed.layout.shape(), dtype)?;
-    dequantize_into(client, packed, &output)?;
+    check_layout(client, &packed.layout)?;
+    check_floats(client, "output", packed.layout.shape(), dtype)?;
+    let (output, width) = new_rows(client, packed.layout.shape(), dtype);
+    decode::launch(client, packed, &output, width);
     Ok(output)
 }
 
@@ -142,9 +148,7 @@ pub fn dequantize_into(
 ) -> Result<()> {
     check_layout(client, &packed.layout)?;
     check_operand(client, "output", output, packed.layout.shape())?;
-    if packed.layout.elements() > 0 {
-        decode::launch(client, packed, output);
-    }
+    decode::launch(client, packed, output, quad_width(output));
     Ok(())
 }
 
@@ -224,9 +228,9 @@ fn map(
     emit: Emit,
 ) -> Result<TensorHandle> {
     check_input(client, input, layout, params)?;
-    let output = new_tensor(client, layout.shape(), input.dtype);
+    let (output, width) = new_rows(client, layout.shape(), input.dtype);
     if layout.elements() > 0 {
-        Encoding { client, input, layout, output: &output, emit }.launch(params);
+        Encoding { client, input, layout, output: &output, width, emit }.launch(params);
     }
     Ok(output)
 }

@@ -133,6 +133,26 @@ pub(super) fn new_tensor(client: &Client, shape: &[usize], dtype: ElemType) -> T
     TensorHandle::new_contiguous(shape.to_vec(), client.empty(bytes.max(8)), dtype)
 }
 
+/// A new tensor for an element-wise kernel, and the width to write it in.
+///
+/// Long, ragged rows are padded where the runtime does that to its own tensors. They can then be
+/// written a quad at a time, the last one reaching into the padding.
+pub(super) fn new_rows(client: &Client, shape: &[usize], dtype: ElemType) -> (TensorHandle, usize) {
+    if let [_, .., cols] = *shape
+        && cols > 64
+        && !cols.is_multiple_of(4)
+        && !shape.contains(&0)
+    {
+        let tensor = TensorHandle::empty(client, shape.to_vec(), dtype);
+        if tensor.strides()[shape.len() - 2].is_multiple_of(4) {
+            return (tensor, 4);
+        }
+    }
+    let tensor = new_tensor(client, shape, dtype);
+    let width = quad_width(&tensor);
+    (tensor, width)
+}
+
 pub(super) fn bind(handle: &Handle, element_size: usize) -> BufferArg {
     let length = handle.size_in_used() as usize / element_size;
     // SAFETY: the length is what the buffer holds.

@@ -83,7 +83,7 @@ impl Host {
         layout: &Layout,
         params: Option<&[u32]>,
     ) -> Result<Vec<f32>> {
-        self.map(input, layout, params, |sink| Work::RoundTrip(sink))
+        self.map(input, layout, params, false)
     }
 
     /// 1 where the rounded code is out of range, else 0.
@@ -93,7 +93,7 @@ impl Host {
         layout: &Layout,
         params: Option<&[u32]>,
     ) -> Result<Vec<f32>> {
-        self.map(input, layout, params, |sink| Work::Saturation(sink))
+        self.map(input, layout, params, true)
     }
 
     /// Decodes to a new buffer.
@@ -183,9 +183,12 @@ impl Host {
         input: &[f32],
         layout: &Layout,
         params: Option<&[u32]>,
-        work: fn(Sink<'_, f32>) -> Work<'_>,
+        is_saturation: bool,
     ) -> Result<Vec<f32>> {
-        let fill = |sink: Sink<'_, f32>| self.run(input, layout, params, &work(sink)).map(drop);
+        let fill = |sink: Sink<'_, f32>| {
+            let work = if is_saturation { Work::Saturation(sink) } else { Work::RoundTrip(sink) };
+            self.run(input, layout, params, &work).map(drop)
+        };
         // SAFETY: `run` fails unless the input has the layout's length, and the tiles cover that.
         unsafe { Sink::collect(input.len(), fill) }
     }

@@ -207,13 +207,16 @@ pub fn upload(client: &Client, input: &Input) -> TensorHandle {
     TensorHandle::new(buffer, shape.clone(), strides, ElemType::Float(input.dtype))
 }
 
-/// Reads the first elements of the tensor's buffer, as many as its shape has.
+/// Reads a tensor whose rows are dense or padded.
 pub fn read(client: &Client, tensor: &TensorHandle) -> Vec<f32> {
     fn convert<T: bytemuck::Pod>(bytes: &[u8], from: impl Fn(T) -> f32) -> Vec<f32> {
         bytemuck::pod_collect_to_vec(bytes).into_iter().map(from).collect()
     }
     let bytes = client.read_one(tensor.handle.clone()).unwrap();
-    let bytes = &bytes[..tensor.shape().num_elements() * tensor.dtype.size()];
+    let (size, cols) = (tensor.dtype.size(), tensor.shape().last().map_or(1, |&cols| cols.max(1)));
+    let pitch = tensor.strides().iter().rev().nth(1).map_or(cols, |&pitch| pitch.max(1));
+    let rows = bytes.chunks(pitch * size).take(tensor.shape().num_elements() / cols);
+    let bytes: &[u8] = &rows.flat_map(|row| &row[..cols * size]).copied().collect::<Vec<_>>();
     match tensor.dtype {
         ElemType::Float(FloatKind::F16) => convert(bytes, f16::to_f32),
         ElemType::Float(FloatKind::BF16) => convert(bytes, bf16::to_f32),

@@ -89,6 +89,21 @@ impl<F: Float, N: Size> Input<F, N> {
             self.vectors[start + offset]
         }
     }
+
+    /// The same for four values, where vectors are no longer than that.
+    fn quad(&self, row: usize, index: usize) -> Vector<F, Const<4>> {
+        let width = N::value().comptime();
+        let mut quad = Vector::<F, Const<4>>::empty();
+        #[unroll]
+        for i in 0..comptime![4 / width] {
+            let vector = self.vector(row, index * comptime![4 / width] + i);
+            #[unroll]
+            for lane in 0..width {
+                quad.insert(comptime![i * width + lane], vector.extract(lane));
+            }
+        }
+        quad
+    }
 }
 
 /// No operand is empty, and `output` is dense.

@@ -1,0 +1,57 @@
+//! For the CPU runtime: each unit reads the input where it lies, with no planes and no barriers.
+
+use cubecl::prelude::*;
+
+use super::{
+    Tile,
+    sums::{RunSums, own_rows, store, zeroed},
+};
+use crate::{
+    device::{
+        geometry::Divisor,
+        matmul::{
+            Input,
+            weight::{Runs, Weight},
+        },
+        spread::Spread,
+    },
+    element::Quad,
+};
+
+#[cube(launch_unchecked)]
+pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
+    input: &Input<F, N>,
+    weight: &Weight<W, S>,
+    output: &mut [F],
+    spread: Spread,
+    input_tiles: Divisor,
+    passes: usize,
+    #[comptime] tile: Tile,
+    #[define(F, S)] _types: [ElemType; 2],
+) {
+    let quads = comptime![weight.run / 4];
+    for round in 0..spread.rounds() {
+        let (weight_tile, input_tile) = input_tiles.div_mod(spread.item(round, 0usize));
+        let (first_weight, first_input) =
+            (weight_tile * tile.weight_rows, input_tile * tile.input_rows);
+        let rows = own_rows(weight, first_weight, tile);
+        let mut sums = zeroed(tile);
+        for index in 0..passes {
+            let mut runs = Runs::new(weight, tile.weight_rows);
+            runs.load(weight, &rows, index);
+            let mut run_sums = RunSums::new(weight, &rows, &runs, index, tile);
+            #[unroll]
+            for quad in 0..quads {
+                let mut inputs = Sequence::<Quad>::new();
+                #[unroll]
+                for row in 0..tile.input_rows {
+                    inputs
+                        .push(Quad::cast_from(input.quad(first_input + row, index * quads + quad)));
+                }
+                run_sums.add(weight, &rows, &runs, &inputs, quad);
+            }
+            run_sums.add_to(&mut sums);
+        }
+        store(output, &sums, first_weight, weight.rows, first_input, input.rows, tile);
+    }
+}
