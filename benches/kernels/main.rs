@@ -62,13 +62,16 @@ fn main() -> Result<()> {
         let ours = if case.op == Op::Matmul { matmul::ours } else { elementwise::ours };
         let (seconds, bytes) = ours(case, device).with_context(|| case.to_string())?;
         // Burn panics on a scheme or a shape that it does not take.
-        let stock = |time: fn(&Case, &burn::tensor::Device) -> Option<f64>| {
-            let time = AssertUnwindSafe(|| time(case, device));
-            (!options.no_stock).then(|| std::panic::catch_unwind(time).ok().flatten()).flatten()
+        let stock = |time: &dyn Fn() -> Option<f64>| match options.no_stock {
+            true => None,
+            false => std::panic::catch_unwind(AssertUnwindSafe(time)).ok().flatten(),
         };
         let (stock_quantized, stock_dense) = match case.op {
-            Op::Matmul => (stock(matmul::stock_quantized), stock(matmul::stock_dense)),
-            _ => (stock(elementwise::stock), None),
+            Op::Matmul => (
+                stock(&|| matmul::stock_quantized(case, device, copy_rate)),
+                stock(&|| matmul::stock_dense(case, device, copy_rate)),
+            ),
+            _ => (stock(&|| elementwise::stock(case, device)), None),
         };
         let share_of_copy = bytes as f64 / seconds / copy_rate;
         let peers = peers.of(case);

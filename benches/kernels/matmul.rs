@@ -44,40 +44,34 @@ pub fn ours(case: &Case, device: &Device) -> Result<(f64, usize)> {
     Ok((seconds, bytes + input_bytes + output_bytes(case)))
 }
 
-/// `weight` makes a weight of `[inputs, outputs]`, in `bits` a value.
+/// The faster of the two layouts that Burn's `Linear` can have, for weights of `bits` a value.
 fn stock(
     case: &Case,
     device: &Device,
-    bits: usize,
-    weight: impl FnMut() -> Tensor<2>,
-) -> Option<f64> {
-    let input = random([case.shape[0], case.shape[2]], case.dtype, device);
-    let weights = rotation(case.shape[1] * case.shape[2] * bits / 8, weight);
-    let call = |weight: &Tensor<2>| input.clone().matmul(weight.clone());
-    // A matmul that Burn cannot run takes no time, and fails only when its output is read.
-    values(call(&weights[0])).ok()?;
-    Some(time(device, &weights, output_bytes(case), call))
-}
-
-/// The faster of the two layouts that Burn's `Linear` can have.
-fn faster_layout(
-    case: &Case,
-    device: &Device,
+    copy_rate: f64,
     bits: usize,
     hold: impl Fn(Tensor<2>) -> Tensor<2>,
 ) -> Option<f64> {
     let (outputs, inputs) = (case.shape[1], case.shape[2]);
-    let weight = |shape| hold(random(shape, case.dtype, device));
-    let by_inputs = stock(case, device, bits, || weight([inputs, outputs]));
-    let by_outputs = stock(case, device, bits, || weight([outputs, inputs]).transpose());
-    by_inputs.into_iter().chain(by_outputs).reduce(f64::min)
+    let (input, bytes) =
+        (random([case.shape[0], inputs], case.dtype, device), outputs * inputs * bits / 8);
+    let seconds = [false, true].map(|by_outputs| {
+        let weights = rotation(bytes, || match by_outputs {
+            true => hold(random([outputs, inputs], case.dtype, device)).transpose(),
+            false => hold(random([inputs, outputs], case.dtype, device)),
+        });
+        time(device, &weights, output_bytes(case), |weight| input.clone().matmul(weight.clone()))
+    });
+    // A matmul that Burn cannot launch ends sooner than its weight could be read.
+    let has_run = |seconds: &f64| *seconds > bytes as f64 / copy_rate / 2.0;
+    seconds.into_iter().filter(has_run).reduce(f64::min)
 }
 
-pub fn stock_dense(case: &Case, device: &Device) -> Option<f64> {
-    faster_layout(case, device, 8 * case.dtype.size(), |weight| weight)
+pub fn stock_dense(case: &Case, device: &Device, copy_rate: f64) -> Option<f64> {
+    stock(case, device, copy_rate, 8 * case.dtype.size(), |weight| weight)
 }
 
-pub fn stock_quantized(case: &Case, device: &Device) -> Option<f64> {
+pub fn stock_quantized(case: &Case, device: &Device, copy_rate: f64) -> Option<f64> {
     let scheme = case.stock_scheme()?;
-    faster_layout(case, device, case.scheme.bits(), |weight| weight.quantize_dynamic(&scheme))
+    stock(case, device, copy_rate, case.scheme.bits(), |weight| weight.quantize_dynamic(&scheme))
 }

@@ -7,25 +7,18 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::{prelude::*, tensor::DType};
-use hf_hub::api::sync::ApiBuilder;
 use safetensors::{Dtype, SafeTensors};
 use tokenizers::Tokenizer;
 
-use crate::llama::{Llama, LlamaConfig};
+use crate::{
+    hub::find,
+    llama::{Llama, LlamaConfig},
+};
 
 pub struct Checkpoint {
     config: LlamaConfig,
     pub tokenizer: Tokenizer,
     weights: PathBuf,
-}
-
-fn find(model: &str, file: &str) -> Result<PathBuf> {
-    if Path::new(model).is_dir() {
-        return Ok(Path::new(model).join(file));
-    }
-    let hub = ApiBuilder::from_env().with_progress(true).build()?;
-    (hub.model(model.into()).get(file))
-        .with_context(|| format!("`{model}` is no folder, and the hub did not give its {file}"))
 }
 
 /// Reads a text file as editors save it: with or without a byte-order mark, LF or CRLF.

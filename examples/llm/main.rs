@@ -3,6 +3,7 @@
 mod checkpoint;
 mod evaluate;
 mod generate;
+mod hub;
 mod llama;
 mod memory;
 
