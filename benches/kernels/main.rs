@@ -14,11 +14,7 @@ use anyhow::{Context, Result, ensure};
 use burn_cubequant::BackendKind;
 use clap::Parser;
 
-use crate::{
-    case::{Case, Op},
-    peers::Peers,
-    table::Row,
-};
+use crate::{case::Op, peers::Peers, table::Row};
 
 /// Checks and times the kernels.
 #[derive(Parser)]

@@ -133,3 +133,16 @@ fn gradients_equal_those_of_the_dense_matmul(backend: &str) {
         gradient(&|x| x.fake_quantize(&scheme("int8-g8")).unwrap().matmul_packed(&weight).unwrap());
     assert_close(packed, gradient(&|x| linear(x, weight.dequantize().unwrap().transpose(), None)));
 }
+
+/// CUDA pads such rows, in Burn's tensors and in ours.
+#[apply(backends)]
+fn long_ragged_rows_pass_through_burns_operations(backend: &str) {
+    let (input, scheme) = (random(9, [2, 3, 77], &device(backend)), &scheme("uint4-g16"));
+    let layout = Layout::new(scheme, &input.dims()).unwrap();
+    let expected = reference::fake_quantize(&values(input.clone()), &layout, None).unwrap();
+    let decoded = input.clone().quantize_to(scheme).unwrap().dequantize().unwrap();
+    for output in [decoded, input.fake_quantize(scheme).unwrap()] {
+        assert_eq!(values(output.clone()), expected);
+        assert_eq!(values(-(-output).reshape([77, 6])), expected);
+    }
+}

@@ -3,7 +3,7 @@
 //! A vector of words gives one vector of weights for each field position. Lane `l` of position `p`
 //! is column `l * fields + p`, so the input is dealt into that order once, and no weight is moved.
 
-use std::ops::Range;
+use std::{cell::Cell, ops::Range};
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use pulp::{Arch, Simd, WithSimd};
@@ -19,6 +19,11 @@ const MAX_LANES: usize = 16;
 /// The words multiplied in one go: few enough to stay in cache for the next input row.
 const PIECE_WORDS: usize = 1 << 12;
 const AHEAD_BYTES: usize = 3072;
+
+thread_local! {
+    /// A piece's scales and zero fields. A piece is too short to pay for allocating them.
+    static STEPS: Cell<(Vec<f32>, Vec<f32>)> = Cell::default();
+}
 
 /// How many words of a row share a step, as a power of two, if this kernel can take the layout.
 pub(super) fn block_words_log2(layout: &Layout) -> Option<u32> {
@@ -170,6 +175,7 @@ impl<V: bytemuck::Pod> Rows<'_, V> {
                 *output = simd.reduce_sum_f32s(total);
             }
         }
+        STEPS.set((scales, zeros));
     }
 
     /// The scales and zero fields of each row in turn, padded for the lanes past the last row.
@@ -178,8 +184,11 @@ impl<V: bytemuck::Pod> Rows<'_, V> {
         let (layout, reader) = (&self.weight.layout, self.weight.steps());
         let (grid_cols, block_rows) = (layout.grid_cols(), layout.block_rows());
         let count = self.rows.len() * grid_cols;
-        let mut scales = vec![0.0; count + MAX_LANES];
-        let mut zeros = vec![0.0; if affine { scales.len() } else { 0 }];
+        let (mut scales, mut zeros) = STEPS.take();
+        for values in [&mut scales, &mut zeros] {
+            values.resize(values.len().max(count + MAX_LANES), 0.0);
+            values[count..count + MAX_LANES].fill(0.0);
+        }
         // With one row to a block, the rows' blocks follow each other and are read in one go.
         let piece = if block_rows == 1 { count } else { grid_cols };
         for (index, row) in (0..count).step_by(piece).zip(self.rows.clone()) {

@@ -100,7 +100,7 @@ fn long_rows_and_many_outputs_are_within_budget(backend: Backend) {
     for executor in backend.executors() {
         let dtype = *executor.dtypes().get(1).unwrap_or(&FloatKind::F32);
         for (rows, cols, outputs) in
-            [(1, 9000, 70), (16, 4224, 40), (1, 256, 9001), (70, 128, 4100)]
+            [(1, 9000, 70), (16, 4224, 40), (1, 256, 9001), (70, 128, 4100), (40, 2200, 300)]
         {
             check(
                 &executor,
