@@ -6,6 +6,8 @@ use burn::{prelude::*, tensor::activation::log_softmax};
 use crate::llama::{Cache, Calls, Llama};
 
 pub const WINDOW: usize = 512;
+/// The positions scored at a time. Burn tunes the head's matmul by running it hundreds of times.
+const SCORED: usize = 32;
 
 #[derive(serde::Serialize)]
 pub struct Quality {
@@ -30,17 +32,22 @@ pub fn evaluate(
     for (index, window) in tokens.chunks(WINDOW).take(windows).enumerate() {
         eprint!("\rwindow {} of {windows}", index + 1);
         let window = Tensor::<1, Int>::from_data(window, device).unsqueeze::<2>();
-        let [expected, actual] = [float, packed].map(|model| {
-            let hidden = model.forward(window.clone(), &mut Cache::default(), calls);
-            log_softmax(model.logits(hidden.slice(s![.., ..WINDOW - 1]), calls), 2)
-        });
-        let targets = window.slice(s![.., 1..]).unsqueeze_dim::<3>(2);
-        let loss =
-            |log_probabilities: &Tensor<3>| -log_probabilities.clone().gather(2, targets.clone());
-        let (float_loss, loss) = (loss(&expected), loss(&actual));
-        let kl = ((expected.clone() - actual) * expected.exp()).sum_dim(2);
-        for (mean, by_token) in means.iter_mut().zip([float_loss, loss, kl]) {
-            *mean += by_token.mean().try_into_scalar::<f64>()? / windows as f64;
+        let hidden = [float, packed]
+            .map(|model| (model, model.forward(window.clone(), &mut Cache::default(), calls)));
+        let mut sums = Tensor::<3>::zeros([1, 1, 3], device);
+        for start in (0..WINDOW - 1).step_by(SCORED) {
+            let end = (start + SCORED).min(WINDOW - 1);
+            let [expected, actual] = hidden.clone().map(|(model, hidden)| {
+                log_softmax(model.logits(hidden.slice(s![.., start..end]), calls), 2)
+            });
+            let targets = window.clone().slice(s![.., start + 1..end + 1]).unsqueeze_dim::<3>(2);
+            let [float_loss, loss] =
+                [&expected, &actual].map(|scores| -scores.clone().gather(2, targets.clone()));
+            let kl = ((expected.clone() - actual) * expected.exp()).sum_dim(2);
+            sums = sums + Tensor::cat(vec![float_loss, loss, kl], 2).sum_dim(1);
+        }
+        for (mean, sum) in means.iter_mut().zip(sums.try_into_vec_as::<f64>()?) {
+            *mean += sum / (windows * (WINDOW - 1)) as f64;
         }
     }
     eprintln!();
