@@ -40,6 +40,16 @@ pub(crate) fn row_major_strides(shape: &[usize]) -> Vec<usize> {
 /// Keeps a count of bits within `usize`.
 const MAX_ELEMENTS: u128 = (usize::MAX / 32) as u128;
 
+/// The elements of a shape that can be addressed.
+pub(crate) fn checked_elements(shape: &[usize]) -> Result<usize> {
+    let actual = shape.iter().fold(1u128, |n, &size| n.saturating_mul(size.max(1) as u128));
+    if actual > MAX_ELEMENTS {
+        let (tensor, unit) = ("shape", "elements");
+        return Err(Error::TooLarge { tensor, unit, limit: MAX_ELEMENTS, actual });
+    }
+    Ok(shape.iter().product())
+}
+
 impl Layout {
     /// Applies `scheme` to a tensor of `shape`.
     ///
@@ -48,11 +58,7 @@ impl Layout {
     /// [`Error::Axis`] if the scheme needs an axis that the shape lacks, and [`Error::TooLarge`]
     /// for a shape that could not be addressed.
     pub fn new(scheme: &Scheme, shape: &[usize]) -> Result<Self> {
-        let actual = shape.iter().fold(1u128, |n, &size| n.saturating_mul(size.max(1) as u128));
-        if actual > MAX_ELEMENTS {
-            let (tensor, unit) = ("shape", "elements");
-            return Err(Error::TooLarge { tensor, unit, limit: MAX_ELEMENTS, actual });
-        }
+        checked_elements(shape)?;
         let lacks = |axis| Error::Axis { scheme: scheme.to_string(), axis, shape: shape.to_vec() };
         let mut block = shape.to_vec();
         match scheme.granularity() {

@@ -20,8 +20,9 @@ use self::{
     tiling::{SteppedTile, Tiling},
 };
 use crate::{
-    Layout, Packed, Result, Scheme,
+    Layout, Packed, Result,
     error::{check_length, check_range},
+    layout::checked_elements,
     params::StepReader,
 };
 
@@ -157,7 +158,7 @@ impl Host {
         let [outputs, inputs] = weight.layout.matrix()?;
         check_length("input", rows.saturating_mul(inputs), input.len())?;
         // With no columns, nothing else bounds the rows.
-        let mut output = vec![0.0; Layout::new(&Scheme::f16(), &[rows, outputs])?.elements()];
+        let mut output = vec![0.0; checked_elements(&[rows, outputs])?];
         if input.is_empty() || output.is_empty() {
             return Ok(output);
         }

@@ -125,7 +125,9 @@ impl<'a> SteppedTile<'a> {
         let layout = self.tiling.layout;
         let inset = if layout.grid_cols() == 1 { 0 } else { span.col % layout.block_cols() };
         let (first, side) = (self.tiling.first_block(span), layout.block_cols());
-        if self.holds.replace((first, inset, span.len)) != self.holds {
+        let wanted = Some((first, inset, span.len));
+        if self.holds != wanted {
+            self.holds = wanted;
             let steps = self.steps;
             self.tile.set(
                 span.len,

@@ -7,7 +7,7 @@ use crate::{
     device::{
         geometry::{Divisor, divisor},
         operand::{self, bind_words},
-        words::{StepWords, decode_step, fetch_step},
+        words::{StepWords, decode_step, fetch_step, read_step},
     },
     element,
     format::Format,
@@ -83,7 +83,22 @@ crate::copied::copied_on_deref!(RowExpand);
 // Rows and columns past the edge read as the last one: their input is zero, or their output unused.
 #[cube]
 impl<W: Size, S: Int> Weight<W, S> {
-    pub fn row(&self, row: usize) -> Row {
+    /// A unit's rows, `gap` apart.
+    pub fn rows_from(
+        &self,
+        first: usize,
+        #[comptime] count: usize,
+        #[comptime] gap: usize,
+    ) -> Sequence<Row> {
+        let mut rows = Sequence::<Row>::new();
+        #[unroll]
+        for i in 0..count {
+            rows.push(self.row(first + comptime![gap * i]));
+        }
+        rows
+    }
+
+    fn row(&self, row: usize) -> Row {
         let row = row.min(self.rows - 1);
         Row { vector: row * self.row_vectors, block: self.block_rows.div(row) * self.grid_cols }
     }
@@ -94,12 +109,7 @@ impl<W: Size, S: Int> Weight<W, S> {
 
     /// The scale and zero field at a column of a row.
     pub fn step(&self, row: Row, col: usize) -> (f32, f32) {
-        let block = self.block(row, col);
-        decode_step(
-            fetch_step(&self.params, self.zeros_start, block, self.format),
-            block,
-            self.format,
-        )
+        read_step(&self.params, self.zeros_start, self.block(row, col), self.format)
     }
 }
 

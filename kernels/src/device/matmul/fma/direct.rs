@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{
     Tile,
-    sums::{RunSums, own_rows, store, zeroed},
+    sums::{RunSums, store, zeroed},
 };
 use crate::{
     device::{
@@ -34,7 +34,7 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
         let (weight_tile, input_tile) = input_tiles.div_mod(spread.item(round, 0usize));
         let (first_weight, first_input) =
             (weight_tile * tile.weight_rows, input_tile * tile.input_rows);
-        let rows = own_rows(weight, first_weight, tile);
+        let rows = weight.rows_from(first_weight, tile.weight_rows, 1usize);
         let mut sums = zeroed(tile);
         for index in 0..passes {
             let mut runs = Runs::new(weight, tile.weight_rows);

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 
 use super::{
     Tile,
-    sums::{RunSums, own_rows, store, zeroed},
+    sums::{RunSums, store, zeroed},
 };
 use crate::{
     device::{
@@ -49,7 +49,7 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
     let (weight_cube, input_tile) = input_tiles.div_mod(CUBE_POS);
     let first_weight = (weight_cube * comptime![units / tile.lanes] + team) * tile.weight_rows;
     let first_input = input_tile * tile.input_rows;
-    let rows = own_rows(weight, first_weight, tile);
+    let rows = weight.rows_from(first_weight, tile.weight_rows, 1usize);
 
     let mut shared = Shared::<[Quad]>::new_slice(comptime![tile.input_rows * quads * pitch]);
     let mut next_input = Array::<Vector<F, Const<4>>>::new(turns);

@@ -21,20 +21,6 @@ pub(super) fn zeroed(#[comptime] tile: Tile) -> Array<f32> {
     sums
 }
 
-#[cube]
-pub(super) fn own_rows<W: Size, S: Int>(
-    weight: &Weight<W, S>,
-    first: usize,
-    #[comptime] tile: Tile,
-) -> Sequence<Row> {
-    let mut rows = Sequence::<Row>::new();
-    #[unroll]
-    for row in 0..tile.weight_rows {
-        rows.push(weight.row(first + row));
-    }
-    rows
-}
-
 /// The products of one run of each weight row, before its scale.
 #[derive(CubeType)]
 pub(super) struct RunSums {

@@ -22,7 +22,7 @@ use self::{
 };
 use super::{
     Input, Matrix,
-    weight::{self, Row, Runs, Weight},
+    weight::{self, Runs, Weight},
 };
 use crate::{
     Packed,
@@ -49,11 +49,7 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
     let first_weight = weight_tile * comptime![tile.weight_rows()];
     let first_input = input_tile * comptime![tile.input_rows()];
     let own_first = first_weight + plane % tile.across * comptime![16 * tile.weights] + lane / 4;
-    let mut rows = Sequence::<Row>::new();
-    #[unroll]
-    for i in 0..comptime![2 * tile.weights] {
-        rows.push(weight.row(own_first + comptime![8 * i]));
-    }
+    let rows = weight.rows_from(own_first, comptime![2 * tile.weights], 8usize);
 
     let first_step = CUBE_POS_Y as usize * steps;
     let step_runs = comptime![4 * tile.spans()];
