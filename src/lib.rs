@@ -25,7 +25,9 @@ mod ops;
 mod tensor;
 
 pub use backend::BackendKind;
-pub use cubequant::{self, Granularity, Layout, Mapping, Params, ScaleType, Scheme};
+pub use cubequant::{
+    self, FloatType, Granularity, Layout, Mapping, Params, PowerRounding, ScaleType, Scheme,
+};
 pub use error::{Error, Rejected, Result};
 pub use model::{
     LayerKind, Layers, PackedEmbedding, PackedLinear, QuantizeModule, Recipe, Report, WeightReport,

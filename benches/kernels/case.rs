@@ -3,10 +3,12 @@
 use std::fmt;
 
 use burn::tensor::{
-    DType, Device,
+    DType, Device, Tensor,
     quantization::{QuantScheme, QuantValue, ScaleDtype},
 };
-use burn_cubequant::{Granularity, Scheme};
+use burn_cubequant::{Granularity, Layout, Scheme};
+
+use crate::timing::values;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Op {
@@ -27,6 +29,7 @@ impl Op {
     }
 }
 
+#[derive(PartialEq)]
 pub struct Case {
     pub op: Op,
     pub scheme: Scheme,
@@ -35,13 +38,23 @@ pub struct Case {
     pub shape: Vec<usize>,
 }
 
+/// What the other formats are measured against.
+const INTEGERS: &str = "uint1-g128 int2-g128 int2-g32 int3-g32 int4-g128 int4-g32 int5-g32 \
+    int6-g128 int6-g32 int8-channel int8-g32";
+const FORMATS: &str = "e4m3-channel e5m2-channel e2m1-g32 mxfp8 mxfp8_e5m2 mxfp6 mxfp6_e3m2 mxfp4 \
+    nvfp4 nf4-g64 nf4-g64-e4m3 table(-1,-0.5,-0.25,-0.1,0,0.2,0.5,1)-g32 uint4-g32-offset \
+    binary-g128 ternary-g128 bitnet-g128 q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k q8_k \
+    iq4_nl iq4_xs tq1_0 tq2_0 ggml_mxfp4";
 const ROWS: [usize; 4] = [1, 16, 64, 512];
 
 pub fn all(device: &Device, side: usize) -> Vec<Case> {
     let mut cases = Vec::new();
     let mut add = |op, scheme: &str, dtype, shape: &[usize]| {
         let scheme = scheme.parse().expect("the names below are valid");
-        cases.push(Case { op, scheme, dtype, shape: shape.to_vec() });
+        let case = Case { op, scheme, dtype, shape: shape.to_vec() };
+        if !cases.contains(&case) {
+            cases.push(case);
+        }
     };
     let (square, half, wide) = ([side, side], [side / 2, side / 2], [side / 2, side / 4 * 7]);
     let ragged = [side / 2 + 3, side / 2 + 905];
@@ -70,10 +83,33 @@ pub fn all(device: &Device, side: usize) -> Vec<Case> {
     for dtype in [DType::F16, DType::F32].into_iter().filter(|_| short == Some(DType::BF16)) {
         ROWS.iter().for_each(|&rows| add(Op::Matmul, "int4-g128", dtype, &[rows, side, side]));
     }
+    for scheme in INTEGERS.split_whitespace().chain(FORMATS.split_whitespace()) {
+        [Op::Quantize, Op::Dequantize]
+            .into_iter()
+            .for_each(|op| add(op, scheme, DType::F32, &square));
+        for rows in [1, 16] {
+            add(Op::Matmul, scheme, short.unwrap_or(DType::F32), &[rows, side, side]);
+        }
+    }
     cases
 }
 
 impl Case {
+    pub fn is_baseline(&self) -> bool {
+        INTEGERS.split_whitespace().any(|name| name == self.scheme.to_string())
+    }
+
+    pub fn is_format(&self) -> bool {
+        FORMATS.split_whitespace().any(|name| name == self.scheme.to_string())
+    }
+
+    /// Of the packed tensor, parameters included.
+    pub fn bits_per_weight(&self) -> f64 {
+        let shape = &self.shape[self.shape.len() - 2..];
+        let bytes = Layout::new(&self.scheme, shape).map_or(0, |layout| layout.bytes());
+        8.0 * bytes as f64 / (shape[0] * shape[1]) as f64
+    }
+
     /// Groups have their scales chosen in the same call. The other schemes are given theirs.
     pub fn is_grouped(&self) -> bool {
         matches!(self.scheme.granularity(), Granularity::Block(_))
@@ -87,9 +123,11 @@ impl Case {
     /// The nearest scheme of stock Burn. Its groups run along the last axis, as its packing does.
     pub fn stock_scheme(&self) -> Option<QuantScheme> {
         let value = match self.scheme.bits() {
+            _ if self.is_format() => return None,
             2 => QuantValue::Q2S,
             4 => QuantValue::Q4S,
-            _ => QuantValue::Q8S,
+            8 => QuantValue::Q8S,
+            _ => return None,
         };
         let scheme = QuantScheme::default().with_value(value);
         match self.scheme.granularity() {
@@ -110,7 +148,10 @@ impl fmt::Display for Case {
     }
 }
 
-/// The rows that are compared with the reference: the first, the last and some between.
-pub fn sampled_rows(rows: usize) -> Vec<usize> {
-    (0..16).map(|index| index * (rows - 1) / 15).collect()
+/// The rows that are compared with the reference: the first, the last, some between, and the one
+/// that sets a scale for the whole tensor.
+pub fn sampled_rows(matrix: &Tensor<2>) -> anyhow::Result<Vec<usize>> {
+    let peaks = values(matrix.clone().abs().max_dim(1))?;
+    let highest = (0..peaks.len()).max_by(|&a, &b| peaks[a].total_cmp(&peaks[b]));
+    Ok((0..16).map(|index| index * (peaks.len() - 1) / 15).chain(highest).collect())
 }

@@ -14,9 +14,10 @@ fn given(blocks: impl Iterator<Item = usize>) -> Params {
 }
 
 fn check(case: &Case, input: &Tensor<2>, output: Tensor<2>) -> Result<()> {
-    let rows = sampled_rows(case.shape[0]);
+    let rows = sampled_rows(input)?;
     let layout = Layout::new(&case.scheme, &[rows.len(), case.shape[1]])?;
     let params = match case.scheme.granularity() {
+        _ if case.op != Op::FakeQuant => None,
         Granularity::Block(_) => None,
         Granularity::Axis(0) => Some(given(rows.iter().copied()).pack(&layout)?),
         _ => Some(given(0..layout.grid()[1]).pack(&layout)?),

@@ -30,7 +30,7 @@ struct Options {
     /// Leave out stock Burn, which takes minutes to tune its matmuls.
     #[arg(long)]
     no_stock: bool,
-    /// The output of `benches/peers/torch_kernels.py` on this machine.
+    /// The output of `benches/peers/torch_kernels.py` or `ggml_matvec.py` on this machine.
     #[arg(long, value_name = "FILE")]
     peers: Option<PathBuf>,
     /// Print a line of JSON for each case in place of the table.
@@ -54,6 +54,7 @@ fn main() -> Result<()> {
     if !options.json {
         table::print_header(backend, device, copy_rate);
     }
+    let mut rows = Vec::new();
     for case in &cases {
         let ours = if case.op == Op::Matmul { matmul::ours } else { elementwise::ours };
         let (seconds, bytes) = ours(case, device).with_context(|| case.to_string())?;
@@ -71,8 +72,11 @@ fn main() -> Result<()> {
         };
         let share_of_copy = bytes as f64 / seconds / copy_rate;
         let peers = peers.of(case);
-        let row = Row { case, seconds, share_of_copy, stock_quantized, stock_dense, peers };
+        let integer = table::nearest_integer(case, share_of_copy, &rows);
+        let row =
+            Row { case, seconds, share_of_copy, integer, stock_quantized, stock_dense, peers };
         println!("{}", if options.json { row.json(backend).to_string() } else { row.to_string() });
+        rows.push(row);
         device.memory_cleanup();
     }
     Ok(())

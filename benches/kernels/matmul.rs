@@ -19,7 +19,7 @@ fn output_bytes(case: &Case) -> usize {
 }
 
 fn check(case: &Case, input: &Tensor<2>, weight: &Tensor<2>, output: Tensor<2>) -> Result<()> {
-    let rows = sampled_rows(case.shape[1]);
+    let rows = sampled_rows(weight)?;
     let layout = Layout::new(&case.scheme, &[rows.len(), case.shape[2]])?;
     let weight = reference::quantize(&values(select(weight.clone(), 0, &rows))?, &layout, None)?;
     let expected = reference::matmul(&values(input.clone())?, case.shape[0], &weight)?;
@@ -35,7 +35,8 @@ fn check(case: &Case, input: &Tensor<2>, weight: &Tensor<2>, output: Tensor<2>) 
 pub fn ours(case: &Case, device: &Device) -> Result<(f64, usize)> {
     let [input, weight] = operands(case, device);
     let bytes = Layout::new(&case.scheme, &case.shape[1..])?.bytes();
-    let weights = rotation(bytes, || weight.clone().quantize_to(&case.scheme));
+    let packed = weight.clone().quantize_to(&case.scheme)?.to_host()?;
+    let weights = rotation(bytes, || PackedTensor::from_host(packed.clone(), device));
     let weights: Vec<_> = weights.into_iter().collect::<Result<_, _>>()?;
     let call = |weight: &PackedTensor<2>| input.clone().matmul_packed(weight);
     check(case, &input, &weight, call(&weights[0])?)?;

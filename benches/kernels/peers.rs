@@ -1,4 +1,4 @@
-//! The figures that `benches/peers/torch_kernels.py` printed.
+//! The figures that the scripts of `benches/peers` printed.
 
 use std::{collections::BTreeMap, fs, path::Path};
 
@@ -36,7 +36,8 @@ impl Peers {
 
     /// The seconds of each peer that does this case's work.
     pub fn of(&self, case: &Case) -> BTreeMap<&'static str, f64> {
-        let names: &[_] = match (case.op, case.scheme.to_string().as_str()) {
+        let scheme = case.scheme.to_string();
+        let names: &[_] = match (case.op, scheme.as_str()) {
             (Op::Quantize, "int4-g128") => &[("torch.compile", "int4_g128_quantize_pack_compiled")],
             (Op::Dequantize, "int4-g128") => {
                 &[("torch.compile", "int4_g128_unpack_dequantize_compiled")]
@@ -47,7 +48,7 @@ impl Peers {
             (Op::FakeQuant, "int8") => &[("PyTorch", "fake_quant_per_tensor")],
             (Op::FakeQuant, "int8-channel") => &[("PyTorch", "fake_quant_per_channel_axis0")],
             (Op::FakeQuant, "int8-axis1") => &[("PyTorch", "fake_quant_per_channel_axis1")],
-            (Op::Matmul, _) if case.dtype == DType::F32 => &[],
+            (Op::Matmul, _) if case.dtype == DType::F32 => &[("ggml", scheme.as_str())],
             (Op::Matmul, "int4-g128") => &[("cuBLAS", "linear"), ("tinygemm", "tinygemm")],
             (Op::Matmul, _) => &[("cuBLAS", "linear")],
             _ => &[],

@@ -35,3 +35,20 @@ pub(crate) fn write(words: &mut [u32], index: usize, bits: usize, field: u32) {
         words[word + 1] |= field >> (32 - shift);
     }
 }
+
+#[inline(always)]
+pub(crate) fn pack(fields: &[u32], bits: usize) -> Vec<u32> {
+    let mut words = vec![0; words_for(fields.len(), bits)];
+    if bits > 16 {
+        words.copy_from_slice(fields);
+    } else if bits > 8 {
+        let shorts = bytemuck::cast_slice_mut::<_, u16>(&mut words).iter_mut();
+        shorts.zip(fields).for_each(|(short, &field)| *short = field as u16);
+    } else {
+        let mut octets = vec![0u64; fields.len().div_ceil(32) * 4 + 1];
+        let bytes = bytemuck::cast_slice_mut::<_, u8>(&mut octets).iter_mut();
+        bytes.zip(fields).for_each(|(byte, &field)| *byte = field as u8);
+        crate::octets::pack(bits, &octets, &mut words);
+    }
+    words
+}

@@ -18,9 +18,9 @@ pub enum Error {
     #[error("scheme `{scheme}` needs a tensor with an axis {axis}, got shape {shape:?}")]
     Axis { scheme: String, axis: usize, shape: Vec<usize> },
 
-    /// A given scale is not finite and positive, or its storage type cannot hold it.
-    #[error("scales[{index}]: expected a finite value from {min:e} to {max:e}, got {value:e}")]
-    Scale { index: usize, value: f32, min: f32, max: f32 },
+    /// A given scale or offset is not one that the scheme can store.
+    #[error("{tensor}[{index}]: expected a finite value from {min:e} to {max:e}, got {value:e}")]
+    Scale { tensor: &'static str, index: usize, value: f32, min: f32, max: f32 },
 
     /// A code, zero point or row index is outside its range.
     #[error("{tensor}[{index}]: expected a value from {min} to {max}, got {value}")]
@@ -47,6 +47,10 @@ pub enum Error {
         "cannot {operation} a packed tensor of shape {shape:?} in blocks of {block:?}: {reason}"
     )]
     View { operation: &'static str, shape: Vec<usize>, block: Vec<usize>, reason: String },
+
+    /// A comparison of [`testing`](crate::testing) failed.
+    #[error("actual[{index}]: expected {expected:e} within {budget:e}, got {actual:e}")]
+    Mismatch { index: usize, actual: f32, expected: f32, budget: f32 },
 
     /// The runtime failed.
     #[error("the device failed: {reason}")]

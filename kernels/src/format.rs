@@ -1,11 +1,15 @@
 //! The part of a scheme that kernels are compiled for.
+//!
+//! Every format is `value = level(field) * scale + offset`. Its [`Element`] gives the level, its
+//! [`Scale`] and [`Origin`] say how a block stores the rest, and its [`Rule`] how that is chosen.
 
 use crate::{
     ScaleType,
-    element::{Element, Half, Integer},
+    element::{Element, Integer, Minifloat},
+    fit::Limits,
 };
 
-/// How a block's smallest and largest values give its scale and zero point.
+/// How a block's smallest and largest values give an integer scheme's scale and zero point.
 ///
 /// The examples are for 8 signed bits. Unsigned codes are the same plus 128.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -19,55 +23,193 @@ pub enum Mapping {
     NoClipping,
     /// Codes -128 to 127, scale = (max - min) / 255, and a stored zero point.
     Affine,
+    /// Unsigned codes only: value = code * scale + offset, with the block's minimum as a float
+    /// offset of the scale's type. The range need not include zero.
+    Offset,
 }
 
-/// A block's scale, and the field that stands for zero.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub(crate) struct Step {
-    pub scale: f32,
-    pub zero: f32,
+/// Which power of two a block gets as its [`ScaleType::E8M0`] scale.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PowerRounding {
+    /// The exponent of absmax less that of the largest element, as the MX specification has it.
+    #[default]
+    Floor,
+    /// The same, with absmax first rounded up to a power of two.
+    Ceil,
+    /// The same, with absmax first rounded to the element's precision.
+    Even,
+    /// The smallest that clips nothing.
+    RatioCeil,
+}
+
+/// How a block stores its scale.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Scale {
+    /// The elements stand for themselves.
+    None,
+    Float(ScaleType),
+    /// `field - zero` times an `f16` that [`SUPER_BLOCK`] columns of a row share. An offset is its
+    /// field times a second `f16`, negated.
+    Multiple {
+        bits: u32,
+        zero: u32,
+    },
+}
+
+pub(crate) const SUPER_BLOCK: usize = 256;
+
+/// What a block stores beside its scale.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Origin {
+    Implied,
+    ZeroPoint,
+    Offset,
+}
+
+/// How a value becomes a level. All but the first two multiply it by the scale's reciprocal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Rounding {
+    /// Divides by the scale, with ties to even.
+    Quotient,
+    /// Keeps the sign of what is past a threshold.
+    Threshold,
+    Even,
+    TiesAway,
+    TiesUp,
+    TiesToZero,
+    Stochastic,
+}
+
+/// How a block's values give its parameters.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Rule {
+    Range(Mapping),
+    Power(PowerRounding),
+    /// The scale over a tensor's E4M3 scales.
+    Outer,
+    /// ggml's closed rules, which encode against the scale before it is rounded.
+    Ggml(Anchor),
+    /// The mean magnitude.
+    Mean,
+    /// The mean of the magnitudes past a threshold: these bits of an `f32`, or 0.7 of their mean.
+    MeanKept(Option<u32>),
+    /// The least squared error that a search finds, over this many columns.
+    Search {
+        side: usize,
+    },
+}
+
+/// The value that a ggml type puts on its last code.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Anchor {
+    /// The largest magnitude.
+    Peak,
+    /// The first value of that magnitude, whose sign the scale takes.
+    Extreme,
+    /// The same, with the reciprocal computed before the scale.
+    InverseExtreme,
+    /// The smallest value, as an offset, and the largest.
+    Minimum,
+    /// The power of two that `floor(log2f(peak))` gives.
+    Logarithm,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Format {
     pub element: Element,
-    /// `None` for elements that stand for themselves.
-    pub scale: Option<ScaleType>,
-    /// The bits of an `f32`, which itself cannot be hashed.
-    pub min_scale_bits: Option<u32>,
+    pub scale: Scale,
+    pub origin: Origin,
+    pub rounding: Rounding,
+    pub rule: Rule,
+    pub limits: Limits,
 }
 
 impl Format {
-    pub fn unscaled(half: Half) -> Self {
-        Self { element: Element::Half(half), scale: None, min_scale_bits: None }
-    }
-
-    pub fn integer(self) -> Option<Integer> {
-        match self.element {
-            Element::Integer(integer) => Some(integer),
-            Element::Half(_) => None,
+    /// With `f32` scales from the largest magnitude, and ties to even. Its limits are not yet set.
+    pub const fn of(element: Element) -> Self {
+        Self {
+            element,
+            scale: Scale::Float(ScaleType::F32),
+            origin: Origin::Implied,
+            rounding: Rounding::Even,
+            rule: Rule::Range(Mapping::Symmetric),
+            limits: Limits { low: 0, high: 0, empty: 0 },
         }
     }
 
+    pub const fn unscaled(float: Minifloat) -> Self {
+        Self { scale: Scale::None, ..Self::of(Element::Float(float)) }
+    }
+
+    #[inline(always)]
+    pub fn integer(self) -> Option<Integer> {
+        match self.element {
+            Element::Integer(integer) => Some(integer),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn scale_type(self) -> Option<ScaleType> {
+        match self.scale {
+            Scale::Float(scale_type) => Some(scale_type),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
     pub fn bits(self) -> usize {
         self.element.bits()
     }
 
+    #[inline(always)]
     pub fn scale_bits(self) -> usize {
-        self.scale.map_or(0, ScaleType::bits)
+        match self.scale {
+            Scale::None => 0,
+            Scale::Float(scale_type) => scale_type.bits(),
+            Scale::Multiple { bits, .. } => bits as usize,
+        }
     }
 
-    pub fn is_affine(self) -> bool {
-        self.integer().is_some_and(|integer| integer.mapping == Mapping::Affine)
+    #[inline(always)]
+    pub fn origin_bits(self) -> usize {
+        match self.origin {
+            Origin::Implied => 0,
+            Origin::ZeroPoint => self.bits(),
+            Origin::Offset => self.scale_bits(),
+        }
     }
 
-    pub fn zero_bits(self) -> usize {
-        if self.is_affine() { self.bits() } else { 0 }
+    /// The width of the field that several blocks share.
+    #[inline(always)]
+    pub fn outer_bits(self) -> usize {
+        match self.scale {
+            Scale::Multiple { .. } if !self.has_offset() => 16,
+            Scale::Multiple { .. } | Scale::Float(ScaleType::E4M3) => 32,
+            _ => 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_offset(self) -> bool {
+        self.origin == Origin::Offset
+    }
+
+    #[inline(always)]
+    pub fn has_tensor_scale(self) -> bool {
+        self.scale == Scale::Float(ScaleType::E4M3)
+    }
+
+    #[inline(always)]
+    pub fn has_super_blocks(self) -> bool {
+        matches!(self.scale, Scale::Multiple { .. })
     }
 
     /// The field that stands for zero where none is stored.
+    #[inline(always)]
     pub fn implied_zero(self) -> f32 {
-        self.integer().map_or(0.0, |integer| integer.middle() as f32)
+        self.integer().map_or(0.0, |integer| integer.middle as f32)
     }
 
     /// The fewest codes, at least four, that fill whole words.
@@ -75,18 +217,13 @@ impl Format {
         (32 >> self.bits().trailing_zeros()).max(4)
     }
 
-    /// The bounds on a fitted scale. The upper one keeps every decoded value finite.
-    pub fn scale_bounds(self) -> (f32, f32) {
-        let (Some(scale), Some(integer)) = (self.scale, self.integer()) else {
-            return (1.0, 1.0);
-        };
-        let finite = scale.round_down((f32::MAX / integer.farthest_level() as f32).next_down());
-        let floor = self.min_scale_bits.map_or(0.0, f32::from_bits);
-        (floor.clamp(scale.min(), finite), finite)
+    /// Whether a block's smallest and largest value are all that its rule needs.
+    pub fn fits_extent(self) -> bool {
+        matches!(self.rule, Rule::Range(_) | Rule::Power(_) | Rule::Outer | Rule::Ggml(_))
     }
 
-    /// The scale of a block of zeros.
-    pub fn empty_scale(self) -> f32 {
-        if self.min_scale_bits.is_some() { self.scale_bounds().0 } else { 1.0 }
+    /// The format whose per-tensor scale is the outer scale of this one.
+    pub fn outer(self) -> Self {
+        Self { rule: Rule::Outer, ..Self::of(self.element) }.with_limits(None)
     }
 }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::{Error, Granularity, Result, Scheme, bits, format::Format};
+use crate::{
+    Error, Granularity, Result, Scheme, bits,
+    format::{Format, SUPER_BLOCK},
+};
 
 /// A [`Scheme`] applied to a shape. It is cheap to clone.
 ///
@@ -10,10 +13,11 @@ use crate::{Error, Granularity, Result, Scheme, bits, format::Format};
 ///
 /// ```text
 /// codes       | row 0, padded to a word | row 1, padded to a word | ...
-/// parameters  | a scale for each block, padded | a zero point for each block, if affine |
+/// parameters  | each block's scale | each block's zero point or offset | the outer scales |
 /// ```
 ///
-/// A row runs along the last axis, and blocks are in row-major order.
+/// A row runs along the last axis, and blocks are in row-major order. Each part of the parameters
+/// starts on a word, and is left out if the scheme has none.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Layout(Arc<Resolved>);
 
@@ -67,6 +71,8 @@ impl Layout {
             Granularity::Block(sides) => {
                 let leading = shape.len().checked_sub(sides.len());
                 block = vec![1; leading.ok_or_else(|| lacks(sides.len() - 1))?];
+                let inner = [scheme.format.search_side()];
+                let sides = if scheme.format.has_super_blocks() { &inner[..] } else { sides };
                 let sizes = &shape[block.len()..];
                 block.extend(sides.iter().zip(sizes).map(|(&side, &size)| side.min(size.max(1))));
             }
@@ -107,7 +113,7 @@ impl Layout {
 
     /// The length of the parameter buffer, in words.
     pub fn param_words(&self) -> usize {
-        self.scale_words() + bits::words_for(self.blocks(), self.format().zero_bits())
+        self.outer_start() + bits::words_for(self.outers(), self.format().outer_bits())
     }
 
     /// The size of both buffers together, padding included.
@@ -206,6 +212,40 @@ impl Layout {
 
     pub(crate) fn scale_words(&self) -> usize {
         bits::words_for(self.blocks(), self.format().scale_bits())
+    }
+
+    /// The word at which the outer fields start.
+    pub(crate) fn outer_start(&self) -> usize {
+        self.scale_words() + bits::words_for(self.blocks(), self.format().origin_bits())
+    }
+
+    /// The super-blocks of a row.
+    pub(crate) fn outer_cols(&self) -> usize {
+        self.cols().div_ceil(SUPER_BLOCK)
+    }
+
+    /// How many outer fields there are.
+    pub(crate) fn outers(&self) -> usize {
+        match self.format().has_super_blocks() {
+            true => self.rows() * self.outer_cols(),
+            false => self.format().has_tensor_scale().into(),
+        }
+    }
+
+    /// The outer field that a block shares.
+    #[inline]
+    pub(crate) fn outer_of(&self, block: usize) -> usize {
+        if !self.format().has_super_blocks() {
+            return 0;
+        }
+        let (row, col) = (block / self.grid_cols(), block % self.grid_cols() * self.block_cols());
+        row * self.outer_cols() + col / SUPER_BLOCK
+    }
+
+    /// The layout whose one scale is the tensor's outer scale, if it has that.
+    pub(crate) fn outer(&self) -> Option<Self> {
+        let scheme = self.format().has_tensor_scale().then(|| self.scheme().outer())?;
+        Self::new(&scheme, self.shape()).ok()
     }
 
     /// The first `strides.len()` axes, with neighbours joined where one axis would tile and

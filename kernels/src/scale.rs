@@ -1,8 +1,11 @@
-//! The types that scales are stored in.
+//! The types that scales and offsets are stored in.
 
 use cubecl::prelude::*;
 
-use crate::element::{Half, half};
+use crate::{
+    element::{Minifloat, minifloat},
+    exact::{self, LEADING_ONE},
+};
 
 /// The float type of stored scales.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -14,84 +17,96 @@ pub enum ScaleType {
     F16,
     /// bfloat16: half the size of `F32`, with its range.
     Bf16,
+    /// A power of two in 8 bits, as in the MX formats.
+    E8M0,
+    /// An 8-bit float times one `f32` for the whole tensor, as in NVFP4.
+    E4M3,
+    /// The same without the tensor's scale, so chosen scales run only from 1/64 to 448.
+    PlainE4M3,
 }
 
 impl ScaleType {
     #[inline(always)]
-    pub(crate) fn half(self) -> Option<Half> {
+    fn minifloat(self) -> Option<Minifloat> {
         match self {
-            Self::F32 => None,
-            Self::F16 => Some(Half::F16),
-            Self::Bf16 => Some(Half::Bf16),
+            Self::F32 | Self::E8M0 => None,
+            Self::F16 => Some(Minifloat::F16),
+            Self::Bf16 => Some(Minifloat::BF16),
+            Self::E4M3 | Self::PlainE4M3 => Some(Minifloat::E4M3),
         }
     }
 
     #[inline(always)]
     pub(crate) fn bits(self) -> usize {
-        if self == Self::F32 { 32 } else { 16 }
+        self.minifloat().map_or(if self == Self::F32 { 32 } else { 8 }, Minifloat::bits)
     }
 
-    /// The smallest scale. It is a normal `f32`, because GPUs may flush the others to zero.
+    /// The smallest scale. GPUs may flush subnormal `f32`s to zero, so only E8M0 has one.
     pub(crate) fn min(self) -> f32 {
-        if self == Self::F16 { self.decode(1) } else { f32::MIN_POSITIVE }
+        match self {
+            Self::F32 | Self::Bf16 => f32::MIN_POSITIVE,
+            Self::E8M0 => decode(0, self),
+            _ => decode(1, self),
+        }
     }
 
     pub(crate) fn max(self) -> f32 {
-        self.half().map_or(f32::MAX, Half::max)
-    }
-
-    #[inline(always)]
-    pub(crate) fn decode(self, field: u32) -> f32 {
-        self.half().map_or(f32::from_bits(field), |half| half.decode(field))
-    }
-
-    #[inline(always)]
-    pub(crate) fn encode(self, scale: f32) -> u32 {
-        self.half().map_or(scale.to_bits(), |half| half.encode(scale))
-    }
-
-    /// Fitted scales round up, so that a block's largest value is not clipped.
-    #[inline(always)]
-    pub(crate) fn round_up(self, scale: f32) -> f32 {
-        if self == Self::Bf16 {
-            return f32::from_bits((scale.to_bits() + 0xffff) & 0xffff_0000);
-        }
-        let nearest = self.encode(scale);
-        self.decode(nearest + u32::from(self.decode(nearest) < scale))
-    }
-
-    pub(crate) fn round_down(self, scale: f32) -> f32 {
-        let nearest = self.encode(scale);
-        self.decode(nearest - u32::from(self.decode(nearest) > scale))
+        let widest = if self == Self::F32 { f32::MAX } else { decode(254, Self::E8M0) };
+        self.minifloat().map_or(widest, Minifloat::max)
     }
 }
 
+/// Decodes the low bits of `field`, which are finite.
 #[cube]
+#[inline(always)]
 pub(crate) fn decode(field: u32, #[comptime] scale: ScaleType) -> f32 {
     if comptime![scale == ScaleType::F32] {
-        f32::reinterpret(field)
+        f32::from_bits(field)
+    } else if comptime![scale == ScaleType::E8M0] {
+        f32::from_bits(((field & 0xff) << 23).max(LEADING_ONE / 2))
     } else {
-        half::decode(field, comptime![scale.half().unwrap()])
+        minifloat::decode(field, 0u32, comptime![scale.minifloat().unwrap()])
     }
 }
 
+/// Decodes a field from elsewhere, which may be an infinity or NaN.
+pub(crate) fn decode_any(field: u32, scale: ScaleType) -> f32 {
+    let checked = |float: Minifloat| minifloat::decode(field, 0, float.overflowing(true));
+    scale.minifloat().map_or_else(|| decode(field, scale), checked)
+}
+
+/// The nearest field.
 #[cube]
+#[inline(always)]
 pub(crate) fn encode(value: f32, #[comptime] scale: ScaleType) -> u32 {
     if comptime![scale == ScaleType::F32] {
-        u32::reinterpret(value)
+        value.to_bits()
+    } else if comptime![scale == ScaleType::E8M0] {
+        (exact::finite_magnitude(value).to_bits() + LEADING_ONE / 2) >> 23
     } else {
-        half::encode(value, comptime![scale.half().unwrap()])
+        minifloat::nearest(value, comptime![scale.minifloat().unwrap()])
     }
 }
 
+/// The field at or above a value that is not negative, and not past the type's largest.
 #[cube]
-pub(crate) fn round_up(value: f32, #[comptime] scale: ScaleType) -> f32 {
+#[inline(always)]
+pub(crate) fn encode_up(value: f32, #[comptime] scale: ScaleType) -> u32 {
     if comptime![scale == ScaleType::F32] {
-        value
+        value.to_bits()
     } else if comptime![scale == ScaleType::Bf16] {
-        f32::reinterpret((u32::reinterpret(value) + 0xffff) & 0xffff_0000u32)
+        (value.to_bits() + 0xffff) >> 16
     } else {
         let nearest = encode(value, scale);
-        decode(nearest + select(decode(nearest, scale) < value, 1u32, 0u32), scale)
+        nearest + select(decode(nearest, scale) < value, 1u32, 0u32)
     }
+}
+
+/// The field at or below a value that the type's range holds.
+#[cube]
+#[inline(always)]
+pub(crate) fn encode_down(value: f32, #[comptime] scale: ScaleType) -> u32 {
+    let nearest = encode(value, scale);
+    let below = select(value < 0.0f32, nearest + 1, nearest.max(1u32) - 1);
+    select(decode(nearest, scale) > value, below, nearest)
 }

@@ -8,7 +8,7 @@ use cubequant::Scheme;
 use super::{
     Recipe, Report, WeightReport,
     recipe::{Rule, scheme_or_none},
-    report::bits_per_weight,
+    report::{bits_per_weight, short_block_note},
     survey::{Found, Role},
 };
 use crate::{Error, Result, tensor::checked_layout};
@@ -86,10 +86,11 @@ impl Plan {
 
 fn row(param: &Found, role: Role, scheme: Option<&Scheme>) -> Result<WeightReport> {
     let mut bytes = (param.bytes)();
-    let float_bytes = bytes;
+    let (float_bytes, mut note) = (bytes, None);
     if let Some(scheme) = scheme {
         let matrix = (param.matrix)(role.swapped);
         bytes = checked_layout(&matrix, scheme)?.bytes();
+        note = short_block_note(scheme, &matrix.dims());
         #[cfg(feature = "cube")]
         if matrix.device().identity().is_some() {
             crate::ops::fusion::ensure_registered()?;
@@ -109,6 +110,7 @@ fn row(param: &Found, role: Role, scheme: Option<&Scheme>) -> Result<WeightRepor
         bytes,
         bits_per_weight: bits_per_weight(bytes, parameters),
         error: 0.0,
+        note,
     })
 }
 

@@ -1,8 +1,8 @@
 //! What quantizing a model did to each weight.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
-use cubequant::Scheme;
+use cubequant::{Granularity, Scheme};
 use serde::{Deserialize, Serialize};
 
 use super::{LayerKind, recipe::scheme_or_none};
@@ -30,6 +30,9 @@ pub struct WeightReport {
     pub bits_per_weight: f64,
     /// `‖decoded - original‖ / ‖original‖`.
     pub error: f64,
+    /// What was done where the scheme's blocks do not divide the weight.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
 }
 
 /// The weights of a quantized model. It prints as a table.
@@ -44,6 +47,18 @@ pub struct Report {
 
 pub(super) fn bits_per_weight(bytes: usize, parameters: usize) -> f64 {
     8.0 * bytes as f64 / parameters.max(1) as f64
+}
+
+pub(super) fn short_block_note(scheme: &Scheme, shape: &[usize]) -> Option<String> {
+    let Granularity::Block(sides) = scheme.granularity() else { return None };
+    let axes = ["inputs", "outputs"].into_iter().zip(shape.iter().rev().zip(sides.iter().rev()));
+    let notes: Vec<_> = (axes.filter(|(_, (size, side))| !size.is_multiple_of(**side)))
+        .map(|(axis, (size, side))| {
+            format!("{size} {axis} in blocks of {side} end in a short block of {}", size % side)
+        })
+        .collect();
+    (!notes.is_empty())
+        .then(|| format!("{}, kept in the same scheme with no padding", notes.join(" and ")))
 }
 
 fn total<'a>(
@@ -104,6 +119,12 @@ impl fmt::Display for Report {
             });
             writeln!(f, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
         }
-        Ok(())
+        let mut notes = BTreeMap::<_, usize>::new();
+        for note in self.weights.iter().filter_map(|row| row.note.as_ref()) {
+            *notes.entry(note).or_default() += 1;
+        }
+        notes.into_iter().try_for_each(|(note, count)| {
+            writeln!(f, "In {count} of {} weights, {note}.", self.weights.len())
+        })
     }
 }

@@ -50,7 +50,7 @@ pub(super) struct PackedWeight {
 
 impl PackedWeight {
     pub fn new(matrix: PackedTensor<2>) -> Self {
-        let (site, copies) = (Site::new(matrix.layout()), Arc::<Copies>::default());
+        let (site, copies) = (Site::new(matrix.layout().clone()), Arc::<Copies>::default());
         Self { matrix: copies.add(matrix), swapped: false, site, copies }
     }
 

@@ -1,5 +1,6 @@
 //! Quantizing single tensors.
 
+mod native;
 mod packed;
 mod scales;
 mod words;

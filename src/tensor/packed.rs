@@ -6,7 +6,7 @@ use burn::{
     backend::Dispatch,
     tensor::{DType, Device, FloatDType, Int, Tensor, module::linear},
 };
-use cubequant::{Layout, Packed};
+use cubequant::{Layout, Packed, Scheme};
 
 use super::words::{self, Words};
 use crate::{
@@ -29,7 +29,7 @@ pub struct PackedTensor<const D: usize> {
 }
 
 impl<const D: usize> PackedTensor<D> {
-    /// Copies a packed tensor, such as one from [`Packed::from_codes`], to a device. It decodes
+    /// Copies a packed tensor, such as one from [`Packed::from_blocks`], to a device. It decodes
     /// to `f32`.
     ///
     /// # Errors
@@ -53,7 +53,8 @@ impl<const D: usize> PackedTensor<D> {
     ///
     /// # Errors
     ///
-    /// [`cubequant::Error::Device`] if the device failed.
+    /// [`cubequant::Error::Device`] if the device failed, and for a transposed tensor those of
+    /// [`Layout::permute`].
     pub fn to_host(&self) -> Result<Packed> {
         let codes = words::download(&self.codes, self.stored.code_words())?;
         let params = words::download(&self.params, self.stored.param_words())?;
@@ -61,9 +62,10 @@ impl<const D: usize> PackedTensor<D> {
         Ok(if self.transposed { packed.permute(&self.axes())? } else { packed })
     }
 
-    /// The scheme, shape and blocks.
-    pub fn layout(&self) -> Layout {
-        self.stored.permute(&self.axes()).expect("each axis is named once")
+    /// The scheme, shape and blocks of its buffers, which a [transpose](Self::transpose) leaves as
+    /// they are.
+    pub fn layout(&self) -> &Layout {
+        &self.stored
     }
 
     /// The shape.
@@ -123,7 +125,7 @@ impl<const D: usize> PackedTensor<D> {
     ///
     /// Those of [`Layout::reshape`].
     pub fn reshape<const E: usize>(self, shape: [usize; E]) -> Result<PackedTensor<E>> {
-        let stored = self.layout().reshape(&shape)?;
+        let stored = self.stored.permute(&self.axes())?.reshape(&shape)?;
         if self.transposed || !self.stored.shares_words_with(&stored) {
             return self.rearranged(|packed| packed.reshape(&shape));
         }
@@ -154,6 +156,15 @@ impl<const D: usize> PackedTensor<D> {
             axes.swap(D - 2, D - 1);
         }
         axes
+    }
+
+    /// A layout of the shape that callers see.
+    fn plain_layout(&self) -> Result<Layout> {
+        Ok(if self.transposed {
+            Layout::new(&Scheme::bf16(), &self.dims())?
+        } else {
+            self.stored.clone()
+        })
     }
 
     fn target(&self) -> Result<Target> {
@@ -197,7 +208,7 @@ impl PackedTensor<2> {
     pub(crate) fn gather_as(&self, rows: Tensor<1, Int>, dtype: DType) -> Result<Tensor<2>> {
         let target = self.target()?;
         check::same_device("indices", rows.device(), self.device())?;
-        target.floats("output", &self.layout().gather_shape(&rows.dims())?, dtype)?;
+        target.floats("output", &self.plain_layout()?.gather_shape(&rows.dims())?, dtype)?;
         target.indices(&rows, self.dims()[0])?;
         if self.transposed {
             return Ok(self.dequantize_as(dtype.into())?.select(0, rows));
@@ -210,7 +221,7 @@ impl PackedTensor<2> {
         let (target, shape) = (self.target()?, input.dims());
         check::same_device("input", input.device(), self.device())?;
         target.floats("input", &shape, input.dtype())?;
-        target.floats("output", &self.layout().matmul_shape(&shape)?, input.dtype())
+        target.floats("output", &self.plain_layout()?.matmul_shape(&shape)?, input.dtype())
     }
 
     /// The input has passed [`Self::check_matmul`].

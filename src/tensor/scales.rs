@@ -49,14 +49,15 @@ impl Scales {
     ///
     /// # Errors
     ///
-    /// Those of [`QuantizeTensor`](crate::QuantizeTensor), and a length that is not the number of
-    /// blocks.
+    /// Those of [`QuantizeTensor`](crate::QuantizeTensor) and [`Scheme::check_fits_range`], and a
+    /// length that is not the number of blocks.
     pub fn from_range<const D: usize>(
         scheme: &Scheme,
         shape: impl Into<Shape>,
         min: Tensor<D>,
         max: Tensor<D>,
     ) -> Result<Self> {
+        scheme.check_fits_range()?;
         let layout = Layout::new(scheme, &shape.into())?;
         let target = Target::new(&min.device(), &layout)?;
         check::same_device("max", max.device(), min.device())?;
@@ -95,7 +96,9 @@ impl Scales {
         let split_axes = |layout: &Layout| -> Vec<usize> {
             layout.grid().iter().copied().filter(|&blocks| blocks != 1).collect()
         };
-        if split_axes(&layout) != split_axes(&self.layout) {
+        // ggml's outer scales go by rows.
+        let is_alike = layout.param_words() == self.layout.param_words();
+        if split_axes(&layout) != split_axes(&self.layout) || !is_alike {
             let (shape, grid) = (self.layout.shape(), self.layout.grid());
             let expected = format!("{shape:?}, or another with {grid:?} blocks");
             let actual = layout.shape().to_vec();

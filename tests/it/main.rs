@@ -6,6 +6,7 @@ mod bad_input;
 mod conformance;
 mod faults;
 #[cfg(feature = "cube")]
+mod formats;
 mod fusion;
 mod model;
 mod recipe;

@@ -89,7 +89,7 @@ fn views_of_a_transposed_tensor_follow_the_decoded_one(backend: &str) {
     let packed = random(5, [4, 32], &device(backend)).quantize_to(&scheme("int4-g8")).unwrap();
     assert_eq!(decoded(&packed.clone().reshape([2, 8, 8]).unwrap()), decoded(&packed));
     let packed = packed.transpose();
-    assert_eq!(packed.layout().block(), [8, 1]);
+    assert_eq!(packed.to_host().unwrap().layout().block(), [8, 1]);
     assert_eq!(decoded(&packed.clone().reshape([4, 8, 4]).unwrap()), decoded(&packed));
     let expected = packed.dequantize().unwrap().slice([8..20, 1..3]);
     assert_eq!(decoded(&packed.slice([8..20, 1..3]).unwrap()), values(expected));

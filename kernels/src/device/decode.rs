@@ -4,53 +4,34 @@ use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
 use super::{
     floats::store_quad,
-    geometry::{Geometry, Place, geometry},
-    operand::{bind_tensor, bind_words, quad_width},
+    geometry::Place,
+    operand::{bind_tensor, quad_width},
     spread::{Dispatch, Spread, dispatch, dispatch_in},
-    words::{read_quad, read_steps},
+    view::{PackedView, bind_view},
+    words::{Fields, Quad},
 };
-use crate::{
-    Packed,
-    element::{self, Fields, Quad},
-    format::Format,
-};
-
-#[cube]
-fn decode_quad(
-    codes: &[u32],
-    params: &[u32],
-    geometry: &Geometry,
-    row: usize,
-    col: usize,
-    #[comptime] format: Format,
-) -> Quad {
-    let fields = read_quad(codes, row * geometry.row_words, col, comptime![format.bits()]);
-    let steps = read_steps(params, geometry, row, col, format);
-    element::decode(fields, steps[0usize], format.element)
-}
+use crate::Packed;
 
 #[cube(launch_unchecked)]
 fn decode_all<F: Float, N: Size>(
-    codes: &[u32],
-    params: &[u32],
+    view: &PackedView,
     output: &mut [Vector<F, N>],
-    geometry: Geometry,
     spread: Spread,
-    #[comptime] format: Format,
     #[define(F)] _dtype: ElemType,
 ) {
+    let codec = view.codec();
     for round in 0..spread.rounds() {
         let mut places = Sequence::<Place>::new();
         let mut quads = Sequence::<Quad>::new();
         #[unroll]
         for i in 0..spread.batch {
-            let place = geometry.place(spread.item_or_last(round, i));
+            let place = view.geometry.place(spread.item_or_last(round, i));
             places.push(place);
-            quads.push(decode_quad(codes, params, &geometry, place.row, place.col, format));
+            quads.push(view.quad(&codec, place.row, place.col));
         }
         #[unroll]
         for i in 0..spread.batch {
-            store_quad(output, places[i], geometry.col_stride, quads[i], 0usize);
+            store_quad(output, places[i], view.geometry.col_stride, quads[i], 0usize);
         }
     }
 }
@@ -58,23 +39,20 @@ fn decode_all<F: Float, N: Size>(
 /// A row that the matrix does not have comes out as NaN; a kernel cannot return an error.
 #[cube(launch_unchecked)]
 fn decode_rows<F: Float, N: Size, I: Int>(
-    codes: &[u32],
-    params: &[u32],
+    view: &PackedView,
     indices: &[I],
     output: &mut [Vector<F, N>],
-    geometry: Geometry,
     spread: Spread,
     rows: u32,
     nan_bits: u32,
-    #[comptime] format: Format,
     #[define(F, I)] _types: [ElemType; 2],
 ) {
+    let codec = view.codec();
     for round in 0..spread.rounds() {
-        let place = geometry.place(spread.item_or_last(round, 0usize));
+        let place = view.geometry.place(spread.item_or_last(round, 0usize));
         let index = indices[place.row];
         let row = clamp(index, I::from_int(0), I::cast_from(rows - 1));
-        let values =
-            decode_quad(codes, params, &geometry, usize::cast_from(row), place.col, format);
+        let values = view.quad(&codec, usize::cast_from(row), place.col);
         let values = select(row == index, values, Quad::reinterpret(Fields::new(nan_bits)));
         store_quad(output, place, 1usize, values, 0usize);
     }
@@ -99,12 +77,9 @@ pub(super) fn launch(
             cubes,
             units,
             width,
-            bind_words(&packed.codes),
-            bind_words(&packed.params),
+            bind_view(packed, output.strides()),
             bind_tensor(output),
-            geometry(layout, output.strides(), 4),
             spread,
-            layout.format(),
             output.dtype,
         );
     }
@@ -127,16 +102,13 @@ pub(super) fn launch_gather(
             cubes,
             units,
             quad_width(output),
-            bind_words(&packed.codes),
-            bind_words(&packed.params),
+            bind_view(packed, &[layout.cols(), 1]),
             bind_tensor(indices),
             bind_tensor(output),
-            geometry(layout, &[layout.cols(), 1], 4),
             spread,
             layout.rows() as u32,
             // An argument, because WGSL refuses NaN as a constant.
             f32::NAN.to_bits(),
-            layout.format(),
             [output.dtype, indices.dtype],
         );
     }

@@ -3,17 +3,17 @@
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
 use super::{
-    fit::{self, Extent},
+    codec::{Codec, RunSteps},
+    fit::{self, Team, load_batch},
     floats::{Run, load_run, store_quad},
     geometry::{Geometry, Place, geometry},
-    operand::{bind_tensor, bind_words, new_words, quad_width},
+    operand::{bind_tensor, new_words, quad_width},
+    params::{ParamSink, ParamSource, bind_sink, bind_source},
     spread::{Dispatch, Spread, busy_units, dispatch, widest_team},
-    words::{ParamSink, read_steps, uniform_steps},
 };
 use crate::{
     Layout,
-    element::{self, Steps, exact},
-    format::Format,
+    format::{Format, Rule, Scale},
 };
 
 /// What is written for each run.
@@ -30,11 +30,11 @@ fn emit_codes<O: Numeric, M: Size>(
     output: &mut [Vector<O, M>],
     pitch: usize,
     geometry: &Geometry,
+    codec: &Codec,
     run: &Run,
-    steps: &Sequence<Steps>,
-    #[comptime] format: Format,
+    steps: &RunSteps,
 ) {
-    let bits = comptime![format.bits()];
+    let bits = comptime![codec.format.bits()];
     let count = comptime![geometry.run * bits / 32];
     let place = run.place;
     let mut words = Array::<u32>::new(count);
@@ -44,7 +44,7 @@ fn emit_codes<O: Numeric, M: Size>(
     }
     #[unroll]
     for quad in 0..comptime![geometry.run / 4] {
-        let fields = element::encode(run.quads[quad], steps[quad], format.element);
+        let fields = codec.encode_quad(geometry, run, steps, quad);
         #[unroll]
         for i in 0..4usize {
             let index = comptime![4 * quad + i];
@@ -75,25 +75,22 @@ fn emit_run<O: Numeric, M: Size>(
     output: &mut [Vector<O, M>],
     pitch: usize,
     geometry: &Geometry,
+    codec: &Codec,
     run: &Run,
-    steps: &Sequence<Steps>,
-    #[comptime] format: Format,
+    steps: &RunSteps,
     #[comptime] emit: Emit,
 ) {
     if comptime![emit == Emit::Codes] {
-        emit_codes(output, pitch, geometry, run, steps, format);
+        emit_codes(output, pitch, geometry, codec, run, steps);
     } else {
         let from = run.place;
         let to = Place { row: from.row, offset: from.row * pitch, col: from.col, end: from.end };
         #[unroll]
         for quad in 0..comptime![geometry.run / 4] {
-            let (values, steps) = (run.quads[quad], steps[quad]);
             let result = if comptime![emit == Emit::RoundTrip] {
-                let fields = element::encode(values, steps, format.element);
-                let decoded = element::decode(fields, steps, format.element);
-                select_many(exact::is_nan(values), values, decoded)
+                codec.round_trip(geometry, run, steps, quad)
             } else {
-                element::saturation(values, steps, format.element)
+                codec.saturation(geometry, run, steps, quad)
             };
             store_quad(output, to, 1usize, result, quad);
         }
@@ -103,42 +100,32 @@ fn emit_run<O: Numeric, M: Size>(
 #[cube(launch_unchecked)]
 fn encode_given<F: Float, N: Size, O: Numeric, M: Size>(
     input: &[Vector<F, N>],
-    params: &[u32],
+    params: &ParamSource,
     output: &mut [Vector<O, M>],
     pitch: usize,
     geometry: Geometry,
     spread: Spread,
-    #[comptime] format: Format,
     #[comptime] emit: Emit,
     #[define(F, O)] _types: [ElemType; 2],
 ) {
+    let codec = Codec::new(params.format);
     for round in 0..spread.rounds() {
         let mut runs = Sequence::<Run>::new();
-        let mut steps = Sequence::<Sequence<Steps>>::new();
+        let mut steps = Sequence::<RunSteps>::new();
         #[unroll]
         for i in 0..spread.batch {
             let place = geometry.place(spread.item_or_last(round, i));
             runs.push(load_run(input, &geometry, place));
-            steps.push(read_steps(params, &geometry, place.row, place.col, format));
+            steps.push(params.run_steps(&geometry, place.row, place.col, true));
         }
         #[unroll]
         for i in 0..spread.batch {
-            emit_run(output, pitch, &geometry, &runs[i], &steps[i], format, emit);
+            emit_run(output, pitch, &geometry, &codec, &runs[i], &steps[i], emit);
         }
     }
 }
 
-/// How the units that share a block divide it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-struct Team {
-    lanes: usize,
-    /// The runs that a lane holds at once.
-    batch: usize,
-    /// Whether one batch covers the block, which is then read only once.
-    resident: bool,
-}
-
-/// A team finds a block's range, chooses its parameters and encodes it, in one launch.
+/// A team scans a block, chooses its parameters and encodes it, in one launch.
 #[cube(launch_unchecked)]
 fn encode_fitted<F: Float, N: Size, O: Numeric, M: Size>(
     input: &[Vector<F, N>],
@@ -153,66 +140,36 @@ fn encode_fitted<F: Float, N: Size, O: Numeric, M: Size>(
     #[comptime] emit: Emit,
     #[define(F, O)] _types: [ElemType; 2],
 ) {
+    let codec = Codec::new(format);
+    let outer = params.tensor_scale(format);
     for round in 0..spread.rounds() {
         let unit = spread.item(round, 0usize);
-        let lane = unit % team.lanes;
         let block = (unit / team.lanes).min(params.blocks - 1);
 
-        let first = load_batch(input, &geometry, block, lane, 0usize, team);
-        let mut extent = Extent::zero();
-        extent.include_runs(&first, team.batch, geometry.run);
-        if comptime![!team.resident] {
-            for pass in 1..passes {
-                let runs = load_batch(input, &geometry, block, lane, pass, team);
-                extent.include_runs(&runs, team.batch, geometry.run);
-            }
-        }
-        let (scale, zero) = extent.fit(team.lanes, format);
-        let mut steps = Sequence::new();
-        #[unroll]
-        for _quad in 0..comptime![geometry.run / 4] {
-            steps.push(uniform_steps(scale, zero));
-        }
-
+        let first = load_batch(input, &geometry, block, 0usize, team);
+        let choice = fit::choose(input, &geometry, &first, block, passes, outer, team, format);
+        let steps = RunSteps::chosen(choice, format);
         if comptime![team.resident] {
             #[unroll]
             for i in 0..team.batch {
-                emit_run(output, pitch, &geometry, &first[i], &steps, format, emit);
+                emit_run(output, pitch, &geometry, &codec, &first[i], &steps, emit);
             }
         } else {
             for pass in 0..passes {
-                let runs = load_batch(input, &geometry, block, lane, pass, team);
+                let runs = load_batch(input, &geometry, block, pass, team);
                 #[unroll]
                 for i in 0..team.batch {
-                    emit_run(output, pitch, &geometry, &runs[i], &steps, format, emit);
+                    emit_run(output, pitch, &geometry, &codec, &runs[i], &steps, emit);
                 }
             }
         }
         if comptime![emit == Emit::Codes] {
             let leads = unit == block * team.lanes;
             if leads {
-                params.write(block, scale, zero, format);
+                params.write(block, choice.stored, format);
             }
         }
     }
-}
-
-#[cube]
-fn load_batch<F: Float, N: Size>(
-    input: &[Vector<F, N>],
-    geometry: &Geometry,
-    block: usize,
-    lane: usize,
-    pass: usize,
-    #[comptime] team: Team,
-) -> Sequence<Run> {
-    let mut runs = Sequence::new();
-    #[unroll]
-    for i in 0..team.batch {
-        let index = (pass * team.batch + i) * team.lanes + lane;
-        runs.push(load_run(input, geometry, geometry.place_in_block(block, index)));
-    }
-    runs
 }
 
 /// One element-wise launch over a tensor that is not empty.
@@ -229,12 +186,13 @@ pub(super) struct Encoding<'a> {
 impl Encoding<'_> {
     /// Returns the parameters used. Fitted ones are complete only for `Emit::Codes`.
     pub fn launch(&self, params: Option<&Handle>) -> Handle {
+        let has_thresholds = params.is_none() && self.layout.format().fits_threshold();
         let params = match (params, self.team()) {
             (Some(given), _) => given.clone(),
             (None, Some((team, passes))) => return self.with_fitted(team, passes),
             (None, None) => fit::launch(self.client, self.input, self.layout),
         };
-        self.with_given(&params);
+        self.with_given(&params, has_thresholds);
         params
     }
 
@@ -266,12 +224,17 @@ impl Encoding<'_> {
         let lanes = runs.div_ceil(batch).next_power_of_two().min(widest_team(self.client));
         let passes = runs.div_ceil(lanes * batch);
         let fills_device = layout.blocks() * lanes >= busy_units(self.client);
-        let fits = layout.format().scale.is_some() && layout.keeps_together(run);
-        (fits && (fills_device || passes <= 32))
-            .then_some((Team { lanes, batch, resident: passes == 1 }, passes))
+        let is_suited = match layout.format().rule {
+            _ if layout.format().scale == Scale::None => false,
+            Rule::Search { .. } => false,
+            // These encode by a scale that is never stored.
+            Rule::Ggml(_) => true,
+            _ => layout.keeps_together(run) && (fills_device || passes <= 32),
+        };
+        is_suited.then_some((Team { lanes, batch, resident: passes == 1 }, passes))
     }
 
-    fn with_given(&self, params: &Handle) {
+    fn with_given(&self, params: &Handle, has_thresholds: bool) {
         let Self { client, input, layout, output, width, emit } = *self;
         let runs = layout.rows() * layout.cols().div_ceil(self.run());
         let Dispatch { cubes, units, spread } = dispatch(client, runs, self.batch());
@@ -284,12 +247,11 @@ impl Encoding<'_> {
                 quad_width(input),
                 width,
                 bind_tensor(input),
-                bind_words(params),
+                bind_source(layout, params, has_thresholds),
                 bind_tensor(output),
                 self.pitch(),
                 geometry(layout, input.strides(), self.run()),
                 spread,
-                layout.format(),
                 emit,
                 [input.dtype, output.dtype],
             );
@@ -298,7 +260,10 @@ impl Encoding<'_> {
 
     fn with_fitted(&self, team: Team, passes: usize) -> Handle {
         let Self { client, input, layout, output, width, emit } = *self;
-        let params = new_words(client, if emit == Emit::Codes { layout.param_words() } else { 0 });
+        let params = match emit == Emit::Codes || layout.format().has_tensor_scale() {
+            true => fit::start(client, input, layout, 0),
+            false => new_words(client, 0),
+        };
         let Dispatch { cubes, units, spread } = dispatch(client, layout.blocks() * team.lanes, 1);
         // SAFETY: the operands were checked against the layout.
         unsafe {
@@ -309,7 +274,7 @@ impl Encoding<'_> {
                 quad_width(input),
                 width,
                 bind_tensor(input),
-                fit::sink(layout, &params),
+                bind_sink(layout, &params, 0),
                 bind_tensor(output),
                 self.pitch(),
                 geometry(layout, input.strides(), self.run()),

@@ -1,9 +1,13 @@
-//! Loading and storing quads of a float tensor: as one vector where it is aligned, else one by one.
+//! Loading and storing quads of a tensor: as one vector where it is aligned, else one by one.
 
-use cubecl::prelude::*;
+use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use super::geometry::{Geometry, Place};
-use crate::element::Quad;
+use super::{
+    geometry::{Geometry, Place},
+    operand::bind_tensor,
+    spread::{Dispatch, Spread, dispatch},
+    words::Quad,
+};
 
 /// Columns from the place's end on read as zero.
 #[cube]
@@ -77,4 +81,27 @@ pub(super) fn load_run<F: Float, N: Size>(
         quads.push(load_quad(input, place, geometry.col_stride, quad));
     }
     Run { place, quads }
+}
+
+#[cube(launch_unchecked)]
+fn write_zeros<T: Numeric>(output: &mut [T], spread: Spread, #[define(T)] _dtype: ElemType) {
+    for round in 0..spread.rounds() {
+        output[spread.item_or_last(round, 0usize)] = T::from_int(0);
+    }
+}
+
+/// The tensor is dense, and not empty.
+pub(super) fn clear(client: &Client, tensor: &TensorHandle) {
+    let Dispatch { cubes, units, spread } = dispatch(client, tensor.shape().num_elements(), 1);
+    // SAFETY: each unit writes one of the tensor's elements.
+    unsafe {
+        write_zeros::launch_unchecked(
+            client,
+            cubes,
+            units,
+            bind_tensor(tensor),
+            spread,
+            tensor.dtype,
+        );
+    }
 }

@@ -4,7 +4,7 @@
 
 use cubecl::{prelude::*, std::FastDivmod};
 
-use crate::{Layout, layout::Axis};
+use crate::{Layout, layout::Axis, noise};
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Divisor {
@@ -57,7 +57,7 @@ pub(super) struct Geometry {
     pub cols: usize,
     pub col_stride: usize,
     pub row_words: usize,
-    pub zeros_start: usize,
+    noise_key: u32,
     #[cube(comptime)]
     axis_count: usize,
     /// The columns that a unit takes at a time.
@@ -92,7 +92,7 @@ pub(super) fn geometry(layout: &Layout, strides: &[usize], run: usize) -> Geomet
         layout.cols(),
         strides.last().copied().unwrap_or(1),
         layout.row_words(),
-        layout.scale_words(),
+        layout.scheme().noise_key(),
         axes.len(),
         run,
         layout.block_rows() == 1,
@@ -127,6 +127,10 @@ impl Geometry {
             offset += axis.size.digit(&mut rest, comptime![i + 1 == self.axis_count]) * axis.stride;
         }
         Place { row, offset, col: run * self.run, end: self.cols }
+    }
+
+    pub fn noise(&self, row: usize, col: usize) -> f32 {
+        noise::uniform(self.noise_key, (row * self.cols + col) as u32)
     }
 
     /// The block of a row's first column.

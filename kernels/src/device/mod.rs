@@ -13,6 +13,7 @@
 //! not match the layout, [`Error::Length`] for a short buffer, and the errors of [`check_floats`]
 //! and [`check_layout`].
 
+mod codec;
 mod decode;
 mod encode;
 mod fit;
@@ -20,7 +21,9 @@ mod floats;
 mod geometry;
 mod matmul;
 mod operand;
+mod params;
 mod spread;
+mod view;
 mod words;
 
 use cubecl::{
@@ -30,7 +33,11 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-pub use self::operand::{check_floats, check_layout};
+pub use self::{
+    codec::Codec,
+    operand::{check_floats, check_layout},
+    view::{PackedView, PackedViewLaunch, view},
+};
 use self::{
     encode::{Emit, Encoding},
     operand::{
@@ -38,7 +45,10 @@ use self::{
         quad_width,
     },
 };
-use crate::{Error, Layout, Packed, Result, error::check_length};
+use crate::{
+    Error, Layout, Packed, Result,
+    error::{check_capacity, check_length},
+};
 
 /// Copies words, such as those of [`Params::pack`](crate::Params::pack), to the device.
 pub fn upload_words(client: &Client, words: &[u32]) -> Handle {
@@ -76,13 +86,15 @@ pub fn fit(client: &Client, input: &TensorHandle, layout: &Layout) -> Result<Han
 }
 
 /// Chooses each block's parameters from its smallest and largest value. Each tensor has a value
-/// for each block, in any shape.
+/// for each block, in any shape. The scheme must pass
+/// [`check_fits_range`](crate::Scheme::check_fits_range).
 pub fn params_from_range(
     client: &Client,
     min: &TensorHandle,
     max: &TensorHandle,
     layout: &Layout,
 ) -> Result<Handle> {
+    layout.scheme().check_fits_range()?;
     check_layout(client, layout)?;
     for (name, tensor) in [("min", min), ("max", max)] {
         check_operand(client, name, tensor, tensor.shape())?;
@@ -193,15 +205,33 @@ pub fn matmul(
     check_layout(client, &weight.layout)?;
     check_operand(client, "input", input, input.shape())?;
     let output = new_output(client, &shape, input.dtype)?;
-    match (output.shape().num_elements(), weight.layout.cols()) {
-        (0, _) => {}
-        (count, 0) => {
-            let zeros = upload_words(client, &vec![0; (count * input.dtype.size()).div_ceil(4)]);
-            return Ok(TensorHandle::new_contiguous(shape, zeros, input.dtype));
-        }
-        _ => matmul::launch(client, input, weight, &output),
-    }
+    matmul::launch(client, input, weight, &output);
     Ok(output)
+}
+
+/// `weight · input` for one vector of `dtype`, into the start of the caller's buffer. Either buffer
+/// may be longer than the weight needs; the rest is neither read nor written.
+pub fn matvec_into(
+    client: &Client,
+    input: &Handle,
+    weight: &Packed<Handle>,
+    output: &Handle,
+    dtype: ElemType,
+) -> Result<()> {
+    let [outputs, inputs] = weight.layout.matrix()?;
+    check_layout(client, &weight.layout)?;
+    let vector = |name, buffer: &Handle, length: usize| {
+        check_floats(client, name, &[length], dtype)?;
+        check_capacity(name, length, buffer.size_in_used() as usize / dtype.size())?;
+        Ok::<_, Error>(TensorHandle::new_contiguous([length], buffer.clone(), dtype))
+    };
+    matmul::launch(
+        client,
+        &vector("input", input, inputs)?,
+        weight,
+        &vector("output", output, outputs)?,
+    );
+    Ok(())
 }
 
 fn check_input(

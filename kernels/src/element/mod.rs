@@ -1,25 +1,29 @@
 //! What one field of a packed tensor means.
 //!
-//! Each kind of element has one file, with its scalar rule and the same rule in `#[cube]`. The
-//! kernels know elements only through the functions here.
+//! Each kind of element has one file, whose functions run both on the host and in kernels. Those
+//! know elements only through this module. `table` is [`Element::table`], or a copy on the device.
 
-pub(crate) mod exact;
-pub(crate) mod half;
 pub(crate) mod integer;
+pub(crate) mod minifloat;
+mod sign;
+pub(crate) mod table;
 
 use cubecl::prelude::*;
 
-pub(crate) use self::{half::Half, integer::Integer};
-use crate::format::Step;
-
-/// Four neighbours in a row, which is what kernels load, encode and store at a time.
-pub(crate) type Quad = Vector<f32, Const<4>>;
-pub(crate) type Fields = Vector<u32, Const<4>>;
+pub(crate) use self::{integer::Integer, minifloat::Minifloat, table::Table};
+use crate::{
+    exact::{self, INFINITY},
+    format::{Format, Rounding},
+    step::Step,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Element {
     Integer(Integer),
-    Half(Half),
+    Float(Minifloat),
+    Table(&'static Table),
+    /// -1 or 1.
+    Sign,
 }
 
 impl Element {
@@ -27,45 +31,44 @@ impl Element {
     pub fn bits(self) -> usize {
         match self {
             Self::Integer(integer) => integer.bits as usize,
-            Self::Half(_) => 16,
+            Self::Float(float) => float.bits(),
+            Self::Table(table) => table.bits(),
+            Self::Sign => 1,
         }
     }
 
+    /// What a codebook looks up, and for other elements nothing.
     #[inline(always)]
-    pub fn encode(self, value: f32, step: Step) -> u32 {
+    pub fn table(self) -> &'static [f32] {
         match self {
-            Self::Integer(integer) => integer.encode(value, step),
-            Self::Half(half) => half.encode(value),
+            Self::Table(table) => table.entries(),
+            _ => &[],
         }
     }
 
+    /// The lowest and the highest level, where the zero is the implied one.
     #[inline(always)]
-    pub fn decode(self, field: u32, step: Step) -> f32 {
+    pub fn ends(self) -> (f32, f32) {
         match self {
-            Self::Integer(_) => Integer::decode(field, step),
-            Self::Half(half) => half.decode(field),
+            Self::Integer(Integer { bottom, middle, top, .. }) => {
+                (bottom as f32 - middle as f32, top as f32 - middle as f32)
+            }
+            Self::Float(float) => (-float.max(), float.max()),
+            Self::Table(table) => (table.levels()[0], table.levels()[table.count() - 1]),
+            Self::Sign => (-1.0, 1.0),
         }
     }
 
-    /// Encodes and decodes, but leaves NaN as it is.
+    /// The largest magnitude of a level.
     #[inline(always)]
-    pub fn round_trip(self, value: f32, step: Step) -> f32 {
-        let decoded = self.decode(self.encode(value, step), step);
-        if value.is_nan() { value } else { decoded }
-    }
-
-    #[inline(always)]
-    pub fn saturates(self, value: f32, step: Step) -> bool {
-        match self {
-            Self::Integer(integer) => integer.saturates(value, step),
-            Self::Half(half) => value.abs() > half.max(),
-        }
+    pub fn reach(self) -> f32 {
+        self.ends().1.max(-self.ends().0)
     }
 
     /// What is added to a user's code to give its field.
     pub fn code_offset(self) -> i32 {
         match self {
-            Self::Integer(integer) if integer.signed => integer.middle() as i32,
+            Self::Integer(integer) if integer.signed => integer.middle as i32,
             _ => 0,
         }
     }
@@ -73,73 +76,114 @@ impl Element {
     /// The range of valid codes that `code` is in, or should be.
     pub fn code_range(self, code: i32) -> (i64, i64) {
         let (low, high) = match self {
-            Self::Integer(integer) => (integer.bottom(), integer.top()),
-            Self::Half(half) if code < 0x8000 => (0, half.max_field()),
-            Self::Half(half) => (0x8000, 0x8000 + half.max_field()),
+            Self::Integer(integer) => (integer.bottom, integer.top),
+            Self::Float(float) => float.field_range(code),
+            Self::Table(table) => (0, table.count() as u32 - 1),
+            Self::Sign => (0, 1),
         };
         let offset = i64::from(self.code_offset());
         (i64::from(low) - offset, i64::from(high) - offset)
     }
 }
 
-/// The scale and zero field of each value of a quad.
-#[derive(CubeType, Clone, Copy)]
-#[expand(derive(Clone, Copy))]
-pub(crate) struct Steps {
-    pub scale: Quad,
-    pub zero: Quad,
+/// The field that stands for zero in a block with this origin.
+#[cube]
+#[inline(always)]
+pub(crate) fn zero(origin: f32, #[comptime] format: Format) -> f32 {
+    if comptime![format.has_offset()] { f32::new(comptime![format.implied_zero()]) } else { origin }
 }
 
-crate::copied::copied_on_deref!(StepsExpand);
-
+/// A value in units of its block's scale. It is finite, and a zero keeps its sign.
 #[cube]
-pub(crate) fn encode(values: Quad, steps: Steps, #[comptime] element: Element) -> Fields {
-    match element {
-        Element::Integer(kind) => integer::encode(values, steps, kind),
-        Element::Half(kind) => {
-            let mut fields = Fields::empty();
-            #[unroll]
-            for i in 0..4usize {
-                fields.insert(i, half::encode(values.extract(i), kind));
-            }
-            fields
-        }
+#[inline(always)]
+fn ratio(value: f32, aim: Step, #[comptime] format: Format) -> f32 {
+    let mut distance = exact::number(value);
+    if comptime![format.has_offset()] {
+        distance = exact::number(distance - aim.origin);
+    }
+    let size = exact::finite_magnitude(distance * aim.scale);
+    exact::signed(size, distance.to_bits() ^ aim.scale.to_bits())
+}
+
+/// An integer's field, before it is kept within the codes.
+#[cube]
+#[inline(always)]
+fn unclamped(value: f32, aim: Step, noise: f32, #[comptime] format: Format) -> f32 {
+    let zero = zero(aim.origin, format);
+    if comptime![format.rounding == Rounding::Quotient] {
+        exact::whole_quotient(value, aim.scale) + zero
+    } else if comptime![format.rounding == Rounding::Threshold] {
+        let is_kept = exact::number(value).abs() > aim.scale;
+        exact::signed(select(is_kept, 1.0f32, 0.0f32), value.to_bits()) + zero
+    } else {
+        integer::round(ratio(value, aim, format), zero, noise, format.rounding)
     }
 }
 
-/// The value of the field at `shift` in `word`, before scaling.
+/// `noise` is uniform from 0 to 1. Only stochastic rounding looks at it.
 #[cube]
+#[inline(always)]
+pub(crate) fn encode(
+    value: f32,
+    aim: Step,
+    noise: f32,
+    table: &[f32],
+    #[comptime] format: Format,
+) -> u32 {
+    let rounding = comptime![format.rounding];
+    match comptime![format.element] {
+        Element::Integer(kind) => integer::field(unclamped(value, aim, noise, format), kind),
+        Element::Float(kind) => minifloat::encode(ratio(value, aim, format), noise, kind, rounding),
+        Element::Table(kind) => {
+            table::encode(ratio(value, aim, format), noise, table, kind, rounding)
+        }
+        Element::Sign => sign::encode(ratio(value, aim, format), noise, rounding),
+    }
+}
+
+/// Whether a value would round to a code past the last, if there were one.
+#[cube]
+#[inline(always)]
+pub(crate) fn saturates(value: f32, aim: Step, noise: f32, #[comptime] format: Format) -> bool {
+    match comptime![format.element] {
+        Element::Integer(kind) => integer::saturates(unclamped(value, aim, noise, format), kind),
+        Element::Float(kind) => {
+            minifloat::saturates(ratio(value, aim, format), noise, kind, format.rounding)
+        }
+        Element::Table(kind) => table::saturates(ratio(value, aim, format), kind),
+        Element::Sign => sign::saturates(ratio(value, aim, format)),
+    }
+}
+
+/// The value of the field at `shift` in `word`, before its scale and any offset.
+#[cube]
+#[inline(always)]
 pub(crate) fn level(
     word: u32,
-    zero: f32,
+    origin: f32,
+    table: &[f32],
     #[comptime] shift: u32,
-    #[comptime] element: Element,
+    #[comptime] format: Format,
 ) -> f32 {
-    match element {
-        Element::Integer(kind) => integer::level(word, zero, shift, kind),
-        Element::Half(kind) => half::decode((word >> shift) & 0xffff, kind),
+    match comptime![format.element] {
+        Element::Integer(kind) => integer::level(word, zero(origin, format), shift, kind),
+        Element::Float(kind) => minifloat::decode(word, shift, kind),
+        Element::Table(kind) => table::level(word >> shift, table, kind),
+        Element::Sign => sign::level(word, shift),
     }
 }
 
-/// Decodes the lowest field of each word.
+/// Decodes the lowest field of `word`.
 #[cube]
-pub(crate) fn decode(fields: Fields, steps: Steps, #[comptime] element: Element) -> Quad {
-    let mut levels = Quad::empty();
-    #[unroll]
-    for i in 0..4usize {
-        levels.insert(i, level(fields.extract(i), steps.zero.extract(i), 0u32, element));
-    }
-    levels * steps.scale
+#[inline(always)]
+pub(crate) fn decode(word: u32, step: Step, table: &[f32], #[comptime] format: Format) -> f32 {
+    let scaled = level(word, step.origin, table, 0u32, format) * step.scale;
+    if comptime![format.has_offset()] { exact::settled(scaled) + step.origin } else { scaled }
 }
 
-/// 1 where a value is beyond the codes, else 0.
+/// What fake-quant gives for a value that encodes and decodes to `decoded`.
 #[cube]
-pub(crate) fn saturation(values: Quad, steps: Steps, #[comptime] element: Element) -> Quad {
-    let saturated = match element {
-        Element::Integer(kind) => integer::saturates(values, steps, kind),
-        Element::Half(kind) => {
-            exact::without_nan(values).abs().greater_than(&Quad::new(comptime![kind.max()]))
-        }
-    };
-    select_many(saturated, Quad::new(1.0f32), Quad::new(0.0f32))
+#[inline(always)]
+pub(crate) fn unless_nan(value: f32, decoded: f32) -> f32 {
+    select(exact::magnitude(value) > INFINITY, value, decoded)
 }

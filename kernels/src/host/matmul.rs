@@ -8,6 +8,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::{
     pool::{self, Disjoint},
+    tile::Uses,
     tiling::{SteppedTile, Tiling},
 };
 use crate::Packed;
@@ -20,10 +21,11 @@ const PANEL: usize = 1 << 15;
 pub(super) const FEWEST_BATCHED: usize = 6;
 
 pub(super) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
-    arch.dispatch(Whole { input, weight, output });
+    arch.dispatch(Whole { arch, input, weight, output });
 }
 
 struct Whole<'a> {
+    arch: Arch,
     input: &'a [f32],
     weight: &'a Packed<&'a [u32]>,
     output: &'a mut [f32],
@@ -40,7 +42,7 @@ impl WithSimd for Whole<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { input, weight, .. } = self;
+        let Self { arch, input, weight, .. } = self;
         let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
         let batch = input.len() / cols;
         let height = S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 };
@@ -58,7 +60,7 @@ impl WithSimd for Whole<'_> {
         let size = (PANEL / cols).max(4 * STRIP).min(fair_share).next_multiple_of(STRIP);
         let (bands, output) = (&bands[..], &Disjoint::new(self.output));
         pool::for_ranges(outputs, size, |rows| {
-            simd.vectorize(Panel { input, bands, weight, rows, output });
+            simd.vectorize(Panel { arch, input, bands, weight, rows, output });
         });
     }
 }
@@ -80,6 +82,7 @@ fn fill<S: Simd>(band: &mut Band<S::f32s>, input: &[f32], cols: usize) {
 }
 
 struct Panel<'a, V> {
+    arch: Arch,
     input: &'a [f32],
     bands: &'a [Band<V>],
     weight: &'a Packed<&'a [u32]>,
@@ -93,7 +96,8 @@ impl<V: bytemuck::Pod> WithSimd for Panel<'_, V> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let (layout, cols) = (&self.weight.layout, self.weight.layout.cols());
-        let mut tile = SteppedTile::new(Tiling::new(layout), self.weight.steps());
+        let mut tile =
+            SteppedTile::new(self.arch, Tiling::new(layout), self.weight.steps(), Uses::DECODING);
         let mut panel = vec![0.0; self.rows.len().next_multiple_of(STRIP) * cols];
         for (row, decoded) in self.rows.clone().zip(panel.chunks_mut(cols)) {
             tile.decode_row(self.weight.codes, row, decoded);
@@ -164,7 +168,7 @@ fn strip_sums<S: Simd, const VECTORS: usize>(
 }
 
 #[inline(always)]
-fn dot<S: Simd>(simd: S, input: &[f32], weights: &[f32]) -> f32 {
+pub(super) fn dot<S: Simd>(simd: S, input: &[f32], weights: &[f32]) -> f32 {
     let ((input, input_rest), (weights, weight_rest)) =
         (S::as_simd_f32s(input), S::as_simd_f32s(weights));
     let mut sums = [simd.splat_f32s(0.0); 4];

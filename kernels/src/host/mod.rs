@@ -1,11 +1,14 @@
 //! The kernels for plain slices, on every core and with the widest SIMD that the processor has.
 
 mod elementwise;
-mod fields;
+mod fit;
+mod known;
+mod lanes;
 mod matmul;
 mod matvec;
 mod memory;
 mod pool;
+mod scan;
 mod tile;
 mod tiling;
 
@@ -14,14 +17,16 @@ use std::convert::Infallible;
 use pulp::Arch;
 
 use self::{
-    elementwise::{Work, with_fitted, with_given},
+    elementwise::{Work, with_given},
+    fit::with_fitted,
     memory::Sink,
     pool::Disjoint,
+    tile::Uses,
     tiling::{SteppedTile, Tiling},
 };
 use crate::{
     Layout, Packed, Result,
-    error::{check_length, check_range},
+    error::{check_capacity, check_length, check_range},
     layout::checked_elements,
     params::StepReader,
 };
@@ -133,17 +138,12 @@ impl Host {
         let mut values = vec![0.0; indices.len() * cols];
         let (codes, output) = (packed.codes.as_ref(), Disjoint::new(&mut values));
         pool::for_ranges(indices.len(), tiling.per_task(), |part| {
-            let mut tile = SteppedTile::new(tiling, steps);
-            self.arch.dispatch(
-                #[inline(always)]
-                || {
-                    for at in part {
-                        // SAFETY: each task has its own indices, and so its own rows of output.
-                        let row = unsafe { output.part(at * cols, cols) };
-                        tile.decode_row(codes, indices[at] as usize, row);
-                    }
-                },
-            );
+            let mut tile = SteppedTile::new(self.arch, tiling, steps, Uses::DECODING);
+            for at in part {
+                // SAFETY: each task has its own indices, and so its own rows of output.
+                let row = unsafe { output.part(at * cols, cols) };
+                tile.decode_row(codes, indices[at] as usize, row);
+            }
         });
         Ok(values)
     }
@@ -159,16 +159,36 @@ impl Host {
         check_length("input", rows.saturating_mul(inputs), input.len())?;
         // With no columns, nothing else bounds the rows.
         let mut output = vec![0.0; checked_elements(&[rows, outputs])?];
+        self.multiply(input, weight, &mut output);
+        Ok(output)
+    }
+
+    /// `weight · input` for one vector, into the start of the caller's buffer. Either slice may be
+    /// longer than the weight needs; the rest is neither read nor written.
+    pub fn matvec_into<B: AsRef<[u32]>>(
+        self,
+        input: &[f32],
+        weight: &Packed<B>,
+        output: &mut [f32],
+    ) -> Result<()> {
+        let [outputs, inputs] = weight.layout.matrix()?;
+        check_capacity("input", inputs, input.len())?;
+        check_capacity("output", outputs, output.len())?;
+        self.multiply(&input[..inputs], weight, &mut output[..outputs]);
+        Ok(())
+    }
+
+    fn multiply<B: AsRef<[u32]>>(self, input: &[f32], weight: &Packed<B>, output: &mut [f32]) {
         if input.is_empty() || output.is_empty() {
-            return Ok(output);
+            return output.fill(0.0);
         }
         let (codes, params) = (weight.codes.as_ref(), weight.params.as_ref());
         let weight = Packed { layout: weight.layout.clone(), codes, params };
-        match matvec::block_words_log2(&weight.layout).filter(|_| rows < matmul::FEWEST_BATCHED) {
-            Some(block) => matvec::matmul(self.arch, input, &weight, block, &mut output),
-            None => matmul::matmul(self.arch, input, &weight, &mut output),
+        let is_few = input.len() / weight.layout.cols() < matmul::FEWEST_BATCHED;
+        match matvec::Plan::new(self.arch, &weight.layout).filter(|_| is_few) {
+            Some(plan) => matvec::matmul(plan, input, &weight, output),
+            None => matmul::matmul(self.arch, input, &weight, output),
         }
-        Ok(output)
     }
 
     fn decode<B: AsRef<[u32]>>(
@@ -176,7 +196,13 @@ impl Host {
         Packed { layout, codes, params }: &Packed<B>,
         sink: Sink<'_, f32>,
     ) {
-        with_given(self.arch, &[], layout, params.as_ref(), &Work::Decode(codes.as_ref(), sink));
+        with_given(
+            self.arch,
+            &[],
+            layout,
+            (params.as_ref(), &[]),
+            &Work::Decode(codes.as_ref(), sink),
+        );
     }
 
     fn map(
@@ -205,7 +231,7 @@ impl Host {
         check_length("input", layout.elements(), input.len())?;
         let Some(params) = params else { return Ok(with_fitted(self.arch, input, layout, work)) };
         StepReader::checked(layout, params)?;
-        with_given(self.arch, input, layout, params, work);
+        with_given(self.arch, input, layout, (params, &[]), work);
         Ok(Vec::new())
     }
 }

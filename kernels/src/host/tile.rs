@@ -1,17 +1,20 @@
 //! Encoding and decoding one piece of a row.
 //!
 //! A tile's steps are first written out for each element. Every granularity is then the same
-//! flat loop, which the compiler vectorizes for the instruction set that it is inlined into.
+//! flat loop, which the compiler vectorizes for each instruction set.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use pulp::Arch;
 
 use super::{
-    fields,
+    known::{for_decoders, for_encoders},
     memory::{Aligned, prefetch_all},
 };
 use crate::{
-    element::{Element, Half},
-    format::{Format, Step},
+    Layout, element,
+    format::{Format, Origin, Rounding},
+    noise, octets,
+    step::Step,
 };
 
 /// Steps are written this many at a time, past the block's end if need be.
@@ -19,136 +22,229 @@ const STRIDE: usize = 16;
 /// The values between two rounds of prefetching.
 const BURST: usize = 256;
 
+/// Steps side by side.
+pub(super) struct Steps {
+    pub scales: Aligned,
+    pub origins: Aligned,
+}
+
+impl Steps {
+    fn new(count: usize, format: Format) -> Self {
+        let [scales, mut origins] = [count + STRIDE; 2].map(Aligned::new);
+        origins.fill(format.implied_zero());
+        Self { scales, origins }
+    }
+
+    #[inline(always)]
+    pub fn set(&mut self, index: usize, step: Step) {
+        (self.scales[index], self.origins[index]) = (step.scale, step.origin);
+    }
+}
+
+/// Whether a tile will decode, and whether it will encode.
+#[derive(Clone, Copy)]
+pub(super) struct Uses {
+    pub steps: bool,
+    pub aims: bool,
+}
+
+impl Uses {
+    pub const DECODING: Self = Self { steps: true, aims: false };
+}
+
+/// The values of a tile, those to ask memory for meanwhile, and the index of the first.
+#[derive(Clone, Copy)]
+pub(super) struct Values<'a> {
+    pub own: &'a [f32],
+    pub ahead: &'a [f32],
+    pub first: usize,
+}
+
 pub(super) struct Tile {
-    element: Element,
-    is_affine: bool,
-    scales: Aligned,
-    zeros: Aligned,
+    pub arch: Arch,
+    format: Format,
+    noise_key: u32,
+    /// Aims that equal the steps are not kept apart.
+    pub uses: Uses,
+    /// The steps and the aims of its blocks, for [`Self::spread`].
+    pub blocks: [Steps; 2],
+    elements: [Steps; 2],
     octets: Vec<u64>,
 }
 
-/// Gives each kind of element its own copy of a loop, with no branch inside.
-macro_rules! for_element {
-    ($of:expr, |$element:ident| $body:expr) => {
-        match $of {
-            Element::Integer(integer) => {
-                let $element = Element::Integer(integer);
-                $body
+impl Tile {
+    pub fn new(arch: Arch, layout: &Layout, cols: usize, uses: Uses) -> Self {
+        let format = layout.format();
+        let uses = if format.rounding == Rounding::Quotient { Uses::DECODING } else { uses };
+        let blocks = [(); 2].map(|()| Steps::new(cols.div_ceil(layout.block_cols()) + 1, format));
+        let elements =
+            [uses.steps, uses.aims].map(|used| Steps::new(usize::from(used) * cols, format));
+        let (noise_key, octets) = (layout.scheme().noise_key(), vec![0; cols.div_ceil(32) * 4 + 1]);
+        Self { arch, format, noise_key, uses, blocks, elements, octets }
+    }
+
+    /// Gives the first `count` elements their blocks' steps. The first block is `sides[0]` long.
+    #[inline(always)]
+    pub fn spread(&mut self, count: usize, sides: [usize; 2]) {
+        let kinds = self.blocks.iter().zip(&mut self.elements);
+        for ((blocks, elements), used) in kinds.zip([self.uses.steps, self.uses.aims]) {
+            if used {
+                spread(&blocks.scales, sides, &mut elements.scales[..count + STRIDE]);
             }
-            Element::Half(Half::F16) => {
-                let $element = Element::Half(Half::F16);
-                $body
-            }
-            Element::Half(Half::Bf16) => {
-                let $element = Element::Half(Half::Bf16);
-                $body
+            if used && self.format.origin != Origin::Implied {
+                spread(&blocks.origins, sides, &mut elements.origins[..count + STRIDE]);
             }
         }
-    };
+    }
+
+    /// Writes `rule` of each value, its step, its aim and its noise.
+    #[inline(always)]
+    fn apply<O>(
+        &self,
+        values: Values<'_>,
+        output: &mut [O],
+        rule: impl Fn(f32, Step, Step, f32) -> O,
+    ) {
+        let steps = &self.elements[usize::from(!self.uses.steps)];
+        let aims = &self.elements[usize::from(self.uses.aims)];
+        let key = self.noise_key;
+        let bursts = values.own.chunks(BURST).zip(output.chunks_mut(BURST));
+        for (start, (input, output)) in (0..).step_by(BURST).zip(bursts) {
+            // A processor drops prefetches that come all at once.
+            prefetch_all(values.ahead.get(start..start + BURST).unwrap_or_default());
+            let (own, first) = (start..start + input.len(), (values.first + start) as u32);
+            let (scales, origins) = (&steps.scales[own.clone()], &steps.origins[own.clone()]);
+            let (aim_scales, aim_origins) = (&aims.scales[own.clone()], &aims.origins[own]);
+            for (i, (output, &value)) in output.iter_mut().zip(input).enumerate() {
+                // SAFETY: all four are as long as the input. A check would leave a scalar tail.
+                let (step, aim) = unsafe {
+                    let step = |scales: &[f32], origins: &[f32]| Step {
+                        scale: *scales.get_unchecked(i),
+                        origin: *origins.get_unchecked(i),
+                    };
+                    (step(scales, origins), step(aim_scales, aim_origins))
+                };
+                *output = rule(value, step, aim, noise::uniform(key, first.wrapping_add(i as u32)));
+            }
+        }
+    }
+
+    pub fn encode(&mut self, values: Values<'_>, words: &mut [u32]) {
+        let (format, count) = (self.format, values.own.len());
+        if format.bits() > 8 {
+            let shorts: &mut [u16] = cast_slice_mut(words);
+            shorts[count..].fill(0);
+            return self.encode_as(values, shorts, |field| field as u16);
+        }
+        let mut octets = std::mem::take(&mut self.octets);
+        let bytes: &mut [u8] = cast_slice_mut(&mut octets);
+        self.encode_as(values, bytes, |field| field as u8);
+        bytes[count..count.next_multiple_of(32)].fill(0);
+        self.arch.dispatch(
+            #[inline(always)]
+            || octets::pack(format.bits(), &octets, words),
+        );
+        self.octets = octets;
+    }
+
+    fn encode_as<T>(&self, values: Values<'_>, fields: &mut [T], narrow: impl Fn(u32) -> T) {
+        let (format, table) = (self.format, self.format.element.table());
+        self.arch.dispatch(
+            #[inline(always)]
+            || {
+                for_encoders!(
+                    format,
+                    self.apply(
+                        values,
+                        fields,
+                        #[inline(always)]
+                        |x, _, aim, noise| narrow(element::encode(x, aim, noise, table, format))
+                    )
+                )
+            },
+        );
+    }
+
+    pub fn round_trip(&self, values: Values<'_>, output: &mut [f32]) {
+        let (format, table) = (self.format, self.format.element.table());
+        self.arch.dispatch(
+            #[inline(always)]
+            || {
+                for_encoders!(
+                    format,
+                    self.apply(
+                        values,
+                        output,
+                        #[inline(always)]
+                        |x, step, aim, noise| {
+                            let field = element::encode(x, aim, noise, table, format);
+                            element::unless_nan(x, element::decode(field, step, table, format))
+                        }
+                    )
+                )
+            },
+        );
+    }
+
+    pub fn saturation(&self, values: Values<'_>, output: &mut [f32]) {
+        let format = self.format;
+        self.arch.dispatch(
+            #[inline(always)]
+            || {
+                for_encoders!(
+                    format,
+                    self.apply(
+                        values,
+                        output,
+                        #[inline(always)]
+                        |x, _, aim, noise| element::saturates(x, aim, noise, format).into()
+                    )
+                )
+            },
+        );
+    }
+
+    pub fn decode(&mut self, words: &[u32], values: &mut [f32]) {
+        self.arch.dispatch(
+            #[inline(always)]
+            || match self.format.bits() {
+                16 => self.decode_from::<u16>(cast_slice(words), values),
+                8 => self.decode_from::<u8>(cast_slice(words), values),
+                bits => {
+                    octets::unpack(bits, words, &mut self.octets);
+                    self.decode_from::<u8>(cast_slice(&self.octets), values);
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn decode_from<T: Pod + Into<u32>>(&self, fields: &[T], values: &mut [f32]) {
+        let (format, table) = (self.format, self.format.element.table());
+        let steps = self.elements[0].scales.iter().zip(self.elements[0].origins.iter());
+        for_decoders!(format, {
+            for ((value, &field), (&scale, &origin)) in values.iter_mut().zip(fields).zip(steps) {
+                *value = element::decode(field.into(), Step { scale, origin }, table, format);
+            }
+        });
+    }
 }
 
-impl Tile {
-    pub fn new(format: Format, cols: usize) -> Self {
-        let [scales, mut zeros] = [cols + STRIDE; 2].map(Aligned::new);
-        zeros.fill(format.implied_zero());
-        let octets = vec![0; cols.div_ceil(32) * 4 + 1];
-        Self { element: format.element, is_affine: format.is_affine(), scales, zeros, octets }
-    }
-
-    /// Sets the steps of the first `count` elements, in blocks of `side` after one of `first`.
-    #[inline(always)]
-    pub fn set(&mut self, count: usize, [first, side]: [usize; 2], step: impl Fn(usize) -> Step) {
-        let (scales, zeros) =
-            (&mut self.scales[..count + STRIDE], &mut self.zeros[..count + STRIDE]);
-        let (mut at, mut end, mut block) = (0, first, 0);
-        while at < count {
-            let (Step { scale, zero }, stop) = (step(block), end.min(count));
-            while at < stop {
-                // SAFETY: `at` is below `count`. A check here would take longer than the stores.
-                unsafe {
-                    scales.get_unchecked_mut(at..at + STRIDE).fill(scale);
-                    if self.is_affine {
-                        zeros.get_unchecked_mut(at..at + STRIDE).fill(zero);
-                    }
-                }
-                at += STRIDE;
-            }
-            (at, end, block) = (stop, end + side, block + 1);
+/// `elements` has a spare [`STRIDE`] at its end.
+#[inline(always)]
+fn spread(blocks: &[f32], [first, side]: [usize; 2], elements: &mut [f32]) {
+    let count = elements.len() - STRIDE;
+    let (mut at, mut end) = (0, first);
+    for &value in blocks {
+        let stop = end.min(count);
+        while at < stop {
+            // SAFETY: `at` is below `count`. A check here would take longer than the stores.
+            unsafe { elements.get_unchecked_mut(at..at + STRIDE).fill(value) };
+            at += STRIDE;
         }
-    }
-
-    /// Writes `rule` of each value and its step, and on the way asks memory for `ahead`.
-    #[inline(always)]
-    fn apply<I: Copy, O>(
-        (scales, zeros, ahead): (&[f32], &[f32], &[f32]),
-        input: &[I],
-        output: &mut [O],
-        rule: impl Fn(I, Step) -> O,
-    ) {
-        // Decoding has nothing to ask for.
-        let burst = if ahead.is_empty() { input.len().max(1) } else { BURST };
-        for (index, (input, output)) in
-            input.chunks(burst).zip(output.chunks_mut(burst)).enumerate()
-        {
-            let start = index * burst;
-            // A processor drops prefetches that come all at once.
-            prefetch_all(ahead.get(start..start + BURST).unwrap_or_default());
-            let steps = scales[start..].iter().zip(&zeros[start..]);
-            for ((output, &input), (&scale, &zero)) in output.iter_mut().zip(input).zip(steps) {
-                *output = rule(input, Step { scale, zero });
-            }
+        if stop == count {
+            break;
         }
-    }
-
-    #[inline(always)]
-    pub fn encode(&mut self, values: &[f32], ahead: &[f32], words: &mut [u32]) {
-        let steps = (&self.scales[..], &self.zeros[..], ahead);
-        match self.element {
-            Element::Integer(integer) if integer.bits <= 8 => {
-                let bytes: &mut [u8] = cast_slice_mut(&mut self.octets);
-                Self::apply(steps, values, bytes, |x, step| integer.encode(x, step) as u8);
-                bytes[values.len()..values.len().next_multiple_of(32)].fill(0);
-                fields::pack(integer.bits as usize, &self.octets, words);
-            }
-            wide => {
-                let shorts: &mut [u16] = cast_slice_mut(words);
-                shorts[values.len()..].fill(0);
-                for_element!(wide, |element| {
-                    Self::apply(steps, values, shorts, |x, step| element.encode(x, step) as u16)
-                });
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub fn decode(&mut self, words: &[u32], values: &mut [f32]) {
-        let steps = (&self.scales[..], &self.zeros[..], &[][..]);
-        match self.element {
-            element @ Element::Integer(integer) if integer.bits <= 8 => {
-                fields::unpack(integer.bits as usize, words, &mut self.octets);
-                let bytes: &[u8] = cast_slice(&self.octets);
-                Self::apply(steps, bytes, values, |field, step| element.decode(field.into(), step));
-            }
-            wide => for_element!(wide, |element| {
-                let shorts: &[u16] = cast_slice(words);
-                Self::apply(steps, shorts, values, |field, step| element.decode(field.into(), step))
-            }),
-        }
-    }
-
-    #[inline(always)]
-    pub fn round_trip(&self, input: &[f32], ahead: &[f32], output: &mut [f32]) {
-        for_element!(self.element, |element| {
-            let rule = |x, step| element.round_trip(x, step);
-            Self::apply((&self.scales, &self.zeros, ahead), input, output, rule)
-        });
-    }
-
-    #[inline(always)]
-    pub fn saturation(&self, input: &[f32], ahead: &[f32], output: &mut [f32]) {
-        for_element!(self.element, |element| {
-            let rule = |x, step| if element.saturates(x, step) { 1.0 } else { 0.0 };
-            Self::apply((&self.scales, &self.zeros, ahead), input, output, rule)
-        });
+        (at, end) = (stop, end + side);
     }
 }

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use super::tile::Tile;
-use crate::{Layout, bits, params::StepReader};
+use pulp::Arch;
+
+use super::tile::{Tile, Uses};
+use crate::{Layout, bits, params::StepReader, step};
 
 /// A tile's values and steps fit in a 32 KiB cache.
 const TILE_COLS: usize = 1024;
@@ -48,8 +50,8 @@ impl<'a> Tiling<'a> {
         TASK_ELEMENTS.div_ceil(self.cols)
     }
 
-    pub fn tile(&self) -> Tile {
-        Tile::new(self.layout.format(), self.cols)
+    pub fn tile(&self, arch: Arch, uses: Uses) -> Tile {
+        Tile::new(arch, self.layout, self.cols, uses)
     }
 
     #[inline(always)]
@@ -110,37 +112,51 @@ impl<'a> Tiling<'a> {
 pub(super) struct SteppedTile<'a> {
     tiling: Tiling<'a>,
     steps: StepReader<'a>,
+    thresholds: &'a [f32],
     tile: Tile,
     /// The first block, the column in it and the length that `tile` was last set for.
     holds: Option<(usize, usize, usize)>,
 }
 
 impl<'a> SteppedTile<'a> {
-    pub fn new(tiling: Tiling<'a>, steps: StepReader<'a>) -> Self {
-        Self { tiling, steps, tile: tiling.tile(), holds: None }
+    pub fn new(arch: Arch, tiling: Tiling<'a>, steps: StepReader<'a>, uses: Uses) -> Self {
+        Self { tiling, steps, thresholds: &[], tile: tiling.tile(arch, uses), holds: None }
     }
 
-    #[inline(always)]
+    /// Encodes by these, if there are any, in place of those that the scales give.
+    pub fn with_thresholds(self, thresholds: &'a [f32]) -> Self {
+        Self { thresholds, ..self }
+    }
+
     pub fn at(&mut self, span: Span) -> &mut Tile {
         let layout = self.tiling.layout;
         let inset = if layout.grid_cols() == 1 { 0 } else { span.col % layout.block_cols() };
         let (first, side) = (self.tiling.first_block(span), layout.block_cols());
-        let wanted = Some((first, inset, span.len));
-        if self.holds != wanted {
-            self.holds = wanted;
-            let steps = self.steps;
-            self.tile.set(
-                span.len,
-                [side - inset, side],
+        if self.holds.replace((first, inset, span.len)) != self.holds {
+            let (tile, count) = (&mut self.tile, (inset + span.len).div_ceil(side));
+            let [steps, aims] = &mut tile.blocks;
+            for block in 0..if tile.uses.aims { count } else { 0 } {
+                let mut aim = step::aim(self.steps.stored(first + block), layout.format());
+                aim.scale = self.thresholds.get(first + block).copied().unwrap_or(aim.scale);
+                aims.set(block, aim);
+            }
+            if tile.uses.steps {
+                self.steps.fill(
+                    tile.arch,
+                    first,
+                    &mut steps.scales[..count],
+                    &mut steps.origins[..count],
+                );
+            }
+            tile.arch.dispatch(
                 #[inline(always)]
-                |block| steps.step(first + block),
+                || tile.spread(span.len, [side - inset, side]),
             );
         }
         &mut self.tile
     }
 
     /// Decodes a whole row.
-    #[inline(always)]
     pub fn decode_row(&mut self, codes: &[u32], row: usize, output: &mut [f32]) {
         let tiling = self.tiling;
         for span in tiling.row(row) {

@@ -1,5 +1,6 @@
 //! A quantized tensor: a layout and its two buffers.
 
+mod native;
 mod view;
 
 use crate::{
@@ -64,8 +65,8 @@ impl<B: Words> Packed<B> {
 }
 
 impl Packed {
-    /// Packs the caller's own codes, in row-major order. For `f16` and `bf16` they are bit
-    /// patterns, and the one scale is 1.
+    /// Packs the caller's own codes, in row-major order. A float's code is its bit pattern, and a
+    /// codebook's is an index. `f16` and `bf16` have one scale, of 1.
     ///
     /// # Errors
     ///
@@ -102,9 +103,9 @@ impl<B: AsRef<[u32]>> Packed<B> {
         (0..self.layout.elements()).map(|index| field(index) as i32 - offset).collect()
     }
 
-    /// The scales as stored, and the zero points.
+    /// The parameters as they are stored.
     pub fn params(&self) -> Params {
-        self.steps().params(0..self.layout.blocks())
+        self.steps().params()
     }
 
     pub(crate) fn steps(&self) -> StepReader<'_> {

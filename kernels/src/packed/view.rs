@@ -3,9 +3,7 @@
 use std::ops::Range;
 
 use super::Packed;
-use crate::{
-    Error, Granularity, Layout, Result, format::Step, layout::row_major_strides, params::pack_steps,
-};
+use crate::{Error, Granularity, Layout, Result, layout::row_major_strides, params::pack_stored};
 
 impl Layout {
     /// The layout of the same elements and scales in another shape.
@@ -21,6 +19,13 @@ impl Layout {
         }
         if shape == self.shape() {
             return Ok(self.clone());
+        }
+        if let Some(side) = self.scheme().fixed_block() {
+            let is_whole = |layout: &Self| layout.cols().is_multiple_of(side);
+            return match self.cols() == whole.cols() || (is_whole(self) && is_whole(&whole)) {
+                true => Ok(whole),
+                false => Err(refuse("cuts through its blocks; dequantize first")),
+            };
         }
         if self.blocks() == 1 {
             return Ok(whole);
@@ -48,7 +53,8 @@ impl Layout {
     ///
     /// # Errors
     ///
-    /// [`Error::View`] if `axes` does not name each axis once.
+    /// [`Error::View`] if `axes` does not name each axis once, or moves the last axis of a ggml
+    /// type.
     pub fn permute(&self, axes: &[usize]) -> Result<Self> {
         let rank = self.shape().len();
         if axes.len() != rank || !(0..rank).all(|axis| axes.contains(&axis)) {
@@ -56,6 +62,10 @@ impl Layout {
         }
         if axes.is_sorted() {
             return Ok(self.clone());
+        }
+        if self.scheme().fixed_block().is_some() && axes[rank - 1] != rank - 1 {
+            let reason = format!("`{}` has blocks only along the last axis", self.scheme());
+            return Err(self.refuse("permute", reason));
         }
         let pick = |sizes: &[usize]| axes.iter().map(|&axis| sizes[axis]).collect::<Vec<_>>();
         let shape = pick(self.shape());
@@ -133,7 +143,11 @@ impl<B: AsRef<[u32]>> Packed<B> {
         for (axis, range) in ranges.iter().enumerate() {
             let side = old.block()[axis].max(1);
             let first = range.start / side;
-            if range.start % side != 0 && range.end > (first + 1) * side {
+            let leaves = |side: usize| {
+                range.start % side != 0 && range.end > (range.start / side + 1) * side
+            };
+            let fixed = old.scheme().fixed_block().filter(|_| axis + 1 == ranges.len());
+            if leaves(side) || fixed.is_some_and(leaves) {
                 let reason =
                     format!("{range:?} on axis {axis} starts inside a block and leaves it");
                 return Err(old.refuse("slice", reason));
@@ -153,8 +167,7 @@ impl<B: AsRef<[u32]>> Packed<B> {
         blocks: impl Iterator<Item = usize>,
     ) -> Packed {
         let reader = self.steps();
-        let steps: Vec<Step> = blocks.map(|block| reader.step(block)).collect();
-        let params = pack_steps(&layout, &steps);
+        let params = pack_stored(&layout, blocks.map(|block| reader.stored(block)));
         Packed::from_fields(layout, elements.map(self.field_reader()), params)
     }
 }

@@ -1,11 +1,17 @@
 //! How a tensor is to be quantized, apart from its shape.
 
+mod builder;
 mod name;
+mod spec;
 
+pub use self::builder::SchemeBuilder;
+use self::spec::{Kind, Spec};
 use crate::{
-    Error, Mapping, Result, ScaleType,
-    element::{Element, Half, Integer},
-    format::Format,
+    Error, Result, ScaleType,
+    element::{Element, Minifloat, Table, table::NF4},
+    format::{Format, Rule},
+    ggml::{self, BlockType},
+    noise,
 };
 
 /// Which elements share a scale. The last block on an axis may be short.
@@ -20,50 +26,102 @@ pub enum Granularity {
     Block(Vec<usize>),
 }
 
-impl Granularity {
-    /// Blocks have many scales, so theirs are small.
-    fn default_scale_type(&self) -> ScaleType {
-        if matches!(self, Self::Block(_)) { ScaleType::Bf16 } else { ScaleType::F32 }
-    }
+/// A small float, named by the bits of its exponent and its mantissa.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FloatType {
+    /// 8 bits, up to 448, with NaN and no infinity.
+    E4M3,
+    /// 8 bits, up to 57,344, with NaN and infinities.
+    E5M2,
+    /// 6 bits, up to 7.5.
+    E2M3,
+    /// 6 bits, up to 28.
+    E3M2,
+    /// 4 bits, up to 6.
+    E2M1,
 }
 
 /// An element type, a granularity and a rule for choosing scales.
 ///
-/// Every scheme has a name, which `Display`, `FromStr` and serde share.
+/// Every scheme has a name, which `Display`, `FromStr` and serde share. Standard formats, such as
+/// `mxfp4`, `nvfp4` and ggml's `q4_k`, are made from their names.
 ///
 /// ```
-/// use cubequant::{Mapping, Scheme};
+/// use cubequant::{FloatType, Mapping, ScaleType, Scheme};
 ///
 /// let built = Scheme::signed(4).group(32).mapping(Mapping::Affine).build()?;
 /// assert_eq!(built, "int4-g32-affine".parse()?);
+/// let built = Scheme::float(FloatType::E2M1).group(32).scale_type(ScaleType::E8M0).build()?;
+/// assert_eq!(built, "mxfp4".parse()?);
 /// # Ok::<(), cubequant::Error>(())
 /// ```
 #[derive(Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Scheme {
     pub(crate) format: Format,
-    granularity: Granularity,
+    spec: Spec,
 }
 
 impl Scheme {
     /// IEEE half-precision floats, with no scale.
     pub fn f16() -> Self {
-        Self { format: Format::unscaled(Half::F16), granularity: Granularity::Tensor }
+        Self::half(Minifloat::F16)
     }
 
     /// bfloat16 floats, with no scale.
     pub fn bf16() -> Self {
-        Self { format: Format::unscaled(Half::Bf16), granularity: Granularity::Tensor }
+        Self::half(Minifloat::BF16)
     }
 
     /// Starts a scheme of signed integers, symmetric and per tensor.
     pub fn signed(bits: u8) -> SchemeBuilder {
-        SchemeBuilder::new(Integer { bits, signed: true, mapping: Mapping::Symmetric })
+        Kind::Integer { bits, signed: true }.builder()
     }
 
     /// Starts a scheme of unsigned integers, affine and per tensor.
     pub fn unsigned(bits: u8) -> SchemeBuilder {
-        SchemeBuilder::new(Integer { bits, signed: false, mapping: Mapping::Affine })
+        Kind::Integer { bits, signed: false }.builder()
+    }
+
+    /// Starts a scheme of small floats, whose largest stands for a block's largest magnitude.
+    pub fn float(float: FloatType) -> SchemeBuilder {
+        Kind::Float(float).builder()
+    }
+
+    /// Starts a scheme with QLoRA's NormalFloat4 codebook.
+    pub fn nf4() -> SchemeBuilder {
+        Kind::Table(&NF4).builder()
+    }
+
+    /// Starts a scheme whose codes are indices into `levels`. The level of the largest magnitude
+    /// stands for a block's largest magnitude.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Scheme`] unless there are 2 to 256 ascending levels, each zero or of a magnitude
+    /// from 1e-15 to 1e15.
+    pub fn codebook(levels: &[f32]) -> Result<SchemeBuilder> {
+        let table =
+            Table::of(levels).map_err(|reason| Error::Scheme { name: "table".into(), reason });
+        Ok(Kind::Table(table?).builder())
+    }
+
+    /// Starts a scheme of ±1, whose scale is a block's mean magnitude.
+    pub fn binary() -> SchemeBuilder {
+        Kind::Binary.builder()
+    }
+
+    /// Starts a scheme of -1, 0 and 1. Magnitudes up to a [threshold](SchemeBuilder::threshold)
+    /// become zero, and the scale is the mean of the others.
+    pub fn ternary() -> SchemeBuilder {
+        Kind::Ternary.builder()
+    }
+
+    /// Starts a scheme of -1, 0 and 1 that rounds to the nearest, and whose scale is a block's mean
+    /// magnitude, as in BitNet b1.58.
+    pub fn bitnet() -> SchemeBuilder {
+        Kind::BitNet.builder()
     }
 
     /// The bits of one code, not counting scales and zero points.
@@ -71,106 +129,71 @@ impl Scheme {
         self.format.bits()
     }
 
-    /// Which elements share a scale.
+    /// Which elements share a scale. Where blocks share a second one, as in `q4_k`, it is those.
     pub fn granularity(&self) -> &Granularity {
-        &self.granularity
+        &self.spec.granularity
     }
 
-    /// The same elements in other blocks.
-    pub(crate) fn regrouped(&self, granularity: Granularity) -> Self {
-        if self.format.scale.is_none() {
-            return self.clone();
-        }
-        Self { format: self.format, granularity }
-    }
-}
-
-/// The options of an integer [`Scheme`].
-#[derive(Debug, Clone)]
-#[must_use]
-pub struct SchemeBuilder {
-    integer: Integer,
-    granularity: Granularity,
-    scale_type: Option<ScaleType>,
-    min_scale: Option<f32>,
-}
-
-impl SchemeBuilder {
-    fn new(integer: Integer) -> Self {
-        Self { integer, granularity: Granularity::Tensor, scale_type: None, min_scale: None }
-    }
-
-    /// Sets which elements share a scale.
-    pub fn granularity(self, granularity: Granularity) -> Self {
-        Self { granularity, ..self }
-    }
-
-    /// One scale for each index of `axis`.
-    pub fn axis(self, axis: usize) -> Self {
-        self.granularity(Granularity::Axis(axis))
-    }
-
-    /// One scale for each `size` elements along the last axis.
-    pub fn group(self, size: usize) -> Self {
-        self.block([size])
-    }
-
-    /// One scale for each block of this shape over the last axes.
-    pub fn block(self, shape: impl Into<Vec<usize>>) -> Self {
-        self.granularity(Granularity::Block(shape.into()))
-    }
-
-    /// Sets the range of codes and how scales are chosen.
-    pub fn mapping(mut self, mapping: Mapping) -> Self {
-        self.integer.mapping = mapping;
-        self
-    }
-
-    /// Sets how scales are stored. The default is `Bf16` for groups and blocks, else `F32`.
-    pub fn scale_type(self, scale_type: ScaleType) -> Self {
-        Self { scale_type: Some(scale_type), ..self }
-    }
-
-    /// Sets a floor under fitted scales, like PyTorch's `eps`. A block of zeros then gets this
-    /// scale in place of 1.
-    pub fn min_scale(self, min_scale: f32) -> Self {
-        Self { min_scale: Some(min_scale), ..self }
-    }
-
-    /// Finishes the scheme.
+    /// Checks that a block's smallest and largest value are enough to choose its parameters.
     ///
     /// # Errors
     ///
-    /// [`Error::Scheme`] for an unsupported width, an empty block, or a floor that is not finite
-    /// and positive.
-    pub fn build(self) -> Result<Scheme> {
-        let fault = self.fault();
-        let format = Format {
-            element: Element::Integer(self.integer),
-            scale: Some(self.scale_type.unwrap_or(self.granularity.default_scale_type())),
-            min_scale_bits: self.min_scale.map(f32::to_bits),
-        };
-        let scheme = Scheme { format, granularity: self.granularity };
-        match fault {
-            None => Ok(scheme),
-            Some(reason) => Err(Error::Scheme { name: scheme.to_string(), reason }),
+    /// [`Error::Scheme`] for binary and ternary schemes, ggml's types and two levels of scales.
+    pub fn check_fits_range(&self) -> Result<()> {
+        let is_enough = matches!(self.format.rule, Rule::Range(_) | Rule::Power(_));
+        if is_enough && !self.format.has_tensor_scale() {
+            return Ok(());
+        }
+        Err(self.fault("its scales need a block's values, not only their range"))
+    }
+
+    pub(crate) fn fault(&self, reason: impl Into<String>) -> Error {
+        Error::Scheme { name: self.to_string(), reason: reason.into() }
+    }
+
+    fn half(float: Minifloat) -> Self {
+        Self { format: Format::unscaled(float), spec: Spec::of(Kind::Half(float)) }
+    }
+
+    fn ggml(kind: &'static BlockType) -> Self {
+        let granularity = Granularity::Block(vec![kind.side]);
+        let spec = Spec { granularity, ..Spec::of(Kind::Ggml(kind)) };
+        Self { format: kind.format.with_limits(None), spec }
+    }
+
+    /// The side of a ggml type's blocks, which no view can change.
+    pub(crate) fn fixed_block(&self) -> Option<usize> {
+        match self.spec.kind {
+            Kind::Ggml(kind) => Some(kind.side),
+            _ => None,
         }
     }
 
-    fn fault(&self) -> Option<String> {
-        let Integer { bits, mapping, .. } = self.integer;
-        if !matches!(bits, 1..=8 | 16) {
-            return Some(format!("expected 1 to 8 or 16 bits, got {bits}"));
+    /// The ggml type whose blocks hold this scheme's fields.
+    pub(crate) fn block_type(&self) -> Option<&'static BlockType> {
+        let is_mxfp4 = self.format.element == Element::Float(Minifloat::E2M1)
+            && self.format.scale_type() == Some(ScaleType::E8M0)
+            && *self.granularity() == Granularity::Block(vec![ggml::MXFP4.side]);
+        match self.spec.kind {
+            Kind::Ggml(kind) => Some(kind),
+            _ => is_mxfp4.then_some(&ggml::MXFP4),
         }
-        if bits == 1 && matches!(mapping, Mapping::Symmetric | Mapping::NoClipping) {
-            return Some("one bit has no code above zero here; use `-affine` or `-full`".into());
+    }
+
+    /// What stochastic rounding draws its numbers by.
+    pub(crate) fn noise_key(&self) -> u32 {
+        self.spec.seed.map_or(0, noise::key)
+    }
+
+    /// The same elements in other blocks, if the scheme has a choice of them.
+    pub(crate) fn regrouped(&self, granularity: Granularity) -> Self {
+        match self.spec.kind {
+            Kind::Half(_) | Kind::Ggml(_) => self.clone(),
+            _ => Self { format: self.format, spec: Spec { granularity, ..self.spec.clone() } },
         }
-        if let Granularity::Block(block) = &self.granularity
-            && (block.is_empty() || block.contains(&0))
-        {
-            return Some(format!("expected block sides of 1 or more, got {block:?}"));
-        }
-        let floor = self.min_scale.filter(|floor| !(floor.is_finite() && *floor > 0.0))?;
-        Some(format!("expected a finite, positive minimum scale, got {floor}"))
+    }
+
+    pub(crate) fn outer(&self) -> Self {
+        Self { format: self.format.outer(), ..self.regrouped(Granularity::Tensor) }
     }
 }

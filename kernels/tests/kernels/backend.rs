@@ -5,7 +5,7 @@ use cubecl::{
     prelude::*,
     std::tensor::TensorHandle,
 };
-use cubequant::{Host, Layout, Packed, device};
+use cubequant::{Host, Layout, Packed, Result, device};
 use half::{bf16, f16};
 use rstest_reuse::template;
 
@@ -148,6 +148,26 @@ impl Executor {
                     client,
                     &device::gather(client, &packed, &rows, FloatKind::F32.into()).unwrap(),
                 )
+            }
+        }
+    }
+
+    /// Returns all of `output` afterwards.
+    pub fn matvec_into(&self, input: &[f32], weight: &Packed, output: &[f32]) -> Result<Vec<f32>> {
+        let mut output = output.to_vec();
+        match self {
+            Self::Host(host) => host.matvec_into(input, weight, &mut output).map(|()| output),
+            Self::Device(client) => {
+                let [x, y] =
+                    [input, &output].map(|v| device::upload_words(client, bytemuck::cast_slice(v)));
+                device::matvec_into(
+                    client,
+                    &x,
+                    &device::upload(client, weight)?,
+                    &y,
+                    FloatKind::F32.into(),
+                )?;
+                Ok(bytemuck::pod_collect_to_vec(&client.read_one(y).unwrap()))
             }
         }
     }

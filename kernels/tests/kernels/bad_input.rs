@@ -19,6 +19,9 @@ fn a_scale_must_be_finite_and_positive(
 #[case("uint4", Params::new([1.0]).with_zero_points([1, 2]), "zero_points: expected 1 elements, got 2")]
 #[case("uint4", Params::new([1.0]).with_zero_points([16]), "zero_points[0]: expected a value from 0 to 15, got 16")]
 #[case("int4", Params::new([1.0]).with_zero_points([1]), "zero_points[0]: expected a value from 0 to 0, got 1")]
+#[case("uint4-offset", Params::new([1.0]), "offsets: expected 1 elements, got 0")]
+#[case("nvfp4", Params::new([1.0; 2]), "outer_scales: expected 1 elements, got 0")]
+#[case("nvfp4", Params::new([449.0; 2]), "scales[0]: expected a finite value from 0e0 to 4.48e2, got 4.49e2")]
 fn bad_parameters_are_named(#[case] scheme: &str, #[case] params: Params, #[case] message: &str) {
     assert_eq!(params.pack(&layout(scheme, &[2, 4])).unwrap_err().to_string(), message);
 }
@@ -39,6 +42,15 @@ fn a_scheme_needs_its_axes(
 ) {
     let error = Layout::new(&scheme.parse().unwrap(), &[4, 4]).unwrap_err();
     assert!(matches!(error, Error::Axis { .. }) && error.to_string().contains("[4, 4]"), "{error}");
+}
+
+#[rstest]
+fn a_range_does_not_give_every_scheme_its_scales(
+    #[values("binary", "q8_0", "nvfp4")] scheme: &str,
+) {
+    let error = cubequant::reference::params_from_range(&[0.0], &[1.0], &layout(scheme, &[16]))
+        .unwrap_err();
+    assert!(error.to_string().contains("need a block's values"), "{error}");
 }
 
 #[test]

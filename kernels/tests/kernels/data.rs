@@ -1,9 +1,9 @@
 //! Seeded inputs, and comparisons.
 
 use cubecl::ir::FloatKind;
-use cubequant::Layout;
+use cubequant::{Layout, testing};
 use half::{bf16, f16};
-use rand::{RngExt, SeedableRng, rngs::StdRng};
+use rand::{SeedableRng, rngs::StdRng};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Storage {
@@ -32,17 +32,8 @@ impl Input {
         Self { values, shape: shape.to_vec(), dtype: FloatKind::F32, storage: Storage::Dense }
     }
 
-    /// Bell-shaped values whose magnitude changes every few elements, so that a wrong scale shows.
     pub fn random(seed: u64, shape: &[usize]) -> Self {
-        let mut rng = rng(seed);
-        let mut magnitude = 1.0;
-        let value = |index: usize| {
-            if index.is_multiple_of(13) {
-                magnitude = rng.random_range(0.1f32..2.0);
-            }
-            magnitude * (rng.random_range(-1.0..1.0) + rng.random_range(-1.0..1.2f32))
-        };
-        Self::new((0..shape.iter().product()).map(value).collect(), shape)
+        Self::new(testing::random(seed, shape.iter().product()), shape)
     }
 
     pub fn held_as(self, dtype: FloatKind, storage: Storage) -> Self {
@@ -67,12 +58,10 @@ pub fn rounded(values: Vec<f32>, dtype: FloatKind) -> Vec<f32> {
     values.into_iter().map(round).collect()
 }
 
-/// Equality, with NaN equal to NaN.
 #[track_caller]
 pub fn assert_same(actual: &[f32], expected: &[f32], what: &str) {
-    assert_eq!(actual.len(), expected.len(), "{what}");
-    for (index, (a, e)) in actual.iter().zip(expected).enumerate() {
-        assert!(a == e || (a.is_nan() && e.is_nan()), "{what}: [{index}] is {a:e}, expected {e:e}");
+    if let Err(error) = testing::compare(actual, expected) {
+        panic!("{what}: {error}");
     }
 }
 

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Holds every element-wise kernel equal to the reference, down to the padding bits.
-fn check(executor: &Executor, input: &Input, layout: &Layout, params: Option<&[u32]>) {
+pub fn check(executor: &Executor, input: &Input, layout: &Layout, params: Option<&[u32]>) {
     let Input { values, shape, dtype, storage } = input;
     let what = |kernel| format!("{kernel} of {} {shape:?} {dtype:?} {storage:?}", layout.scheme());
     let expected = reference::quantize(values, layout, params).unwrap();
@@ -34,7 +34,7 @@ fn check(executor: &Executor, input: &Input, layout: &Layout, params: Option<&[u
     );
 }
 
-fn check_on(backend: Backend, input: &Input, scheme: &str) {
+pub fn check_on(backend: Backend, input: &Input, scheme: &str) {
     for executor in backend.executors() {
         check(&executor, input, &layout(scheme, &input.shape), None);
     }

@@ -1,7 +1,7 @@
 //! The packed matmul against an `f64` product with the decoded weights.
 
 use cubecl::ir::FloatKind;
-use cubequant::{Packed, Params, reference};
+use cubequant::{Host, Packed, Params, reference, testing};
 use rand::{RngExt, seq::IndexedRandom};
 use rstest_reuse::apply;
 
@@ -10,41 +10,15 @@ use crate::{
     data::{Input, STORAGES, Storage, assert_same, layout, rng},
 };
 
-fn check(executor: &Executor, input: &Input, scheme: &str, outputs: usize) {
-    let cols = *input.shape.last().unwrap();
-    let rows = input.values.len() / cols;
+pub fn check(executor: &Executor, input: &Input, scheme: &str, outputs: usize) {
+    let Input { values, shape, dtype, storage } = input;
+    let cols = *shape.last().unwrap();
     let weights = Input::random(outputs as u64, &[outputs, cols]).values;
-    let weight = reference::quantize(&weights, &layout(scheme, &[outputs, cols]), None).unwrap();
-    let expected = reference::matmul(&input.values, rows, &weight).unwrap();
-    let actual = executor.matmul(input, &weight);
-    assert_eq!(actual.len(), expected.len());
-
-    // The output is rounded once. Tensor cores take 16 bits of an f32 input.
-    let rounding = match input.dtype {
-        FloatKind::F16 => 2f32.powi(-11),
-        FloatKind::BF16 => 2f32.powi(-8),
-        _ => 2f32.powi(-24),
-    };
-    let decoded = reference::dequantize(&weight);
-    // A bf16 batch may also meet the weights as dequantizing to bf16 gives them.
-    let from_short = if input.dtype == FloatKind::BF16 {
-        let short = reference::quantize(&decoded, &layout("bf16", &[outputs, cols]), None).unwrap();
-        reference::matmul(&input.values, rows, &short).unwrap()
-    } else {
-        expected.clone()
-    };
-    for (index, (a, e)) in actual.iter().zip(&expected).enumerate() {
-        let terms = input.values[index / outputs * cols..][..cols]
-            .iter()
-            .zip(&decoded[index % outputs * cols..]);
-        let budget = rounding * e.abs()
-            + 2f32.powi(-16) * terms.map(|(x, w)| (x * w).abs()).sum::<f32>()
-            + 1e-7;
-        let Input { shape, dtype, storage, .. } = input;
-        assert!(
-            (a - e).abs() <= budget || (a - from_short[index]).abs() <= budget,
-            "{scheme}, {outputs} outputs of {shape:?} {dtype:?} {storage:?}: [{index}] is {a}, expected {e}"
-        );
+    let weight = Host::new().quantize(&weights, &layout(scheme, &[outputs, cols]), None).unwrap();
+    if let Err(error) =
+        testing::compare_matmul(&executor.matmul(input, &weight), values, &weight, *dtype)
+    {
+        panic!("{scheme}, {outputs} outputs of {shape:?} {dtype:?} {storage:?}: {error}");
     }
 }
 

@@ -1,6 +1,8 @@
 //! Scheme names, sizes, and packing the caller's own codes.
 
-use cubequant::{Mapping, Packed, Params, ScaleType, Scheme, reference};
+use cubequant::{
+    FloatType, Mapping, Packed, Params, PowerRounding, ScaleType, Scheme, reference, testing,
+};
 use rstest::rstest;
 
 use crate::data::layout;
@@ -14,12 +16,31 @@ use crate::data::layout;
 #[case("int3-16x32-f16", Scheme::signed(3).block([16, 32]).scale_type(ScaleType::F16))]
 #[case("int8-affine", Scheme::signed(8).mapping(Mapping::Affine))]
 #[case("uint8-g4-full-f32-min=1e-7", Scheme::unsigned(8).group(4).mapping(Mapping::FullRange).scale_type(ScaleType::F32).min_scale(1e-7))]
+#[case("uint4-g32-offset-seed=7", Scheme::unsigned(4).group(32).mapping(Mapping::Offset).stochastic(7))]
+#[case("e5m2-channel-overflow", Scheme::float(FloatType::E5M2).axis(0).overflow())]
+#[case("e4m3-g16-e8m0", Scheme::float(FloatType::E4M3).group(16).scale_type(ScaleType::E8M0))]
+#[case("mxfp6-rceil", Scheme::float(FloatType::E2M3).group(32).scale_type(ScaleType::E8M0).power_rounding(PowerRounding::RatioCeil))]
+#[case("nvfp4", Scheme::float(FloatType::E2M1).group(16).scale_type(ScaleType::E4M3))]
+#[case("nf4-g64-e4m3", Scheme::nf4().group(64).scale_type(ScaleType::E4M3))]
+#[case("table(-1,-0.001,2.5)-g8", Scheme::codebook(&[-1.0, -1e-3, 2.5]).unwrap().group(8))]
+#[case("binary-channel", Scheme::binary().axis(0))]
+#[case("ternary-threshold=5e-2-min=1e-3", Scheme::ternary().threshold(0.05).min_scale(1e-3))]
+#[case("bitnet", Scheme::bitnet())]
 fn names_round_trip(#[case] name: &str, #[case] builder: cubequant::SchemeBuilder) {
     let scheme = builder.build().unwrap();
     assert_eq!(scheme.to_string(), name);
     assert_eq!(format!(" {}\r\n", name.to_uppercase()).parse(), Ok(scheme.clone()));
     assert_eq!(serde_json::to_value(&scheme).unwrap(), name);
     assert_eq!(serde_json::from_value::<Scheme>(name.into()).unwrap(), scheme);
+}
+
+#[test]
+fn every_format_has_its_own_name() {
+    let schemes = testing::schemes();
+    for (index, scheme) in schemes.iter().enumerate() {
+        assert_eq!(scheme.to_string().to_uppercase().parse().as_ref(), Ok(scheme));
+        assert!(!schemes[..index].contains(scheme), "{scheme}");
+    }
 }
 
 #[rstest]
@@ -33,6 +54,18 @@ fn names_round_trip(#[case] name: &str, #[case] builder: cubequant::SchemeBuilde
 #[case("int4-g32-channel", "one granularity")]
 #[case("int4-min=0", "finite, positive")]
 #[case("int4-min=x", "got `x`")]
+#[case("q4_k-g32", "no options after `q4_k`")]
+#[case("mxfp4-g16", "one granularity")]
+#[case("int4-offset", "unsigned codes")]
+#[case("nf4-affine", "only integers")]
+#[case("uint4-g32-e8m0", "symmetric integers")]
+#[case("e2m1-overflow", "only `e4m3` and `e5m2`")]
+#[case("e2m1-ceil", "only `e8m0`")]
+#[case("ternary-threshold=-1", "got -1")]
+#[case("ternary-seed=1", "not stochastic")]
+#[case("table(1)", "2 to 256 levels, got 1")]
+#[case("table(1,0)", "ascending")]
+#[case("table(0,nan)", "got NaN")]
 fn a_bad_name_says_what_was_expected(#[case] name: &str, #[case] reason: &str) {
     let message = name.parse::<Scheme>().unwrap_err().to_string();
     assert!(message.contains(reason), "{message}");
@@ -44,6 +77,13 @@ fn a_bad_name_says_what_was_expected(#[case] name: &str, #[case] reason: &str) {
 #[case("int4-g32", &[64, 64], 64 * 64 * 9 / 16)]
 #[case("uint3-g32", &[32, 32], 32 * 12 + 32 * 2 + 12)]
 #[case("bf16", &[2, 4], 16)]
+#[case("mxfp4", &[4, 32], 4 * 17)]
+#[case("nvfp4", &[2, 32], 4 * 9 + 4)]
+#[case("nf4-g64", &[2, 64], 2 * 34)]
+#[case("binary-g128", &[2, 128], 2 * 18)]
+#[case("q4_k", &[2, 256], 2 * 144)]
+#[case("q6_k", &[2, 256], 2 * 210)]
+#[case("q4_k", &[8, 576], 8 * (2 * 144 + 32 + 3 + 4))]
 fn sizes_count_padding_scales_and_zero_points(
     #[case] scheme: &str,
     #[case] shape: &[usize],

@@ -118,3 +118,20 @@ fn a_slice_is_right_unless_it_shifts_blocks() {
         );
     }
 }
+
+#[test]
+fn views_keep_every_level_of_scales_or_say_why_not() {
+    for scheme in ["q4_k", "q6_k", "q5_1", "nvfp4", "uint4-g32-offset"] {
+        let packed = packed(scheme, &[2, 3, 512]);
+        let decoded = reference::dequantize(&packed);
+        assert_eq!(reference::dequantize(&packed.reshape(&[12, 256]).unwrap()), decoded);
+        let slice = packed.permute(&[1, 0, 2]).unwrap().slice(&[2..3, 1..2, 256..500]).unwrap();
+        assert_eq!(reference::dequantize(&slice), decoded[5 * 512..][256..500], "{scheme}");
+    }
+    let packed = packed("q4_k", &[4, 512]);
+    for refused in
+        [packed.reshape(&[16, 128]), packed.permute(&[1, 0]), packed.slice(&[0..4, 32..512])]
+    {
+        assert!(matches!(refused, Err(Error::View { .. })));
+    }
+}

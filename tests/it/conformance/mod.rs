@@ -1,5 +1,6 @@
 //! Runs the vectors of `tests/conformance`, or of the folder that `CUBEQUANT_VECTORS` names.
 
+mod formats;
 mod integers;
 mod vectors;
 
@@ -16,13 +17,7 @@ const TO_DO: &[&str] = &[
     #[cfg(not(feature = "autodiff"))]
     "fake_quant/fixed",
     "fake_quant/learnable",
-    "ggml/blocks",
     "ggml/gguf",
-    "minifloat/decode",
-    "minifloat/encode",
-    "minifloat/mx",
-    "minifloat/nvfp4",
-    "nf4/blockwise",
     "qparams/histogram",
     "qparams/moving_average",
 ];
@@ -33,6 +28,12 @@ fn runner(op: &str) -> fn(&Case, &Device) -> Outputs {
         "affine/dynamic" => integers::dynamic,
         #[cfg(feature = "autodiff")]
         "fake_quant/fixed" => integers::fake_quant,
+        "ggml/blocks" => formats::ggml_blocks,
+        "minifloat/decode" => formats::decode,
+        "minifloat/encode" => formats::encode,
+        "minifloat/mx" => formats::mx,
+        "minifloat/nvfp4" => formats::nvfp4,
+        "nf4/blockwise" => formats::nf4,
         "qparams/min_max" => integers::min_max,
         "qparams/group" => integers::group,
         _ => panic!("the vectors have an op `{op}` that is neither run nor on the to-do list"),

@@ -14,6 +14,7 @@ use serde_json::Value;
 /// A tensor of any of the vectors' types, all of which `f64` holds exactly.
 pub struct Array {
     pub shape: Vec<usize>,
+    pub dtype: Dtype,
     values: Vec<f64>,
 }
 
@@ -40,7 +41,7 @@ impl Outputs {
 
 #[derive(Deserialize)]
 pub struct Case {
-    name: String,
+    pub name: String,
     family: String,
     op: String,
     pub params: Value,
@@ -58,6 +59,10 @@ impl Case {
 
     pub fn input(&self, role: &str) -> &Array {
         &self.arrays[&self.inputs[role]]
+    }
+
+    pub fn output(&self, role: &str) -> &Array {
+        &self.arrays[&self.outputs[role]]
     }
 
     /// The first way in which `outputs` differ from the oracle's. A missing output is one.
@@ -120,7 +125,7 @@ fn arrays(file: &[u8]) -> HashMap<String, Array> {
                 Dtype::U8 => widen::<u8>(tensor.data()),
                 other => panic!("{name} has the unexpected type {other}"),
             };
-            (name, Array { shape: tensor.shape().to_vec(), values })
+            (name, Array { shape: tensor.shape().to_vec(), dtype: tensor.dtype(), values })
         })
         .collect()
 }

@@ -6,7 +6,10 @@ mod weight;
 
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
-use super::operand::{bind_tensor, dense, has_vectors};
+use super::{
+    floats::clear,
+    operand::{bind_tensor, dense, has_vectors},
+};
 use crate::Packed;
 
 /// The input, with its leading axes as one.
@@ -106,13 +109,18 @@ impl<F: Float, N: Size> Input<F, N> {
     }
 }
 
-/// No operand is empty, and `output` is dense.
+/// `output` is dense.
 pub(super) fn launch(
     client: &Client,
     input: &TensorHandle,
     weight: &Packed<Handle>,
     output: &TensorHandle,
 ) {
+    match (output.shape().num_elements(), weight.layout.cols()) {
+        (0, _) => return,
+        (_, 0) => return clear(client, output),
+        _ => {}
+    }
     let input = Matrix::new(client, input);
     match mma::Plan::new(client, &input, &weight.layout) {
         Some(plan) => mma::launch(client, &input, weight, output, plan),

@@ -3,66 +3,95 @@
 use cubecl::{features::TypeUsage, ir::UIntKind, prelude::*, server::Handle};
 
 use crate::{
-    Packed,
+    Layout, Packed,
     device::{
+        codec::Codec,
         geometry::{Divisor, divisor},
         operand::{self, bind_words},
-        words::{StepWords, decode_step, fetch_step, read_step},
+        params::{BlockAt, ParamSource, StepWords, bind_source},
     },
     element,
     format::Format,
-    scale,
+    step::{self, Step, Stored},
 };
+
+/// The words of a [`StepWords`].
+const STEP_WORDS: usize = 5;
+
+/// The codes that a unit loads at a time. They fill whole vectors.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct RunShape {
+    pub cols: usize,
+    /// The equal parts that each lie in one block.
+    pub segments: usize,
+}
+
+impl RunShape {
+    /// `None` if a run this long would not be one block's, or two whose fields share their words.
+    pub fn new(layout: &Layout, cols: usize) -> Option<Self> {
+        let is_pair = cols == 32
+            && layout.block_cols() == 16
+            && layout.grid_cols().is_multiple_of(2)
+            && layout.format().scale_bits() <= 16;
+        let segments = if layout.keeps_together(cols) { 1 } else { is_pair.then_some(2)? };
+        Some(Self { cols, segments })
+    }
+
+    pub fn segment_cols(self) -> usize {
+        self.cols / self.segments
+    }
+
+    /// The widest vector of words that runs are made of, and rows start on.
+    pub fn word_width(self, weight: &Packed<Handle>) -> usize {
+        let start = weight.codes.offset_start.unwrap_or(0) as usize / 4;
+        let words = self.cols * weight.layout.format().bits() / 32;
+        1 << (words | weight.layout.row_words() | start | 4).trailing_zeros()
+    }
+
+    /// Loading a run's scales by themselves saves finding them in their word, on devices that can.
+    pub fn scale_unit(self, client: &Client, format: Format) -> ElemType {
+        let unit = ElemType::UInt(match self.segments * format.scale_bits() {
+            8 => UIntKind::U8,
+            16 => UIntKind::U16,
+            _ => UIntKind::U32,
+        });
+        let loads = client.features().type_usage(unit).contains(TypeUsage::Buffer);
+        if loads { unit } else { ElemType::UInt(UIntKind::U32) }
+    }
+}
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Weight<W: Size, S: Int> {
     codes: Box<[Vector<u32, W>]>,
-    params: Box<[u32]>,
-    /// The same buffer, in [`scale_unit`]s.
-    scales: Box<[S]>,
+    params: ParamSource,
+    /// The same buffer, in [`RunShape::scale_unit`]s.
+    narrow: Box<[S]>,
     block_rows: Divisor,
     block_cols: Divisor,
     grid_cols: usize,
-    zeros_start: usize,
     row_vectors: usize,
     pub rows: usize,
     pub cols: usize,
     #[cube(comptime)]
     pub format: Format,
-    /// The codes that a unit loads at a time. They fill whole vectors.
     #[cube(comptime)]
-    pub run: usize,
-}
-
-/// The widest vector of words that runs of this length are made of, and rows start on.
-pub(super) fn word_width(weight: &Packed<Handle>, run: usize) -> usize {
-    let start = weight.codes.offset_start.unwrap_or(0) as usize / 4;
-    let words = run * weight.layout.format().bits() / 32;
-    1 << (words | weight.layout.row_words() | start | 4).trailing_zeros()
-}
-
-/// Loading a 16-bit scale by itself saves finding it in its word, on devices that can.
-pub(super) fn scale_unit(client: &Client, format: Format) -> ElemType {
-    let short = ElemType::UInt(UIntKind::U16);
-    let loads_short = client.features().type_usage(short).contains(TypeUsage::Buffer);
-    if format.scale_bits() == 16 && loads_short { short } else { ElemType::UInt(UIntKind::U32) }
+    pub run: RunShape,
 }
 
 pub(super) fn bind<W: Size, S: Int>(
     client: &Client,
     weight: &Packed<Handle>,
-    run: usize,
+    run: RunShape,
 ) -> WeightLaunch<W, S> {
     let layout = &weight.layout;
     WeightLaunch::new(
         bind_words(&weight.codes),
-        bind_words(&weight.params),
-        operand::bind(&weight.params, scale_unit(client, layout.format()).size()),
+        bind_source(layout, &weight.params, false),
+        operand::bind(&weight.params, run.scale_unit(client, layout.format()).size()),
         divisor(layout.block_rows()),
         divisor(layout.block_cols()),
         layout.grid_cols(),
-        layout.scale_words(),
-        layout.row_words() / word_width(weight, run),
+        layout.row_words() / run.word_width(weight),
         layout.rows(),
         layout.cols(),
         layout.format(),
@@ -70,12 +99,13 @@ pub(super) fn bind<W: Size, S: Int>(
     )
 }
 
-/// Where a row's codes and blocks start.
+/// Where a row's codes, blocks and outer fields start.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub(super) struct Row {
     vector: usize,
     block: usize,
+    outer: usize,
 }
 
 crate::copied::copied_on_deref!(RowExpand);
@@ -100,16 +130,21 @@ impl<W: Size, S: Int> Weight<W, S> {
 
     fn row(&self, row: usize) -> Row {
         let row = row.min(self.rows - 1);
-        Row { vector: row * self.row_vectors, block: self.block_rows.div(row) * self.grid_cols }
+        Row {
+            vector: row * self.row_vectors,
+            block: self.block_rows.div(row) * self.grid_cols,
+            outer: self.params.outer_index(row, 0usize),
+        }
     }
 
-    fn block(&self, row: Row, col: usize) -> usize {
-        row.block + self.block_cols.div(col.min(self.cols - 1))
+    fn block(&self, row: Row, col: usize) -> BlockAt {
+        let inside = col.min(self.cols - 1);
+        let outer = row.outer + self.params.outer_index(0usize, inside);
+        BlockAt { block: row.block + self.block_cols.div(inside), outer }
     }
 
-    /// The scale and zero field at a column of a row.
-    pub fn step(&self, row: Row, col: usize) -> (f32, f32) {
-        read_step(&self.params, self.zeros_start, self.block(row, col), self.format)
+    pub fn step(&self, row: Row, col: usize) -> Step {
+        step::step(self.params.stored(self.block(row, col)), self.format)
     }
 }
 
@@ -126,19 +161,19 @@ pub(super) struct Runs {
 #[cube]
 impl Runs {
     pub fn new<W: Size, S: Int>(weight: &Weight<W, S>, #[comptime] count: usize) -> Runs {
-        let codes = Array::new(comptime![count * weight.run * weight.format.bits() / 32]);
-        Runs { codes, steps: Array::new(comptime![3 * count]), count }
+        let codes = Array::new(comptime![count * weight.run.cols * weight.format.bits() / 32]);
+        Runs { codes, steps: Array::new(comptime![STEP_WORDS * count]), count }
     }
 
     /// A GPU waits for all of its loads at once, so one is copied before the next is started.
     pub fn copy<W: Size, S: Int>(&self, weight: &Weight<W, S>) -> Runs {
         let mut copy = Runs::new(weight, self.count);
         #[unroll]
-        for i in 0..comptime![self.count * weight.run * weight.format.bits() / 32] {
+        for i in 0..comptime![self.count * weight.run.cols * weight.format.bits() / 32] {
             copy.codes[i] = self.codes[i];
         }
         #[unroll]
-        for i in 0..comptime![3 * self.count] {
+        for i in 0..comptime![STEP_WORDS * self.count] {
             copy.steps[i] = self.steps[i];
         }
         copy
@@ -151,8 +186,8 @@ impl Runs {
         rows: &Sequence<Row>,
         index: usize,
     ) {
-        let width = W::value().comptime();
-        let vectors = comptime![weight.run * weight.format.bits() / 32 / width];
+        let (width, unit) = (W::value().comptime(), S::size().comptime());
+        let vectors = comptime![weight.run.cols * weight.format.bits() / 32 / width];
         #[unroll]
         for i in 0..comptime![self.count * vectors] {
             let row = rows[comptime![i / vectors]];
@@ -165,58 +200,115 @@ impl Runs {
         }
         #[unroll]
         for i in 0..self.count {
-            let block = weight.block(rows[i], index * weight.run);
-            let words = fetch_step(&weight.params, weight.zeros_start, block, weight.format);
-            let unit = S::size().comptime();
-            self.steps[comptime![3 * i]] = if comptime![unit == 2] {
-                u32::cast_from(weight.scales[block])
+            let at = weight.block(rows[i], index * comptime![weight.run.cols]);
+            let words = weight.params.fetch(at);
+            let own = at.block / comptime![weight.run.segments];
+            let first = comptime![STEP_WORDS * i];
+            self.steps[first] = if comptime![unit < 4] {
+                u32::cast_from(weight.narrow[own])
             } else {
-                words.scale
+                words.scale_low
             };
-            self.steps[comptime![3 * i + 1]] = words.zero_low;
-            self.steps[comptime![3 * i + 2]] = words.zero_high;
+            self.steps[comptime![first + 1]] = words.scale_high;
+            self.steps[comptime![first + 2]] = if comptime![unit < 4 && weight.format.has_offset()]
+            {
+                u32::cast_from(
+                    weight.narrow[weight.params.origins_start * comptime![4 / unit] + own],
+                )
+            } else {
+                words.origin_low
+            };
+            self.steps[comptime![first + 3]] = words.origin_high;
+            self.steps[comptime![first + 4]] = words.outer;
         }
     }
 
-    /// The scale and zero field at the start of the `i`-th run, given what it was loaded with.
-    pub fn step<W: Size, S: Int>(
+    /// The step of each segment of each run in turn, given what they were loaded with.
+    pub fn steps<W: Size, S: Int>(
         &self,
         weight: &Weight<W, S>,
         rows: &Sequence<Row>,
         index: usize,
-        #[comptime] i: usize,
-    ) -> (f32, f32) {
-        let words = StepWords {
-            scale: self.steps[comptime![3 * i]],
-            zero_low: self.steps[comptime![3 * i + 1]],
-            zero_high: self.steps[comptime![3 * i + 2]],
-        };
-        let (in_word, zero) =
-            decode_step(words, weight.block(rows[i], index * weight.run), weight.format);
-        let unit = S::size().comptime();
-        let scale = if comptime![unit == 2] {
-            scale::decode(words.scale, comptime![weight.format.scale.unwrap()])
-        } else {
-            in_word
-        };
-        (scale, zero)
+    ) -> Sequence<Step> {
+        let (format, unit) = (comptime![weight.format], S::size().comptime());
+        let mut steps = Sequence::new();
+        #[unroll]
+        for i in 0..self.count {
+            let first = comptime![STEP_WORDS * i];
+            let words = StepWords {
+                scale_low: self.steps[first],
+                scale_high: self.steps[comptime![first + 1]],
+                origin_low: self.steps[comptime![first + 2]],
+                origin_high: self.steps[comptime![first + 3]],
+                outer: self.steps[comptime![first + 4]],
+            };
+            let at = weight.block(rows[i], index * comptime![weight.run.cols]);
+            let found = weight.params.aligned(words, at);
+            let scales = if comptime![unit < 4] { words.scale_low } else { found.scale };
+            let origins = if comptime![unit < 4 && format.has_offset()] {
+                words.origin_low
+            } else {
+                found.origin
+            };
+            #[unroll]
+            for segment in 0..comptime![weight.run.segments] {
+                let stored = Stored {
+                    scale: scales >> comptime![(segment * format.scale_bits()) as u32],
+                    origin: origins >> comptime![(segment * format.origin_bits()) as u32],
+                    outer: found.outer,
+                };
+                steps.push(step::step(stored, format));
+            }
+        }
+        steps
+    }
+}
+
+/// Where the bits begin in the word that [`word_with`] gives.
+pub(super) fn shift_of(start: usize, count: usize) -> u32 {
+    if start % 32 + count <= 32 { (start % 32) as u32 } else { 0 }
+}
+
+/// A word that has `count` of the loaded bits from `start`.
+#[cube]
+pub(super) fn word_with(
+    words: &Array<u32>,
+    #[comptime] start: usize,
+    #[comptime] count: usize,
+) -> u32 {
+    let (word, shift) = (comptime![start / 32], comptime![(start % 32) as u32]);
+    if comptime![start % 32 + count <= 32] {
+        words[word]
+    } else {
+        (words[word] >> shift) | (words[comptime![word + 1]] << comptime![32 - shift])
     }
 }
 
 /// The unscaled value of field `index` of the loaded words.
 #[cube]
 pub(super) fn level(
+    codec: &Codec,
     words: &Array<u32>,
-    zero: f32,
+    origin: f32,
     #[comptime] index: usize,
-    #[comptime] format: Format,
 ) -> f32 {
-    let word = comptime![index * format.bits() / 32];
-    let shift = comptime![(index * format.bits() % 32) as u32];
-    if comptime![shift as usize + format.bits() <= 32] {
-        element::level(words[word], zero, shift, format.element)
+    let (start, bits) = (comptime![index * codec.format.bits()], comptime![codec.format.bits()]);
+    let shift = comptime![shift_of(start, bits)];
+    element::level(word_with(words, start, bits), origin, &codec.table, shift, codec.format)
+}
+
+/// Its scaled value, which a fused multiply-add may round differently from dequantizing.
+#[cube]
+pub(super) fn value(
+    codec: &Codec,
+    words: &Array<u32>,
+    step: Step,
+    #[comptime] index: usize,
+) -> f32 {
+    let level = level(codec, words, step.origin, index);
+    if comptime![codec.format.has_offset()] {
+        fma(level, step.scale, step.origin)
     } else {
-        let joined = (words[word] >> shift) | (words[comptime![word + 1]] << comptime![32 - shift]);
-        element::level(joined, zero, 0u32, format.element)
+        level * step.scale
     }
 }

@@ -6,16 +6,15 @@ use super::{
     Tile,
     sums::{RunSums, store, zeroed},
 };
-use crate::{
-    device::{
-        geometry::Divisor,
-        matmul::{
-            Input,
-            weight::{Runs, Weight},
-        },
-        spread::Spread,
+use crate::device::{
+    codec::Codec,
+    geometry::Divisor,
+    matmul::{
+        Input,
+        weight::{Runs, Weight},
     },
-    element::Quad,
+    spread::Spread,
+    words::Quad,
 };
 
 #[cube(launch_unchecked)]
@@ -29,13 +28,14 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
     #[comptime] tile: Tile,
     #[define(F, S)] _types: [ElemType; 2],
 ) {
-    let quads = comptime![weight.run / 4];
+    let codec = Codec::new(weight.format);
+    let quads = comptime![weight.run.cols / 4];
     for round in 0..spread.rounds() {
         let (weight_tile, input_tile) = input_tiles.div_mod(spread.item(round, 0usize));
         let (first_weight, first_input) =
             (weight_tile * tile.weight_rows, input_tile * tile.input_rows);
         let rows = weight.rows_from(first_weight, tile.weight_rows, 1usize);
-        let mut sums = zeroed(tile);
+        let mut sums = zeroed(comptime![tile.weight_rows * tile.input_rows]);
         for index in 0..passes {
             let mut runs = Runs::new(weight, tile.weight_rows);
             runs.load(weight, &rows, index);
@@ -48,9 +48,9 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
                     inputs
                         .push(Quad::cast_from(input.quad(first_input + row, index * quads + quad)));
                 }
-                run_sums.add(weight, &rows, &runs, &inputs, quad);
+                run_sums.add(weight, &codec, &rows, &runs, &inputs, quad);
             }
-            run_sums.add_to(&mut sums);
+            run_sums.add_to(weight, &mut sums);
         }
         store(output, &sums, first_weight, weight.rows, first_input, input.rows, tile);
     }

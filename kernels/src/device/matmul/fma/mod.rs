@@ -12,7 +12,10 @@ use cubecl::{
 };
 
 use self::{direct::matmul_direct, staged::matmul_staged};
-use super::{Matrix, weight};
+use super::{
+    Matrix,
+    weight::{self, RunShape},
+};
 use crate::{
     Packed,
     device::{
@@ -27,7 +30,7 @@ struct Tile {
     lanes: usize,
     weight_rows: usize,
     input_rows: usize,
-    /// Whether a run has one scale, which is then applied to its sum.
+    /// Whether each segment of a run has one step, which is then applied to its sum.
     uniform: bool,
 }
 
@@ -42,9 +45,10 @@ pub(super) fn launch(
     let hardware = &client.properties().hardware;
     // Longer runs share a scale among more weights, but unroll into more code for each input row.
     let longest = (128 / format.bits()).min(if input.rows <= 2 { 32 } else { 16 });
-    let suits = |run: &usize| (format.run()..=longest).contains(run) && layout.keeps_together(*run);
-    let run = [32, 16, 8].into_iter().find(suits).unwrap_or(format.run());
-    let uniform = layout.keeps_together(run);
+    let lengths = [32, 16, 8].into_iter().filter(|run| (format.run()..=longest).contains(run));
+    let found = lengths.chain([format.run()]).find_map(|run| RunShape::new(layout, run));
+    let shape = found.unwrap_or(RunShape { cols: format.run(), segments: 1 });
+    let (run, uniform) = (shape.cols, found.is_some());
     let input_rows = input.rows.next_power_of_two().min(if run > 16 { 2 } else { 8 });
     let weight_rows = if uniform { 4 } else { 1 };
     // Eight lanes already read whole memory sectors. More are for filling the device.
@@ -59,8 +63,8 @@ pub(super) fn launch(
     let (input_tiles, teams) =
         (input.rows.div_ceil(input_rows), layout.rows().div_ceil(weight_rows));
     let passes = layout.cols().div_ceil(lanes * run);
-    let (width, words) = (input.width(4), weight::word_width(weight, run));
-    let types = [output.dtype, weight::scale_unit(client, format)];
+    let (width, words) = (input.width(4), shape.word_width(weight));
+    let types = [output.dtype, shape.scale_unit(client, format)];
     let (bound, tiles) = (bind_tensor(output), divisor(input_tiles));
     if hardware.num_cpu_cores.is_none() {
         let units = units.min(hardware.max_units_per_cube as usize);
@@ -68,7 +72,7 @@ pub(super) fn launch(
         let dim = CubeDim::new_1d(units as u32);
         let cubes = calculate_cube_count_elemwise(client, count, dim);
         let (input, weight) =
-            (input.bind(width, passes * lanes * run), weight::bind(client, weight, run));
+            (input.bind(width, passes * lanes * run), weight::bind(client, weight, shape));
         // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
         unsafe {
             matmul_staged::launch_unchecked(
@@ -78,7 +82,8 @@ pub(super) fn launch(
         }
     } else {
         let Dispatch { cubes, units, spread } = dispatch(client, input_tiles * teams, 1);
-        let (input, weight) = (input.bind(width, passes * run), weight::bind(client, weight, run));
+        let (input, weight) =
+            (input.bind(width, passes * run), weight::bind(client, weight, shape));
         // SAFETY: as above.
         unsafe {
             matmul_direct::launch_unchecked(

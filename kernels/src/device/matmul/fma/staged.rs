@@ -7,15 +7,14 @@ use super::{
     Tile,
     sums::{RunSums, store, zeroed},
 };
-use crate::{
-    device::{
-        geometry::Divisor,
-        matmul::{
-            Input,
-            weight::{Runs, Weight},
-        },
+use crate::device::{
+    codec::Codec,
+    geometry::Divisor,
+    matmul::{
+        Input,
+        weight::{Runs, Weight},
     },
-    element::Quad,
+    words::Quad,
 };
 
 /// The input row and the quad of a pass that this unit moves in a turn. Spare units repeat others.
@@ -41,7 +40,8 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
     #[comptime] tile: Tile,
     #[define(F, S)] _types: [ElemType; 2],
 ) {
-    let quads = comptime![weight.run / 4];
+    let codec = Codec::new(weight.format);
+    let quads = comptime![weight.run.cols / 4];
     let turns = comptime![(tile.input_rows * tile.lanes * quads).div_ceil(units)];
     // Odd, so that neighbouring units store to different banks.
     let pitch = comptime![tile.lanes | 1];
@@ -60,7 +60,7 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
         let (row, quad) = own_quad(turn, quads, units, tile);
         next_input[turn] = input.quad(first_input + row, quad);
     }
-    let mut sums = zeroed(tile);
+    let mut sums = zeroed(comptime![tile.weight_rows * tile.input_rows]);
     for pass in 0..passes {
         let (runs, index) = (next.copy(weight), pass * tile.lanes + lane);
         #[unroll]
@@ -87,9 +87,9 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
             for row in 0..tile.input_rows {
                 inputs.push(shared[comptime![(row * quads + quad) * pitch] + lane]);
             }
-            run_sums.add(weight, &rows, &runs, &inputs, quad);
+            run_sums.add(weight, &codec, &rows, &runs, &inputs, quad);
         }
-        run_sums.add_to(&mut sums);
+        run_sums.add_to(weight, &mut sums);
         sync_cube();
     }
     store(output, &sums, first_weight, weight.rows, first_input, input.rows, tile);

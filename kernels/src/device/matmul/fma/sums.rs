@@ -5,28 +5,32 @@ use cubecl::prelude::*;
 use super::Tile;
 use crate::{
     device::{
-        matmul::weight::{Row, Runs, Weight, level},
+        codec::Codec,
+        matmul::weight::{Row, Runs, Weight, level, value},
         spread::team_sum,
+        words::Quad,
     },
-    element::Quad,
+    step::Step,
 };
 
 #[cube]
-pub(super) fn zeroed(#[comptime] tile: Tile) -> Array<f32> {
-    let mut sums = Array::<f32>::new(comptime![tile.weight_rows * tile.input_rows]);
+pub(super) fn zeroed(#[comptime] count: usize) -> Array<f32> {
+    let mut sums = Array::<f32>::new(count);
     #[unroll]
-    for i in 0..comptime![tile.weight_rows * tile.input_rows] {
+    for i in 0..count {
         sums[i] = 0.0f32;
     }
     sums
 }
 
-/// The products of one run of each weight row, before its scale.
+/// The products of one run of each weight row, before its steps.
 #[derive(CubeType)]
 pub(super) struct RunSums {
+    /// By weight row, segment and input row.
     sums: Array<f32>,
-    scales: Sequence<f32>,
-    zeros: Sequence<f32>,
+    /// The input alone, by segment and row, for offsets to multiply.
+    inputs: Array<f32>,
+    steps: Sequence<Step>,
     index: usize,
     #[cube(comptime)]
     tile: Tile,
@@ -41,50 +45,60 @@ impl RunSums {
         index: usize,
         #[comptime] tile: Tile,
     ) -> RunSums {
-        let mut scales = Sequence::new();
-        let mut zeros = Sequence::new();
-        #[unroll]
-        for row in 0..tile.weight_rows {
-            let (scale, zero) = runs.step(weight, rows, index, row);
-            scales.push(if comptime![tile.uniform] { scale } else { f32::new(1.0f32) });
-            zeros.push(zero);
-        }
-        RunSums { sums: zeroed(tile), scales, zeros, index, tile }
+        let count = comptime![weight.run.segments * tile.input_rows];
+        let (sums, inputs) = (zeroed(comptime![tile.weight_rows * count]), zeroed(count));
+        RunSums { sums, inputs, steps: runs.steps(weight, rows, index), index, tile }
     }
 
     /// `inputs` has the run's `quad`-th four values of each input row.
     pub fn add<W: Size, S: Int>(
         &mut self,
         weight: &Weight<W, S>,
+        codec: &Codec,
         rows: &Sequence<Row>,
         runs: &Runs,
         inputs: &Sequence<Quad>,
         #[comptime] quad: usize,
     ) {
-        let tile = comptime![self.tile];
+        let (tile, run) = (comptime![self.tile], comptime![weight.run]);
+        let segment = comptime![4 * quad / run.segment_cols()];
         #[unroll]
         for i in 0..comptime![4 * tile.weight_rows] {
             let (row, side) = (comptime![i % tile.weight_rows], comptime![i / tile.weight_rows]);
-            let field = comptime![row * weight.run + 4 * quad + side];
-            let value = if comptime![tile.uniform] {
-                level(&runs.codes, self.zeros[row], field, weight.format)
+            let (own, col) = (comptime![row * run.segments + segment], comptime![4 * quad + side]);
+            let field = comptime![row * run.cols + col];
+            let decoded = if comptime![tile.uniform] {
+                level(codec, &runs.codes, self.steps[own].origin, field)
             } else {
-                let (scale, zero) =
-                    weight.step(rows[row], self.index * weight.run + comptime![4 * quad + side]);
-                level(&runs.codes, zero, field, weight.format) * scale
+                let step = weight.step(rows[row], self.index * comptime![run.cols] + col);
+                value(codec, &runs.codes, step, field)
             };
             #[unroll]
             for input in 0..tile.input_rows {
-                let at = comptime![row * tile.input_rows + input];
-                self.sums[at] = fma(value, inputs[input].extract(side), self.sums[at]);
+                let at = comptime![own * tile.input_rows + input];
+                self.sums[at] = fma(decoded, inputs[input].extract(side), self.sums[at]);
+                if comptime![row == 0 && weight.format.has_offset()] {
+                    self.inputs[at] += inputs[input].extract(side);
+                }
             }
         }
     }
 
-    pub fn add_to(&self, sums: &mut Array<f32>) {
+    pub fn add_to<W: Size, S: Int>(&self, weight: &Weight<W, S>, sums: &mut Array<f32>) {
+        let (tile, segments) = (comptime![self.tile], comptime![weight.run.segments]);
         #[unroll]
-        for i in 0..comptime![self.tile.weight_rows * self.tile.input_rows] {
-            sums[i] = fma(self.sums[i], self.scales[comptime![i / self.tile.input_rows]], sums[i]);
+        for i in 0..comptime![tile.weight_rows * segments * tile.input_rows] {
+            let step = self.steps[comptime![i / tile.input_rows]];
+            let count = comptime![segments * tile.input_rows];
+            let at = comptime![i / count * tile.input_rows + i % tile.input_rows];
+            if comptime![!tile.uniform] {
+                sums[at] += self.sums[i];
+            } else {
+                sums[at] = fma(self.sums[i], step.scale, sums[at]);
+                if comptime![weight.format.has_offset()] {
+                    sums[at] = fma(self.inputs[comptime![i % count]], step.origin, sums[at]);
+                }
+            }
         }
     }
 }

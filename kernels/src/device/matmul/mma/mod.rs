@@ -1,4 +1,4 @@
-//! The matmul on tensor cores, for integers of up to 8 bits.
+//! The matmul on tensor cores.
 //!
 //! The weights are the 16-row operand of a 16x8x16 product, so that few input rows waste the least.
 //! Four lanes share a weight row and take a *span* of it, a run each. A cube works in *steps*: it
@@ -27,6 +27,7 @@ use super::{
 use crate::{
     Packed,
     device::{
+        codec::Codec,
         geometry::{Divisor, divisor},
         operand::{bind_tensor, new_tensor},
     },
@@ -68,7 +69,8 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
         next.push(runs);
     }
 
-    let mut sums = zeroed_sums(tile);
+    let codec = Codec::new(weight.format);
+    let mut sums = zeroed_sums(comptime![tile.weights * tile.inputs]);
     for step in first_step..first_step + steps {
         let first_run = step * step_runs + own_run;
         stage.share::<A>(step);
@@ -89,24 +91,10 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
         #[unroll]
         for slot in 0..tile.depth {
             let index = first_run + comptime![4 * tile.along * slot];
-            let mut scales = Sequence::new();
-            let mut zeros = Sequence::new();
-            #[unroll]
-            for row in 0..comptime![2 * tile.weights] {
-                let (scale, zero) = current.index(slot).step(weight, &rows, index, row);
-                scales.push(scale);
-                zeros.push(zero);
-            }
+            let runs = current.index(slot);
+            let steps = runs.steps(weight, &rows, index);
             let span = stage.span(step, slot);
-            multiply_span::<F, N, A>(
-                &current[slot],
-                &scales,
-                &zeros,
-                &stage,
-                span,
-                &mut sums,
-                kernel,
-            );
+            multiply_span::<F, N, A>(&codec, runs, &steps, &stage, span, &mut sums, kernel);
         }
     }
     store_sums(output, &sums, first_weight, weight.rows, first_input, input.rows, kernel);
@@ -134,8 +122,8 @@ pub(super) fn launch(
             CubeCount::new_2d(cubes as u32, splits as u32),
             CubeDim::new_2d(32, tile.planes() as u32),
             width,
-            weight::word_width(weight, kernel.run),
-            input.bind(width, splits * steps * tile.spans() * 4 * kernel.run),
+            kernel.run.word_width(weight),
+            input.bind(width, splits * steps * tile.spans() * 4 * kernel.run.cols),
             weight::bind(client, weight, kernel.run),
             bind_tensor(&layers),
             divisor(input_tiles),
@@ -145,7 +133,7 @@ pub(super) fn launch(
                 output.dtype,
                 kernel.pairing.dtype(),
                 layers.dtype,
-                weight::scale_unit(client, kernel.pairing.format),
+                kernel.run.scale_unit(client, kernel.pairing.format),
             ],
         );
     }

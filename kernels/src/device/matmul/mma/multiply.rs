@@ -3,20 +3,23 @@
 use cubecl::{cmma::MmaDefinition, prelude::*};
 
 use super::{
-    pairs::{Pair, decode_pair},
-    plan::{Kernel, Scaling, Tile},
+    pairs::{Pair, level_pair, value_pair},
+    plan::{Kernel, Scaling},
     stage::Stage,
 };
-use crate::device::matmul::weight::Runs;
+use crate::{
+    device::{codec::Codec, matmul::weight::Runs},
+    step::Step,
+};
 
 /// For each tile of weights and each of inputs: a lane's two weight rows by its two input rows.
 pub(super) type Sums = Sequence<Array<Pair<f32>>>;
 
 #[cube]
-pub(super) fn zeroed_sums(#[comptime] tile: Tile) -> Sums {
+pub(super) fn zeroed_sums(#[comptime] products: usize) -> Sums {
     let mut sums = Sequence::new();
     #[unroll]
-    for _product in 0..comptime![tile.weights * tile.inputs] {
+    for _product in 0..products {
         let mut sum = Array::<Pair<f32>>::new(2usize);
         sum[0usize] = Pair::<f32>::new(0.0f32);
         sum[1usize] = Pair::<f32>::new(0.0f32);
@@ -25,80 +28,139 @@ pub(super) fn zeroed_sums(#[comptime] tile: Tile) -> Sums {
     sums
 }
 
+/// `steps` are those of each segment of each of the lane's weight rows.
 #[cube]
 pub(super) fn multiply_span<F: Float, N: Size, A: Float>(
+    codec: &Codec,
     runs: &Runs,
-    scales: &Sequence<f32>,
-    zeros: &Sequence<f32>,
+    steps: &Sequence<Step>,
     stage: &Stage<F, N>,
     span: usize,
     sums: &mut Sums,
     #[comptime] kernel: Kernel,
 ) {
-    let tile = comptime![kernel.tile];
-    if comptime![kernel.scaling == Scaling::Weights] {
-        accumulate::<F, N, A>(runs, scales, zeros, stage, span, sums, kernel);
-    } else {
-        let mut unscaled = zeroed_sums(tile);
-        accumulate::<F, N, A>(runs, scales, zeros, stage, span, &mut unscaled, kernel);
+    let (tile, segments) = (comptime![kernel.tile], comptime![kernel.run.segments]);
+    let vectors = comptime![kernel.vectors() / segments];
+    #[unroll]
+    for segment in 0..segments {
+        let mut unscaled = zeroed_sums(comptime![kernel.products()]);
         #[unroll]
-        for product in 0..comptime![tile.weights * tile.inputs] {
-            let (sum, addend) = (sums.index_mut(product), unscaled.index(product));
+        for own in 0..vectors {
+            let vector = comptime![segment * vectors + own];
+            let operands = operands::<A>(codec, runs, steps, vector, kernel);
+            if comptime![kernel.scaling.is_in_weights()] {
+                accumulate::<F, N, A>(&operands, stage, span, sums, vector, kernel);
+            } else {
+                accumulate::<F, N, A>(&operands, stage, span, &mut unscaled, vector, kernel);
+            }
+        }
+        if comptime![!kernel.scaling.is_in_weights()] {
             #[unroll]
-            for half in 0..2usize {
-                let scale = Pair::<f32>::new(scales[comptime![product / tile.inputs * 2 + half]]);
-                sum[half] = fma(addend[half], scale, sum[half]);
+            for product in 0..comptime![tile.weights * tile.inputs] {
+                let sum = sums.index_mut(product);
+                #[unroll]
+                for half in 0..2usize {
+                    let step =
+                        steps[comptime![(product / tile.inputs * 2 + half) * segments + segment]];
+                    sum[half] =
+                        fma(unscaled.index(product)[half], Pair::<f32>::new(step.scale), sum[half]);
+                    if comptime![kernel.sums_inputs()] {
+                        let inputs = unscaled.index(comptime![tile.weights * tile.inputs])[0usize];
+                        sum[half] = fma(inputs, Pair::<f32>::new(step.origin), sum[half]);
+                    }
+                }
             }
         }
     }
 }
 
+impl Kernel {
+    /// Offsets multiply the input's sums, which a further tile of weights, all ones, gives.
+    fn sums_inputs(self) -> bool {
+        self.pairing.format.has_offset() && !self.scaling.is_in_weights()
+    }
+
+    fn products(self) -> usize {
+        self.tile.weights * self.tile.inputs + usize::from(self.sums_inputs())
+    }
+
+    fn weight_parts(self) -> usize {
+        if self.scaling == Scaling::Decoded { self.parts } else { 1 }
+    }
+}
+
+/// A vector of the input is enough for two products with each tile of weights. These are their
+/// operands, by part, product and tile.
+#[cube]
+fn operands<A: Float>(
+    codec: &Codec,
+    runs: &Runs,
+    steps: &Sequence<Step>,
+    #[comptime] vector: usize,
+    #[comptime] kernel: Kernel,
+) -> Sequence<Array<Pair<A>>> {
+    let (tiles, run) = (comptime![kernel.tile.weights], comptime![kernel.run]);
+    let mut operands = Sequence::<Array<Pair<A>>>::new();
+    #[unroll]
+    for operand in 0..comptime![kernel.weight_parts() * 2 * tiles] {
+        let mut a = Array::<Pair<A>>::new(4usize);
+        #[unroll]
+        for register in 0..4usize {
+            let row = comptime![operand % tiles * 2 + register % 2];
+            let pair =
+                comptime![row * run.cols / 2 + 4 * vector + operand / tiles % 2 * 2 + register / 2];
+            let step = steps[comptime![2 * pair / run.segment_cols()]];
+            a[register] = if comptime![kernel.scaling == Scaling::Decoded] {
+                value_pair::<A>(codec, &runs.codes, step, pair, comptime![operand / tiles / 2])
+            } else if comptime![kernel.scaling == Scaling::Weights] {
+                level_pair::<A>(codec, &runs.codes, step.origin, pair, kernel.pairing)
+                    * Pair::<A>::cast_from(step.scale)
+            } else {
+                level_pair::<A>(codec, &runs.codes, step.origin, pair, kernel.pairing)
+            };
+        }
+        operands.push(a);
+    }
+    operands
+}
+
 #[cube]
 fn accumulate<F: Float, N: Size, A: Float>(
-    runs: &Runs,
-    scales: &Sequence<f32>,
-    zeros: &Sequence<f32>,
+    operands: &Sequence<Array<Pair<A>>>,
     stage: &Stage<F, N>,
     span: usize,
     sums: &mut Sums,
+    #[comptime] vector: usize,
     #[comptime] kernel: Kernel,
 ) {
     let tile = comptime![kernel.tile];
     let mma = MmaDefinition::<A, A, f32>::new(16usize, 8usize, 16usize);
+    let mut ones = Array::<Pair<A>>::new(4usize);
     #[unroll]
-    for vector in 0..comptime![kernel.vectors()] {
-        // A vector of the input is enough for two products with each tile of weights.
-        let mut operands = Sequence::<Array<Pair<A>>>::new();
+    for register in 0..4usize {
+        ones[register] = Pair::<A>::cast_from(1.0f32);
+    }
+    #[unroll]
+    for i in 0..comptime![kernel.parts * tile.inputs] {
+        let (inputs, part) = (comptime![i % tile.inputs], comptime![i / tile.inputs]);
+        let words = stage.read(span, inputs, part, vector);
+        // The product of the two low parts is too small to count.
         #[unroll]
-        for operand in 0..comptime![2 * tile.weights] {
-            let mut a = Array::<Pair<A>>::new(4usize);
-            #[unroll]
-            for register in 0..4usize {
-                let row = comptime![operand % tile.weights * 2 + register % 2];
-                let pair = comptime![
-                    row * kernel.run / 2 + 4 * vector + operand / tile.weights * 2 + register / 2
-                ];
-                let levels = decode_pair::<A>(&runs.codes, zeros[row], pair, kernel.pairing);
-                a[register] = if comptime![kernel.scaling == Scaling::Weights] {
-                    levels * Pair::<A>::cast_from(scales[row])
-                } else {
-                    levels
-                };
-            }
-            operands.push(a);
-        }
-        #[unroll]
-        for i in 0..comptime![kernel.parts * tile.inputs] {
-            let inputs = comptime![i % tile.inputs];
-            let words = stage.read(span, inputs, comptime![i / tile.inputs], vector);
-            #[unroll]
-            for operand in 0..comptime![2 * tile.weights] {
-                let first = comptime![operand / tile.weights * 2];
-                let mut b = Array::<Pair<A>>::new(2usize);
-                b[0usize] = Pair::<A>::reinterpret(words.extract(first));
-                b[1usize] = Pair::<A>::reinterpret(words.extract(comptime![first + 1]));
-                let sum = sums.index_mut(comptime![operand % tile.weights * tile.inputs + inputs]);
-                mma.execute_inplace(&operands[operand], &b, sum);
+        for operand in
+            0..comptime![2 * tile.weights * if part == 0 { kernel.weight_parts() } else { 1 }]
+        {
+            let first = comptime![operand / tile.weights % 2 * 2];
+            let mut b = Array::<Pair<A>>::new(2usize);
+            b[0usize] = Pair::<A>::reinterpret(words.extract(first));
+            b[1usize] = Pair::<A>::reinterpret(words.extract(comptime![first + 1]));
+            let sum = sums.index_mut(comptime![operand % tile.weights * tile.inputs + inputs]);
+            mma.execute_inplace(&operands[operand], &b, sum);
+            if comptime![kernel.sums_inputs() && operand % tile.weights == 0] {
+                mma.execute_inplace(
+                    &ones,
+                    &b,
+                    sums.index_mut(comptime![tile.weights * tile.inputs]),
+                );
             }
         }
     }

@@ -5,33 +5,70 @@
 
 use cubecl::{ir::FloatKind, prelude::*};
 
-use crate::{bits::mask, device::matmul::weight::level, element::Half, format::Format};
+use crate::{
+    bits::mask,
+    device::{
+        codec::Codec,
+        matmul::weight::{level, shift_of, value, word_with},
+    },
+    element::{Element, Minifloat, minifloat},
+    format::Format,
+    step::Step,
+};
 
 pub(super) type Pair<A> = Vector<A, Const<2>>;
+
+/// The same bits in both halves of a word.
+const BOTH: u32 = 0x1_0001;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Pairing {
     pub format: Format,
-    pub half: Half,
+    pub half: Minifloat,
+    /// Whether both halves of a word are decoded at once, without passing through `f32`.
+    in_halves: bool,
 }
 
 impl Pairing {
+    /// For pairs of levels.
+    pub fn new(format: Format, half: Minifloat) -> Self {
+        let in_halves = match format.element {
+            Element::Integer(integer) => integer.bits <= half.mantissa,
+            Element::Float(_) | Element::Sign => true,
+            Element::Table(_) => false,
+        };
+        Self { format, half, in_halves }
+    }
+
+    /// For pairs of scaled values, which need the range of bf16.
+    pub fn scaled(format: Format) -> Self {
+        Self { format, half: Minifloat::BF16, in_halves: false }
+    }
+
     pub fn dtype(self) -> ElemType {
-        ElemType::Float(if self.half == Half::F16 { FloatKind::F16 } else { FloatKind::BF16 })
+        ElemType::Float(if self.half == Minifloat::F16 { FloatKind::F16 } else { FloatKind::BF16 })
     }
 
-    fn mantissa_bits(self) -> usize {
-        if self.half == Half::F16 { 10 } else { 7 }
-    }
-
-    /// Whether one mask can lift a field from each half of a word into two mantissas.
-    fn masks_in_place(self) -> bool {
-        self.format.bits().is_power_of_two() && self.format.bits() <= self.mantissa_bits()
+    /// The most that a level's magnitude changes in this type, as a share of it.
+    pub fn level_error(self) -> f32 {
+        let error = |&level: &f32| {
+            let rounded = minifloat::decode(minifloat::nearest(level, self.half), 0, self.half);
+            ((rounded - level) / level).abs()
+        };
+        match self.format.element {
+            Element::Table(table) => table.levels().iter().map(error).fold(0.0, f32::max),
+            _ if self.format.bits() <= 8 => 0.0,
+            _ => 1.0,
+        }
     }
 
     /// How many columns apart the two of a pair are.
     pub fn gap(self) -> usize {
-        if self.masks_in_place() { 16 / self.format.bits() } else { 1 }
+        if self.in_halves { 1 << (16 / self.format.bits()).ilog2() } else { 1 }
+    }
+
+    fn both(self, value: f32) -> u32 {
+        minifloat::nearest(value, self.half) * BOTH
     }
 }
 
@@ -40,28 +77,116 @@ pub(super) fn first_of(pair: usize, gap: usize) -> usize {
     pair / gap * 2 * gap + pair % gap
 }
 
-/// The unscaled values of pair `index` of the loaded words. They are small integers, so exact.
+/// The word whose halves start with the fields of a gap of pairs.
 #[cube]
-pub(super) fn decode_pair<A: Float>(
+fn halves(words: &Array<u32>, #[comptime] index: usize, #[comptime] pairing: Pairing) -> u32 {
+    let count = comptime![pairing.gap() * pairing.format.bits()];
+    if comptime![count == 16] {
+        words[index]
+    } else {
+        let (first, second) = (comptime![2 * index * count], comptime![(2 * index + 1) * count]);
+        let low = word_with(words, first, count) >> comptime![shift_of(first, count)];
+        let high =
+            moved(word_with(words, second, count), comptime![shift_of(second, count)], 16u32);
+        (low & 0xffff) | (high & 0xffff_0000u32)
+    }
+}
+
+/// Shifts a word so that its bit `from` becomes bit `to`.
+#[cube]
+fn moved(word: u32, #[comptime] from: u32, #[comptime] to: u32) -> u32 {
+    if comptime![from > to] { word >> comptime![from - to] } else { word << comptime![to - from] }
+}
+
+/// `CUBE_POS_Z` is 0. It keeps the mask in a register; a constant is loaded for each use.
+#[cube]
+fn masked(word: u32, #[comptime] own: u32) -> u32 {
+    word & (comptime![own * BOTH] ^ CUBE_POS_Z)
+}
+
+/// The unscaled values of pair `index` of the loaded words.
+#[cube]
+pub(super) fn level_pair<A: Float>(
+    codec: &Codec,
     words: &Array<u32>,
-    zero: f32,
+    origin: f32,
     #[comptime] index: usize,
     #[comptime] pairing: Pairing,
 ) -> Pair<A> {
-    if comptime![pairing.masks_in_place()] {
-        let bits = comptime![pairing.format.bits()];
-        let shift = comptime![index % pairing.gap() * bits];
-        let position = comptime![shift % (pairing.mantissa_bits() / bits * bits)];
-        let carrier = comptime![(1u32 << (pairing.mantissa_bits() - position)) as f32];
-        let word = words[comptime![index / pairing.gap()]] >> comptime![(shift - position) as u32];
-        // `CUBE_POS_Z` is 0. It keeps the mask in a register; a constant is loaded for each use.
-        let fields = word & (comptime![(mask(bits) << position) * 0x1_0001] ^ CUBE_POS_Z);
-        let carried = fields | comptime![pairing.half.encode(carrier) * 0x1_0001];
-        Pair::<A>::reinterpret(carried) - Pair::<A>::cast_from(zero + carrier)
+    if comptime![pairing.in_halves] {
+        let word = halves(words, comptime![index / pairing.gap()], pairing);
+        let shift = comptime![(index % pairing.gap() * pairing.format.bits()) as u32];
+        match comptime![pairing.format.element] {
+            Element::Float(float) => float_pair::<A>(word, shift, float, pairing),
+            Element::Sign => Pair::<A>::reinterpret(
+                masked(moved(word, shift, 15u32), 0x8000u32) ^ comptime![pairing.both(-1.0)],
+            ),
+            _ => integer_pair::<A>(
+                word,
+                crate::element::zero(origin, pairing.format),
+                shift,
+                pairing,
+            ),
+        }
     } else {
         let mut levels = Pair::<f32>::empty();
-        levels.insert(0usize, level(words, zero, comptime![2 * index], pairing.format));
-        levels.insert(1usize, level(words, zero, comptime![2 * index + 1], pairing.format));
+        levels.insert(0usize, level(codec, words, origin, comptime![2 * index]));
+        levels.insert(1usize, level(codec, words, origin, comptime![2 * index + 1]));
         Pair::<A>::cast_from(levels)
+    }
+}
+
+/// One mask lifts a field from each half into the mantissa of a float that counts it.
+#[cube]
+fn integer_pair<A: Float>(
+    word: u32,
+    zero: f32,
+    #[comptime] shift: u32,
+    #[comptime] pairing: Pairing,
+) -> Pair<A> {
+    let (bits, mantissa) =
+        (comptime![pairing.format.bits() as u32], comptime![pairing.half.mantissa]);
+    let position = comptime![shift % (mantissa / bits * bits)];
+    let carrier = comptime![(1u32 << (mantissa - position)) as f32];
+    let fields =
+        masked(word >> comptime![shift - position], comptime![mask(bits as usize) << position]);
+    Pair::<A>::reinterpret(fields | comptime![pairing.both(carrier)])
+        - Pair::<A>::cast_from(zero + carrier)
+}
+
+/// With their points lined up, two float types differ by a power of two, subnormals included.
+#[cube]
+fn float_pair<A: Float>(
+    word: u32,
+    #[comptime] shift: u32,
+    #[comptime] float: Minifloat,
+    #[comptime] pairing: Pairing,
+) -> Pair<A> {
+    let position = comptime![pairing.half.mantissa - float.mantissa];
+    let size =
+        moved(word, shift, position) & comptime![((float.sign_bit() - 1) << position) * BOTH];
+    let sign = moved(word, comptime![shift + float.bits() as u32 - 1], 15u32);
+    let factor = comptime![pairing.both(2f32.powi((pairing.half.bias() - float.bias()) as i32))];
+    Pair::<A>::reinterpret(size | (sign & comptime![0x8000 * BOTH]))
+        * Pair::<A>::reinterpret(factor.runtime())
+}
+
+/// The scaled values of pair `index`, or as `part` 1 what rounding those left out.
+#[cube]
+pub(super) fn value_pair<A: Float>(
+    codec: &Codec,
+    words: &Array<u32>,
+    step: Step,
+    #[comptime] index: usize,
+    #[comptime] part: usize,
+) -> Pair<A> {
+    let mut values = Pair::<f32>::empty();
+    values.insert(0usize, value(codec, words, step, comptime![2 * index]));
+    values.insert(1usize, value(codec, words, step, comptime![2 * index + 1]));
+    let high = Pair::<A>::cast_from(values);
+    if comptime![part == 0] {
+        high
+    } else {
+        Pair::<A>::cast_from(values - Pair::<f32>::cast_from(high))
     }
 }

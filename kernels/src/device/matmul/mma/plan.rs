@@ -3,9 +3,13 @@
 use cubecl::{features::MmaConfig, ir::FloatKind, prelude::*};
 
 use super::pairs::Pairing;
-use crate::{Layout, ScaleType, device::matmul::Matrix, element::Half};
+use crate::{
+    Layout, ScaleType,
+    device::matmul::{Matrix, weight::RunShape},
+    element::{Element, Minifloat},
+};
 
-/// Where scales are applied. Unscaled levels are small integers, so their products are exact.
+/// Where scales are applied. Unscaled levels have few bits, so their products are exact.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Scaling {
     /// To each run's sum. One or two input rows leave the product's columns spare, so each of a
@@ -15,9 +19,15 @@ pub(super) enum Scaling {
     Spans,
     /// To the weights, where that gives the very bf16 values that dequantizing would.
     Weights,
+    /// To the weights in `f32`, which are then split into as many parts as the input.
+    Decoded,
 }
 
 impl Scaling {
+    pub fn is_in_weights(self) -> bool {
+        matches!(self, Self::Weights | Self::Decoded)
+    }
+
     pub fn is_diagonal(self) -> bool {
         matches!(self, Self::Runs { .. })
     }
@@ -60,13 +70,16 @@ impl Tile {
         };
         match (scaling, inputs) {
             (Scaling::Runs { .. }, _) => if_fills(tile(1, 1, 4, 2), 12, tile(1, 1, 8, 2)),
+            (Scaling::Decoded, 1 | 2) if parts > 1 => {
+                if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1))
+            }
             (Scaling::Spans, 1 | 2) => {
                 if_fills(tile(2, 2, 4, 2 / parts), 3, tile(1, 2, 8 / parts, 1))
             }
             (_, 1 | 2) => if_fills(tile(2, 2, 8, 1), 3, tile(1, 2, 8, 1)),
             (_, 4) => if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1)),
             (Scaling::Weights, _) => if_fills(tile(2, 4, 1, 1), 6, tile(2, 8, 1, 1)),
-            (Scaling::Spans, _) => tile(2, 8, 1, 1),
+            _ => tile(2, 8, 1, 1),
         }
     }
 
@@ -97,7 +110,7 @@ pub(super) struct Kernel {
     pub pairing: Pairing,
     pub scaling: Scaling,
     pub tile: Tile,
-    pub run: usize,
+    pub run: RunShape,
     /// The 16-bit floats that an input value is split into.
     pub parts: usize,
 }
@@ -112,36 +125,45 @@ pub(in crate::device::matmul) struct Plan {
 impl Plan {
     pub fn new(client: &Client, input: &Matrix, layout: &Layout) -> Option<Self> {
         let (format, dtype) = (layout.format(), input.tensor.dtype);
-        let half = if dtype == ElemType::Float(FloatKind::F16) { Half::F16 } else { Half::Bf16 };
-        let pairing = Pairing { format, half };
+        let is_f16 = dtype == ElemType::Float(FloatKind::F16);
+        let levels = Pairing::new(format, if is_f16 { Minifloat::F16 } else { Minifloat::BF16 });
+        let parts = |pairing: Pairing| if dtype == pairing.dtype() { 1 } else { 2 };
+        let is_exact = levels.level_error() == 0.0;
+        // A codebook's levels may be rounded as the input was.
+        let is_close =
+            parts(levels) == 1 && levels.level_error() <= 1.0 / (2 << levels.half.mantissa) as f32;
+        let has_short_scales = matches!(
+            format.scale_type(),
+            Some(ScaleType::Bf16 | ScaleType::E8M0 | ScaleType::PlainE4M3)
+        );
+        let scales_levels = input.rows > 2 && is_exact && !format.has_offset();
+        let options = [
+            (Scaling::Runs { rows: input.rows }, levels, input.rows <= 2 && (is_exact || is_close)),
+            (
+                Scaling::Weights,
+                levels,
+                scales_levels && has_short_scales && !is_f16 && parts(levels) == 1,
+            ),
+            (Scaling::Spans, levels, scales_levels),
+            (Scaling::Decoded, Pairing::scaled(format), input.rows > 2),
+        ];
+        let (scaling, pairing, run) =
+            options.into_iter().filter(|option| option.2).find_map(|(scaling, pairing, _)| {
+                Some((scaling, pairing, longest_run(input, layout, scaling, pairing)?))
+            })?;
         let (a_type, cd_type) = (pairing.dtype(), ElemType::Float(FloatKind::F32));
         let config = MmaConfig { a_type, b_type: a_type, cd_type, m: 16, n: 8, k: 16 };
-        let is_exact = format.integer().is_some_and(|integer| integer.bits <= 8);
-        if !(is_exact && client.features().matmul.mma.contains(&config)) {
+        let overflows = matches!(format.element, Element::Float(float) if float.overflows);
+        if overflows || !client.features().matmul.mma.contains(&config) {
             return None;
         }
-        let parts = if dtype == a_type { 1 } else { 2 };
-        let scaling = match (input.rows, parts, half, format.scale) {
-            (rows @ ..=2, ..) => Scaling::Runs { rows },
-            (_, 1, Half::Bf16, Some(ScaleType::Bf16)) => Scaling::Weights,
-            _ => Scaling::Spans,
-        };
-        // Long runs take registers, which a batch lacks if its weights are wide or its input is
-        // read value by value.
-        let is_cramped =
-            (input.rows > 2 && format.bits() == 8) || (input.rows > 32 && input.width(8) == 1);
-        let longest = format.run().max(if is_cramped { 16 } else { 32 });
-        let sharing = if scaling == Scaling::Spans { 4 } else { 1 };
-        let suits = |run: &usize| {
-            (format.run()..=longest).contains(run) && layout.keeps_together(sharing * run)
-        };
-        let run = [32, 16, 8].into_iter().find(suits)?;
 
+        let (parts, table) = (parts(pairing), format.element.table().len() + 4);
         let hardware = &client.properties().hardware;
         let processors = hardware.num_streaming_multiprocessors.unwrap_or(64) as usize;
         let tile = Tile::choose(scaling, parts, input.rows, layout.rows(), processors);
         let mut kernel = Kernel { pairing, scaling, tile, run, parts };
-        while 2 * 16 * kernel.buffer_size() + 4 * kernel.tile.sums_size()
+        while 2 * 16 * kernel.buffer_size() + 4 * (kernel.tile.sums_size() + table)
             > hardware.max_shared_memory_size
         {
             kernel.tile.along = Some(kernel.tile.along / 2).filter(|&along| along > 0)?;
@@ -149,7 +171,7 @@ impl Plan {
 
         // Splitting the columns costs a second launch, which only a batch's long steps repay.
         let tile = kernel.tile;
-        let steps = layout.cols().div_ceil(4 * run * tile.spans());
+        let steps = layout.cols().div_ceil(4 * run.cols * tile.spans());
         let splits = match tile.along {
             1 => (processors / tile.cubes(input.rows, layout.rows())).min(steps / 4).max(1),
             _ => 1,
@@ -157,4 +179,23 @@ impl Plan {
         let steps_each = steps.div_ceil(splits);
         Some(Self { kernel, splits: steps.div_ceil(steps_each), steps: steps_each })
     }
+}
+
+fn longest_run(
+    input: &Matrix,
+    layout: &Layout,
+    scaling: Scaling,
+    pairing: Pairing,
+) -> Option<RunShape> {
+    let format = layout.format();
+    // Long runs take registers, which a batch lacks if its weights are wide or its input is read
+    // value by value.
+    let is_cramped =
+        (input.rows > 2 && format.bits() >= 8) || (input.rows > 32 && input.width(8) == 1);
+    let longest = format.run().max(if is_cramped { 16 } else { 32 });
+    let lengths = [32, 16, 8].into_iter().filter(|run| (format.run()..=longest).contains(run));
+    lengths.filter_map(|run| RunShape::new(layout, run)).find(|run| {
+        run.segment_cols() >= 2 * pairing.gap()
+            && (scaling != Scaling::Spans || layout.keeps_together(4 * run.cols))
+    })
 }

@@ -6,7 +6,7 @@
 //! [buffer][tile of 8 rows][span][part][vector of the run][lane] -> 4 pairs
 //! ```
 //!
-//! An input that is not of 16 bits has two parts, bf16 values whose sum is within 2^-16 of it.
+//! An input that is not of the product's type has two parts, bf16 values whose sum is within 2^-16 of it.
 
 use cubecl::prelude::*;
 
@@ -14,7 +14,7 @@ use super::{
     pairs::{Pair, first_of},
     plan::{Kernel, Scaling},
 };
-use crate::{device::matmul::Input, element::Fields};
+use crate::device::{matmul::Input, words::Fields};
 
 impl Kernel {
     /// The columns that a unit pairs up at a time.
@@ -23,7 +23,7 @@ impl Kernel {
     }
 
     fn row_chunks(self) -> usize {
-        self.tile.spans() * 4 * self.run / self.chunk()
+        self.tile.spans() * 4 * self.run.cols / self.chunk()
     }
 
     fn staged_rows(self) -> usize {
@@ -39,7 +39,7 @@ impl Kernel {
     }
 
     pub(super) fn vectors(self) -> usize {
-        self.run / 8
+        self.run.cols / 8
     }
 
     /// The lanes, and a gap that keeps neighbouring units' stores in different banks.

@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 compile_error!("packed words are read as little-endian bytes");
 
 /// One field of up to 8 bits in each byte, eight to a `u64`.
-pub(super) type Octets = [u64];
+pub(crate) type Octets = [u64];
 
 macro_rules! for_width {
     ($bits:expr, $function:ident $arguments:tt) => {
@@ -76,12 +76,12 @@ fn unpack_width<const BITS: usize>(bytes: &[u8], octets: &mut Octets) {
 
 /// Fills `words` from `octets`, which must hold every field that they have room for.
 #[inline(always)]
-pub(super) fn pack(bits: usize, octets: &Octets, words: &mut [u32]) {
+pub(crate) fn pack(bits: usize, octets: &Octets, words: &mut [u32]) {
     for_width!(bits, pack_width(octets, cast_slice_mut(words)));
 }
 
 /// Unpacks all of `words`.
 #[inline(always)]
-pub(super) fn unpack(bits: usize, words: &[u32], octets: &mut Octets) {
+pub(crate) fn unpack(bits: usize, words: &[u32], octets: &mut Octets) {
     for_width!(bits, unpack_width(cast_slice(words), octets));
 }

@@ -1,0 +1,207 @@
+//! Reading and writing a parameter buffer in a kernel.
+
+use cubecl::{prelude::*, server::Handle};
+
+use super::{
+    codec::RunSteps,
+    geometry::Geometry,
+    operand::bind_words,
+    words::{align, fetch, write_shared},
+};
+use crate::{
+    Layout,
+    format::{Format, SUPER_BLOCK},
+    step::{self, Step, Stored},
+};
+
+/// A block's index, and that of its outer field.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(super) struct BlockAt {
+    pub block: usize,
+    pub outer: usize,
+}
+
+/// The words that hold a block's fields. A unit waits for them only when it decodes them.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(super) struct StepWords {
+    pub scale_low: u32,
+    pub scale_high: u32,
+    pub origin_low: u32,
+    pub origin_high: u32,
+    pub outer: u32,
+}
+
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct ParamSource {
+    words: Box<[u32]>,
+    pub origins_start: usize,
+    outer_start: usize,
+    outer_cols: usize,
+    thresholds_start: usize,
+    #[cube(comptime)]
+    pub format: Format,
+    /// Whether the parameters are followed by the threshold that each block was fitted with.
+    #[cube(comptime)]
+    has_thresholds: bool,
+}
+
+pub(super) fn bind_source(
+    layout: &Layout,
+    params: &Handle,
+    has_thresholds: bool,
+) -> ParamSourceLaunch {
+    ParamSourceLaunch::new(
+        bind_words(params),
+        layout.scale_words(),
+        layout.outer_start(),
+        layout.outer_cols(),
+        layout.param_words(),
+        layout.format(),
+        has_thresholds,
+    )
+}
+
+#[cube]
+impl ParamSource {
+    pub fn outer_index(&self, row: usize, col: usize) -> usize {
+        if comptime![self.format.has_super_blocks()] {
+            row * self.outer_cols + col / SUPER_BLOCK
+        } else {
+            0usize.runtime()
+        }
+    }
+
+    pub fn fetch(&self, at: BlockAt) -> StepWords {
+        let format = comptime![self.format];
+        let (scale_low, scale_high) =
+            fetch(&self.words, 0usize, at.block, comptime![format.scale_bits()]);
+        let (origin_low, origin_high) =
+            fetch(&self.words, self.origins_start, at.block, comptime![format.origin_bits()]);
+        let (outer, _) =
+            fetch(&self.words, self.outer_start, at.outer, comptime![format.outer_bits()]);
+        StepWords { scale_low, scale_high, origin_low, origin_high, outer }
+    }
+
+    /// Above each field are those of the next blocks, as far as [`align`] reaches.
+    pub fn aligned(&self, words: StepWords, at: BlockAt) -> Stored {
+        let format = comptime![self.format];
+        Stored {
+            scale: align(
+                words.scale_low,
+                words.scale_high,
+                at.block,
+                comptime![format.scale_bits()],
+            ),
+            origin: align(
+                words.origin_low,
+                words.origin_high,
+                at.block,
+                comptime![format.origin_bits()],
+            ),
+            outer: align(words.outer, 0u32, at.outer, comptime![format.outer_bits()]),
+        }
+    }
+
+    pub fn stored(&self, at: BlockAt) -> Stored {
+        self.aligned(self.fetch(at), at)
+    }
+
+    /// The steps of the run at `col` of `row`, and if `encodes` its aims.
+    pub fn run_steps(
+        &self,
+        geometry: &Geometry,
+        row: usize,
+        col: usize,
+        #[comptime] encodes: bool,
+    ) -> RunSteps {
+        let first = geometry.first_block(row);
+        let mut steps = Sequence::new();
+        let mut aims = Sequence::new();
+        #[unroll]
+        for i in 0..comptime![if geometry.uniform { 1 } else { geometry.run }] {
+            let own = if comptime![i == 0] { col } else { (col + i).min(geometry.cols - 1) };
+            let block = first + geometry.block_cols.div(own);
+            let stored = self.stored(BlockAt { block, outer: self.outer_index(row, own) });
+            steps.push(step::step(stored, self.format));
+            if comptime![self.has_thresholds] {
+                let scale = f32::from_bits(self.words[self.thresholds_start + block]);
+                aims.push(Step { scale, origin: step::own_origin(stored.origin, self.format) });
+            } else if comptime![encodes] {
+                aims.push(step::aim(stored, self.format));
+            }
+        }
+        RunSteps { steps, aims, uniform: geometry.uniform }
+    }
+}
+
+/// Where a kernel puts the parameters that it chose.
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct ParamSink {
+    words: Box<[Atomic<u32>]>,
+    scales_start: usize,
+    origins_start: usize,
+    outer_start: usize,
+    thresholds_start: usize,
+    pub blocks: usize,
+}
+
+pub(super) fn bind_sink(layout: &Layout, params: &Handle, scales_start: usize) -> ParamSinkLaunch {
+    ParamSinkLaunch::new(
+        bind_words(params),
+        scales_start,
+        layout.scale_words(),
+        layout.outer_start(),
+        layout.param_words(),
+        layout.blocks(),
+    )
+}
+
+#[cube]
+impl ParamSink {
+    /// The outer field that an earlier launch wrote, if the format has one for the tensor.
+    pub fn tensor_scale(&self, #[comptime] format: Format) -> u32 {
+        if comptime![format.has_tensor_scale()] {
+            self.words[self.outer_start].load()
+        } else {
+            0u32.runtime()
+        }
+    }
+
+    /// Writes the block's own fields.
+    pub fn write(&mut self, block: usize, stored: Stored, #[comptime] format: Format) {
+        let is_last = block + 1 == self.blocks;
+        let (start, bits) = (self.scales_start, comptime![format.scale_bits()]);
+        write_shared(&mut self.words, start, block, stored.scale, is_last, bits);
+        if comptime![format.origin_bits() > 0] {
+            let (start, bits) = (self.origins_start, comptime![format.origin_bits()]);
+            write_shared(&mut self.words, start, block, stored.origin, is_last, bits);
+        }
+    }
+
+    pub fn write_outer(
+        &mut self,
+        index: usize,
+        field: u32,
+        is_last: bool,
+        #[comptime] format: Format,
+    ) {
+        let start = self.outer_start;
+        write_shared(&mut self.words, start, index, field, is_last, comptime![format.outer_bits()]);
+    }
+
+    /// Writes the fields, and after the parameters any threshold that they do not give.
+    pub fn write_with_aim(
+        &mut self,
+        block: usize,
+        stored: Stored,
+        aim: Step,
+        #[comptime] format: Format,
+    ) {
+        self.write(block, stored, format);
+        if comptime![format.fits_threshold()] {
+            self.words[self.thresholds_start + block].store(aim.scale.to_bits());
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The rules of binary and ternary schemes, which take a mean of magnitudes.
+//!
+//! Magnitudes are summed as integers, in units of the last place of the block's largest, so the
+//! order of the sum does not matter.
+
+use cubecl::prelude::*;
+
+use super::{Choice, bounded};
+use crate::{
+    exact::{self, INFINITY, LEADING_ONE, MANTISSA},
+    format::{Format, Rule},
+    scale,
+    step::{self, Step, Stored},
+};
+
+/// The share of the mean magnitude below which a ternary weight is zero (Li and Liu, 2016).
+const THRESHOLD: f32 = 0.7;
+
+impl Format {
+    /// Whether encoding needs a threshold that the stored scale does not give.
+    pub(crate) fn fits_threshold(self) -> bool {
+        self.rule == Rule::MeanKept(None)
+    }
+
+    /// Whether the mean of all magnitudes is needed.
+    pub(crate) fn needs_whole_mean(self) -> bool {
+        !matches!(self.rule, Rule::MeanKept(Some(_)))
+    }
+}
+
+/// The bits of a value's magnitude, which order as it does.
+#[cube]
+#[inline(always)]
+pub(crate) fn size(value: f32) -> u32 {
+    exact::magnitude(exact::number(value))
+}
+
+/// A [`size`] in units of the last place of `peak`, the largest. It is at most 2^24.
+#[cube]
+#[inline(always)]
+pub(crate) fn units(size: u32, peak: u32) -> u32 {
+    let doubled = ((size & MANTISSA) | LEADING_ONE) << 1;
+    let halves = doubled >> ((peak >> 23) - (size >> 23)).min(31u32);
+    select(size == 0, 0u32, (halves + 1) >> 1)
+}
+
+/// The mean of `count` magnitudes whose [`units`] add up to `high * 2^32 + low`.
+#[cube]
+#[inline(always)]
+pub(crate) fn mean(high: u32, low: u32, count: f32, peak: u32) -> f32 {
+    let upper = exact::add(high as f32 * 4_294_967_296.0f32, (low >> 16) as f32 * 65_536.0f32);
+    let each = exact::quotient(exact::add(upper, (low & 0xffff) as f32), count);
+    let share = exact::mul(each, comptime![1.0f32 / LEADING_ONE as f32]);
+    exact::finite_magnitude(share * f32::from_bits(peak & INFINITY))
+}
+
+/// The magnitude that a ternary weight must pass, in a block of this mean magnitude.
+#[cube]
+#[inline(always)]
+pub(crate) fn threshold(mean: f32, #[comptime] format: Format) -> f32 {
+    if comptime![format.rule == Rule::MeanKept(None)] {
+        exact::finite_magnitude(mean * THRESHOLD)
+    } else {
+        f32::new(comptime![format.given_threshold()])
+    }
+}
+
+/// The choice whose scale is this mean.
+#[cube]
+#[inline(always)]
+pub(crate) fn choose(mean: f32, threshold: f32, #[comptime] format: Format) -> Choice {
+    let scale = scale::encode(bounded(mean, mean, format), comptime![format.scale_type().unwrap()]);
+    let stored = Stored { scale, origin: 0u32, outer: 0u32 };
+    let aim = step::aim(stored, format);
+    let scale = if comptime![format.fits_threshold()] { threshold } else { aim.scale };
+    Choice { stored, aim: Step { scale, origin: aim.origin } }
+}
+
+/// The sum of the [`units`] of some sizes, and their number.
+pub(crate) type Total = [u64; 2];
+
+pub(crate) fn joined(left: Total, right: Total) -> Total {
+    [left[0] + right[0], left[1] + right[1]]
+}
+
+/// The [`Total`] of the values whose size is at least `least`.
+#[inline(always)]
+pub(crate) fn total(values: &[f32], peak: u32, least: u32) -> Total {
+    let kept = values.iter().map(|&value| (size(value), u64::from(size(value) >= least)));
+    kept.fold([0; 2], |[sum, count], (size, kept)| {
+        [sum + (u64::from(units(size, peak)) & kept.wrapping_neg()), count + kept]
+    })
+}
+
+/// Chooses for blocks with these largest sizes. `totals` is given each block's least size to count.
+#[inline(always)]
+pub(crate) fn choose_all(
+    peaks: &[u32],
+    totals: impl Fn(&[u32]) -> Vec<Total>,
+    format: Format,
+) -> Vec<Choice> {
+    let means = |least: &[u32]| -> Vec<f32> {
+        let of = |([sum, count], &peak): (Total, _)| {
+            mean((sum >> 32) as u32, sum as u32, count as f32, peak)
+        };
+        totals(least).into_iter().zip(peaks).map(of).collect()
+    };
+    let mut scales = match format.needs_whole_mean() {
+        true => means(&vec![0; peaks.len()]),
+        false => vec![0.0; peaks.len()],
+    };
+    let thresholds: Vec<_> = scales.iter().map(|&mean| threshold(mean, format)).collect();
+    if format.rule != Rule::Mean {
+        scales = means(&thresholds.iter().map(|bound| bound.to_bits() + 1).collect::<Vec<_>>());
+    }
+    scales.into_iter().zip(thresholds).map(|(mean, bound)| choose(mean, bound, format)).collect()
+}

@@ -1,0 +1,332 @@
+//! The rule of ggml's K-quants and IQ4 types: the parameters of least squared error.
+//!
+//! Each block first gets the best of a fan of grids, refitted by least squares. The largest of
+//! those set the super-block's two `f16`s. Each block then tries the multiples around the ones it
+//! wanted, by the error that decoding would really give.
+//!
+//! Every operation is rounded alone and sums go by halves, so all executors choose the same.
+
+use cubecl::prelude::*;
+
+use crate::{
+    ScaleType,
+    element::Element,
+    exact::{self, add, mul, quotient, sub, within},
+    format::{Format, Rule, SUPER_BLOCK, Scale},
+    scale,
+    step::{self, Step, Stored},
+};
+
+/// The length of the `terms` buffer.
+pub(crate) const TERMS: usize = 3 * 32;
+/// The length of the `wanted` and `fields` buffers.
+pub(crate) const SLOTS: usize = 4 * 16;
+/// Smaller values round to zero under any `f16` scale, and their squares could be subnormal.
+const TINY: f32 = 1e-9;
+/// No `f16` scale reaches this far.
+const VAST: f32 = 1e9;
+const WORST: f32 = 1e38;
+
+impl Format {
+    /// The columns of a block.
+    #[inline(always)]
+    pub(crate) fn search_side(self) -> usize {
+        match self.rule {
+            Rule::Search { side } => side,
+            _ => 0,
+        }
+    }
+
+    /// The columns that are searched together.
+    #[inline(always)]
+    pub(crate) fn search_span(self) -> usize {
+        if self.has_super_blocks() { SUPER_BLOCK } else { self.search_side() }
+    }
+
+    /// The lowest and the highest multiple of the super-block's scale.
+    #[inline(always)]
+    pub(crate) fn multiples(self) -> (f32, f32) {
+        match self.scale {
+            Scale::Multiple { bits, zero } => (-(zero as f32), ((1 << bits) - 1 - zero) as f32),
+            _ => (1.0, 1.0),
+        }
+    }
+
+    /// The multiple that the largest scale gets.
+    #[inline(always)]
+    fn largest_multiple(self) -> f32 {
+        if self.has_offset() { self.multiples().1 } else { self.multiples().0 }
+    }
+
+    /// How many grids are tried from each end of a block, the levels by which the first is narrower
+    /// than the codes, and those by which each is wider than the last.
+    #[inline(always)]
+    fn fan(self) -> (u32, f32, f32) {
+        match (self.element, self.has_offset()) {
+            (Element::Table(_), _) => (10, 14.0, 4.0),
+            (_, true) => (12, 1.0, 0.2),
+            _ if self.bits() == 3 => (8, 0.6, 0.25),
+            _ => (16, 3.2, 0.25),
+        }
+    }
+}
+
+/// A value as the search takes it.
+#[cube]
+#[inline(always)]
+pub(crate) fn prepared(value: f32) -> f32 {
+    let number = within(exact::number(value), comptime![-VAST], VAST);
+    select(number.abs() < TINY, 0.0f32, number)
+}
+
+#[cube]
+#[inline(always)]
+fn nearest_level(ratio: f32, #[comptime] format: Format) -> f32 {
+    let (bottom, top) = (comptime![format.element.ends().0], comptime![format.element.ends().1]);
+    match comptime![format.element] {
+        Element::Table(table) => {
+            let mut level = f32::new(bottom);
+            #[unroll]
+            for field in 1..comptime![table.count()] {
+                let is_past = ratio > comptime![table.bound(field - 1)];
+                level = select(is_past, comptime![table.levels()[field]], level);
+            }
+            level
+        }
+        _ => exact::nearest(within(ratio, bottom, top)),
+    }
+}
+
+/// Adds up a block's terms from `start`, by halves.
+#[cube]
+#[inline(always)]
+fn total(terms: &mut [f32], #[comptime] start: usize, #[comptime] side: usize) -> f32 {
+    #[unroll]
+    for level in 0..comptime![side.ilog2() as usize] {
+        let half = comptime![side >> (level + 1)];
+        #[unroll]
+        for i in 0..half {
+            let at = comptime![start + i];
+            terms[at] = add(terms[at], terms[comptime![at + half]]);
+        }
+    }
+    terms[start]
+}
+
+/// The scale and offset that the block at `start` would take if they could be any floats.
+#[cube]
+#[inline(always)]
+fn ideal(values: &[f32], start: usize, terms: &mut [f32], #[comptime] format: Format) -> Step {
+    let side = comptime![format.search_side()];
+    let (bottom, top) = (comptime![format.element.ends().0], comptime![format.element.ends().1]);
+    let (count, fan) = (comptime![side as f32], comptime![format.fan()]);
+    let mut low = 0.0f32;
+    let mut high = values[start];
+    #[unroll]
+    for i in 0..side {
+        let value = values[start + i];
+        low = select(value < low, value, low);
+        high = select(value > high, value, high);
+    }
+    // With an offset, sums are of the distance from the lowest value, which keeps them small.
+    let mut base = 0.0f32;
+    let mut reach = select(high > -low, high, low);
+    let mut sum = 0.0f32;
+    if comptime![format.has_offset()] {
+        base = low;
+        reach = sub(high, low);
+        #[unroll]
+        for i in 0..side {
+            terms[i] = sub(values[start + i], base);
+        }
+        sum = total(terms, 0usize, side);
+    }
+
+    let mut best_gain = 0.0f32;
+    let mut best_scale = 0.0f32;
+    let mut best_shift = 0.0f32;
+    for trial in 0..comptime![2 * fan.0].runtime() {
+        let wider = sub(mul((trial / 2) as f32, comptime![fan.2]), comptime![fan.1]);
+        let mut end = add(top, wider);
+        let mut slide = 0.0f32;
+        if comptime![format.has_offset()] {
+            slide = select(trial % 2 == 0, 0.0f32, wider);
+        } else {
+            end = select(trial % 2 == 0, sub(bottom, wider), end);
+        }
+        let inverse = quotient(end, reach);
+        #[unroll]
+        for i in 0..side {
+            let value = sub(values[start + i], base);
+            let level = nearest_level(sub(mul(value, inverse), slide), format);
+            terms[i] = mul(value, level);
+            terms[comptime![side + i]] = level * level;
+            terms[comptime![2 * side + i]] = level;
+        }
+        let mut products = total(terms, 0usize, side);
+        let squares = total(terms, side, side);
+        let mut shift = 0.0f32;
+        if comptime![format.has_offset()] {
+            let levels = total(terms, comptime![2 * side], side);
+            let spread = count * squares - levels * levels;
+            let free = quotient(sub(mul(squares, sum), mul(levels, products)), spread);
+            // A stored offset is never positive.
+            shift = select(spread > 0.0f32 && free < -base, free, -base);
+            products = sub(products, mul(shift, levels));
+        }
+        let scale = quotient(products, squares);
+        let gain = add(mul(scale, products), mul(shift, sub(sum * 2.0f32, shift * count)));
+        if gain > best_gain {
+            best_gain = gain;
+            best_scale = scale;
+            best_shift = shift;
+        }
+    }
+    Step { scale: best_scale, origin: add(base, best_shift) }
+}
+
+#[cube]
+#[inline(always)]
+fn squared_error(
+    values: &[f32],
+    start: usize,
+    step: Step,
+    terms: &mut [f32],
+    #[comptime] format: Format,
+) -> f32 {
+    let side = comptime![format.search_side()];
+    let offset = if comptime![format.has_offset()] { step.origin } else { f32::new(0.0f32) };
+    let inverse = quotient(1.0f32, step.scale);
+    #[unroll]
+    for i in 0..side {
+        let level = nearest_level(mul(sub(values[start + i], offset), inverse), format);
+        let error = sub(values[start + i], add(mul(level, step.scale), offset));
+        terms[i] = mul(error, error);
+    }
+    total(terms, 0usize, side)
+}
+
+/// The field of the multiple of `unit` that is `away` from the one nearest to `wanted`.
+#[cube]
+#[inline(always)]
+fn multiple(wanted: f32, unit: f32, away: f32, #[comptime] format: Format) -> u32 {
+    let (lowest, highest) = (comptime![format.multiples().0], comptime![format.multiples().1]);
+    let nearest = exact::nearest(within(quotient(wanted, unit), lowest, highest));
+    (within(nearest + away, lowest, highest) - lowest) as u32
+}
+
+/// The outer field to try. A flat super-block has only the rounding of its `f16`s left to gain
+/// on, so its later trials put its value on either end of the codes.
+#[cube]
+#[inline(always)]
+fn outer_field(largest: Step, flat: f32, trial: u32, #[comptime] format: Format) -> u32 {
+    let (bottom, top) = (comptime![format.element.ends().0], comptime![format.element.ends().1]);
+    let most = comptime![format.largest_multiple()];
+    let mut field = scale::encode(quotient(largest.scale, most), ScaleType::F16);
+    if comptime![format.has_offset()] {
+        field |= scale::encode(quotient(largest.origin, most), ScaleType::F16) << 16;
+        if trial > 0 && flat > 0.0f32 {
+            // The offset takes back what rounding the scale up adds.
+            let whole = comptime![top * most];
+            let rounded = scale::encode_up(
+                within(quotient(flat, whole), 0.0f32, 65_504.0f32),
+                ScaleType::F16,
+            );
+            let excess = sub(mul(scale::decode(rounded, ScaleType::F16), whole), flat);
+            field = rounded | (scale::encode(excess, ScaleType::F16) << 16);
+        }
+    } else if trial > 0 {
+        let whole = select(trial == 1, comptime![bottom * most], comptime![top * most]);
+        field = scale::encode(quotient(flat, whole), ScaleType::F16);
+    }
+    field
+}
+
+/// Searches [`Format::search_span`] [`prepared`] values, and returns their outer field.
+///
+/// `fields` gets each block's scale and origin field in turn. The other buffers are for working in.
+#[cube]
+#[inline(always)]
+pub(crate) fn search(
+    values: &[f32],
+    fields: &mut [u32],
+    wanted: &mut [f32],
+    terms: &mut [f32],
+    #[comptime] format: Format,
+) -> u32 {
+    let (side, span) = (comptime![format.search_side()], comptime![format.search_span()]);
+    let blocks = comptime![span / side];
+    let mut largest_scale = 0.0f32;
+    let mut largest_offset = 0.0f32;
+    for block in 0..blocks.runtime() {
+        let ideal = ideal(values, block * side, terms, format);
+        wanted[2 * block] = ideal.scale;
+        wanted[2 * block + 1] = ideal.origin.abs();
+        largest_scale = select(ideal.scale.abs() > largest_scale.abs(), ideal.scale, largest_scale);
+        largest_offset = largest_offset.max(ideal.origin.abs());
+    }
+    let largest = Step { scale: largest_scale, origin: largest_offset };
+    let mut unlike = 0u32;
+    for i in 0..span.runtime() {
+        unlike |= values[i].to_bits() ^ values[0usize].to_bits();
+    }
+
+    let scales = comptime![if format.has_super_blocks() { 3u32 } else { 1u32 }];
+    let tries = comptime![if format.has_offset() { 3 * scales } else { scales }];
+    let mut least = f32::new(WORST);
+    let mut chosen = 0u32;
+    for trial in 0..select(unlike == 0, 3u32, 1u32) {
+        let outer = outer_field(largest, values[0usize], trial, format);
+        let units = step::outer(outer, format);
+        let flat_unit = quotient(largest_scale, comptime![format.largest_multiple()]);
+        let unit = select(trial == 0, units.scale, flat_unit);
+        let mut sum = 0.0f32;
+        for block in 0..blocks.runtime() {
+            let mut best = f32::new(WORST);
+            for near in 0..tries.runtime() {
+                let mut scale = outer;
+                let mut origin = 0u32;
+                if comptime![format.has_super_blocks()] {
+                    scale = multiple(wanted[2 * block], unit, away(near % 3), format);
+                }
+                if comptime![format.has_offset()] {
+                    origin = multiple(wanted[2 * block + 1], units.origin, away(near / 3), format);
+                }
+                let step = step::step(Stored { scale, origin, outer }, format);
+                let error = squared_error(values, block * side, step, terms, format);
+                if error < best {
+                    best = error;
+                    fields[comptime![SLOTS / 2] + 2 * block] = scale;
+                    fields[comptime![SLOTS / 2 + 1] + 2 * block] = origin;
+                }
+            }
+            sum = add(sum, best);
+        }
+        if sum < least {
+            least = sum;
+            chosen = outer;
+            for slot in 0..comptime![2 * blocks].runtime() {
+                fields[slot] = fields[comptime![SLOTS / 2] + slot];
+            }
+        }
+    }
+    chosen
+}
+
+/// 0, 1 and -1, so that the nearest multiple wins a tie.
+#[cube]
+#[inline(always)]
+fn away(index: u32) -> f32 {
+    select(index == 2, -1.0f32, index as f32)
+}
+
+/// Searches up to [`Format::search_span`] values, and fills in the blocks that they have.
+#[inline(always)]
+pub(crate) fn search_into(values: &[f32], blocks: &mut [Stored], format: Format) {
+    let (mut padded, mut fields) = ([0.0; SUPER_BLOCK], [0; SLOTS]);
+    padded.iter_mut().zip(values).for_each(|(slot, &value)| *slot = prepared(value));
+    let outer = search(&padded, &mut fields, &mut [0.0; SLOTS], &mut [0.0; TERMS], format);
+    for (block, &[scale, origin]) in blocks.iter_mut().zip(fields.as_chunks().0) {
+        *block = Stored { scale, origin, outer };
+    }
+}

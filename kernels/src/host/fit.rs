@@ -1,0 +1,265 @@
+//! Choosing parameters, and working with them while the values are still in cache.
+
+use std::{
+    ops::Range,
+    sync::{Mutex, PoisonError},
+};
+
+use pulp::{Arch, Simd, WithSimd};
+
+use super::{
+    elementwise::{Work, with_given},
+    known::with_known,
+    memory::{Aligned, publish},
+    pool::{self, Disjoint},
+    scan,
+    tile::Tile,
+    tiling::Tiling,
+};
+use crate::{
+    Layout, Mapping, ScaleType, bits,
+    element::Element,
+    fit::{
+        Choice,
+        extent::{self, Extent},
+        mean, search,
+    },
+    format::{Format, Origin, Rounding, Rule, Scale},
+    params::pack_stored,
+    reference,
+    step::{self, Stored},
+};
+
+/// The blocks that are chosen for in one vector.
+const BATCH: usize = 8;
+/// The values that one task searches.
+const SEARCH_TASK: usize = 1 << 12;
+
+/// Does `work` with parameters fitted to the input. Returns them, unless the work writes floats.
+pub(super) fn with_fitted(arch: Arch, input: &[f32], layout: &Layout, work: &Work<'_>) -> Vec<u32> {
+    let (tiling, format) = (Tiling::new(layout), layout.format());
+    let mut thresholds = Vec::new();
+    let params = if input.is_empty() || layout.param_words() == 0 {
+        reference::fit(input, layout).unwrap_or_default()
+    } else if let Rule::Search { .. } = format.rule {
+        pack_stored(layout, by_search(arch, input, layout).into_iter())
+    } else {
+        let outer =
+            layout.outer().map_or(0, |outer| with_fitted(arch, input, &outer, &Work::Nothing)[0]);
+        if tiling.holds_blocks {
+            return by_tiles(arch, input, tiling, outer, work);
+        }
+        let choices = across_tiles(arch, input, tiling, outer);
+        if format.fits_threshold() {
+            thresholds.extend(choices.iter().map(|choice| choice.aim.scale));
+        }
+        pack_stored(layout, choices.into_iter().map(|choice| choice.stored))
+    };
+    if !matches!(work, Work::Nothing) {
+        with_given(arch, input, layout, (&params, &thresholds), work);
+    }
+    params
+}
+
+fn peak((low, high): (f32, f32)) -> u32 {
+    mean::size(low).max(mean::size(high))
+}
+
+fn across_tiles(arch: Arch, input: &[f32], tiling: Tiling<'_>, outer: u32) -> Vec<Choice> {
+    let (format, extents) =
+        (tiling.layout.format(), scan::extents(arch, input, tiling).into_iter());
+    if format.fits_extent() {
+        return extents.map(|extent| extent::choose(extent, outer, format)).collect();
+    }
+    let peaks: Vec<_> = extents.map(|extent| peak((extent.below, extent.above))).collect();
+    mean::choose_all(&peaks, |least| scan::totals(arch, input, tiling, [&peaks, least]), format)
+}
+
+fn by_search(arch: Arch, input: &[f32], layout: &Layout) -> Vec<Stored> {
+    let (format, cols, grid_cols) = (layout.format(), layout.cols(), layout.grid_cols());
+    let (span, side) = (format.search_span(), format.search_side());
+    let mut stored = vec![Stored::default(); layout.blocks()];
+    let (shared, row_spans) = (Disjoint::new(&mut stored), cols.div_ceil(span));
+    pool::for_ranges(layout.rows() * row_spans, SEARCH_TASK / span, |spans| {
+        for (row, col) in spans.map(|index| (index / row_spans, index % row_spans * span)) {
+            let values = &input[row * cols + col..][..span.min(cols - col)];
+            // SAFETY: each task has its own spans, and so its own blocks.
+            let blocks =
+                unsafe { shared.part(row * grid_cols + col / side, values.len().div_ceil(side)) };
+            search_span(arch, values, blocks, format);
+        }
+    });
+    stored
+}
+
+fn search_span(arch: Arch, values: &[f32], blocks: &mut [Stored], format: Format) {
+    use {Element::*, Origin::*, Rule::Search};
+    arch.dispatch(
+        #[inline(always)]
+        || {
+            with_known!(
+                format,
+                search::search_into(values, blocks, format),
+                [element: Integer(kind), origin: Implied, rule: Search { side: 16 }],
+                [element: Integer(kind), origin: Offset, rule: Search { side: 16 }],
+                [element: Integer(kind), origin: Offset, rule: Search { side: 32 }],
+                [element: Table(kind), origin: Implied, rule: Search { side: 32 }],
+            )
+        },
+    );
+}
+
+fn by_tiles(
+    arch: Arch,
+    input: &[f32],
+    tiling: Tiling<'_>,
+    outer: u32,
+    work: &Work<'_>,
+) -> Vec<u32> {
+    let (layout, is_kept) = (tiling.layout, matches!(work, Work::Encode(_) | Work::Nothing));
+    let mut params = vec![0; if is_kept { layout.param_words() } else { 0 }];
+    if is_kept && layout.format().has_tensor_scale() {
+        params[layout.outer_start()] = outer;
+    }
+    let params = Mutex::new(params);
+    pool::for_ranges(tiling.count(), tiling.per_task(), |tiles| {
+        let params = is_kept.then_some(&params);
+        arch.dispatch(FitTiles { arch, tiling, tiles, outer, input, params, work });
+        publish();
+    });
+    params.into_inner().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct FitTiles<'a> {
+    arch: Arch,
+    tiling: Tiling<'a>,
+    tiles: Range<usize>,
+    outer: u32,
+    input: &'a [f32],
+    params: Option<&'a Mutex<Vec<u32>>>,
+    work: &'a Work<'a>,
+}
+
+/// A tile's ranges, and the signs of their anchors.
+struct Ranges {
+    lows: Vec<f32>,
+    highs: Vec<f32>,
+    signs: Vec<u32>,
+}
+
+/// A task's scale fields and origin fields.
+type Fields = [Vec<u32>; 2];
+
+impl WithSimd for FitTiles<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { tiling, input, outer, .. } = self;
+        let (format, side) = (tiling.layout.format(), tiling.layout.block_cols());
+        let (mut tile, mut floats) =
+            (tiling.tile(self.arch, self.work.uses()), Aligned::new(tiling.cols));
+        let most = tiling.cols.div_ceil(side).next_multiple_of(BATCH);
+        let mut ranges =
+            Ranges { lows: vec![0.0; most], highs: vec![0.0; most], signs: vec![0; most] };
+        // Fields of zero lead up to the first block from where words of both kinds start.
+        let first = tiling.first_block(tiling.nth(self.tiles.start));
+        let mut done = first % 32;
+        let mut fields = [(); 2].map(|()| vec![0; done + self.tiles.len() * most]);
+        for index in self.tiles {
+            let span = tiling.nth(index);
+            let blocks = input[tiling.values(span)].chunks(side);
+            let ends = ranges.lows.iter_mut().zip(&mut ranges.highs);
+            for (((low, high), sign), block) in ends.zip(&mut ranges.signs).zip(blocks.clone()) {
+                (*low, *high) = scan::range(simd, block, format.extent_floor());
+                if format.needs_sign() {
+                    *sign = extent::first_sign(block, -*low, *high, format);
+                }
+            }
+            if format.fits_extent() {
+                by_extents(&ranges, outer, &mut tile, &mut fields, done, format);
+            } else {
+                let ends = ranges.lows.iter().zip(&ranges.highs).take(blocks.len());
+                let peaks: Vec<_> = ends.map(|(&low, &high)| peak((low, high))).collect();
+                let totals = |least: &[u32]| {
+                    let mut totals = Vec::with_capacity(least.len());
+                    simd.vectorize(
+                        #[inline(always)]
+                        || {
+                            for ((block, &peak), &least) in blocks.clone().zip(&peaks).zip(least) {
+                                totals.push(mean::total(block, peak, least));
+                            }
+                        },
+                    );
+                    totals
+                };
+                for (block, choice) in
+                    mean::choose_all(&peaks, totals, format).into_iter().enumerate()
+                {
+                    fields[0][done + block] = choice.stored.scale;
+                    tile.blocks[0].set(block, step::step(choice.stored, format));
+                    tile.blocks[1].set(block, choice.aim);
+                }
+            }
+            done += blocks.len();
+            tile.spread(span.len, [side; 2]);
+            self.work.run(&tiling, index, &mut tile, input, &mut floats);
+        }
+        if let Some(params) = self.params {
+            merge(tiling.layout, first / 32, fields.each_ref().map(|own| &own[..done]), params);
+        }
+    }
+}
+
+/// Sets the tile's blocks, and the fields from `first` on.
+#[inline(always)]
+fn by_extents(
+    ranges: &Ranges,
+    outer: u32,
+    tile: &mut Tile,
+    fields: &mut Fields,
+    first: usize,
+    format: Format,
+) {
+    use {Element::*, Mapping::*, Origin::*, Rounding::*, Rule::*, ScaleType::*};
+    with_known!(
+        format,
+        for start in (0..ranges.lows.len()).step_by(BATCH) {
+            let own = start..start + BATCH;
+            let (lows, highs) = (&ranges.lows[own.clone()], &ranges.highs[own.clone()]);
+            let signs = &ranges.signs[own.clone()];
+            let (mut stored, mut steps) = ([[0; BATCH]; 2], [[[0.0; BATCH]; 2]; 2]);
+            for i in 0..BATCH {
+                let extent = Extent { below: -lows[i], above: highs[i], sign: signs[i] };
+                let choice = extent::choose(extent, outer, format);
+                (stored[0][i], stored[1][i]) = (choice.stored.scale, choice.stored.origin);
+                for (steps, step) in steps.iter_mut().zip([step::step(choice.stored, format), choice.aim]) {
+                    (steps[0][i], steps[1][i]) = (step.scale, step.origin);
+                }
+            }
+            for kind in 0..2 {
+                fields[kind][first..][own.clone()].copy_from_slice(&stored[kind]);
+                tile.blocks[kind].scales[own.clone()].copy_from_slice(&steps[kind][0]);
+                tile.blocks[kind].origins[own.clone()].copy_from_slice(&steps[kind][1]);
+            }
+        },
+        [element: Integer(kind), scale: Scale::Float(Bf16), origin: Implied, rounding: Quotient, rule: Range(Symmetric)],
+        [element: Integer(kind), scale: Scale::Float(Bf16), origin: ZeroPoint, rounding: Quotient, rule: Range(Affine)],
+        [element: Integer(kind), scale: Scale::Float(F16), origin: Implied, rounding: TiesAway, rule: Ggml(anchor)],
+        [element: Integer(kind), scale: Scale::Float(F16), origin: Implied, rounding: TiesUp, rule: Ggml(anchor)],
+        [element: Float(kind), scale: Scale::Float(E8M0), origin: Implied, rounding: Even, rule: Power(power)],
+        [element: Float(kind), scale: Scale::Float(E4M3), origin: Implied, rounding: Even, rule: Range(Symmetric)],
+    )
+}
+
+/// Adds the fields of the blocks from `32 * group` on. Neighbouring tasks may share a word.
+#[inline(always)]
+fn merge(layout: &Layout, group: usize, fields: [&[u32]; 2], params: &Mutex<Vec<u32>>) {
+    let format = layout.format();
+    let parts = [(0, format.scale_bits()), (layout.scale_words(), format.origin_bits())];
+    for ((start, bits), fields) in parts.into_iter().zip(fields).filter(|part| part.0.1 > 0) {
+        let own = bits::pack(fields, bits);
+        let mut params = params.lock().unwrap_or_else(PoisonError::into_inner);
+        params[start + group * bits..].iter_mut().zip(own).for_each(|(word, own)| *word |= own);
+    }
+}

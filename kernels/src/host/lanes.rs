@@ -1,0 +1,74 @@
+//! The operations on vectors that `pulp` has no portable form of.
+
+use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
+use pulp::Simd;
+
+/// The most lanes that any instruction set has.
+pub(super) const MAX_LANES: usize = 16;
+
+#[inline(always)]
+pub(super) fn from_fn<V: Pod, T: Pod>(lane: impl Fn(usize) -> T) -> V {
+    let mut vector = [V::zeroed()];
+    for (index, value) in cast_slice_mut(&mut vector).iter_mut().enumerate() {
+        *value = lane(index);
+    }
+    vector[0]
+}
+
+#[inline(always)]
+pub(super) fn lane<V: Pod, T: Pod>(vector: &V, index: usize) -> T {
+    cast_slice(std::slice::from_ref(vector))[index]
+}
+
+/// The vector at the start of `values`, which need not be aligned.
+#[inline(always)]
+pub(super) fn load<V: Pod, T: Pod>(values: &[T]) -> V {
+    bytemuck::pod_read_unaligned(&cast_slice(values)[..size_of::<V>()])
+}
+
+/// Each lane takes the one that the low bits of its index name.
+#[inline(always)]
+pub(super) fn permute<S: Simd>(_: S, values: S::u32s, indices: S::u32s) -> S::u32s {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_mm256_permutevar8x32_epi32, _mm512_permutexvar_epi32};
+        // SAFETY: `Arch` gives vectors of 8 lanes only with AVX2, and of 16 only with AVX-512.
+        unsafe {
+            match S::U32_LANES {
+                8 => return cast(_mm256_permutevar8x32_epi32(cast(values), cast(indices))),
+                16 => return cast(_mm512_permutexvar_epi32(cast(indices), cast(values))),
+                _ => {}
+            }
+        }
+    }
+    from_fn(|index| {
+        lane::<_, u32>(&values, lane::<_, u32>(&indices, index) as usize % S::U32_LANES)
+    })
+}
+
+/// Each lane takes the level that its low `BITS` name. Fewer than 16 levels repeat to fill `levels`.
+#[inline(always)]
+pub(super) fn look_up<S: Simd, const BITS: usize>(
+    simd: S,
+    levels: &[f32; MAX_LANES],
+    fields: S::u32s,
+) -> S::f32s {
+    if 1 << BITS <= S::U32_LANES {
+        return cast(permute(simd, load(levels), fields));
+    }
+    #[cfg(target_arch = "x86_64")]
+    if S::U32_LANES == 8 {
+        use std::arch::x86_64::{_mm256_blendv_ps, _mm256_slli_epi32};
+        let (low, high) =
+            (permute(simd, load(levels), fields), permute(simd, load(&levels[8..]), fields));
+        // SAFETY: as in `permute`.
+        return unsafe {
+            cast(_mm256_blendv_ps(
+                cast(low),
+                cast(high),
+                cast(_mm256_slli_epi32::<28>(cast(fields))),
+            ))
+        };
+    }
+    from_fn(|index| levels[lane::<_, u32>(&fields, index) as usize % MAX_LANES])
+}

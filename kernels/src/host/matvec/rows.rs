@@ -1,0 +1,192 @@
+//! A piece of the weight's rows, times each input row.
+
+use std::{cell::Cell, ops::Range};
+
+use bytemuck::{Pod, cast, cast_slice};
+use pulp::{Simd, WithSimd};
+
+use super::{
+    Plan,
+    levels::{Floats, Integers, Levels, Listed, lane_fields},
+};
+use crate::{
+    Packed,
+    element::{self, Element, Minifloat},
+    format::Origin,
+    host::{
+        lanes::{self, MAX_LANES},
+        matmul::dot,
+        memory::prefetch,
+        pool::Disjoint,
+    },
+};
+
+const AHEAD_BYTES: usize = 3072;
+
+thread_local! {
+    /// A piece's scales and origins. A piece is too short to pay for allocating them.
+    static STEPS: Cell<[Vec<f32>; 2]> = Cell::default();
+}
+
+pub(super) struct Rows<'a, V> {
+    pub plan: Plan,
+    pub dealt: &'a [V],
+    /// The input summed over each block's columns, if there are offsets to multiply it by.
+    pub block_sums: &'a [f32],
+    pub weight: &'a Packed<&'a [u32]>,
+    pub rows: Range<usize>,
+    pub output: &'a Disjoint<'a, f32>,
+}
+
+impl<V: Pod> WithSimd for Rows<'_, V> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let format = self.weight.layout.format();
+        let level = |field| {
+            let (origin, table) = (format.implied_zero(), format.element.table());
+            element::level(field as u32, origin, table, 0, format)
+        };
+        macro_rules! by_width {
+            ($($bits:literal)*, $levels:expr) => {
+                match format.bits() {
+                    $($bits => {
+                        const BITS: usize = $bits;
+                        self.run(simd, $levels)
+                    })*
+                    _ => unreachable!("the plan takes no other width"),
+                }
+            };
+        }
+        match format.element {
+            Element::Integer(_) if format.origin == Origin::ZeroPoint => {
+                by_width!(1 2 3 4 5 6 7 8, Integers::<BITS, true>)
+            }
+            // One permutation is quicker than the arithmetic.
+            Element::Integer(_) if format.bits() > 4 || 1 << format.bits() > S::F32_LANES => {
+                by_width!(1 2 3 4 5 6 7 8, Integers::<BITS, false>)
+            }
+            Element::Float(Minifloat::E4M3) => self.run(simd, Floats::<8>(Minifloat::E4M3)),
+            Element::Float(Minifloat::E5M2) => self.run(simd, Floats::<8>(Minifloat::E5M2)),
+            Element::Float(Minifloat::E2M3) => self.run(simd, Floats::<6>(Minifloat::E2M3)),
+            Element::Float(Minifloat::E3M2) => self.run(simd, Floats::<6>(Minifloat::E3M2)),
+            _ => by_width!(1 2 3 4, Listed::<BITS>(&std::array::from_fn(level))),
+        }
+    }
+}
+
+impl<V: Pod> Rows<'_, V> {
+    #[inline(always)]
+    fn run<S: Simd, L: Levels>(&self, simd: S, levels: L) {
+        let layout = &self.weight.layout;
+        let (lanes, row_words, grid_cols) = (S::F32_LANES, layout.row_words(), layout.grid_cols());
+        let (fields, shared) = (lane_fields(L::BITS), self.plan.block_lanes_log2);
+        let (vectors, vector_bytes) =
+            (layout.cols().div_ceil(lanes * fields), lanes * fields * L::BITS / 8);
+        let [scales, origins] = self.steps();
+        let middle = simd.splat_f32s(layout.format().implied_zero());
+        let lane_blocks: S::u32s = lanes::from_fn(|lane| (lane >> shared) as u32);
+        // The last vector of a row reads on into the next, whose weights meet an input of zero.
+        let codes = &self.weight.codes[self.rows.start * row_words..];
+        let padded;
+        let codes = match codes.len() < self.rows.len() * row_words + lanes {
+            true => {
+                padded = [codes, &[0; MAX_LANES]].concat();
+                &padded[..]
+            }
+            false => codes,
+        };
+
+        for (index, input) in
+            cast_slice::<V, S::f32s>(self.dealt).chunks(vectors * fields).enumerate()
+        {
+            // SAFETY: each task has its own rows of the weight, and so its own outputs.
+            let output = unsafe {
+                self.output.part(index * layout.rows() + self.rows.start, self.rows.len())
+            };
+            for (row, output) in output.iter_mut().enumerate() {
+                let bytes: &[u8] = cast_slice(&codes[row * row_words..]);
+                let (scales, origins) = (&scales[row * grid_cols..], &origins[row * grid_cols..]);
+                let mut total = simd.splat_f32s(0.0);
+                for (at, input) in input.chunks_exact(fields).enumerate() {
+                    let block = (at * lanes) >> shared;
+                    // SAFETY: all three were padded by a vector. Checks would take a fifth of the time.
+                    let (bytes, scales, origins) = unsafe {
+                        (
+                            bytes.get_unchecked(at * vector_bytes..at * vector_bytes + 4 * lanes),
+                            scales.get_unchecked(block..block + lanes),
+                            origins.get_unchecked(block..block + lanes),
+                        )
+                    };
+                    prefetch(bytes.as_ptr().wrapping_add(AHEAD_BYTES));
+                    let zero = match L::HAS_ZEROS {
+                        true => cast(lanes::permute(simd, lanes::load(origins), lane_blocks)),
+                        false => middle,
+                    };
+                    let sum = lane_sums(simd, levels, in_lanes(simd, bytes, L::BITS), zero, input);
+                    let scale = cast(lanes::permute(simd, lanes::load(scales), lane_blocks));
+                    total = simd.mul_add_e_f32s(sum, scale, total);
+                }
+                *output = simd.reduce_sum_f32s(total);
+                if let Some(sums) = self.block_sums.chunks(grid_cols).nth(index) {
+                    *output += dot(simd, sums, &origins[..grid_cols]);
+                }
+            }
+        }
+        STEPS.set([scales, origins]);
+    }
+
+    /// The scales and origins of each row in turn, padded for the lanes past the last row.
+    fn steps(&self) -> [Vec<f32>; 2] {
+        let (layout, reader) = (&self.weight.layout, self.weight.steps());
+        let (grid_cols, block_rows) = (layout.grid_cols(), layout.block_rows());
+        let count = self.rows.len() * grid_cols;
+        let [mut scales, mut origins] = STEPS.take();
+        for values in [&mut scales, &mut origins] {
+            values.resize(values.len().max(count + MAX_LANES), 0.0);
+            values[count..count + MAX_LANES].fill(0.0);
+        }
+        // With one row to a block, the rows' blocks follow each other and are read in one go.
+        let piece = if block_rows == 1 { count } else { grid_cols };
+        for (start, row) in (0..count).step_by(piece).zip(self.rows.clone()) {
+            let (first, own) = (row / block_rows * grid_cols, start..start + piece);
+            reader.fill(self.plan.arch, first, &mut scales[own.clone()], &mut origins[own]);
+        }
+        [scales, origins]
+    }
+}
+
+/// Moves each lane's fields to the start of its word.
+#[inline(always)]
+fn in_lanes<S: Simd>(simd: S, bytes: &[u8], bits: usize) -> S::u32s {
+    let (words, lane_bits) = (lanes::load(bytes), (lane_fields(bits) * bits) as u32);
+    if lane_bits == 32 {
+        return words;
+    }
+    let by_start = |of: fn(u32) -> u32| lanes::from_fn(|lane| of(lane as u32 * lane_bits));
+    let low = lanes::permute(simd, words, by_start(|start| start / 32));
+    let high = lanes::permute(simd, words, by_start(|start| start / 32 + 1));
+    // A lane that starts on a word gets one stray bit, above its fields.
+    simd.or_u32s(
+        simd.wrapping_dyn_shr_u32s(low, by_start(|start| start % 32)),
+        simd.wrapping_dyn_shl_u32s(high, by_start(|start| (32 - start % 32).min(31))),
+    )
+}
+
+/// For each lane, the sum of `level * input` over its fields.
+#[inline(always)]
+fn lane_sums<S: Simd, L: Levels>(
+    simd: S,
+    levels: L,
+    words: S::u32s,
+    zero: S::f32s,
+    input: &[S::f32s],
+) -> S::f32s {
+    let mut sums = [simd.splat_f32s(-0.0); 2];
+    for (field, &input) in input[..lane_fields(L::BITS)].iter().enumerate() {
+        let level = levels.levels(simd, words, (field * L::BITS) as u32, zero);
+        sums = [sums[1], simd.mul_add_e_f32s(level, input, sums[0])];
+    }
+    simd.add_f32s(sums[0], sums[1])
+}

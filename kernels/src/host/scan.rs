@@ -1,0 +1,121 @@
+//! What the rules need to know of blocks' values.
+
+use std::{
+    ops::Range,
+    sync::{Mutex, PoisonError},
+};
+
+use pulp::{Arch, Simd, WithSimd};
+
+use super::{pool, tiling::Tiling};
+use crate::fit::{
+    extent::Extent,
+    mean::{self, Total},
+};
+
+/// Scans a tensor whose blocks span tiles. Each thread has its own state for every block.
+fn scan<T: Copy + Send + Sync>(
+    tiling: Tiling<'_>,
+    empty: T,
+    own: impl Fn(Range<usize>) -> Vec<T> + Sync,
+    join: impl Fn(T, T) -> T + Sync,
+) -> Vec<T> {
+    let blocks = tiling.layout.blocks();
+    let joined = Mutex::new(vec![empty; blocks]);
+    // The threads' copies together stay about as small as the input.
+    let tasks = pool::threads().min(tiling.layout.elements() / (2 * blocks).max(1)).max(1);
+    let size = tiling.count().div_ceil(tasks).max(tiling.per_task());
+    pool::for_ranges(tiling.count(), size, |tiles| {
+        let states = own(tiles);
+        let mut joined = joined.lock().unwrap_or_else(PoisonError::into_inner);
+        joined.iter_mut().zip(states).for_each(|(joined, own)| *joined = join(*joined, own));
+    });
+    joined.into_inner().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn extents(arch: Arch, input: &[f32], tiling: Tiling<'_>) -> Vec<Extent> {
+    let floor = tiling.layout.format().extent_floor();
+    let own = |tiles| arch.dispatch(ScanRanges { tiling, tiles, input });
+    let ranges = scan(tiling, (-floor, floor), own, widen);
+    ranges.into_iter().map(|(low, high)| Extent { below: -low, above: high, sign: 0 }).collect()
+}
+
+/// `least` is each block's smallest size that counts.
+pub(super) fn totals(
+    arch: Arch,
+    input: &[f32],
+    tiling: Tiling<'_>,
+    [peaks, least]: [&[u32]; 2],
+) -> Vec<Total> {
+    let own = |tiles: Range<usize>| {
+        let mut totals = vec![[0; 2]; peaks.len()];
+        arch.dispatch(
+            #[inline(always)]
+            || {
+                for span in tiles.map(|index| tiling.nth(index)) {
+                    let values = &input[tiling.values(span)];
+                    for (block, part) in tiling.blocks(span) {
+                        let total = mean::total(&values[part], peaks[block], least[block]);
+                        totals[block] = mean::joined(totals[block], total);
+                    }
+                }
+            },
+        );
+        totals
+    };
+    scan(tiling, [0; 2], own, mean::joined)
+}
+
+struct ScanRanges<'a> {
+    tiling: Tiling<'a>,
+    tiles: Range<usize>,
+    input: &'a [f32],
+}
+
+impl WithSimd for ScanRanges<'_> {
+    type Output = Vec<(f32, f32)>;
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) -> Self::Output {
+        let (tiling, floor) = (self.tiling, self.tiling.layout.format().extent_floor());
+        let mut lows = vec![-floor; tiling.layout.blocks()];
+        let mut highs = vec![floor; lows.len()];
+        for index in self.tiles {
+            let span = tiling.nth(index);
+            let values = &self.input[tiling.values(span)];
+            if tiling.layout.block_cols() == 1 {
+                let first = tiling.first_block(span);
+                for ((low, high), &x) in
+                    lows[first..].iter_mut().zip(&mut highs[first..]).zip(values)
+                {
+                    (*low, *high) = widen((*low, *high), (x, x));
+                }
+                continue;
+            }
+            for (block, part) in tiling.blocks(span) {
+                let found = range(simd, &values[part], floor);
+                (lows[block], highs[block]) = widen((lows[block], highs[block]), found);
+            }
+        }
+        lows.into_iter().zip(highs).collect()
+    }
+}
+
+/// Comparisons skip NaN.
+#[inline(always)]
+fn widen(range: (f32, f32), by: (f32, f32)) -> (f32, f32) {
+    (if by.0 < range.0 { by.0 } else { range.0 }, if by.1 > range.1 { by.1 } else { range.1 })
+}
+
+/// The smallest of `values` and `-floor`, and the largest of `values` and `floor`.
+#[inline(always)]
+pub(super) fn range<S: Simd>(simd: S, values: &[f32], floor: f32) -> (f32, f32) {
+    let (vectors, rest) = S::as_simd_f32s(values);
+    let (mut low, mut high) = (simd.splat_f32s(-floor), simd.splat_f32s(floor));
+    for &vector in vectors {
+        low = simd.select_f32s(simd.less_than_f32s(vector, low), vector, low);
+        high = simd.select_f32s(simd.greater_than_f32s(vector, high), vector, high);
+    }
+    let range = (simd.reduce_min_f32s(low), simd.reduce_max_f32s(high));
+    rest.iter().fold(range, |range, &x| widen(range, (x, x)))
+}

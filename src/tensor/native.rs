@@ -1,0 +1,44 @@
+//! Packed tensors to and from Burn's own quantized tensors, through the host.
+
+use burn::tensor::{DType, Tensor, TensorData, quantization::QuantStore};
+use cubequant::Packed;
+
+use crate::{Error, PackedTensor, Result};
+
+impl<const D: usize> PackedTensor<D> {
+    /// The codes and scales of a tensor from Burn's `quantize`, on the same device.
+    ///
+    /// # Errors
+    ///
+    /// A tensor that is not quantized, and those of [`Packed::from_native`].
+    pub fn from_quantized(tensor: Tensor<D>) -> Result<Self> {
+        let (device, data) = (tensor.device(), tensor.try_into_data().map_err(Error::device)?);
+        let DType::QFloat(native) = data.dtype() else {
+            let (expected, actual) = ("a quantized tensor".into(), data.dtype().name().into());
+            return Err(
+                cubequant::Error::UnsupportedType { tensor: "tensor", expected, actual }.into()
+            );
+        };
+        Self::from_host(Packed::from_native(&native, data.shape(), data.as_bytes())?, &device)
+    }
+
+    /// The same codes and scales as one of Burn's own quantized tensors.
+    ///
+    /// # Errors
+    ///
+    /// [`cubequant::Error::Scheme`], with what Burn or this device lacks.
+    pub fn to_quantized(&self) -> Result<Tensor<D>> {
+        let (device, packed) = (self.device(), self.to_host()?);
+        let is_flex = device.identity().is_none();
+        let store = if is_flex { QuantStore::Native } else { QuantStore::PackedU32(0) };
+        let (native, bytes) = packed.to_native(store)?;
+        let dtype = DType::QFloat(native);
+        if !is_flex && !device.supports_dtype(dtype) {
+            let reason = format!("Burn cannot hold it, as {device:?} lacks its type of scale");
+            let name = packed.layout().scheme().to_string();
+            return Err(cubequant::Error::Scheme { name, reason }.into());
+        }
+        let data = TensorData::from_bytes_vec(bytes, self.dims(), dtype);
+        Ok(Tensor::from_data(data, (&device, dtype)))
+    }
+}
