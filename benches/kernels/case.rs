@@ -3,12 +3,10 @@
 use std::fmt;
 
 use burn::tensor::{
-    DType, Device, Tensor,
+    DType, Device,
     quantization::{QuantScheme, QuantValue, ScaleDtype},
 };
 use burn_cubequant::{Granularity, Layout, Scheme};
-
-use crate::timing::values;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Op {
@@ -42,7 +40,7 @@ pub struct Case {
 const INTEGERS: &str = "uint1-g128 int2-g128 int2-g32 int3-g32 int4-g128 int4-g32 int5-g32 \
     int6-g128 int6-g32 int8-channel int8-g32";
 const FORMATS: &str = "e4m3-channel e5m2-channel e2m1-g32 mxfp8 mxfp8_e5m2 mxfp6 mxfp6_e3m2 mxfp4 \
-    nvfp4 nf4-g64 nf4-g64-e4m3 table(-1,-0.5,-0.25,-0.1,0,0.2,0.5,1)-g32 uint4-g32-offset \
+    nvfp4 nf4-g64 nf4-g64-e4m3 table(-9,-4,-1,0,1,3,9)-g32 uint4-g32-offset \
     binary-g128 ternary-g128 bitnet-g128 q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k q8_k \
     iq4_nl iq4_xs tq1_0 tq2_0 ggml_mxfp4";
 const ROWS: [usize; 4] = [1, 16, 64, 512];
@@ -148,10 +146,7 @@ impl fmt::Display for Case {
     }
 }
 
-/// The rows that are compared with the reference: the first, the last, some between, and the one
-/// that sets a scale for the whole tensor.
-pub fn sampled_rows(matrix: &Tensor<2>) -> anyhow::Result<Vec<usize>> {
-    let peaks = values(matrix.clone().abs().max_dim(1))?;
-    let highest = (0..peaks.len()).max_by(|&a, &b| peaks[a].total_cmp(&peaks[b]));
-    Ok((0..16).map(|index| index * (peaks.len() - 1) / 15).chain(highest).collect())
+/// The rows that are compared with the reference: the first, the last and some between.
+pub fn sampled_rows(rows: usize) -> Vec<usize> {
+    (0..16).map(|index| index * (rows - 1) / 15).collect()
 }

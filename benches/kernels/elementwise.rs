@@ -14,7 +14,7 @@ fn given(blocks: impl Iterator<Item = usize>) -> Params {
 }
 
 fn check(case: &Case, input: &Tensor<2>, output: Tensor<2>) -> Result<()> {
-    let rows = sampled_rows(input)?;
+    let rows = sampled_rows(case.shape[0]);
     let layout = Layout::new(&case.scheme, &[rows.len(), case.shape[1]])?;
     let params = match case.scheme.granularity() {
         _ if case.op != Op::FakeQuant => None,

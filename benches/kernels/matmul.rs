@@ -19,7 +19,7 @@ fn output_bytes(case: &Case) -> usize {
 }
 
 fn check(case: &Case, input: &Tensor<2>, weight: &Tensor<2>, output: Tensor<2>) -> Result<()> {
-    let rows = sampled_rows(weight)?;
+    let rows = sampled_rows(case.shape[1]);
     let layout = Layout::new(&case.scheme, &[rows.len(), case.shape[2]])?;
     let weight = reference::quantize(&values(select(weight.clone(), 0, &rows))?, &layout, None)?;
     let expected = reference::matmul(&values(input.clone())?, case.shape[0], &weight)?;

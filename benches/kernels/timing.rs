@@ -13,8 +13,10 @@ const MOST_OUTPUT_BYTES: usize = 1 << 30;
 /// Long enough that the wait at the end of a sample does not count.
 const SAMPLE_SECONDS: f64 = 0.01;
 
+/// The first value is the largest, so that a sample of rows has the scale of the whole tensor.
 pub fn random(shape: [usize; 2], dtype: DType, device: &Device) -> Tensor<2> {
-    Tensor::<2>::random(shape, Distribution::Normal(0.0, 1.0), (device, DType::F32)).cast(dtype)
+    let values = Tensor::<2>::random(shape, Distribution::Normal(0.0, 1.0), (device, DType::F32));
+    values.slice_fill([0..1, 0..1], 8.0).cast(dtype)
 }
 
 pub fn values(tensor: Tensor<2>) -> anyhow::Result<Vec<f32>> {

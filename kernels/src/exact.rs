@@ -77,9 +77,11 @@ pub(crate) fn settled(value: f32) -> f32 {
 
 in_kernels!(settled => settled_on_bits);
 
+/// It bounds NaNs of both signs, because a compiler that knows the sign drops either bound alone.
 #[cube]
 fn settled_on_bits(value: f32) -> f32 {
-    f32::from_bits(value.to_bits().min(0xff7f_ffffu32))
+    let bits = i32::reinterpret(value.to_bits().min(SIGN | INFINITY));
+    f32::reinterpret(bits.min(comptime![INFINITY as i32]))
 }
 
 #[cube]

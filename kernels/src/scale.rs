@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use crate::{
     element::{Minifloat, minifloat},
-    exact::{self, LEADING_ONE},
+    exact::{self, LEADING_ONE, in_kernels},
 };
 
 /// The float type of stored scales.
@@ -64,8 +64,28 @@ pub(crate) fn decode(field: u32, #[comptime] scale: ScaleType) -> f32 {
         f32::from_bits(field)
     } else if comptime![scale == ScaleType::E8M0] {
         f32::from_bits(((field & 0xff) << 23).max(LEADING_ONE / 2))
+    } else if comptime![scale == ScaleType::F16] {
+        from_f16(field)
     } else {
         minifloat::decode(field, 0u32, comptime![scale.minifloat().unwrap()])
+    }
+}
+
+#[inline(always)]
+fn from_f16(field: u32) -> f32 {
+    minifloat::decode(field, 0, Minifloat::F16)
+}
+
+in_kernels!(from_f16 => from_f16_by_device);
+
+/// Devices with tensor cores convert in one instruction. Others may flush the subnormals.
+#[cube]
+fn from_f16_by_device(field: u32) -> f32 {
+    let device = cubecl::frontend::comptime::device_properties().comptime();
+    if comptime![device.features.matmul.mma.is_empty()] {
+        minifloat::decode(field, 0u32, Minifloat::F16)
+    } else {
+        f32::cast_from(Vector::<half::f16, Const<2>>::reinterpret(field).extract(0usize))
     }
 }
 

@@ -29,8 +29,20 @@ pub fn device(backend: &str) -> Device {
 /// `f32`, and those of the other float types that the device has.
 pub fn dtypes(device: &Device) -> Vec<FloatDType> {
     let others = [FloatDType::F16, FloatDType::BF16, FloatDType::F64];
-    let others = others.into_iter().filter(|&dtype| device.supports_dtype(dtype));
+    let has = |&dtype: &FloatDType| {
+        device.supports_dtype(dtype) && (dtype != FloatDType::BF16 || casts_to_bf16(device))
+    };
+    let others = others.into_iter().filter(has);
     [FloatDType::F32].into_iter().chain(others).collect()
+}
+
+/// Without the instruction, Burn's own cast on CubeCL's CPU runtime needs the libgcc of GCC 13.
+fn casts_to_bf16(device: &Device) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    let has_instruction = is_x86_feature_detected!("avx512bf16");
+    #[cfg(not(target_arch = "x86_64"))]
+    let has_instruction = true;
+    has_instruction || !BackendKind::Cpu.device().is_ok_and(|cpu| cpu == *device)
 }
 
 pub fn scheme(name: &str) -> Scheme {

@@ -1,6 +1,8 @@
 //! Loading and storing quads of a tensor: as one vector where it is aligned, else one by one.
 
-use cubecl::{prelude::*, std::tensor::TensorHandle};
+use cubecl::{
+    frontend::comptime::hardware_properties, ir::FloatKind, prelude::*, std::tensor::TensorHandle,
+};
 
 use super::{
     geometry::{Geometry, Place},
@@ -8,6 +10,7 @@ use super::{
     spread::{Dispatch, Spread, dispatch},
     words::Quad,
 };
+use crate::exact::{INFINITY, MAGNITUDE};
 
 /// Columns from the place's end on read as zero.
 #[cube]
@@ -36,6 +39,27 @@ pub(super) fn load_quad<F: Float, N: Size>(
     }
 }
 
+/// Rounds to the type of a tensor.
+#[cube]
+pub(super) fn narrowed<F: Numeric, N: Size>(values: Vector<f32, N>) -> Vector<F, N> {
+    let (dtype, hardware) = (elem_type_of::<F>(), hardware_properties());
+    // Without the instruction, the CPU runtime calls a function that many systems lack.
+    if comptime![dtype == FloatKind::BF16.into() && hardware.num_cpu_cores.is_some()] {
+        let bits = Vector::<u32, N>::reinterpret(values);
+        let high = bits >> Vector::new(16u32);
+        let rounded =
+            (bits + Vector::new(0x7fffu32) + (high & Vector::new(1u32))) >> Vector::new(16u32);
+        let is_nan = (bits & Vector::new(MAGNITUDE)).greater_than(&Vector::new(INFINITY));
+        Vector::reinterpret(Vector::<u16, N>::cast_from(select_many(
+            is_nan,
+            Vector::new(0x7fc0u32),
+            rounded,
+        )))
+    } else {
+        Vector::cast_from(values)
+    }
+}
+
 #[cube]
 pub(super) fn store_quad<F: Numeric, N: Size>(
     output: &mut [Vector<F, N>],
@@ -48,14 +72,14 @@ pub(super) fn store_quad<F: Numeric, N: Size>(
     let width = N::value().comptime();
     if comptime![width == 4] {
         if col < place.end {
-            output[(place.offset + col) / 4] = Vector::cast_from(values);
+            output[(place.offset + col) / 4] = narrowed::<F, N>(Vector::cast_from(values));
         }
     } else {
         #[unroll]
         for i in 0..4usize {
             if col + i < place.end {
                 output[place.offset + (col + i) * col_stride] =
-                    Vector::cast_from(values.extract(i));
+                    narrowed::<F, N>(Vector::new(values.extract(i)));
             }
         }
     }

@@ -65,6 +65,17 @@ pub(super) fn bind_source(
 
 #[cube]
 impl ParamSource {
+    /// Multiples are too few for a bit's index to overflow, and outer fields follow them. That saves
+    /// most of the work of finding one that straddles.
+    fn fetch_own(&self, start: usize, block: usize, #[comptime] bits: usize) -> (u32, u32) {
+        if comptime![self.format.has_super_blocks() && bits % 4 > 0] {
+            let word = start + block * bits / 32;
+            (self.words[word], self.words[word + 1])
+        } else {
+            fetch(&self.words, start, block, bits)
+        }
+    }
+
     pub fn outer_index(&self, row: usize, col: usize) -> usize {
         if comptime![self.format.has_super_blocks()] {
             row * self.outer_cols + col / SUPER_BLOCK
@@ -76,9 +87,9 @@ impl ParamSource {
     pub fn fetch(&self, at: BlockAt) -> StepWords {
         let format = comptime![self.format];
         let (scale_low, scale_high) =
-            fetch(&self.words, 0usize, at.block, comptime![format.scale_bits()]);
+            self.fetch_own(0usize, at.block, comptime![format.scale_bits()]);
         let (origin_low, origin_high) =
-            fetch(&self.words, self.origins_start, at.block, comptime![format.origin_bits()]);
+            self.fetch_own(self.origins_start, at.block, comptime![format.origin_bits()]);
         let (outer, _) =
             fetch(&self.words, self.outer_start, at.outer, comptime![format.outer_bits()]);
         StepWords { scale_low, scale_high, origin_low, origin_high, outer }

@@ -14,10 +14,10 @@ fn position(index: usize, #[comptime] bits: usize) -> (usize, u32) {
     let word = if comptime![bits.is_power_of_two()] {
         index / comptime![32 / bits]
     } else {
-        // `index * bits` could overflow.
+        // `index * bits` could wrap, which harms only its high bits.
         index / 32 * bits + index % 32 * bits / 32
     };
-    (word, (index % 32 * bits % 32) as u32)
+    (word, (index * bits % 32) as u32)
 }
 
 /// The word in which a field starts, and the next if fields can straddle.

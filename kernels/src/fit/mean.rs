@@ -79,6 +79,7 @@ pub(crate) fn choose(mean: f32, threshold: f32, #[comptime] format: Format) -> C
 /// The sum of the [`units`] of some sizes, and their number.
 pub(crate) type Total = [u64; 2];
 
+#[inline(always)]
 pub(crate) fn joined(left: Total, right: Total) -> Total {
     [left[0] + right[0], left[1] + right[1]]
 }
@@ -86,10 +87,18 @@ pub(crate) fn joined(left: Total, right: Total) -> Total {
 /// The [`Total`] of the values whose size is at least `least`.
 #[inline(always)]
 pub(crate) fn total(values: &[f32], peak: u32, least: u32) -> Total {
-    let kept = values.iter().map(|&value| (size(value), u64::from(size(value) >= least)));
-    kept.fold([0; 2], |[sum, count], (size, kept)| {
-        [sum + (u64::from(units(size, peak)) & kept.wrapping_neg()), count + kept]
-    })
+    let mut total = [0; 2];
+    // So few cannot overflow 32 bits, whose vectors have twice the lanes.
+    for values in values.chunks(128) {
+        let (mut sum, mut count) = (0, 0);
+        for &value in values {
+            let is_kept = size(value) >= least;
+            sum += if is_kept { units(size(value), peak) } else { 0 };
+            count += u32::from(is_kept);
+        }
+        total = joined(total, [sum.into(), count.into()]);
+    }
+    total
 }
 
 /// Chooses for blocks with these largest sizes. `totals` is given each block's least size to count.

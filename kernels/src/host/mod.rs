@@ -9,6 +9,7 @@ mod matvec;
 mod memory;
 mod pool;
 mod scan;
+mod steps;
 mod tile;
 mod tiling;
 

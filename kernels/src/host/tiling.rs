@@ -4,7 +4,10 @@ use std::ops::Range;
 
 use pulp::Arch;
 
-use super::tile::{Tile, Uses};
+use super::{
+    steps,
+    tile::{Tile, Uses},
+};
 use crate::{Layout, bits, params::StepReader, step};
 
 /// A tile's values and steps fit in a 32 KiB cache.
@@ -141,8 +144,9 @@ impl<'a> SteppedTile<'a> {
                 aims.set(block, aim);
             }
             if tile.uses.steps {
-                self.steps.fill(
+                steps::fill(
                     tile.arch,
+                    self.steps,
                     first,
                     &mut steps.scales[..count],
                     &mut steps.origins[..count],

@@ -7,7 +7,7 @@ use rstest_reuse::apply;
 
 use crate::{
     backend::{Backend, backends},
-    data::{Input, STORAGES, Storage, assert_same, assert_same_words, layout, rng},
+    data::{Input, STORAGES, Storage, assert_same, assert_same_words, layout, rng, rounded},
     elementwise::{check, check_on},
     matmul,
 };
@@ -53,19 +53,20 @@ fn random_input(seed: u64, dtypes: &[FloatKind]) -> Input {
 }
 
 #[apply(backends)]
-fn every_format_equals_the_reference_and_stays_finite_on_awkward_rows(backend: Backend) {
+fn every_format_equals_the_reference_and_stays_finite_on_awkward_rows(
+    backend: Backend,
+    #[values(0, 1, 2)] third: usize,
+) {
     let rows = testing::awkward_rows(576).into_iter().map(|row| row.1);
     let values: Vec<_> = rows.chain([testing::random(0, 9 * 576)]).flatten().collect();
     let input = Input::new(values.clone(), &[values.len() / 576, 576]);
-    for scheme in names() {
+    for scheme in names().skip(third).step_by(3) {
         check_on(backend, &input, &scheme);
         check_on(backend, &Input::random(1, &input.shape), &scheme);
         let packed = reference::quantize(&values, &layout(&scheme, &input.shape), None).unwrap();
         let decoded = reference::dequantize(&packed);
         assert!(decoded.iter().all(|value| value.is_finite()), "{scheme}");
-        if scheme != "bitnet" {
-            assert_eq!(decoded[..2 * 576], [0.0; 2 * 576], "{scheme}");
-        }
+        assert_eq!(decoded[..2 * 576], [0.0; 2 * 576], "{scheme}");
         for executor in backend.executors() {
             let expected = [&decoded[14 * 576..][..576], &decoded[4 * 576..][..576]].concat();
             assert_same(&executor.gather(&packed, &[14, 4]), &expected, &scheme);
@@ -74,11 +75,14 @@ fn every_format_equals_the_reference_and_stays_finite_on_awkward_rows(backend: B
 }
 
 #[apply(backends)]
-fn random_options_shapes_strides_and_types_equal_the_reference(backend: Backend) {
+fn random_options_shapes_strides_and_types_equal_the_reference(
+    backend: Backend,
+    #[values(0, 1, 2, 3)] quarter: usize,
+) {
     let standard = names().filter(|name| name.contains('_'));
     let schemes: Vec<_> = (0..39).map(random_scheme).chain(standard).collect();
     for executor in backend.executors() {
-        for (seed, scheme) in (0..).zip(&schemes) {
+        for (seed, scheme) in (0..).zip(&schemes).skip(quarter).step_by(4) {
             let input = random_input(seed, &executor.dtypes());
             let layout = layout(scheme, &input.shape);
             let fitted = reference::fit(&input.values, &layout).unwrap();
@@ -103,6 +107,20 @@ fn blocks_that_many_units_share_equal_the_reference(backend: Backend) {
         "nvfp4",
     ] {
         check_on(backend, &input, scheme);
+    }
+}
+
+/// Values of few bits put the search on exact ties, where one fused operation would show.
+#[apply(backends)]
+fn the_search_breaks_ties_alike(backend: Backend) {
+    let values = rounded(testing::random(4, 1 << 20), FloatKind::BF16);
+    for scheme in ["q3_k", "q4_k"] {
+        let (input, layout) =
+            (Input::new(values.clone(), &[1024, 1024]), layout(scheme, &[1024, 1024]));
+        let expected = reference::fit(&values, &layout).unwrap();
+        for executor in backend.executors() {
+            assert_same_words(&executor.fit(&input, &layout), &expected, scheme);
+        }
     }
 }
 
@@ -155,16 +173,31 @@ fn every_code_of_every_element_round_trips(backend: Backend) {
 }
 
 #[apply(backends)]
-fn every_format_multiplies_one_row_and_a_batch_within_budget(backend: Backend) {
+fn every_format_multiplies_one_row_and_a_batch_within_budget(
+    backend: Backend,
+    #[values(0, 1, 2)] third: usize,
+) {
     for executor in backend.executors() {
         let dtypes = executor.dtypes();
-        for (index, scheme) in names().enumerate() {
-            for (rows, dtype) in [(1, index), (1, index + 1), (2, index + 2), (19, index)] {
-                let input = Input::random(1, &[rows, 576])
-                    .held_as(dtypes[dtype % dtypes.len()], Storage::Dense);
+        for (index, scheme) in names().enumerate().skip(third).step_by(3) {
+            let shapes = [([1 + index % 2, 576], index), ([1, 2368], 2), ([19, 576], index / 2)];
+            for (shape, dtype) in shapes {
+                let input =
+                    Input::random(1, &shape).held_as(dtypes[dtype % dtypes.len()], Storage::Dense);
                 matmul::check(&executor, &input, &scheme, 45);
             }
         }
+    }
+}
+
+/// Enough rows of enough columns for the tiles that large matrices get.
+#[apply(backends)]
+fn large_matrices_multiply_within_budget(backend: Backend) {
+    let executor = &backend.executors()[0];
+    let input = Input::random(5, &[1, 2048])
+        .held_as(*executor.dtypes().get(1).unwrap_or(&FloatKind::F32), Storage::Dense);
+    for scheme in ["nf4-g64", "uint2-g16-offset-f16", "uint3-g16"] {
+        matmul::check(executor, &input, scheme, 6400);
     }
 }
 

@@ -5,7 +5,7 @@ use burn_cubequant::{Layout, Params, Scales, cubequant::Packed, prelude::*};
 use safetensors::Dtype;
 
 use super::vectors::{Case, Outputs};
-use crate::common::{decoded, from_codes, scheme, tensor, values};
+use crate::common::{decoded, dtypes, from_codes, scheme, tensor, values};
 
 /// The types whose parameters ggml searches for. Ours must do no worse.
 const SEARCHED: [&str; 7] = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"];
@@ -73,7 +73,7 @@ pub fn nf4(case: &Case, device: &Device) -> Outputs {
         Dtype::BF16 => FloatDType::BF16,
         _ => FloatDType::F32,
     };
-    let y = match device.supports_dtype(dtype) {
+    let y = match dtypes(device).contains(&dtype) {
         true => values(
             PackedTensor::<2>::from_host(packed.clone(), device)
                 .unwrap()

@@ -27,14 +27,17 @@ pub(super) struct RunShape {
 }
 
 impl RunShape {
-    /// `None` if a run this long would not be one block's, or two whose fields share their words.
+    /// `None` unless a run this long is one block's, or a few blocks' whose fields one word holds.
     pub fn new(layout: &Layout, cols: usize) -> Option<Self> {
-        let is_pair = cols == 32
-            && layout.block_cols() == 16
-            && layout.grid_cols().is_multiple_of(2)
-            && layout.format().scale_bits() <= 16;
-        let segments = if layout.keeps_together(cols) { 1 } else { is_pair.then_some(2)? };
-        Some(Self { cols, segments })
+        if layout.keeps_together(cols) {
+            return Some(Self { cols, segments: 1 });
+        }
+        let (side, segments) = (layout.block_cols(), cols / layout.block_cols());
+        let fits = side >= 16
+            && cols.is_multiple_of(side)
+            && layout.grid_cols().is_multiple_of(segments)
+            && segments * layout.format().scale_bits().max(layout.format().origin_bits()) <= 32;
+        fits.then_some(Self { cols, segments })
     }
 
     pub fn segment_cols(self) -> usize {
@@ -140,7 +143,12 @@ impl<W: Size, S: Int> Weight<W, S> {
     fn block(&self, row: Row, col: usize) -> BlockAt {
         let inside = col.min(self.cols - 1);
         let outer = row.outer + self.params.outer_index(0usize, inside);
-        BlockAt { block: row.block + self.block_cols.div(inside), outer }
+        let own = if comptime![self.format.has_super_blocks()] {
+            inside / comptime![self.format.search_side()]
+        } else {
+            self.block_cols.div(inside)
+        };
+        BlockAt { block: row.block + own, outer }
     }
 
     pub fn step(&self, row: Row, col: usize) -> Step {
@@ -152,10 +160,19 @@ impl<W: Size, S: Int> Weight<W, S> {
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(super) struct Runs {
-    pub codes: Array<u32>,
+    codes: Array<u32>,
     steps: Array<u32>,
     #[cube(comptime)]
     count: usize,
+}
+
+/// The same, ready for use.
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
+pub(super) struct Arrived {
+    pub codes: Array<u32>,
+    /// Those of each segment of each run in turn.
+    pub steps: Sequence<Step>,
 }
 
 #[cube]
@@ -165,18 +182,26 @@ impl Runs {
         Runs { codes, steps: Array::new(comptime![STEP_WORDS * count]), count }
     }
 
-    /// A GPU waits for all of its loads at once, so one is copied before the next is started.
-    pub fn copy<W: Size, S: Int>(&self, weight: &Weight<W, S>) -> Runs {
+    /// A GPU waits for all of its loads at once, so these are taken before the next are started.
+    /// `rows` and `index` are what they were loaded with.
+    pub fn arrived<W: Size, S: Int>(
+        &self,
+        weight: &Weight<W, S>,
+        rows: &Sequence<Row>,
+        index: usize,
+    ) -> Arrived {
         let mut copy = Runs::new(weight, self.count);
+        // A compiler would drop a plain copy, and later wait for the next load to make its own.
+        let one = CUBE_POS_Z + 1;
         #[unroll]
         for i in 0..comptime![self.count * weight.run.cols * weight.format.bits() / 32] {
-            copy.codes[i] = self.codes[i];
+            copy.codes[i] = self.codes[i] * one;
         }
         #[unroll]
         for i in 0..comptime![STEP_WORDS * self.count] {
-            copy.steps[i] = self.steps[i];
+            copy.steps[i] = self.steps[i] * one;
         }
-        copy
+        Arrived { steps: copy.steps(weight, rows, index), codes: copy.codes }
     }
 
     /// Loads the run at `index` of each row.
@@ -223,8 +248,7 @@ impl Runs {
         }
     }
 
-    /// The step of each segment of each run in turn, given what they were loaded with.
-    pub fn steps<W: Size, S: Int>(
+    fn steps<W: Size, S: Int>(
         &self,
         weight: &Weight<W, S>,
         rows: &Sequence<Row>,

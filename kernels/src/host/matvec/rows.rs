@@ -18,6 +18,7 @@ use crate::{
         matmul::dot,
         memory::prefetch,
         pool::Disjoint,
+        steps,
     },
 };
 
@@ -151,7 +152,7 @@ impl<V: Pod> Rows<'_, V> {
         let piece = if block_rows == 1 { count } else { grid_cols };
         for (start, row) in (0..count).step_by(piece).zip(self.rows.clone()) {
             let (first, own) = (row / block_rows * grid_cols, start..start + piece);
-            reader.fill(self.plan.arch, first, &mut scales[own.clone()], &mut origins[own]);
+            steps::fill(self.plan.arch, reader, first, &mut scales[own.clone()], &mut origins[own]);
         }
         [scales, origins]
     }

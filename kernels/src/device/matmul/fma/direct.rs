@@ -37,9 +37,10 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
         let rows = weight.rows_from(first_weight, tile.weight_rows, 1usize);
         let mut sums = zeroed(comptime![tile.weight_rows * tile.input_rows]);
         for index in 0..passes {
-            let mut runs = Runs::new(weight, tile.weight_rows);
-            runs.load(weight, &rows, index);
-            let mut run_sums = RunSums::new(weight, &rows, &runs, index, tile);
+            let mut loaded = Runs::new(weight, tile.weight_rows);
+            loaded.load(weight, &rows, index);
+            let runs = loaded.arrived(weight, &rows, index);
+            let mut run_sums = RunSums::new(weight, index, tile);
             #[unroll]
             for quad in 0..quads {
                 let mut inputs = Sequence::<Quad>::new();
@@ -50,7 +51,7 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
                 }
                 run_sums.add(weight, &codec, &rows, &runs, &inputs, quad);
             }
-            run_sums.add_to(weight, &mut sums);
+            run_sums.add_to(weight, &runs, &mut sums);
         }
         store(output, &sums, first_weight, weight.rows, first_input, input.rows, tile);
     }

@@ -62,7 +62,8 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
     }
     let mut sums = zeroed(comptime![tile.weight_rows * tile.input_rows]);
     for pass in 0..passes {
-        let (runs, index) = (next.copy(weight), pass * tile.lanes + lane);
+        let index = pass * tile.lanes + lane;
+        let runs = next.arrived(weight, &rows, index);
         #[unroll]
         for turn in 0..turns {
             let (row, quad) = own_quad(turn, quads, units, tile);
@@ -79,7 +80,7 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
             }
         }
         sync_cube();
-        let mut run_sums = RunSums::new(weight, &rows, &runs, index, tile);
+        let mut run_sums = RunSums::new(weight, index, tile);
         #[unroll]
         for quad in 0..quads {
             let mut inputs = Sequence::<Quad>::new();
@@ -89,7 +90,7 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
             }
             run_sums.add(weight, &codec, &rows, &runs, &inputs, quad);
         }
-        run_sums.add_to(weight, &mut sums);
+        run_sums.add_to(weight, &runs, &mut sums);
         sync_cube();
     }
     store(output, &sums, first_weight, weight.rows, first_input, input.rows, tile);

@@ -3,14 +3,12 @@
 use cubecl::prelude::*;
 
 use super::Tile;
-use crate::{
-    device::{
-        codec::Codec,
-        matmul::weight::{Row, Runs, Weight, level, value},
-        spread::team_sum,
-        words::Quad,
-    },
-    step::Step,
+use crate::device::{
+    codec::Codec,
+    floats::narrowed,
+    matmul::weight::{Arrived, Row, Weight, level, value},
+    spread::team_sum,
+    words::Quad,
 };
 
 #[cube]
@@ -30,7 +28,6 @@ pub(super) struct RunSums {
     sums: Array<f32>,
     /// The input alone, by segment and row, for offsets to multiply.
     inputs: Array<f32>,
-    steps: Sequence<Step>,
     index: usize,
     #[cube(comptime)]
     tile: Tile,
@@ -40,14 +37,12 @@ pub(super) struct RunSums {
 impl RunSums {
     pub fn new<W: Size, S: Int>(
         weight: &Weight<W, S>,
-        rows: &Sequence<Row>,
-        runs: &Runs,
         index: usize,
         #[comptime] tile: Tile,
     ) -> RunSums {
         let count = comptime![weight.run.segments * tile.input_rows];
         let (sums, inputs) = (zeroed(comptime![tile.weight_rows * count]), zeroed(count));
-        RunSums { sums, inputs, steps: runs.steps(weight, rows, index), index, tile }
+        RunSums { sums, inputs, index, tile }
     }
 
     /// `inputs` has the run's `quad`-th four values of each input row.
@@ -56,7 +51,7 @@ impl RunSums {
         weight: &Weight<W, S>,
         codec: &Codec,
         rows: &Sequence<Row>,
-        runs: &Runs,
+        runs: &Arrived,
         inputs: &Sequence<Quad>,
         #[comptime] quad: usize,
     ) {
@@ -68,7 +63,7 @@ impl RunSums {
             let (own, col) = (comptime![row * run.segments + segment], comptime![4 * quad + side]);
             let field = comptime![row * run.cols + col];
             let decoded = if comptime![tile.uniform] {
-                level(codec, &runs.codes, self.steps[own].origin, field)
+                level(codec, &runs.codes, runs.steps[own].origin, field)
             } else {
                 let step = weight.step(rows[row], self.index * comptime![run.cols] + col);
                 value(codec, &runs.codes, step, field)
@@ -84,11 +79,16 @@ impl RunSums {
         }
     }
 
-    pub fn add_to<W: Size, S: Int>(&self, weight: &Weight<W, S>, sums: &mut Array<f32>) {
+    pub fn add_to<W: Size, S: Int>(
+        &self,
+        weight: &Weight<W, S>,
+        runs: &Arrived,
+        sums: &mut Array<f32>,
+    ) {
         let (tile, segments) = (comptime![self.tile], comptime![weight.run.segments]);
         #[unroll]
         for i in 0..comptime![tile.weight_rows * segments * tile.input_rows] {
-            let step = self.steps[comptime![i / tile.input_rows]];
+            let step = runs.steps[comptime![i / tile.input_rows]];
             let count = comptime![segments * tile.input_rows];
             let at = comptime![i / count * tile.input_rows + i % tile.input_rows];
             if comptime![!tile.uniform] {
@@ -121,7 +121,8 @@ pub(super) fn store<F: Float>(
         let input_row = first_input + comptime![i % tile.input_rows];
         let is_own = UNIT_POS_X as usize % tile.lanes == comptime![i % tile.lanes];
         if is_own && weight_row < weight_rows && input_row < input_rows {
-            output[input_row * weight_rows + weight_row] = F::cast_from(sum);
+            output[input_row * weight_rows + weight_row] =
+                narrowed::<F, Const<1>>(Vector::new(sum)).extract(0usize);
         }
     }
 }

@@ -17,17 +17,17 @@ pub(super) use self::plan::Plan;
 use self::{
     multiply::{multiply_span, zeroed_sums},
     output::{add_splits, store_sums},
+    pairs::Decoder,
     plan::Kernel,
     stage::Stage,
 };
 use super::{
     Input, Matrix,
-    weight::{self, Runs, Weight},
+    weight::{self, Arrived, Runs, Weight},
 };
 use crate::{
     Packed,
     device::{
-        codec::Codec,
         geometry::{Divisor, divisor},
         operand::{bind_tensor, new_tensor},
     },
@@ -69,15 +69,16 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
         next.push(runs);
     }
 
-    let codec = Codec::new(weight.format);
+    let decoder = Decoder::new::<A>(kernel.pairing, comptime![32 * tile.planes()]);
     let mut sums = zeroed_sums(comptime![tile.weights * tile.inputs]);
     for step in first_step..first_step + steps {
         let first_run = step * step_runs + own_run;
         stage.share::<A>(step);
-        let mut current = Sequence::<Runs>::new();
+        let mut current = Sequence::<Arrived>::new();
         #[unroll]
         for slot in 0..tile.depth {
-            current.push(next.index(slot).copy(weight));
+            let index = first_run + comptime![4 * tile.along * slot];
+            current.push(next.index(slot).arrived(weight, &rows, index));
         }
         if step + 1 < first_step + steps {
             #[unroll]
@@ -90,11 +91,8 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
         sync_cube();
         #[unroll]
         for slot in 0..tile.depth {
-            let index = first_run + comptime![4 * tile.along * slot];
-            let runs = current.index(slot);
-            let steps = runs.steps(weight, &rows, index);
             let span = stage.span(step, slot);
-            multiply_span::<F, N, A>(&codec, runs, &steps, &stage, span, &mut sums, kernel);
+            multiply_span::<F, N, A>(&decoder, &current[slot], &stage, span, &mut sums, kernel);
         }
     }
     store_sums(output, &sums, first_weight, weight.rows, first_input, input.rows, kernel);

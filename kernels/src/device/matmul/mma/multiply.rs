@@ -3,14 +3,11 @@
 use cubecl::{cmma::MmaDefinition, prelude::*};
 
 use super::{
-    pairs::{Pair, level_pair, value_pair},
+    pairs::{Decoder, Pair, level_pair, value_pair},
     plan::{Kernel, Scaling},
     stage::Stage,
 };
-use crate::{
-    device::{codec::Codec, matmul::weight::Runs},
-    step::Step,
-};
+use crate::device::matmul::weight::Arrived;
 
 /// For each tile of weights and each of inputs: a lane's two weight rows by its two input rows.
 pub(super) type Sums = Sequence<Array<Pair<f32>>>;
@@ -28,12 +25,10 @@ pub(super) fn zeroed_sums(#[comptime] products: usize) -> Sums {
     sums
 }
 
-/// `steps` are those of each segment of each of the lane's weight rows.
 #[cube]
 pub(super) fn multiply_span<F: Float, N: Size, A: Float>(
-    codec: &Codec,
-    runs: &Runs,
-    steps: &Sequence<Step>,
+    decoder: &Decoder,
+    runs: &Arrived,
     stage: &Stage<F, N>,
     span: usize,
     sums: &mut Sums,
@@ -47,7 +42,7 @@ pub(super) fn multiply_span<F: Float, N: Size, A: Float>(
         #[unroll]
         for own in 0..vectors {
             let vector = comptime![segment * vectors + own];
-            let operands = operands::<A>(codec, runs, steps, vector, kernel);
+            let operands = operands::<A>(decoder, runs, vector, kernel);
             if comptime![kernel.scaling.is_in_weights()] {
                 accumulate::<F, N, A>(&operands, stage, span, sums, vector, kernel);
             } else {
@@ -60,18 +55,35 @@ pub(super) fn multiply_span<F: Float, N: Size, A: Float>(
                 let sum = sums.index_mut(product);
                 #[unroll]
                 for half in 0..2usize {
-                    let step =
-                        steps[comptime![(product / tile.inputs * 2 + half) * segments + segment]];
+                    let step = runs.steps
+                        [comptime![(product / tile.inputs * 2 + half) * segments + segment]];
                     sum[half] =
-                        fma(unscaled.index(product)[half], Pair::<f32>::new(step.scale), sum[half]);
+                        add_scaled(sum[half], unscaled.index(product)[half], step.scale, kernel);
                     if comptime![kernel.sums_inputs()] {
                         let inputs = unscaled.index(comptime![tile.weights * tile.inputs])[0usize];
-                        sum[half] = fma(inputs, Pair::<f32>::new(step.origin), sum[half]);
+                        sum[half] = add_scaled(sum[half], inputs, step.origin, kernel);
                     }
                 }
             }
         }
     }
+}
+
+#[cube]
+fn add_scaled(
+    sums: Pair<f32>,
+    addends: Pair<f32>,
+    factor: f32,
+    #[comptime] kernel: Kernel,
+) -> Pair<f32> {
+    let mut results = sums;
+    #[unroll]
+    for row in
+        0..comptime![if kernel.scaling == (Scaling::Runs { rows: 1 }) { 1usize } else { 2usize }]
+    {
+        results.insert(row, fma(addends.extract(row), factor, sums.extract(row)));
+    }
+    results
 }
 
 impl Kernel {
@@ -93,9 +105,8 @@ impl Kernel {
 /// operands, by part, product and tile.
 #[cube]
 fn operands<A: Float>(
-    codec: &Codec,
-    runs: &Runs,
-    steps: &Sequence<Step>,
+    decoder: &Decoder,
+    runs: &Arrived,
     #[comptime] vector: usize,
     #[comptime] kernel: Kernel,
 ) -> Sequence<Array<Pair<A>>> {
@@ -109,14 +120,20 @@ fn operands<A: Float>(
             let row = comptime![operand % tiles * 2 + register % 2];
             let pair =
                 comptime![row * run.cols / 2 + 4 * vector + operand / tiles % 2 * 2 + register / 2];
-            let step = steps[comptime![2 * pair / run.segment_cols()]];
+            let step = runs.steps[comptime![2 * pair / run.segment_cols()]];
             a[register] = if comptime![kernel.scaling == Scaling::Decoded] {
-                value_pair::<A>(codec, &runs.codes, step, pair, comptime![operand / tiles / 2])
+                value_pair::<A>(
+                    &decoder.codec,
+                    &runs.codes,
+                    step,
+                    pair,
+                    comptime![operand / tiles / 2],
+                )
             } else if comptime![kernel.scaling == Scaling::Weights] {
-                level_pair::<A>(codec, &runs.codes, step.origin, pair, kernel.pairing)
+                level_pair::<A>(decoder, &runs.codes, step.origin, pair, kernel.pairing)
                     * Pair::<A>::cast_from(step.scale)
             } else {
-                level_pair::<A>(codec, &runs.codes, step.origin, pair, kernel.pairing)
+                level_pair::<A>(decoder, &runs.codes, step.origin, pair, kernel.pairing)
             };
         }
         operands.push(a);

@@ -27,6 +27,7 @@ pub(super) struct Pairing {
     pub half: Minifloat,
     /// Whether both halves of a word are decoded at once, without passing through `f32`.
     in_halves: bool,
+    is_scaled: bool,
 }
 
 impl Pairing {
@@ -37,12 +38,12 @@ impl Pairing {
             Element::Float(_) | Element::Sign => true,
             Element::Table(_) => false,
         };
-        Self { format, half, in_halves }
+        Self { format, half, in_halves, is_scaled: false }
     }
 
     /// For pairs of scaled values, which need the range of bf16.
     pub fn scaled(format: Format) -> Self {
-        Self { format, half: Minifloat::BF16, in_halves: false }
+        Self { format, half: Minifloat::BF16, in_halves: false, is_scaled: true }
     }
 
     pub fn dtype(self) -> ElemType {
@@ -67,8 +68,52 @@ impl Pairing {
         if self.in_halves { 1 << (16 / self.format.bits()).ilog2() } else { 1 }
     }
 
+    /// The pairs that a [`Decoder`] lists.
+    pub fn listed(self) -> usize {
+        match self.format.element {
+            Element::Table(table) if !self.is_scaled && table.bits() <= 4 => {
+                1 << (2 * table.bits())
+            }
+            _ => 0,
+        }
+    }
+
     fn both(self, value: f32) -> u32 {
         minifloat::nearest(value, self.half) * BOTH
+    }
+}
+
+/// A small codebook is looked up a pair at a time. Each lane has its own copy of the list, in its
+/// own bank of shared memory.
+#[derive(CubeType)]
+pub(super) struct Decoder {
+    pub codec: Codec,
+    pairs: Shared<[u32]>,
+}
+
+#[cube]
+impl Decoder {
+    /// A barrier must follow.
+    pub fn new<A: Float>(#[comptime] pairing: Pairing, #[comptime] units: usize) -> Decoder {
+        let (count, bits) = (comptime![pairing.listed()], comptime![pairing.format.bits()]);
+        let codec = Codec::new(pairing.format);
+        let mut pairs = Shared::<[u32]>::new_slice(comptime![(32 * count).max(1)]);
+        // With fewer pairs than units, the units divide each pair's copies.
+        let copies = comptime![(32 * count / units).clamp(1, 32)];
+        #[unroll]
+        for turn in 0..comptime![count.div_ceil(units)] {
+            let index = UNIT_POS as usize + comptime![turn * units];
+            let mut levels = Pair::<f32>::empty();
+            levels.insert(0usize, codec.table[index % comptime![1usize << bits]]);
+            levels.insert(1usize, codec.table[index % count / comptime![1usize << bits]]);
+            let first = index / count * copies + index % count;
+            #[unroll]
+            for copy in 0..copies {
+                pairs[index % count * 32 + (first + copy) % 32] =
+                    u32::reinterpret(Pair::<A>::cast_from(levels));
+            }
+        }
+        Decoder { codec, pairs }
     }
 }
 
@@ -98,16 +143,22 @@ fn moved(word: u32, #[comptime] from: u32, #[comptime] to: u32) -> u32 {
     if comptime![from > to] { word >> comptime![from - to] } else { word << comptime![to - from] }
 }
 
-/// `CUBE_POS_Z` is 0. It keeps the mask in a register; a constant is loaded for each use.
+/// `value` in a lane's own register, as `CUBE_POS_Z` is 0. An instruction takes only one operand
+/// that is constant or the same for all lanes.
+#[cube]
+fn opaque(#[comptime] value: u32) -> u32 {
+    (CUBE_POS_Z & UNIT_POS_X) ^ value
+}
+
 #[cube]
 fn masked(word: u32, #[comptime] own: u32) -> u32 {
-    word & (comptime![own * BOTH] ^ CUBE_POS_Z)
+    word & opaque(comptime![own * BOTH])
 }
 
 /// The unscaled values of pair `index` of the loaded words.
 #[cube]
 pub(super) fn level_pair<A: Float>(
-    codec: &Codec,
+    decoder: &Decoder,
     words: &Array<u32>,
     origin: f32,
     #[comptime] index: usize,
@@ -128,10 +179,19 @@ pub(super) fn level_pair<A: Float>(
                 pairing,
             ),
         }
+    } else if comptime![pairing.listed() > 0] {
+        let count = comptime![2 * pairing.format.bits()];
+        let word = word_with(words, comptime![index * count], count);
+        // Worked out in bytes, the address takes one shift and one logical operation. The minimum
+        // changes nothing, but keeps a compiler from taking the lane's part apart again.
+        let lane = ((opaque(0u32) ^ (4 * UNIT_POS_X)) & 252).min(124u32);
+        let pair = moved(word, comptime![shift_of(index * count, count)], 7u32);
+        let byte = (pair & comptime![mask(count) << 7]) | lane;
+        Pair::<A>::reinterpret(decoder.pairs[byte as usize / 4])
     } else {
         let mut levels = Pair::<f32>::empty();
-        levels.insert(0usize, level(codec, words, origin, comptime![2 * index]));
-        levels.insert(1usize, level(codec, words, origin, comptime![2 * index + 1]));
+        levels.insert(0usize, level(&decoder.codec, words, origin, comptime![2 * index]));
+        levels.insert(1usize, level(&decoder.codec, words, origin, comptime![2 * index + 1]));
         Pair::<A>::cast_from(levels)
     }
 }

@@ -34,7 +34,7 @@ impl Scaling {
 }
 
 /// The work of a plane, and how the planes of a cube are arranged. Each is a power of two.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Tile {
     /// A plane's tiles of 16 weight rows.
     pub weights: usize,
@@ -51,13 +51,8 @@ pub(super) struct Tile {
 impl Tile {
     /// The tile that was fastest on an H100. Few input rows are bound by memory, so their planes
     /// split the columns to have more loads in flight. A batch shares its input among more weights.
-    fn choose(
-        scaling: Scaling,
-        parts: usize,
-        input_rows: usize,
-        weight_rows: usize,
-        processors: usize,
-    ) -> Self {
+    fn choose(kernel: Kernel, input_rows: usize, weight_rows: usize, processors: usize) -> Self {
+        let Kernel { scaling, parts, pairing, run, .. } = kernel;
         let inputs = input_rows.div_ceil(8).next_power_of_two().min(8);
         let tile = |weights, across, along, depth| Self { weights, inputs, depth, across, along };
         // The first, if there are this many quarters of a cube of it for each processor.
@@ -68,7 +63,13 @@ impl Tile {
                 second
             }
         };
+        // A list of pairs, or the sums of many segments, are worth sharing among more weights.
+        let shares = pairing.listed() > 0 || (pairing.format.has_offset() && run.segments > 2);
         match (scaling, inputs) {
+            (Scaling::Runs { .. }, _) if run.cols >= 64 => {
+                let weights = 1 + usize::from(shares);
+                if_fills(tile(weights, 1, 4, 1), 12 / weights, tile(1, 1, 8, 1))
+            }
             (Scaling::Runs { .. }, _) => if_fills(tile(1, 1, 4, 2), 12, tile(1, 1, 8, 2)),
             (Scaling::Decoded, 1 | 2) if parts > 1 => {
                 if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1))
@@ -158,11 +159,12 @@ impl Plan {
             return None;
         }
 
-        let (parts, table) = (parts(pairing), format.element.table().len() + 4);
+        let (parts, table) =
+            (parts(pairing), format.element.table().len() + 32 * pairing.listed() + 8);
         let hardware = &client.properties().hardware;
         let processors = hardware.num_streaming_multiprocessors.unwrap_or(64) as usize;
-        let tile = Tile::choose(scaling, parts, input.rows, layout.rows(), processors);
-        let mut kernel = Kernel { pairing, scaling, tile, run, parts };
+        let mut kernel = Kernel { pairing, scaling, tile: Tile::default(), run, parts };
+        kernel.tile = Tile::choose(kernel, input.rows, layout.rows(), processors);
         while 2 * 16 * kernel.buffer_size() + 4 * (kernel.tile.sums_size() + table)
             > hardware.max_shared_memory_size
         {
@@ -192,8 +194,15 @@ fn longest_run(
     // value by value.
     let is_cramped =
         (input.rows > 2 && format.bits() >= 8) || (input.rows > 32 && input.width(8) == 1);
-    let longest = format.run().max(if is_cramped { 16 } else { 32 });
-    let lengths = [32, 16, 8].into_iter().filter(|run| (format.run()..=longest).contains(run));
+    // One long row is bound by the number of loads, which long runs make fewer.
+    let is_long = input.rows <= 2 && layout.cols() >= 2048 && format.bits() < 7;
+    let longest = match (is_long, is_cramped) {
+        (true, _) => (128 / format.bits()).max(64),
+        (_, true) => format.run().max(16),
+        _ => 32,
+    };
+    let lengths =
+        [128, 64, 32, 16, 8].into_iter().filter(|run| (format.run()..=longest).contains(run));
     lengths.filter_map(|run| RunShape::new(layout, run)).find(|run| {
         run.segment_cols() >= 2 * pairing.gap()
             && (scaling != Scaling::Spans || layout.keeps_together(4 * run.cols))

@@ -44,7 +44,7 @@ impl Kernel {
 
     /// The lanes, and a gap that keeps neighbouring units' stores in different banks.
     fn pitch(self) -> usize {
-        4 * self.staged_rows().min(8) + (8 / self.vectors()).min(4)
+        4 * self.staged_rows().min(8) + (8 / self.vectors()).clamp(1, 4)
     }
 
     fn span_size(self) -> usize {

@@ -1,0 +1,151 @@
+//! Decoding the steps of consecutive blocks, in loops that vectorize.
+
+use bytemuck::cast_slice;
+use pulp::Arch;
+
+use super::{known::with_known, memory::prefetch_all};
+use crate::{
+    ScaleType, bits,
+    format::{Format, Origin, SUPER_BLOCK, Scale},
+    octets,
+    params::StepReader,
+    step,
+};
+
+/// The narrow fields that are unpacked at a time.
+const PIECE: usize = 512;
+
+/// Implied origins are left alone.
+pub(super) fn fill(
+    arch: Arch,
+    reader: StepReader<'_>,
+    first: usize,
+    scales: &mut [f32],
+    origins: &mut [f32],
+) {
+    use {Scale::*, ScaleType::*};
+    let format = reader.layout.format();
+    arch.dispatch(
+        #[inline(always)]
+        || {
+            with_known!(
+                format,
+                fill_own(reader, first, scales, origins, format),
+                [scale: Multiple { bits, zero }],
+                [scale: Float(F32)],
+                [scale: Float(F16)],
+                [scale: Float(Bf16)],
+                [scale: Float(E8M0)],
+                [scale: Float(E4M3)],
+            );
+            if format.has_tensor_scale() {
+                multiply::<1>(scales, reader.outer(0).scale);
+            } else if format.has_super_blocks() && format.search_side() == 16 {
+                apply_outer::<{ SUPER_BLOCK / 16 }>(reader, first, scales, origins);
+            } else if format.has_super_blocks() {
+                apply_outer::<{ SUPER_BLOCK / 32 }>(reader, first, scales, origins);
+            }
+        },
+    );
+}
+
+#[inline(always)]
+fn fill_own(
+    reader: StepReader<'_>,
+    first: usize,
+    scales: &mut [f32],
+    origins: &mut [f32],
+    format: Format,
+) {
+    unpack(
+        reader.scales,
+        first,
+        format.scale_bits(),
+        scales,
+        #[inline(always)]
+        |own| step::own_scale(own, format),
+    );
+    if format.has_offset() {
+        let format = Format { origin: Origin::Offset, ..format };
+        unpack(
+            reader.origins,
+            first,
+            format.scale_bits(),
+            origins,
+            #[inline(always)]
+            |own| step::own_origin(own, format),
+        );
+    } else if format.origin == Origin::ZeroPoint {
+        unpack(reader.origins, first, format.bits(), origins, |own| own as i32 as f32);
+    }
+}
+
+/// `BLOCKS` make a super-block.
+#[inline(always)]
+fn apply_outer<const BLOCKS: usize>(
+    reader: StepReader<'_>,
+    first: usize,
+    scales: &mut [f32],
+    origins: &mut [f32],
+) {
+    let (has_offset, grid_cols) = (reader.layout.format().has_offset(), reader.layout.grid_cols());
+    let (mut at, mut col, mut index) = (0, first % grid_cols, reader.layout.outer_of(first));
+    while at < scales.len() {
+        let count = (BLOCKS - col % BLOCKS).min(grid_cols - col).min(scales.len() - at);
+        let outer = reader.outer(index);
+        multiply::<BLOCKS>(&mut scales[at..][..count], outer.scale);
+        if has_offset {
+            multiply::<BLOCKS>(&mut origins[at..][..count], outer.origin);
+        }
+        (at, index) = (at + count, index + 1);
+        col = if col + count == grid_cols { 0 } else { col + count };
+    }
+}
+
+/// The `USUAL` length gets its own loop, with no tail.
+#[inline(always)]
+fn multiply<const USUAL: usize>(values: &mut [f32], factor: f32) {
+    if let Some(whole) = values.as_mut_array::<USUAL>() {
+        for value in whole {
+            *value *= factor;
+        }
+    } else {
+        for value in values {
+            *value *= factor;
+        }
+    }
+}
+
+/// Writes `decode` of each field from `first` on, and asks memory for as many after them.
+#[inline(always)]
+fn unpack(
+    words: &[u32],
+    first: usize,
+    bits: usize,
+    output: &mut [f32],
+    decode: impl Fn(u32) -> f32 + Copy,
+) {
+    let next = words.get((first + output.len()) * bits / 32..).unwrap_or_default();
+    prefetch_all(&next[..next.len().min(output.len() * bits / 32)]);
+    match bits {
+        0 => output.fill(decode(0)),
+        32 => each(&words[first..], output, decode),
+        16 => each(&cast_slice::<_, u16>(words)[first..], output, decode),
+        8 => each(&cast_slice::<_, u8>(words)[first..], output, decode),
+        _ => {
+            let (mut octets, skipped) = ([0u64; PIECE / 8 + 8], first % 32);
+            for (start, output) in (first..).step_by(PIECE).zip(output.chunks_mut(PIECE)) {
+                let count = bits::words_for(skipped + output.len(), bits);
+                octets::unpack(bits, &words[start / 32 * bits..][..count], &mut octets);
+                each(&cast_slice::<_, u8>(&octets)[skipped..], output, decode);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn each<T: Copy + Into<u32>>(fields: &[T], output: &mut [f32], decode: impl Fn(u32) -> f32) {
+    for (value, &field) in output.iter_mut().zip(fields) {
+        *value = decode(field.into());
+    }
+}
