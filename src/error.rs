@@ -18,11 +18,29 @@ pub enum Error {
     #[error("weight `{name}`: {cause}")]
     Weight { name: String, cause: Box<Error> },
 
-    /// A weight holds NaN or an infinity.
+    /// One quantizer of a model is at fault.
+    #[error("quantizer `{name}`: {cause}")]
+    Quantizer { name: String, cause: Box<Error> },
+
+    /// An observer has seen no values.
+    #[error(
+        "expected a range, but it has seen no values; train or calibrate the model, and call a stock layer by `qforward`"
+    )]
+    Uncalibrated,
+
+    /// There is nothing to train.
+    #[error("expected at least one value, got shape {shape:?}")]
+    Empty { shape: Vec<usize> },
+
+    /// An option is out of range, or does not suit another.
+    #[error("{setting}: expected {expected}, got {actual}")]
+    Setting { setting: &'static str, expected: &'static str, actual: String },
+
+    /// A weight, or all that an observer saw, holds NaN or an infinity.
     #[error("expected finite values, got NaN or an infinity")]
     NonFinite,
 
-    /// A weight is packed already, or has another reparameterization, such as LoRA.
+    /// A weight is quantized already, or has another reparameterization, such as LoRA.
     #[error("expected a plain weight, got a `{found}` one; skip it, or `materialize` the model")]
     Reparameterized { found: String },
 
@@ -55,6 +73,10 @@ impl Error {
         Self::Weight { name: name.into(), cause: Box::new(self) }
     }
 
+    pub(crate) fn setting(setting: &'static str, expected: &'static str, actual: String) -> Self {
+        Self::Setting { setting, expected, actual }
+    }
+
     pub(crate) fn device(reason: impl fmt::Display) -> Self {
         cubequant::Error::Device { reason: reason.to_string() }.into()
     }
@@ -69,6 +91,12 @@ pub struct Rejected<M> {
     pub error: Error,
     /// The model. It is unchanged, unless the device failed midway; then some weights are packed.
     pub model: Box<M>,
+}
+
+impl<M> Rejected<M> {
+    pub(crate) fn new(error: Error, model: M) -> Self {
+        Self { error, model: Box::new(model) }
+    }
 }
 
 impl<M> fmt::Debug for Rejected<M> {

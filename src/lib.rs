@@ -20,8 +20,10 @@ compile_error!("enable at least one of the features `flex`, `wgpu`, `cuda` and `
 
 mod backend;
 mod error;
+mod hook;
 mod model;
 mod ops;
+mod quantizer;
 mod tensor;
 
 pub use backend::BackendKind;
@@ -30,16 +32,18 @@ pub use cubequant::{
 };
 pub use error::{Error, Rejected, Result};
 pub use model::{
-    LayerKind, Layers, PackedEmbedding, PackedLinear, QuantizeModule, Recipe, Report, WeightReport,
+    FoldBatchNorm, LayerKind, Layers, PackedConv, PackedEmbedding, PackedLinear, QuantizeModule,
+    Recipe, Report, WeightReport,
 };
 pub use ops::Usage;
-pub use tensor::{PackedTensor, QuantizeTensor, Scales};
+pub use quantizer::{FakeQuant, Learned, Observer, Quantization};
+pub use tensor::{LearnedScales, PackedTensor, QuantizeTensor, Scales};
 
 /// The traits, and the types that most programs name.
 pub mod prelude {
     pub use crate::{
-        LayerKind, PackedEmbedding, PackedLinear, PackedTensor, QuantizeModule, QuantizeTensor,
-        Recipe, Scheme,
+        FakeQuant, FoldBatchNorm, LayerKind, Learned, Observer, PackedConv, PackedEmbedding,
+        PackedLinear, PackedTensor, Quantization, QuantizeModule, QuantizeTensor, Recipe, Scheme,
     };
 }
 
@@ -47,6 +51,10 @@ pub mod prelude {
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/formats.md")]
+    struct Formats;
+    #[doc = include_str!("../docs/training.md")]
+    struct Training;
     #[doc = include_str!("../docs/models.md")]
     struct Models;
     #[doc = include_str!("../docs/tensors.md")]

@@ -14,6 +14,8 @@ pub enum Op {
     Dequantize,
     FakeQuant,
     Matmul,
+    Learned,
+    IntegerLinear,
 }
 
 impl Op {
@@ -23,6 +25,8 @@ impl Op {
             Self::Dequantize => "dequantize",
             Self::FakeQuant => "fake_quant",
             Self::Matmul => "matmul",
+            Self::Learned => "learned",
+            Self::IntegerLinear => "w8a8",
         }
     }
 }
@@ -80,6 +84,15 @@ pub fn all(device: &Device, side: usize) -> Vec<Case> {
     }
     for dtype in [DType::F16, DType::F32].into_iter().filter(|_| short == Some(DType::BF16)) {
         ROWS.iter().for_each(|&rows| add(Op::Matmul, "int4-g128", dtype, &[rows, side, side]));
+    }
+    for scheme in ["uint8-channel", "uint8-axis1", "uint8", "int4-g128"] {
+        add(Op::Learned, scheme, DType::F32, &square);
+    }
+    for (scheme, rows) in ["int8", "uint8", "int8-channel"]
+        .into_iter()
+        .flat_map(|scheme| [(scheme, 64), (scheme, 512)])
+    {
+        add(Op::IntegerLinear, scheme, short.unwrap_or(DType::F32), &[rows, side, side]);
     }
     for scheme in INTEGERS.split_whitespace().chain(FORMATS.split_whitespace()) {
         [Op::Quantize, Op::Dequantize]

@@ -7,6 +7,7 @@ mod peers;
 mod recycle;
 mod table;
 mod timing;
+mod training;
 
 use std::{panic::AssertUnwindSafe, path::PathBuf};
 
@@ -56,7 +57,12 @@ fn main() -> Result<()> {
     }
     let mut rows = Vec::new();
     for case in &cases {
-        let ours = if case.op == Op::Matmul { matmul::ours } else { elementwise::ours };
+        let ours = match case.op {
+            Op::Matmul => matmul::ours,
+            Op::Learned => training::learned,
+            Op::IntegerLinear => training::linear,
+            _ => elementwise::ours,
+        };
         let (seconds, bytes) = ours(case, device).with_context(|| case.to_string())?;
         // Burn panics on a scheme or a shape that it does not take.
         let stock = |time: &dyn Fn() -> Option<f64>| match options.no_stock {
@@ -68,6 +74,7 @@ fn main() -> Result<()> {
                 stock(&|| matmul::stock_quantized(case, device, copy_rate)),
                 stock(&|| matmul::stock_dense(case, device, copy_rate)),
             ),
+            Op::Learned | Op::IntegerLinear => (None, None),
             _ => (stock(&|| elementwise::stock(case, device)), None),
         };
         let share_of_copy = bytes as f64 / seconds / copy_rate;

@@ -48,6 +48,8 @@ impl Peers {
             (Op::FakeQuant, "int8") => &[("PyTorch", "fake_quant_per_tensor")],
             (Op::FakeQuant, "int8-channel") => &[("PyTorch", "fake_quant_per_channel_axis0")],
             (Op::FakeQuant, "int8-axis1") => &[("PyTorch", "fake_quant_per_channel_axis1")],
+            (Op::Learned, "uint8-channel") => &[("PyTorch", "learnable_per_channel_fwd_bwd")],
+            (Op::IntegerLinear, _) => &[("_int_mm", "int_mm"), ("cuBLAS", "linear")],
             (Op::Matmul, _) if case.dtype == DType::F32 => &[("ggml", scheme.as_str())],
             (Op::Matmul, "int4-g128") => &[("cuBLAS", "linear"), ("tinygemm", "tinygemm")],
             (Op::Matmul, _) => &[("cuBLAS", "linear")],

@@ -1,18 +1,18 @@
 //! A Hugging Face checkpoint, from a folder or from the hub.
 
 use std::{
-    fs::{self, File},
+    fs,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use burn::{prelude::*, tensor::DType};
-use safetensors::{Dtype, SafeTensors};
+use anyhow::{Context, Result, anyhow, ensure};
+use burn::prelude::*;
 use tokenizers::Tokenizer;
 
 use crate::{
     hub::find,
     llama::{Llama, LlamaConfig},
+    weights::Weights,
 };
 
 pub struct Checkpoint {
@@ -64,23 +64,7 @@ impl Checkpoint {
         let longest = self.config.max_position_embeddings;
         ensure!(context <= longest, "the model takes {longest} tokens, and {context} are needed");
         let config = LlamaConfig { max_position_embeddings: context, ..self.config.clone() };
-        let unreadable = || format!("cannot read {}", self.weights.display());
-        let file = File::open(&self.weights).with_context(unreadable)?;
-        // SAFETY: nothing here writes to the file, and the map ends with this function.
-        let bytes = unsafe { memmap2::Mmap::map(&file) }.with_context(unreadable)?;
-        let tensors = SafeTensors::deserialize(&bytes).with_context(unreadable)?;
-        Llama::new(&config, &|name, shape| {
-            let tensor = tensors.tensor(name).with_context(unreadable)?;
-            let fits = tensor.shape() == shape || (shape[0] == 1 && tensor.shape() == &shape[1..]);
-            ensure!(fits, "{name}: expected shape {shape:?}, got {:?}", tensor.shape());
-            let dtype = match tensor.dtype() {
-                Dtype::F32 => DType::F32,
-                Dtype::F16 => DType::F16,
-                Dtype::BF16 => DType::BF16,
-                other => bail!("{name}: expected f32, f16 or bf16, got {other}"),
-            };
-            let data = TensorData::from_bytes_vec(tensor.data().to_vec(), shape, dtype);
-            Ok(Tensor::from_data(data.convert::<f32>(), device))
-        })
+        let weights = Weights::open(&self.weights, device)?;
+        Llama::new(&config, &|name, shape| weights.get(name, shape))
     }
 }

@@ -1,11 +1,17 @@
 //! Quantizes a small language model, and runs it beside the float one.
 
 mod checkpoint;
+#[path = "../common/download.rs"]
+mod download;
 mod evaluate;
 mod generate;
+#[path = "../common/hub.rs"]
 mod hub;
 mod llama;
+#[path = "../common/memory.rs"]
 mod memory;
+#[path = "../common/weights.rs"]
+mod weights;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -28,7 +34,7 @@ struct Options {
     /// A name on the Hugging Face hub, or a folder.
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
-    /// The scheme of the blocks' linear layers, or `none`.
+    /// The scheme of the blocks' linear layers: any name in docs/formats.md, or `none`.
     #[arg(long, default_value = "uint4-g32")]
     scheme: String,
     /// The scheme of the embedding and the output head [default: int8-g32, or none with --eval].

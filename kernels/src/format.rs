@@ -88,6 +88,8 @@ pub(crate) enum Rule {
     Power(PowerRounding),
     /// The scale over a tensor's E4M3 scales.
     Outer,
+    /// No scale: the smallest and the largest value themselves.
+    Ends,
     /// ggml's closed rules, which encode against the scale before it is rounded.
     Ggml(Anchor),
     /// The mean magnitude.
@@ -219,7 +221,10 @@ impl Format {
 
     /// Whether a block's smallest and largest value are all that its rule needs.
     pub fn fits_extent(self) -> bool {
-        matches!(self.rule, Rule::Range(_) | Rule::Power(_) | Rule::Outer | Rule::Ggml(_))
+        matches!(
+            self.rule,
+            Rule::Range(_) | Rule::Power(_) | Rule::Outer | Rule::Ends | Rule::Ggml(_)
+        )
     }
 
     /// The format whose per-tensor scale is the outer scale of this one.

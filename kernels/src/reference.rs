@@ -16,7 +16,7 @@
 //! the layout.
 
 use crate::{
-    Layout, Packed, Result, element,
+    HISTOGRAM_BINS, IntegerLayer, Layout, Packed, Result, element,
     error::check_length,
     fit::{
         Choice,
@@ -24,9 +24,9 @@ use crate::{
         mean, search,
     },
     format::Rule,
-    noise,
+    histogram, learned, noise,
     params::{StepReader, pack_stored},
-    step::{self, Stored},
+    step::{self, Step, Stored},
 };
 
 /// Chooses each block's parameters from its smallest and largest value.
@@ -69,12 +69,100 @@ pub fn fake_quantize(input: &[f32], layout: &Layout, params: Option<&[u32]>) -> 
     Ok(input.iter().zip(decoded).map(|(&x, decoded)| element::unless_nan(x, decoded)).collect())
 }
 
-/// 1 where the rounded code is out of range, which is where fake-quant has no gradient, else 0.
-pub fn saturation(input: &[f32], layout: &Layout, params: Option<&[u32]>) -> Result<Vec<f32>> {
+/// The straight-through gradient of fake-quant: `upstream` where the rounded code is in range, and
+/// 0 elsewhere.
+pub fn gradient(
+    input: &[f32],
+    upstream: &[f32],
+    layout: &Layout,
+    params: Option<&[u32]>,
+) -> Result<Vec<f32>> {
+    check_length("upstream", layout.elements(), upstream.len())?;
     let rule = |value, choice: Choice, noise| {
-        element::saturates(value, choice.aim, noise, layout.format()).into()
+        element::saturates(value, choice.aim, noise, layout.format())
     };
-    Ok(map(input, layout, params, rule)?.0)
+    let saturated = map(input, layout, params, rule)?.0.into_iter();
+    Ok(saturated.zip(upstream).map(|(saturates, &own)| if saturates { 0.0 } else { own }).collect())
+}
+
+/// The [`gradient`], and that of the [floats](params_to_floats) of the parameters times `factor`.
+///
+/// A scale's slope is `level - (x - offset) / scale` in range, and the level outside. A zero point's
+/// is `-scale` outside, and an offset's 1; in range both are 0.
+pub fn learned_gradients(
+    input: &[f32],
+    upstream: &[f32],
+    layout: &Layout,
+    params: &[u32],
+    factor: f32,
+) -> Result<[Vec<f32>; 2]> {
+    let (passed, format) = (gradient(input, upstream, layout, Some(params))?, layout.format());
+    let (slopes, _) = map(input, layout, Some(params), |value, Choice { stored, aim }, noise| {
+        let (table, saturates) =
+            (format.element.table(), element::saturates(value, aim, noise, format));
+        let field = element::encode(value, aim, noise, table, format);
+        learned::slopes(value, field, saturates, step::step(stored, format), table, format)
+    })?;
+    let mut sums = vec![0.0; layout.param_floats()?];
+    for ((slopes, &own), block) in slopes.iter().zip(upstream).zip(layout.element_blocks()) {
+        for (sums, slope) in sums.chunks_mut(layout.blocks()).zip([slopes.scale, slopes.origin]) {
+            sums[block] += f64::from(own) * f64::from(slope) * f64::from(factor);
+        }
+    }
+    Ok([passed, sums.into_iter().map(|sum| sum as f32).collect()])
+}
+
+/// Each block's scale, with any outer scale multiplied in, and then each block's zero point or
+/// offset if the scheme has them.
+pub fn params_to_floats(params: &[u32], layout: &Layout) -> Result<Vec<f32>> {
+    let (steps, count) = (StepReader::checked(layout, params)?, layout.param_floats()?);
+    let floats =
+        (0..layout.blocks()).map(|block| learned::floats(steps.stored(block), layout.format()));
+    Ok(floats
+        .clone()
+        .map(|own| own.scale)
+        .chain(floats.map(|own| own.origin))
+        .take(count)
+        .collect())
+}
+
+/// The parameters nearest to any [floats](params_to_floats). Each is kept within what the scheme
+/// can store, and NaN counts as zero.
+pub fn params_from_floats(floats: &[f32], layout: &Layout) -> Result<Vec<u32>> {
+    check_length("floats", layout.param_floats()?, floats.len())?;
+    let (format, blocks) = (layout.format(), layout.blocks());
+    let tensor_scale =
+        layout.over_scales().map_or(0, |outer| choose(floats, &outer)[0].stored.scale);
+    let stored = (0..blocks).map(|block| {
+        let siblings = layout.siblings(block);
+        let outer = match format.has_super_blocks() {
+            true => learned::shared_field(floats, siblings.start, siblings.end, blocks, format),
+            false => tensor_scale,
+        };
+        let wanted = Step { scale: floats[block], origin: floats[floats.len() - blocks + block] };
+        learned::rounded(wanted, outer, format)
+    });
+    Ok(pack_stored(layout, stored))
+}
+
+/// Each block's smallest value, and then each one's largest. NaN does not count, and a block with
+/// nothing else has the first above the second.
+///
+/// # Errors
+///
+/// Also that of [`Scheme::check_fits_range`](crate::Scheme::check_fits_range).
+pub fn ranges(input: &[f32], layout: &Layout) -> Result<Vec<f32>> {
+    fit(input, &layout.ends()?).map(bytemuck::cast_vec)
+}
+
+/// Counts the finite values into [`HISTOGRAM_BINS`] even bins over a range. Those outside it count
+/// at its ends.
+pub fn histogram(input: &[f32], [low, high]: [f32; 2]) -> Vec<u32> {
+    let (mut counts, density) = (vec![0; HISTOGRAM_BINS], histogram::bins_per_half(low, high));
+    for &value in input {
+        counts[histogram::bin(value, low, density)] += u32::from(histogram::counts(value));
+    }
+    counts
 }
 
 /// Decodes.
@@ -98,6 +186,35 @@ pub fn matmul<B: AsRef<[u32]>>(input: &[f32], rows: usize, weight: &Packed<B>) -
         products.map(|(&x, &w)| f64::from(x) * f64::from(w)).sum::<f64>() as f32
     };
     Ok((0..rows * outputs).map(dot).collect())
+}
+
+/// What an [`IntegerLayer`] gives. `bias` is empty, or has a value for each output.
+///
+/// # Errors
+///
+/// Also [`Error::Shape`](crate::Error::Shape) for an operand that is not in the layer's layout.
+pub fn integer_layer<B: AsRef<[u32]>>(
+    layer: &IntegerLayer,
+    [input, weight]: [&Packed<B>; 2],
+    bias: &[f32],
+) -> Result<Vec<f32>> {
+    layer.check_operands([&input.layout, &weight.layout], bias.len())?;
+    let step = |packed: &Packed<B>, row| {
+        step::step(packed.steps().stored(packed.layout.first_block(row)), packed.layout.format())
+    };
+    let (inputs, weights) = (input.field_reader(), weight.field_reader());
+    let (positions, outputs, terms) = (layer.positions(), layer.weight.rows(), layer.weight.cols());
+    let value = |index: usize| {
+        let (row, output) = (index / positions / outputs, index / positions % outputs);
+        let (own, other) = (step(input, row), step(weight, output));
+        let products = (0..terms).filter_map(|term| {
+            let col = layer.column(index % positions, output, term)?;
+            let left = inputs(row * layer.input.cols() + col) as i32 - own.origin as i32;
+            Some(left * (weights(output * terms + term) as i32 - other.origin as i32))
+        });
+        products.sum::<i32>() as f32 * (own.scale * other.scale) + bias.get(output).unwrap_or(&0.0)
+    };
+    Ok((0..layer.output_shape().iter().product()).map(value).collect())
 }
 
 /// Applies `rule` to each value, its block's choice and its noise. Also returns the parameters used.

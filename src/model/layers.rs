@@ -1,17 +1,27 @@
-//! Calls on stock layers that use a packed weight directly, with no need for a fuser.
+//! Calls on stock layers that use a packed weight directly, and quantize activations.
 
 use burn::{
     module::Param,
-    nn::{Embedding, Linear},
-    tensor::{Int, Tensor},
+    nn::{
+        Embedding, Linear, PaddingConfig1d, PaddingConfig2d, PaddingConfig3d,
+        conv::{Conv1d, Conv2d, Conv3d},
+    },
+    tensor::{Int, Tensor, module::linear},
 };
+use cubequant::Window;
 
-use super::weight::PackedWeight;
+use super::{
+    matrix::reshaped,
+    state::{LayerState, Parts},
+    weight::PackedWeight,
+};
+use crate::quantizer::{Quantizer, Tied};
 
 /// The explicit call on Burn's `Linear`.
-pub trait PackedLinear: sealed::Sealed {
+pub trait PackedLinear: Sealed {
     /// `forward`, from the packed weight on every backend, Flex included, and with no float copy
-    /// kept for the backward pass. On a float layer it is `forward`.
+    /// kept for the backward pass. It also quantizes the input and the output, if the recipe says
+    /// so. On a float layer it is `forward`.
     ///
     /// # Panics
     ///
@@ -19,8 +29,18 @@ pub trait PackedLinear: sealed::Sealed {
     fn qforward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D>;
 }
 
+/// The explicit call on Burn's `Conv1d`, `Conv2d` and `Conv3d`.
+pub trait PackedConv<const D: usize>: Sealed {
+    /// `forward`, quantizing the input and the output if the recipe says so.
+    ///
+    /// # Panics
+    ///
+    /// Where `forward` would.
+    fn qforward(&self, input: Tensor<D>) -> Tensor<D>;
+}
+
 /// The explicit calls on Burn's `Embedding`. They work on a float layer too.
-pub trait PackedEmbedding: sealed::Sealed {
+pub trait PackedEmbedding: Sealed {
     /// `forward`, decoding only the rows that are asked for.
     ///
     /// # Panics
@@ -36,16 +56,19 @@ pub trait PackedEmbedding: sealed::Sealed {
     fn qlogits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D>;
 }
 
-mod sealed {
-    pub trait Sealed {}
+pub trait Sealed {}
 
-    impl Sealed for burn::nn::Linear {}
-    impl Sealed for burn::nn::Embedding {}
+impl Sealed for Linear {}
+impl Sealed for Embedding {}
+
+/// What is attached to the parameter, if it is stored this way round.
+fn parts<const D: usize>(param: &Param<Tensor<D>>, swapped: bool) -> Option<&Parts> {
+    let state = param.reparameterization::<LayerState>()?;
+    (state.role.swapped == swapped).then_some(&state.parts)
 }
 
-/// The parameter's packed weight, if it is stored this way round.
-fn packed(param: &Param<Tensor<2>>, swapped: bool) -> Option<&PackedWeight> {
-    param.reparameterization::<PackedWeight>().filter(|weight| weight.swapped == swapped)
+fn packed(param: &Param<Tensor<2>>) -> Option<&PackedWeight> {
+    parts(param, false)?.packed.as_ref()
 }
 
 fn multiply<const D: usize>(weight: &PackedWeight, input: Tensor<D>) -> Tensor<D> {
@@ -53,21 +76,149 @@ fn multiply<const D: usize>(weight: &PackedWeight, input: Tensor<D>) -> Tensor<D
     weight.matrix.matmul(input)
 }
 
-impl PackedLinear for Linear {
-    fn qforward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let weight = packed(&self.weight, true);
-        match (weight.filter(|weight| weight.matrix.check_matmul(&input).is_ok()), &self.bias) {
-            (Some(weight), Some(bias)) => multiply(weight, input) + bias.val().unsqueeze(),
-            (Some(weight), None) => multiply(weight, input),
-            (None, _) => self.forward(input),
+/// A row for each index of the axes before `split`: a token of a `Linear`, a sample of a convolution.
+fn as_rows<const D: usize>(values: Tensor<D>, split: usize) -> Tensor<2> {
+    let shape = values.dims();
+    reshaped(values, [shape[..split].iter().product(), shape[split..].iter().product()])
+}
+
+fn faked<const D: usize>(
+    quantizer: Option<&Tied<Quantizer>>,
+    values: Tensor<D>,
+    split: usize,
+) -> Tensor<D> {
+    let shape = values.dims();
+    let Some(quantizer) = quantizer.filter(|_| !shape.contains(&0)) else { return values };
+    reshaped(
+        quantizer
+            .forward(as_rows(values, split))
+            .unwrap_or_else(|error| panic!("qforward: {error}")),
+        shape,
+    )
+}
+
+impl Parts {
+    /// The layer on two packed operands, if they are 8-bit integers and no gradient is wanted.
+    fn integer<const D: usize, const E: usize>(
+        &self,
+        (input, split): (&Tensor<D>, usize),
+        bias: Option<&Param<Tensor<1>>>,
+        windows: &[Window],
+        groups: usize,
+    ) -> Option<Tensor<E>> {
+        let (weight, quantizer) = self.packed.as_ref().zip(self.input.as_ref())?;
+        let is_byte = |scheme: &cubequant::Scheme| scheme.is_integer() && scheme.bits() == 8;
+        if input.is_autodiff()
+            || input.dims().contains(&0)
+            || self.lora.is_some()
+            || !is_byte(quantizer.scheme())
+            || !is_byte(weight.matrix.layout().scheme())
+        {
+            return None;
         }
+        let packed = quantizer.quantize(as_rows(input.clone(), split)).ok()??;
+        let output =
+            packed.integer_layer(&weight.matrix, bias.map(Param::val), windows, groups).ok()?;
+        weight.site.count_integer();
+        Some(output)
     }
 }
+
+impl PackedLinear for Linear {
+    fn qforward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let Some(parts) = parts(&self.weight, true) else { return self.forward(input) };
+        let mut shape = input.dims();
+        shape[D - 1] = self.weight.dims()[1];
+        let integer = parts.integer::<D, 2>((&input, D - 1), self.bias.as_ref(), &[], 1);
+        let output =
+            integer.map_or_else(|| in_floats(self, parts, input), |rows| reshaped(rows, shape));
+        faked(parts.output.as_ref(), output, D - 1)
+    }
+}
+
+fn in_floats<const D: usize>(layer: &Linear, parts: &Parts, input: Tensor<D>) -> Tensor<D> {
+    let input = faked(parts.input.as_ref(), input, D - 1);
+    let Some(weight) =
+        parts.packed.as_ref().filter(|weight| weight.matrix.check_matmul(&input).is_ok())
+    else {
+        return layer.forward(input);
+    };
+    let mut output = multiply(weight, input.clone());
+    if let Some(adapter) = &parts.lora {
+        let (down, dtype) = (adapter.a.val(), input.dtype());
+        let narrow = linear(input.cast(down.dtype()), down, None) * adapter.scale;
+        output = output + linear(narrow, adapter.b.val(), None).cast(dtype);
+    }
+    layer.bias.iter().fold(output, |output, bias| output + bias.val().unsqueeze())
+}
+
+/// A convolution's stride, dilation, and padding unless that is `Same`, along one axis.
+type Slide = (usize, usize, Option<(usize, usize)>);
+
+fn window(size: usize, kernel: usize, (stride, dilation, padding): Slide) -> Window {
+    let (before, after) = padding.unwrap_or_else(|| {
+        let total = (size.saturating_sub(1) / stride.max(1) * stride + kernel).saturating_sub(size);
+        (total / 2, total - total / 2)
+    });
+    Window::new(size, kernel).stride(stride).dilation(dilation).padding(before, after)
+}
+
+macro_rules! convolution {
+    ($layer:ident, $rank:expr, |$own:ident| $slides:expr) => {
+        impl Sealed for $layer {}
+
+        impl PackedConv<$rank> for $layer {
+            fn qforward(&self, input: Tensor<$rank>) -> Tensor<$rank> {
+                let Some(parts) = parts(&self.weight, false) else { return self.forward(input) };
+                let ($own, sizes, kernel) = (self, input.dims(), self.weight.dims());
+                let windows: Vec<_> = (2..)
+                    .zip($slides)
+                    .map(|(axis, slide)| window(sizes[axis], kernel[axis], slide))
+                    .collect();
+                let integer = parts.integer((&input, 1), self.bias.as_ref(), &windows, self.groups);
+                let output =
+                    integer.unwrap_or_else(|| self.forward(faked(parts.input.as_ref(), input, 1)));
+                faked(parts.output.as_ref(), output, 1)
+            }
+        }
+    };
+}
+
+convolution!(Conv1d, 3, |own| {
+    let padding = match own.padding {
+        PaddingConfig1d::Same => None,
+        PaddingConfig1d::Valid => Some((0, 0)),
+        PaddingConfig1d::Explicit(left, right) => Some((left, right)),
+    };
+    [(own.stride, own.dilation, padding)]
+});
+
+convolution!(Conv2d, 4, |own| {
+    let padding = match own.padding {
+        PaddingConfig2d::Same => [None; 2],
+        PaddingConfig2d::Valid => [Some((0, 0)); 2],
+        PaddingConfig2d::Explicit(top, left, bottom, right) => {
+            [Some((top, bottom)), Some((left, right))]
+        }
+    };
+    [0, 1].map(|axis| (own.stride[axis], own.dilation[axis], padding[axis]))
+});
+
+convolution!(Conv3d, 5, |own| {
+    let padding = match own.padding {
+        PaddingConfig3d::Same => [None; 3],
+        PaddingConfig3d::Valid => [Some((0, 0)); 3],
+        PaddingConfig3d::Explicit(depth, height, width) => {
+            [depth, height, width].map(|side| Some((side, side)))
+        }
+    };
+    [0, 1, 2].map(|axis| (own.stride[axis], own.dilation[axis], padding[axis]))
+});
 
 impl PackedEmbedding for Embedding {
     fn qforward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let [batch, length] = ids.dims();
-        let gathered = packed(&self.weight, false).and_then(|weight| {
+        let gathered = packed(&self.weight).and_then(|weight| {
             let rows = weight.matrix.gather_as(ids.clone().flatten(0, 1), self.weight.dtype());
             let rows = rows.ok().inspect(|_| weight.site.count_packed())?;
             Some(rows.reshape([batch, length, weight.matrix.dims()[1]]))
@@ -76,9 +227,7 @@ impl PackedEmbedding for Embedding {
     }
 
     fn qlogits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D> {
-        match packed(&self.weight, false)
-            .filter(|weight| weight.matrix.check_matmul(&hidden).is_ok())
-        {
+        match packed(&self.weight).filter(|weight| weight.matrix.check_matmul(&hidden).is_ok()) {
             Some(weight) => multiply(weight, hidden),
             None => {
                 // As a matrix, because Flex would copy the transposed weight to give it more axes.

@@ -1,25 +1,42 @@
 //! Quantizing whole models.
 
+mod adapters;
+mod calibrate;
+mod edit;
+mod faked;
+mod fold;
 mod layers;
+mod matrix;
 mod pack;
 mod placeholder;
 mod plan;
+mod prepare;
 mod recipe;
 mod report;
+mod state;
 mod survey;
 mod weight;
 
 use std::collections::BTreeMap;
 
-use burn::{module::Module, tensor::Device};
+use burn::{
+    module::{Lora, Module},
+    tensor::Device,
+};
 
 pub use self::{
-    layers::{PackedEmbedding, PackedLinear},
+    fold::FoldBatchNorm,
+    layers::{PackedConv, PackedEmbedding, PackedLinear},
     recipe::{LayerKind, Layers, Recipe},
     report::{Report, WeightReport},
 };
-use self::{pack::Packer, plan::Plan, survey::survey};
-use crate::{Rejected, Usage};
+use self::{
+    pack::{pack, settled},
+    plan::{Goal, Plan},
+    prepare::States,
+    survey::survey,
+};
+use crate::{Error, Rejected, Result, Usage, hook::edit_all, quantizer::Quantizer};
 
 /// Quantization as methods of every Burn module.
 pub trait QuantizeModule: Module {
@@ -29,21 +46,114 @@ pub trait QuantizeModule: Module {
     /// # Errors
     ///
     /// The whole model is checked before anything is changed, and comes back in the error:
-    /// [`Error::UnmatchedRule`](crate::Error::UnmatchedRule), or
-    /// [`Error::Weight`](crate::Error::Weight) for a weight that is not finite, is packed already,
+    /// [`Error::UnmatchedRule`], or
+    /// [`Error::Weight`] for a weight that is not finite, is packed already,
     /// is tied to one with another scheme, or does not suit its scheme or device.
+    /// A recipe with observers needs [`quantize_calibrated`](Self::quantize_calibrated), and is an
+    /// [`Error::Quantizer`] here.
     fn quantize(self, recipe: &Recipe) -> Result<(Self, Report), Rejected<Self>> {
-        let plan = match Plan::new(survey(&self), recipe) {
-            Ok(plan) => plan,
-            Err(error) => return Err(Rejected { error, model: Box::new(self) }),
-        };
-        let mut packer = Packer::new(plan);
-        let model = self.apply_reparameterization(&mut packer);
-        model.devices().iter().for_each(Device::memory_cleanup);
-        match packer.finish() {
-            Ok(report) => Ok((model, report)),
-            Err(error) => Err(Rejected { error, model: Box::new(model) }),
+        quantize(self, recipe, |_| Ok(()))
+    }
+
+    /// [`quantize`](Self::quantize), after showing the recipe's observers some batches as
+    /// [`calibrate`](Self::calibrate) does.
+    ///
+    /// # Errors
+    ///
+    /// Those of both.
+    fn quantize_calibrated<B>(
+        self,
+        recipe: &Recipe,
+        batches: impl IntoIterator<Item = B>,
+        samples: usize,
+        run: impl FnMut(&Self, B) -> usize,
+    ) -> Result<(Self, Report), Rejected<Self>> {
+        quantize(self, recipe, |prepared| prepared.calibrate(batches, samples, run).map(drop))
+    }
+
+    /// Readies the model for training through quantization. Its weights stay floats, and are
+    /// fake-quantized each time they are read; `qforward` does the same to activations.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`quantize`](Self::quantize), and a weight with no values.
+    fn prepare_qat(self, recipe: &Recipe) -> Result<Self, Rejected<Self>> {
+        match States::new(&self, recipe, true) {
+            Ok((states, _)) => Ok(states.attach(self)),
+            Err(error) => Err(Rejected::new(error, self)),
         }
+    }
+
+    /// Runs the model in evaluation mode while its observers, [`FakeQuant`](crate::FakeQuant) layers
+    /// among them, take in the activations. `run` is given each batch, and returns how many samples
+    /// that had. No batch is taken once there were `samples`. Returns how many there were.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Setting`] if there were none or no observer can move, and
+    /// [`Error::Quantizer`] for an observer that no finite batch reached.
+    fn calibrate<B>(
+        &self,
+        batches: impl IntoIterator<Item = B>,
+        samples: usize,
+        run: impl FnMut(&Self, B) -> usize,
+    ) -> Result<usize> {
+        calibrate::calibrate(self, batches, samples, run)
+    }
+
+    /// Packs the weights of a prepared model to the very values that fake-quant gives them. Its
+    /// activation quantizers keep the scales that they have, and are switched on for good.
+    ///
+    /// # Errors
+    ///
+    /// The model comes back unchanged in an [`Error::Weight`] for a weight
+    /// that is not finite, or an [`Error::Quantizer`] for an observer with
+    /// no range. One with nothing to convert is an [`Error::Setting`].
+    fn convert(self) -> Result<(Self, Report), Rejected<Self>> {
+        let plan = calibrate::check(&self, |_| true).and_then(|quantizers| match quantizers {
+            0 => Err(Error::setting(
+                "convert",
+                "a model from `prepare_qat`",
+                "nothing to convert".into(),
+            )),
+            _ => Plan::new(&survey(&self), Goal::Convert),
+        });
+        match plan {
+            Ok(plan) => pack(self, plan).map(|(model, report)| (settled(model), report)),
+            Err(error) => Err(Rejected::new(error, self)),
+        }
+    }
+
+    /// Switches all fake-quant on or off. Observers go on observing.
+    #[must_use]
+    fn set_fake_quant(self, enabled: bool) -> Self {
+        edit_all(self, |_, quantizer: &mut Quantizer| quantizer.is_enabled = enabled)
+    }
+
+    /// Stops all observers, or lets them go on.
+    #[must_use]
+    fn set_observers_frozen(self, frozen: bool) -> Self {
+        edit_all(self, |_, quantizer: &mut Quantizer| quantizer.is_frozen = frozen)
+    }
+
+    /// QLoRA: gives each packed `Linear` in the group of `lora` a trainable adapter, and freezes
+    /// every other parameter. No dense weight of those layers is kept for the backward pass.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Setting`] if there is no such layer, if one has an adapter,
+    /// or for a rank of 0.
+    fn add_adapters(self, lora: &Lora) -> Result<Self, Rejected<Self>> {
+        adapters::add(self, lora)
+    }
+
+    /// Adds each adapter to its weight, and packs that again in the same scheme.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Weight`] for an adapter that is not finite.
+    fn merge_adapters(self) -> Result<Self, Rejected<Self>> {
+        adapters::merge(self)
     }
 
     /// How each packed weight has been used, by name. Tied weights count together, under the first
@@ -51,7 +161,7 @@ pub trait QuantizeModule: Module {
     fn packed_usage(&self) -> BTreeMap<String, Usage> {
         let mut by_site = BTreeMap::new();
         for found in survey(self) {
-            if let Some(site) = found.site {
+            if let Some(site) = found.packed().map(|packed| packed.site.clone()) {
                 by_site.entry(site.token).or_insert((found.name, site.usage()));
             }
         }
@@ -67,3 +177,27 @@ pub trait QuantizeModule: Module {
 }
 
 impl<M: Module> QuantizeModule for M {}
+
+/// `observe` is given the prepared model, whose weights are not packed yet.
+fn quantize<M: Module>(
+    model: M,
+    recipe: &Recipe,
+    observe: impl FnOnce(&M) -> Result<()>,
+) -> Result<(M, Report), Rejected<M>> {
+    let prepared = States::new(&model, recipe, false).and_then(|(states, plan)| {
+        let prepared = states.attach(model.clone());
+        observe(&prepared)?;
+        let is_own = |name: &str| {
+            name.split_once(".quantized.").is_some_and(|own| plan.holders.contains_key(own.0))
+        };
+        calibrate::check(&prepared, is_own).map(|_| (prepared, plan))
+    });
+    match prepared {
+        Ok((prepared, plan)) => {
+            // Its floats could not be freed one by one.
+            drop(model);
+            pack(prepared, plan)
+        }
+        Err(error) => Err(Rejected::new(error, model)),
+    }
+}

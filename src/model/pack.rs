@@ -1,69 +1,61 @@
 //! Carries out a plan, one parameter at a time.
 
+use std::collections::HashMap;
+
 use burn::{
-    module::{Param, Reparameterizer},
-    tensor::{DType, Tensor},
+    module::{Module, Param},
+    tensor::{DType, Device, Tensor},
 };
 
 use super::{
-    Report, placeholder,
-    plan::{Holder, Plan},
-    survey::as_matrix,
+    Report,
+    edit::{Editor, edit_layers},
+    matrix::as_matrix,
+    placeholder,
+    plan::Plan,
+    state::LayerState,
     weight::PackedWeight,
 };
-use crate::{Error, PackedTensor, QuantizeTensor, Result};
+use crate::{Error, PackedTensor, Rejected, Result, hook::edit_all, quantizer::Quantizer};
 
-pub(super) struct Packer {
-    holders: std::vec::IntoIter<Option<Holder>>,
-    report: Report,
-    /// For each row of the report, once its first holder has been met.
-    packed: Vec<Option<PackedWeight>>,
-    failure: Option<Error>,
+/// Packs each faked weight, and settles its activations' quantizers.
+pub(super) fn pack<M: Module>(model: M, plan: Plan) -> Result<(M, Report), Rejected<M>> {
+    let mut packer = Packer { plan, packed: HashMap::new() };
+    let model = edit_layers(model, &mut packer)?;
+    model.devices().iter().for_each(Device::memory_cleanup);
+    Ok((model, packer.plan.report))
 }
 
-impl Packer {
-    pub fn new(Plan { holders, report }: Plan) -> Self {
-        let packed = vec![None; report.weights.len()];
-        Self { holders: holders.into_iter(), report, packed, failure: None }
-    }
-
-    pub fn finish(self) -> Result<Report> {
-        self.failure.map_or(Ok(self.report), Err)
-    }
-
-    fn pack<const D: usize>(
-        &mut self,
-        param: &Param<Tensor<D>>,
-        holder: Holder,
-    ) -> Result<Option<PackedWeight>> {
-        let (row, packed) = (&mut self.report.weights[holder.row], &mut self.packed[holder.row]);
-        if let (Some(scheme), None) = (&row.scheme, &packed) {
-            let matrix = as_matrix(param.val(), holder.swapped);
-            let tensor = matrix.clone().quantize_to(scheme)?;
-            row.error = relative_error(matrix, &tensor)?;
-            *packed = Some(PackedWeight::new(tensor));
-        }
-        Ok(packed.as_ref().map(|weight| weight.oriented(holder.swapped)))
-    }
+pub(super) fn settled<M: Module>(module: M) -> M {
+    edit_all(module, |_, quantizer: &mut Quantizer| quantizer.settle())
 }
 
-impl Reparameterizer for &mut Packer {
-    type Reparam = PackedWeight;
+struct Packer {
+    plan: Plan,
+    /// By the row of the report, once its first holder has been met.
+    packed: HashMap<usize, PackedWeight>,
+}
 
-    fn reparameterize<const D: usize>(
+impl Editor for Packer {
+    fn edit<const D: usize>(
         &mut self,
         name: &str,
-        param: Param<Tensor<D>>,
-    ) -> (Param<Tensor<D>>, Option<PackedWeight>) {
-        let holder = self.holders.next().flatten().filter(|_| self.failure.is_none());
-        match holder.map_or(Ok(None), |holder| self.pack(&param, holder)) {
-            Ok(Some(weight)) => (placeholder::replace(param, &weight), Some(weight)),
-            Ok(None) => (param, None),
-            Err(error) => {
-                self.failure = Some(error.of_weight(name));
-                (param, None)
-            }
+        param: &Param<Tensor<D>>,
+        state: &mut LayerState,
+    ) -> Result<Param<Tensor<D>>> {
+        let Some(holder) = self.plan.holders.get(name) else { return Ok(param.clone()) };
+        for quantizer in [&mut state.parts.input, &mut state.parts.output] {
+            *quantizer = settled(quantizer.take());
         }
+        let Some(faked) = state.parts.faked.take() else { return Ok(param.clone()) };
+        if !self.packed.contains_key(&holder.row) {
+            let matrix = as_matrix(param.val().without_autodiff(), holder.swapped);
+            let tensor = faked.quantize(matrix.clone())?;
+            self.plan.report.weights[holder.row].error = relative_error(matrix, &tensor)?;
+            self.packed.insert(holder.row, PackedWeight::new(tensor));
+        }
+        let weight = state.parts.packed.insert(self.packed[&holder.row].clone());
+        Ok(placeholder::replace(param.clone(), weight, holder.swapped))
     }
 }
 

@@ -3,7 +3,7 @@
 //! Layers read its shape and type. It is NaN so that code which bypasses `Param::val` fails visibly.
 
 use burn::{
-    module::{Module, ModuleMapper, Param, Reparameterization},
+    module::{Module, ModuleMapper, Param},
     tensor::Tensor,
 };
 
@@ -22,6 +22,7 @@ fn is_placeholder<const D: usize>(values: &Tensor<D>) -> bool {
 pub(super) fn replace<const D: usize>(
     param: Param<Tensor<D>>,
     weight: &PackedWeight,
+    swapped: bool,
 ) -> Param<Tensor<D>> {
     let (id, values, mapper) = param.consume();
     let find = weight.finder();
@@ -30,7 +31,7 @@ pub(super) fn replace<const D: usize>(
         .save_mapper(move |values| {
             // `materialize` keeps this mapper, but gives the parameter real values again.
             mapper.on_save(match find().filter(|_| is_placeholder(&values)) {
-                Some(weight) => weight.apply(values),
+                Some(weight) => weight.decoded(values, swapped),
                 None => values,
             })
         })
@@ -38,8 +39,10 @@ pub(super) fn replace<const D: usize>(
 
 /// Runs `change` with each placeholder at one element, because moving a tensor fills in its strides.
 pub(super) fn while_shrunk<M: Module>(model: M, change: impl FnOnce(M) -> M) -> M {
-    let shapes: Vec<_> =
-        survey(&model).into_iter().map(|param| param.site.and(Some(param.shape))).collect();
+    let shapes: Vec<_> = survey(&model)
+        .into_iter()
+        .map(|param| param.packed().is_some().then_some(param.shape))
+        .collect();
     let shrunk = shapes.iter().map(|shape| shape.as_ref().map(|shape| vec![1; shape.len()]));
     change(model.map(&mut Resize(shrunk))).map(&mut Resize(shapes.into_iter()))
 }

@@ -6,8 +6,8 @@ use burn::tensor::{Bool, Tensor};
 use cubequant::Scheme;
 
 use super::{
-    Recipe, Report, WeightReport,
-    recipe::{Rule, scheme_or_none},
+    Layers, Recipe, Report, WeightReport,
+    recipe::scheme_or_none,
     report::{bits_per_weight, short_block_note},
     survey::{Found, Role},
 };
@@ -21,26 +21,38 @@ pub(super) struct Holder {
     pub swapped: bool,
 }
 
+/// Where the weights' schemes come from.
+#[derive(Clone, Copy)]
+pub(super) enum Goal<'a> {
+    Follow(&'a Recipe),
+    /// From the quantizers that a recipe gave them before.
+    Convert,
+}
+
 pub(super) struct Plan {
-    /// For each parameter, in the order of the survey.
-    pub holders: Vec<Option<Holder>>,
+    /// By the parameter's name.
+    pub holders: HashMap<String, Holder>,
     /// Complete but for the errors.
     pub report: Report,
 }
 
 impl Plan {
-    pub fn new(found: Vec<Found>, recipe: &Recipe) -> Result<Self> {
-        recipe.rules.iter().try_for_each(|rule| check_rule(rule, &found))?;
-        let mut plan = Self { holders: vec![None; found.len()], report: Report::default() };
+    pub fn new(found: &[Found], goal: Goal<'_>) -> Result<Self> {
+        if let Goal::Follow(recipe) = goal {
+            recipe
+                .selections()
+                .try_for_each(|(layers, needs_call)| check_rule(&layers, needs_call, found))?;
+        }
+        let mut plan = Self { holders: HashMap::new(), report: Report::default() };
         // Layers come first, so that a tie from any other module finds its layer.
         let (layers, others): (Vec<_>, Vec<_>) =
-            found.iter().enumerate().partition(|(_, param)| param.role.is_some());
+            found.iter().partition(|param| param.role.is_some());
         let mut owners: HashMap<_, Vec<(&Found, Holder)>> = HashMap::new();
-        for (index, param) in layers.into_iter().chain(others) {
+        for param in layers.into_iter().chain(others) {
             let owners = owners.entry(param.id).or_default();
             let holder =
-                plan.add(param, recipe, owners).map_err(|error| error.of_weight(&param.name))?;
-            plan.holders[index] = holder;
+                plan.add(param, goal, owners).map_err(|error| error.of_weight(&param.name))?;
+            plan.holders.extend(holder.map(|holder| (param.name.clone(), holder)));
         }
         Ok(plan)
     }
@@ -49,16 +61,27 @@ impl Plan {
     fn add<'a>(
         &mut self,
         param: &'a Found,
-        recipe: &Recipe,
+        goal: Goal<'_>,
         owners: &mut Vec<(&'a Found, Holder)>,
     ) -> Result<Option<Holder>> {
-        let scheme = param.role.map(|role| recipe.scheme_for(&param.name, role.kind));
-        if let Some(found) = &param.reparameterized {
+        let scheme = param.role.map(|role| match goal {
+            Goal::Follow(recipe) => recipe.scheme_for(&param.name, role.kind),
+            Goal::Convert => Some(param.state.as_ref()?.parts.faked.as_ref()?.scheme()),
+        });
+        let is_prepared =
+            matches!(goal, Goal::Convert) && param.state.is_some() && param.packed().is_none();
+        if let Some(found) = param.reparameterized.clone().filter(|_| !is_prepared) {
             self.report.other_bytes +=
-                param.site.as_ref().map_or_else(&param.bytes, |site| site.layout.bytes());
-            return match scheme.flatten() {
-                Some(_) => Err(Error::Reparameterized { found: found.clone() }),
-                None => Ok(None),
+                param.packed().map_or_else(&param.bytes, |packed| packed.matrix.bytes());
+            let has_activations = match (goal, param.role) {
+                (Goal::Follow(recipe), Some(role)) => {
+                    recipe.for_activations(&param.name, role) != [None, None]
+                }
+                _ => false,
+            };
+            return match scheme.flatten().is_some() || has_activations {
+                true => Err(Error::Reparameterized { found }),
+                false => Ok(None),
             };
         }
         for &(owner, holder) in owners.iter() {
@@ -95,9 +118,7 @@ fn row(param: &Found, role: Role, scheme: Option<&Scheme>) -> Result<WeightRepor
         if matrix.device().identity().is_some() {
             crate::ops::fusion::ensure_registered()?;
         }
-        if float_bytes > 0 && !all(matrix.is_finite())? {
-            return Err(Error::NonFinite);
-        }
+        check_finite(matrix)?;
     }
     let parameters = param.shape.iter().product();
     Ok(WeightReport {
@@ -134,12 +155,18 @@ fn orientation(param: &Found, owner: &Found, owner_swapped: bool) -> Result<Opti
     Ok(None)
 }
 
+pub(super) fn check_finite(matrix: Tensor<2>) -> Result<()> {
+    let is_finite = matrix.shape().num_elements() == 0 || all(matrix.is_finite())?;
+    if is_finite { Ok(()) } else { Err(Error::NonFinite) }
+}
+
 fn all(flags: Tensor<2, Bool>) -> Result<bool> {
     flags.all().try_into_scalar().map_err(Error::device)
 }
 
-fn check_rule(rule: &Rule, found: &[Found]) -> Result<()> {
-    let layers = found.iter().filter_map(|param| Some((&param.name, param.role?.kind)));
+fn check_rule(rule: &Layers, needs_call: bool, found: &[Found]) -> Result<()> {
+    let role = |param: &Found| param.role.filter(|role| role.has_call || !needs_call);
+    let layers = found.iter().filter_map(|param| Some((&param.name, role(param)?.kind)));
     if layers.clone().any(|(name, kind)| rule.matches(name, kind)) {
         return Ok(());
     }

@@ -6,6 +6,9 @@ use cubequant::Scheme;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
+use super::survey::Role;
+use crate::{Learned, Quantization};
+
 /// The kinds of layer whose weights are quantized.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -25,7 +28,7 @@ pub enum LayerKind {
 /// both match `layers.3.mlp.up.weight`. `*` is any text, and `?` one character.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Layers {
-    pattern: Option<String>,
+    pub(super) pattern: Option<String>,
     kind: Option<LayerKind>,
 }
 
@@ -78,14 +81,32 @@ pub struct Recipe {
     #[serde(with = "scheme_or_none")]
     default: Option<Scheme>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(super) rules: Vec<Rule>,
+    rules: Vec<Rule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    inputs: Vec<ActivationRule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    outputs: Vec<ActivationRule>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    learn: Option<Learned>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    start_after: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Rule {
+struct ActivationRule {
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pattern: Option<String>,
+    pattern: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kind: Option<LayerKind>,
+    quantization: Option<Quantization>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Rule {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pattern: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     kind: Option<LayerKind>,
     #[serde(with = "scheme_or_none")]
@@ -95,12 +116,19 @@ pub(super) struct Rule {
 impl Recipe {
     /// Gives every layer this scheme.
     pub fn new(default: Scheme) -> Self {
-        Self { default: Some(default), rules: Vec::new() }
+        Self { default: Some(default), ..Self::none() }
     }
 
     /// Leaves every layer as it is, for rules to pick from.
     pub fn none() -> Self {
-        Self { default: None, rules: Vec::new() }
+        Self {
+            default: None,
+            rules: Vec::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            learn: None,
+            start_after: None,
+        }
     }
 
     /// Gives these layers another scheme.
@@ -113,26 +141,103 @@ impl Recipe {
         self.rule(layers.into(), None)
     }
 
+    /// Quantizes the inputs of these `Linear` and plain convolution layers in `qforward`, or with
+    /// `None` leaves them. An input is a matrix with a row for each token or each sample, so a
+    /// `channel` scheme is per token.
+    pub fn inputs(
+        mut self,
+        layers: impl Into<Layers>,
+        quantization: impl Into<Option<Quantization>>,
+    ) -> Self {
+        self.inputs.push(ActivationRule::new(layers.into(), quantization.into()));
+        self
+    }
+
+    /// The same for their outputs, which are requantized after the bias is added.
+    pub fn outputs(
+        mut self,
+        layers: impl Into<Layers>,
+        quantization: impl Into<Option<Quantization>>,
+    ) -> Self {
+        self.outputs.push(ActivationRule::new(layers.into(), quantization.into()));
+        self
+    }
+
+    /// Leaves these parameters of each weight to the optimizer in training. Otherwise they are
+    /// chosen afresh from the weight for each call.
+    pub fn learn(self, learned: Learned) -> Self {
+        Self { learn: Some(learned), ..self }
+    }
+
+    /// Starts fake-quant after this many training passes, for the weights and for any activations
+    /// that have no start of their own.
+    pub fn start_after(self, passes: u32) -> Self {
+        Self { start_after: Some(passes), ..self }
+    }
+
     fn rule(mut self, Layers { pattern, kind }: Layers, scheme: Option<Scheme>) -> Self {
         self.rules.push(Rule { pattern, kind, scheme });
         self
     }
 
     pub(super) fn scheme_for(&self, name: &str, kind: LayerKind) -> Option<&Scheme> {
-        let rule = self.rules.iter().rev().find(|rule| rule.matches(name, kind));
+        let rule = self.rules.iter().rev().find(|rule| rule.layers().matches(name, kind));
         rule.map_or(&self.default, |rule| &rule.scheme).as_ref()
+    }
+
+    pub(super) fn for_weights(&self, scheme: &Scheme) -> Quantization {
+        let mut settings = Quantization::dynamic(scheme.clone());
+        // 16-bit floats have no scales to learn.
+        settings.learn = self.learn.filter(|_| scheme.bits() < 16 || scheme.is_integer());
+        settings.start_after = self.start_after;
+        settings
+    }
+
+    /// What a layer's input and its output get.
+    pub(super) fn for_activations(&self, name: &str, role: Role) -> [Option<Quantization>; 2] {
+        [&self.inputs, &self.outputs].map(|rules| {
+            let rule = rules
+                .iter()
+                .rev()
+                .find(|rule| role.has_call && rule.layers().matches(name, role.kind))?;
+            let mut settings = rule.quantization.clone()?;
+            settings.start_after = settings.start_after.or(self.start_after);
+            Some(settings)
+        })
+    }
+
+    /// The layers of each rule, and whether it is for their activations.
+    pub(super) fn selections(&self) -> impl Iterator<Item = (Layers, bool)> {
+        let activations = self.inputs.iter().chain(&self.outputs).map(|rule| (rule.layers(), true));
+        self.rules.iter().map(|rule| (rule.layers(), false)).chain(activations)
     }
 }
 
 impl Rule {
-    pub fn matches(&self, name: &str, kind: LayerKind) -> bool {
+    fn layers(&self) -> Layers {
+        Layers { pattern: self.pattern.clone(), kind: self.kind }
+    }
+}
+
+impl ActivationRule {
+    fn new(Layers { pattern, kind }: Layers, quantization: Option<Quantization>) -> Self {
+        Self { pattern, kind, quantization }
+    }
+
+    fn layers(&self) -> Layers {
+        Layers { pattern: self.pattern.clone(), kind: self.kind }
+    }
+}
+
+impl Layers {
+    pub(super) fn matches(&self, name: &str, kind: LayerKind) -> bool {
         let fits =
             |pattern| WildMatch::new(&format!("*.{pattern}.*")).matches(&format!(".{name}."));
         self.kind.is_none_or(|own| own == kind) && self.pattern.as_ref().is_none_or(fits)
     }
 }
 
-impl fmt::Display for Rule {
+impl fmt::Display for Layers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.pattern, self.kind) {
             (Some(pattern), Some(kind)) => write!(f, "{kind:?} layers named `{pattern}`"),

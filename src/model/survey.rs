@@ -1,14 +1,12 @@
 //! Lists a model's float parameters, with their names and the layers that hold them.
 
-use std::sync::Arc;
-
 use burn::{
     module::{Module, ModuleVisitor, Param, ParamId},
-    tensor::Tensor,
+    tensor::{Device, Tensor},
 };
 
-use super::{LayerKind, weight};
-use crate::ops::Site;
+use super::{LayerKind, matrix::as_matrix, state::LayerState, weight::PackedWeight};
+use crate::hook;
 
 /// What a layer's weight is to the kernels: a matrix with a row for each output.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -16,11 +14,14 @@ pub(super) struct Role {
     pub kind: LayerKind,
     /// Whether the outputs are on axis 1 of the parameter.
     pub swapped: bool,
+    /// Whether the layer has a `qforward` that quantizes activations.
+    pub has_call: bool,
 }
 
 impl Role {
     fn of(container: &str, field: &str, rank: usize) -> Option<Self> {
-        let (kind, swapped) = match (container.strip_prefix("Struct:")?, rank) {
+        let layer = container.strip_prefix("Struct:")?;
+        let (kind, swapped) = match (layer, rank) {
             ("Linear", 2) => (LayerKind::Linear, true),
             ("Embedding", 2) => (LayerKind::Embedding, false),
             ("Conv1d", 3) | ("Conv2d" | "DeformConv2d", 4) | ("Conv3d", 5) => {
@@ -31,16 +32,9 @@ impl Role {
             }
             _ => return None,
         };
-        (field == "weight").then_some(Self { kind, swapped })
+        let has_call = ["Linear", "Conv1d", "Conv2d", "Conv3d"].contains(&layer);
+        (field == "weight").then_some(Self { kind, swapped, has_call })
     }
-}
-
-/// A view of a parameter of two or more axes as a matrix with a row for each output.
-pub(super) fn as_matrix<const D: usize>(values: Tensor<D>, swapped: bool) -> Tensor<2> {
-    let values = values.without_autodiff();
-    let values = if swapped { values.swap_dims(0, 1) } else { values };
-    let dims = values.dims();
-    weight::reshaped(values, [dims[0], dims[1..].iter().product()])
 }
 
 pub(super) struct Found {
@@ -50,11 +44,17 @@ pub(super) struct Found {
     pub role: Option<Role>,
     /// The name of the parameter's reparameterization.
     pub reparameterized: Option<String>,
-    /// Set if the parameter is packed.
-    pub site: Option<Arc<Site>>,
+    pub state: Option<LayerState>,
+    pub device: Device,
     /// Calls [`as_matrix`]. Until then a lazy parameter stays uninitialized.
     pub matrix: Box<dyn Fn(bool) -> Tensor<2>>,
     pub bytes: Box<dyn Fn() -> usize>,
+}
+
+impl Found {
+    pub fn packed(&self) -> Option<&PackedWeight> {
+        self.state.as_ref()?.parts.packed.as_ref()
+    }
 }
 
 #[derive(Default)]
@@ -74,10 +74,13 @@ pub(super) fn survey(model: &impl Module) -> Vec<Found> {
 impl ModuleVisitor for Survey {
     fn enter_module(&mut self, name: &str, container: &str) {
         // Burn visits a reparameterization right after its parameter.
-        match (container, self.found.last_mut()) {
-            ("Reparameterization", Some(last)) => last.reparameterized = Some(name.into()),
-            (weight::SITE, Some(last)) => last.site = name.parse().ok().and_then(Site::find),
-            _ => {}
+        if let Some(last) = self.found.last_mut() {
+            if container == "Reparameterization" {
+                last.reparameterized = Some(name.into());
+            }
+            hook::with(container, |state: &mut LayerState| {
+                (last.role, last.state) = (Some(state.role), Some(state.clone()));
+            });
         }
         self.path.push((name.into(), container.into()));
     }
@@ -95,8 +98,9 @@ impl ModuleVisitor for Survey {
             shape: param.lazy_shape().to_vec(),
             role: self.path.last().and_then(|(field, container)| Role::of(container, field, D)),
             reparameterized: None,
-            site: None,
-            matrix: Box::new(move |swapped| as_matrix(values.val(), swapped)),
+            state: None,
+            device: param.lazy_device(),
+            matrix: Box::new(move |swapped| as_matrix(values.val().without_autodiff(), swapped)),
             bytes: Box::new(move || sized.shape().num_elements() * sized.dtype().size()),
         });
     }

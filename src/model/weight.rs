@@ -4,17 +4,20 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use burn::{
     backend::Dispatch,
-    module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization},
+    module::{
+        Content, Devices, LoraAdapter, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper,
+        ModuleVisitor, Param, ParamId,
+    },
     tensor::{DType, Device, Int, Tensor},
 };
 
+use super::matrix::{beside, from_matrix};
 use crate::{
     PackedTensor,
     ops::{PackedOps, Site},
 };
 
-/// The container type under which a visitor is told the token of a weight's site.
-pub(super) const SITE: &str = "PackedWeightSite";
+const CONTAINER: &str = "Struct:PackedWeight";
 /// No record has a tensor of this name, so loading floats into a packed weight, where they would
 /// be ignored, ends in Burn's own error with this hint in it.
 const LOAD_GUARD: &str = "load_the_floats_before_quantizing";
@@ -42,8 +45,6 @@ impl Copies {
 pub(super) struct PackedWeight {
     /// `[outputs, inputs]`.
     pub matrix: Arc<PackedTensor<2>>,
-    /// Whether the parameter has its outputs on axis 1.
-    pub swapped: bool,
     pub site: Arc<Site>,
     copies: Arc<Copies>,
 }
@@ -51,20 +52,41 @@ pub(super) struct PackedWeight {
 impl PackedWeight {
     pub fn new(matrix: PackedTensor<2>) -> Self {
         let (site, copies) = (Site::new(matrix.layout().clone()), Arc::<Copies>::default());
-        Self { matrix: copies.add(matrix), swapped: false, site, copies }
-    }
-
-    pub fn oriented(&self, swapped: bool) -> Self {
-        Self { swapped, ..self.clone() }
+        Self { matrix: copies.add(matrix), site, copies }
     }
 
     /// Finds the weight again, if a model still has it, without keeping its memory in use.
     pub fn finder(&self) -> impl Fn() -> Option<Self> + Send + Sync + use<> {
-        let Self { swapped, site, copies, .. } = self.clone();
+        let Self { site, copies, .. } = self.clone();
         move || {
             let matrix = copies.find(|_| true)?;
-            Some(Self { matrix, swapped, site: site.clone(), copies: copies.clone() })
+            Some(Self { matrix, site: site.clone(), copies: copies.clone() })
         }
+    }
+
+    /// The values of a parameter that has this placeholder, and its outputs on axis 1 if `swapped`.
+    pub fn decoded<const D: usize>(&self, placeholder: Tensor<D>, swapped: bool) -> Tensor<D> {
+        beside(
+            from_matrix(self.decode(placeholder.dtype()), placeholder.dims(), swapped),
+            &placeholder,
+        )
+    }
+
+    /// The same for a `Linear`, with an adapter's product added.
+    pub fn adapted<const D: usize>(
+        &self,
+        adapter: &LoraAdapter,
+        placeholder: Tensor<D>,
+    ) -> Tensor<D> {
+        let factors = [adapter.a.val(), adapter.b.val() * adapter.scale];
+        let [down, up] = factors.map(|factor| factor.cast(placeholder.dtype()).into_dispatch());
+        self.site.count_decoded();
+        Tensor::from_dispatch(Dispatch::packed_adapted(
+            self.matrix.buffers(),
+            down,
+            up,
+            self.site.layout.clone(),
+        ))
     }
 
     fn decode(&self, dtype: DType) -> Tensor<2> {
@@ -75,45 +97,24 @@ impl PackedWeight {
     }
 }
 
-/// Queues no operation, and makes no copy, where the shape stays the same.
-pub(super) fn reshaped<const D: usize, const E: usize>(
-    values: Tensor<D>,
-    shape: [usize; E],
-) -> Tensor<E> {
-    if values.dims()[..] == shape[..] {
-        return Tensor::from_dispatch(values.into_dispatch());
-    }
-    values.reshape(shape)
-}
-
-impl Reparameterization for PackedWeight {
-    const NAME: &'static str = "packed";
-
-    fn apply<const D: usize>(&self, placeholder: Tensor<D>) -> Tensor<D> {
-        let (mut shape, dtype) = (placeholder.dims(), placeholder.dtype());
-        drop(placeholder);
-        if !self.swapped {
-            return reshaped(self.decode(dtype), shape);
-        }
-        shape.swap(0, 1);
-        reshaped(self.decode(dtype), shape).swap_dims(0, 1)
+impl ModuleDisplayDefault for PackedWeight {
+    fn content(&self, content: Content) -> Option<Content> {
+        content.add_formatted(self.site.layout.scheme()).optional()
     }
 }
+
+impl ModuleDisplay for PackedWeight {}
 
 impl Module for PackedWeight {
-    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        let token = self.site.token.to_string();
-        visitor.enter_module(&token, SITE);
-        visitor.exit_module(&token, SITE);
-    }
+    fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
         let init = |device: &Device, _| Tensor::<1, Int>::zeros([1], device);
         let guard =
             Param::uninitialized(ParamId::new(), init, self.matrix.device(), false, [1].into());
-        mapper.enter_module(LOAD_GUARD, SITE);
+        mapper.enter_module(LOAD_GUARD, CONTAINER);
         mapper.map_int(guard);
-        mapper.exit_module(LOAD_GUARD, SITE);
+        mapper.exit_module(LOAD_GUARD, CONTAINER);
         self
     }
 

@@ -4,7 +4,7 @@ use burn::{
     backend::DispatchDevice,
     tensor::{DType, Device, Int, Tensor},
 };
-use cubequant::Layout;
+use cubequant::{IntegerLayer, Layout};
 
 use crate::{Error, Result};
 
@@ -53,6 +53,16 @@ impl Target {
         }
     }
 
+    #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+    pub fn integer_layer(&self, layer: &IntegerLayer) -> Result<()> {
+        #[cfg(feature = "cube")]
+        #[allow(irrefutable_let_patterns, reason = "it depends on the features")]
+        if let Self::Cube(client) = self {
+            cubequant::device::check_integer_layer(client, layer)?;
+        }
+        Ok(())
+    }
+
     /// Their values are checked only on the host, where reading them costs no wait.
     #[cfg_attr(not(feature = "flex"), expect(unused_variables))]
     pub fn indices<const D: usize>(&self, indices: &Tensor<D, Int>, rows: usize) -> Result<()> {
@@ -91,4 +101,12 @@ pub(crate) fn same_device(tensor: &'static str, actual: Device, expected: Device
     }
     let (expected, actual) = (format!("{expected:?}"), format!("{actual:?}"));
     Err(Error::WrongDevice { tensor, expected, actual })
+}
+
+pub(crate) fn length(tensor: &'static str, expected: usize, actual: usize) -> Result<()> {
+    if expected == actual {
+        Ok(())
+    } else {
+        Err(cubequant::Error::Length { tensor, expected, actual }.into())
+    }
 }

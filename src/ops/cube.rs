@@ -6,9 +6,9 @@ use burn::{
 };
 use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use cubecl::{Device, client::Client, ir::ElemType, server::Handle, std::tensor::TensorHandle};
-use cubequant::{Layout, Packed, device};
+use cubequant::{IntegerLayer, Layout, Packed, device};
 
-use super::{Buffers, CHECKED, PackedOps, Source};
+use super::{Bias, Buffers, CHECKED, Gradients, PackedOps, Source};
 
 pub(super) fn element(dtype: DType) -> ElemType {
     dtype_to_storage_type(dtype)
@@ -30,9 +30,15 @@ impl Home {
         CubeTensor::new_contiguous(client, device, [count.max(1)].into(), handle, DType::I32)
     }
 
-    fn floats(self, output: cubequant::Result<TensorHandle>) -> CubeTensor {
+    fn tensor(&self, output: cubequant::Result<TensorHandle>) -> CubeTensor {
         let TensorHandle { handle, metadata, dtype, .. } = output.expect(CHECKED);
-        CubeTensor::new(self.client, handle, *metadata, self.device, elem_type_to_dtype(dtype))
+        CubeTensor::new(
+            self.client.clone(),
+            handle,
+            *metadata,
+            self.device.clone(),
+            elem_type_to_dtype(dtype),
+        )
     }
 }
 
@@ -74,19 +80,90 @@ impl PackedOps for CubeBackend {
     fn packed_fake_quantize(input: CubeTensor, source: Source<Self>, layout: Layout) -> CubeTensor {
         let (home, params) = (Home::of(&input), handle(source));
         let output = device::fake_quantize(&home.client, &input.into(), &layout, params.as_ref());
-        home.floats(output)
+        home.tensor(output)
     }
 
-    fn packed_saturation(input: CubeTensor, source: Source<Self>, layout: Layout) -> CubeTensor {
+    fn packed_gradient(
+        input: CubeTensor,
+        upstream: CubeTensor,
+        source: Source<Self>,
+        layout: Layout,
+    ) -> CubeTensor {
         let (home, params) = (Home::of(&input), handle(source));
-        let output = device::saturation(&home.client, &input.into(), &layout, params.as_ref());
-        home.floats(output)
+        home.tensor(device::gradient(
+            &home.client,
+            &input.into(),
+            &upstream.into(),
+            &layout,
+            params.as_ref(),
+        ))
+    }
+
+    fn packed_from_floats(floats: CubeTensor, layout: Layout) -> CubeTensor {
+        let home = Home::of(&floats);
+        let params = device::params_from_floats(&home.client, &floats.into(), &layout);
+        home.words(params.expect(CHECKED), layout.param_words())
+    }
+
+    fn packed_to_floats(params: CubeTensor, layout: Layout) -> CubeTensor {
+        let home = Home::of(&params);
+        home.tensor(device::params_to_floats(&home.client, &params.handle, &layout))
+    }
+
+    fn packed_learned_gradients(
+        input: CubeTensor,
+        upstream: CubeTensor,
+        params: CubeTensor,
+        layout: Layout,
+        factor: f32,
+    ) -> Gradients<Self> {
+        let (home, input, upstream) = (Home::of(&input), input.into(), upstream.into());
+        let both = device::learned_gradients(
+            &home.client,
+            &input,
+            &upstream,
+            &layout,
+            &params.handle,
+            factor,
+        );
+        let [input, floats] = both.expect(CHECKED).map(|own| home.tensor(Ok(own)));
+        Gradients { input, floats }
+    }
+
+    fn packed_ranges(input: CubeTensor, layout: Layout) -> CubeTensor {
+        let home = Home::of(&input);
+        home.tensor(device::ranges(&home.client, &input.into(), &layout))
+    }
+
+    fn packed_histogram(input: CubeTensor, range: CubeTensor) -> CubeTensor {
+        let home = Home::of(&input);
+        home.tensor(device::histogram(&home.client, &input.into(), &range.into()))
+    }
+
+    fn packed_integer(
+        input: Buffers<Self>,
+        weight: Buffers<Self>,
+        bias: Bias<Self>,
+        layer: IntegerLayer,
+        dtype: DType,
+    ) -> CubeTensor {
+        let [input_layout, weight_layout] = layer.layouts().map(Layout::clone);
+        let ((home, input), (_, weight)) =
+            (unwrap(input, input_layout), unwrap(weight, weight_layout));
+        let bias = bias.values().map(TensorHandle::from);
+        home.tensor(device::integer_layer(
+            &home.client,
+            &layer,
+            [&input, &weight],
+            bias.as_ref(),
+            element(dtype),
+        ))
     }
 
     fn packed_dequantize(packed: Buffers<Self>, layout: Layout, dtype: DType) -> CubeTensor {
         let (home, packed) = unwrap(packed, layout);
         let output = device::dequantize(&home.client, &packed, element(dtype));
-        home.floats(output)
+        home.tensor(output)
     }
 
     fn packed_gather(
@@ -97,12 +174,12 @@ impl PackedOps for CubeBackend {
     ) -> CubeTensor {
         let (home, packed) = unwrap(packed, layout);
         let output = device::gather(&home.client, &packed, &indices.into(), element(dtype));
-        home.floats(output)
+        home.tensor(output)
     }
 
     fn packed_matmul(input: CubeTensor, weight: Buffers<Self>, layout: Layout) -> CubeTensor {
         let (home, weight) = unwrap(weight, layout);
         let output = device::matmul(&home.client, &input.into(), &weight);
-        home.floats(output)
+        home.tensor(output)
     }
 }

@@ -8,9 +8,9 @@ use burn::{
     tensor::{Bytes, DType, FloatDType, IntDType},
 };
 use burn_flex::{Flex, FlexTensor};
-use cubequant::{Host, Layout, Packed, reference};
+use cubequant::{Host, IntegerLayer, Layout, Packed, reference};
 
-use super::{Buffers, CHECKED, PackedOps, Source};
+use super::{Bias, Buffers, CHECKED, Gradients, PackedOps, Source};
 
 /// Row-major `f32` values, copied only if the tensor is not that already.
 struct Floats(FlexTensor);
@@ -46,19 +46,6 @@ fn output(shape: &[usize], dtype: DType, values: cubequant::Result<Vec<f32>>) ->
     Flex::float_cast(FlexTensor::new(bytes, layout, DType::F32), dtype.into())
 }
 
-type Elementwise = fn(Host, &[f32], &Layout, Option<&[u32]>) -> cubequant::Result<Vec<f32>>;
-
-fn map(
-    kernel: Elementwise,
-    input: FlexTensor,
-    source: Source<Flex>,
-    layout: &Layout,
-) -> FlexTensor {
-    let (dtype, input, params) = (input.dtype(), Floats::new(input), source.given());
-    let values = kernel(Host::new(), input.values(), layout, params.as_ref().map(words));
-    output(layout.shape(), dtype, values)
-}
-
 impl PackedOps for Flex {
     fn packed_fit(input: FlexTensor, layout: Layout) -> FlexTensor {
         from_words(Host::new().fit(Floats::new(input).values(), &layout).expect(CHECKED))
@@ -79,11 +66,86 @@ impl PackedOps for Flex {
     }
 
     fn packed_fake_quantize(input: FlexTensor, source: Source<Self>, layout: Layout) -> FlexTensor {
-        map(Host::fake_quantize, input, source, &layout)
+        let (dtype, input, params) = (input.dtype(), Floats::new(input), source.given());
+        let values = Host::new().fake_quantize(input.values(), &layout, params.as_ref().map(words));
+        output(layout.shape(), dtype, values)
     }
 
-    fn packed_saturation(input: FlexTensor, source: Source<Self>, layout: Layout) -> FlexTensor {
-        map(Host::saturation, input, source, &layout)
+    fn packed_gradient(
+        input: FlexTensor,
+        upstream: FlexTensor,
+        source: Source<Self>,
+        layout: Layout,
+    ) -> FlexTensor {
+        let (dtype, [input, upstream], params) =
+            (input.dtype(), [input, upstream].map(Floats::new), source.given());
+        let values = Host::new().gradient(
+            input.values(),
+            upstream.values(),
+            &layout,
+            params.as_ref().map(words),
+        );
+        output(layout.shape(), dtype, values)
+    }
+
+    fn packed_from_floats(floats: FlexTensor, layout: Layout) -> FlexTensor {
+        from_words(
+            reference::params_from_floats(Floats::new(floats).values(), &layout).expect(CHECKED),
+        )
+    }
+
+    fn packed_to_floats(params: FlexTensor, layout: Layout) -> FlexTensor {
+        let floats = reference::params_to_floats(words(&params), &layout);
+        output(&[layout.param_floats().expect(CHECKED)], DType::F32, floats)
+    }
+
+    fn packed_learned_gradients(
+        input: FlexTensor,
+        upstream: FlexTensor,
+        params: FlexTensor,
+        layout: Layout,
+        factor: f32,
+    ) -> Gradients<Self> {
+        let (dtype, [input, upstream]) = (input.dtype(), [input, upstream].map(Floats::new));
+        let both = Host::new().learned_gradients(
+            input.values(),
+            upstream.values(),
+            &layout,
+            words(&params),
+            factor,
+        );
+        let [passed, floats] = both.expect(CHECKED);
+        Gradients {
+            input: output(layout.shape(), dtype, Ok(passed)),
+            floats: output(&[floats.len()], DType::F32, Ok(floats)),
+        }
+    }
+
+    fn packed_ranges(input: FlexTensor, layout: Layout) -> FlexTensor {
+        let ends = Host::new().ranges(Floats::new(input).values(), &layout).expect(CHECKED);
+        output(&[ends.len()], DType::F32, Ok(ends))
+    }
+
+    fn packed_histogram(input: FlexTensor, range: FlexTensor) -> FlexTensor {
+        let range = Floats::new(range).values().try_into().expect(CHECKED);
+        from_words(Host::new().histogram(Floats::new(input).values(), range))
+    }
+
+    fn packed_integer(
+        input: Buffers<Self>,
+        weight: Buffers<Self>,
+        bias: Bias<Self>,
+        layer: IntegerLayer,
+        dtype: DType,
+    ) -> FlexTensor {
+        let [input_layout, weight_layout] = layer.layouts().map(Layout::clone);
+        let (operands, bias) = (
+            [&borrow(&input, input_layout), &borrow(&weight, weight_layout)],
+            bias.values().map(Floats::new),
+        );
+        let values =
+            Host::new().integer_layer(&layer, operands, bias.as_ref().map_or(&[], Floats::values));
+        output(&layer.output_shape(), dtype, values)
     }
 
     fn packed_dequantize(packed: Buffers<Self>, layout: Layout, dtype: DType) -> FlexTensor {

@@ -17,12 +17,12 @@ use std::sync::Arc;
 
 use burn::{
     backend::{
-        Backend, ExtensionType, backend_extension,
+        Backend, ExtensionType, TensorMetadata, backend_extension,
         tensor::{FloatTensor, IntTensor},
     },
     tensor::DType,
 };
-use cubequant::Layout;
+use cubequant::{IntegerLayer, Layout};
 
 pub(crate) use self::site::Site;
 pub use self::site::Usage;
@@ -52,6 +52,30 @@ impl<B: Backend> Source<B> {
             Self::Given(params) => Some(params),
         }
     }
+}
+
+#[derive(Debug, Clone, ExtensionType)]
+#[extension_type(fusion: cfg(feature = "cube"))]
+pub(crate) enum Bias<B: Backend> {
+    None,
+    Some(FloatTensor<B>),
+}
+
+impl<B: Backend> Bias<B> {
+    fn values(self) -> Option<FloatTensor<B>> {
+        match self {
+            Self::None => None,
+            Self::Some(values) => Some(values),
+        }
+    }
+}
+
+/// Those of fake-quant's input, and of its parameters' floats.
+#[derive(Debug, Clone, ExtensionType)]
+#[extension_type(fusion: cfg(feature = "cube"))]
+pub(crate) struct Gradients<B: Backend> {
+    pub input: FloatTensor<B>,
+    pub floats: FloatTensor<B>,
 }
 
 #[backend_extension(
@@ -88,13 +112,71 @@ pub(crate) trait PackedOps: Backend {
         layout: Layout,
     ) -> FloatTensor<Self>;
 
-    /// 1 where the rounded code is out of range, else 0.
     #[fusion(dtype = input, shape = input)]
-    fn packed_saturation(
+    fn packed_gradient(
         input: FloatTensor<Self>,
+        upstream: FloatTensor<Self>,
         #[extension_type] source: Source<Self>,
         layout: Layout,
     ) -> FloatTensor<Self>;
+
+    #[fusion(meta = |_, layout: &Layout| fusion::words(layout.param_words()))]
+    fn packed_from_floats(floats: FloatTensor<Self>, layout: Layout) -> IntTensor<Self>;
+
+    #[fusion(meta = |_, layout: &Layout| fusion::floats(layout))]
+    fn packed_to_floats(params: IntTensor<Self>, layout: Layout) -> FloatTensor<Self>;
+
+    /// `factor` multiplies the gradient of `floats`.
+    #[fusion(dtype = input, shape = input)]
+    fn packed_fake_quantize_learned(
+        input: FloatTensor<Self>,
+        floats: FloatTensor<Self>,
+        layout: Layout,
+        factor: f32,
+    ) -> FloatTensor<Self> {
+        _ = factor;
+        let params = Self::packed_from_floats(floats, layout.clone());
+        Self::packed_fake_quantize(input, Source::Given(params), layout)
+    }
+
+    #[fusion(meta = |input: &fusion::TensorSpec, _, _, layout: &Layout, _| GradientsMetadata {
+        input: input.clone(),
+        floats: fusion::floats(layout),
+    })]
+    fn packed_learned_gradients(
+        input: FloatTensor<Self>,
+        upstream: FloatTensor<Self>,
+        params: IntTensor<Self>,
+        layout: Layout,
+        factor: f32,
+    ) -> Gradients<Self>;
+
+    #[fusion(dtype = DType::F32, shape = [2 * layout.grid().iter().product::<usize>()].into())]
+    fn packed_ranges(input: FloatTensor<Self>, layout: Layout) -> FloatTensor<Self>;
+
+    #[fusion(meta = |_, _| fusion::words(cubequant::HISTOGRAM_BINS))]
+    fn packed_histogram(input: FloatTensor<Self>, range: FloatTensor<Self>) -> IntTensor<Self>;
+
+    #[fusion(dtype = *dtype, shape = layer.output_shape().into())]
+    fn packed_integer(
+        #[extension_type] input: Buffers<Self>,
+        #[extension_type] weight: Buffers<Self>,
+        #[extension_type] bias: Bias<Self>,
+        layer: IntegerLayer,
+        dtype: DType,
+    ) -> FloatTensor<Self>;
+
+    /// `weightᵀ + down · up`.
+    #[fusion(dtype = down, shape = [layout.shape()[1], layout.shape()[0]].into())]
+    fn packed_adapted(
+        #[extension_type] weight: Buffers<Self>,
+        down: FloatTensor<Self>,
+        up: FloatTensor<Self>,
+        layout: Layout,
+    ) -> FloatTensor<Self> {
+        let decoded = Self::float_transpose(Self::packed_dequantize(weight, layout, down.dtype()));
+        Self::float_add(Self::float_matmul(down, up), decoded)
+    }
 
     #[fusion(dtype = *dtype, shape = layout.shape().to_vec().into())]
     fn packed_dequantize(

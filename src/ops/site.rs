@@ -1,6 +1,6 @@
 //! A packed weight's identity while a model runs.
 //!
-//! A fuser and a module visitor are shown only numbers and names, so they find a site by its token.
+//! A fuser is shown only numbers, so it finds a site by its token.
 
 use std::{
     collections::BTreeMap,
@@ -19,6 +19,8 @@ use cubequant::Layout;
 pub struct Usage {
     /// The matmuls and lookups that ran from the packed weight.
     pub packed: u64,
+    /// Those of them whose input was packed too, and that summed in integers.
+    pub integer: u64,
     /// The times that the whole weight was decoded to floats instead.
     pub decoded: u64,
 }
@@ -27,6 +29,7 @@ impl Sum for Usage {
     fn sum<I: Iterator<Item = Self>>(usages: I) -> Self {
         usages.fold(Self::default(), |a, b| Self {
             packed: a.packed + b.packed,
+            integer: a.integer + b.integer,
             decoded: a.decoded + b.decoded,
         })
     }
@@ -40,17 +43,25 @@ pub(crate) struct Site {
     pub token: u64,
     pub layout: Layout,
     packed: AtomicU64,
+    integer: AtomicU64,
     decoded: AtomicU64,
 }
 
 impl Site {
     pub fn new(layout: Layout) -> Arc<Self> {
         let token = NEXT_TOKEN.fetch_add(1, Relaxed);
-        let site = Arc::new(Self { token, layout, packed: 0.into(), decoded: 0.into() });
+        let site = Arc::new(Self {
+            token,
+            layout,
+            packed: 0.into(),
+            integer: 0.into(),
+            decoded: 0.into(),
+        });
         SITES.write().unwrap_or_else(PoisonError::into_inner).insert(token, Arc::downgrade(&site));
         site
     }
 
+    #[cfg(feature = "cube")]
     pub fn find(token: u64) -> Option<Arc<Self>> {
         SITES.read().unwrap_or_else(PoisonError::into_inner).get(&token)?.upgrade()
     }
@@ -59,12 +70,21 @@ impl Site {
         self.packed.fetch_add(1, Relaxed);
     }
 
+    pub fn count_integer(&self) {
+        self.count_packed();
+        self.integer.fetch_add(1, Relaxed);
+    }
+
     pub fn count_decoded(&self) {
         self.decoded.fetch_add(1, Relaxed);
     }
 
     pub fn usage(&self) -> Usage {
-        Usage { packed: self.packed.load(Relaxed), decoded: self.decoded.load(Relaxed) }
+        Usage {
+            packed: self.packed.load(Relaxed),
+            integer: self.integer.load(Relaxed),
+            decoded: self.decoded.load(Relaxed),
+        }
     }
 }
 

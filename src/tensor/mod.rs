@@ -1,5 +1,7 @@
 //! Quantizing single tensors.
 
+mod integer;
+mod learned;
 mod native;
 mod packed;
 mod scales;
@@ -8,7 +10,8 @@ mod words;
 use burn::{backend::Dispatch, tensor::Tensor};
 use cubequant::{Layout, Scheme};
 
-pub use self::{packed::PackedTensor, scales::Scales};
+pub(crate) use self::scales::check_same_blocks;
+pub use self::{learned::LearnedScales, packed::PackedTensor, scales::Scales};
 use crate::{
     Result,
     ops::{PackedOps, Source, check},
@@ -39,6 +42,10 @@ pub trait QuantizeTensor<const D: usize>: Sized + sealed::Sealed {
 
     /// [`fake_quantize`](Self::fake_quantize) with given scales.
     fn fake_quantize_with(self, scales: &Scales) -> Result<Self>;
+
+    /// [`fake_quantize`](Self::fake_quantize) with scales that get gradients too, as in LSQ and
+    /// LSQ+. The backward pass is one kernel for all of them.
+    fn fake_quantize_learned(self, scales: &LearnedScales) -> Result<Self>;
 
     /// `self · weightᵀ` over the last axis, for a weight of shape `[outputs, inputs]`.
     ///
@@ -98,6 +105,10 @@ impl<const D: usize> QuantizeTensor<D> for Tensor<D> {
 
     fn fake_quantize_with(self, scales: &Scales) -> Result<Self> {
         scales.source_for(&self).map(|(source, layout)| fake_quantize(self, source, layout))
+    }
+
+    fn fake_quantize_learned(self, scales: &LearnedScales) -> Result<Self> {
+        scales.fake_quantize(self)
     }
 
     fn matmul_packed(self, weight: &PackedTensor<2>) -> Result<Self> {

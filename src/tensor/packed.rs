@@ -22,8 +22,8 @@ use crate::{
 pub struct PackedTensor<const D: usize> {
     /// The layout of the buffers, before any transpose.
     stored: Layout,
-    transposed: bool,
-    dtype: DType,
+    pub(super) transposed: bool,
+    pub(super) dtype: DType,
     codes: Words,
     params: Words,
 }
@@ -167,7 +167,7 @@ impl<const D: usize> PackedTensor<D> {
         })
     }
 
-    fn target(&self) -> Result<Target> {
+    pub(super) fn target(&self) -> Result<Target> {
         Target::new(&self.device(), &self.stored)
     }
 

@@ -24,8 +24,8 @@ use crate::{
 /// per-channel scales serve every batch size.
 #[derive(Debug, Clone)]
 pub struct Scales {
-    layout: Layout,
-    params: Words,
+    pub(super) layout: Layout,
+    pub(super) params: Words,
 }
 
 impl Scales {
@@ -63,11 +63,7 @@ impl Scales {
         check::same_device("max", max.device(), min.device())?;
         for (tensor, values) in [("min", &min), ("max", &max)] {
             target.floats(tensor, &values.dims(), values.dtype())?;
-            let (expected, actual) =
-                (layout.grid().iter().product(), values.shape().num_elements());
-            if expected != actual {
-                return Err(cubequant::Error::Length { tensor, expected, actual }.into());
-            }
+            check::length(tensor, layout.grid().iter().product(), values.shape().num_elements())?;
         }
         let [min, max] = [min, max].map(|values| values.without_autodiff().into_dispatch());
         Ok(Self::from_buffer(Dispatch::packed_fit_range(min, max, layout.clone()), layout))
@@ -83,6 +79,10 @@ impl Scales {
         Ok(Params::unpack(&self.layout, &words)?)
     }
 
+    pub(crate) fn moved(self, device: &Device) -> Self {
+        Self { params: words::move_to(self.params, device), ..self }
+    }
+
     pub(super) fn from_buffer(params: DispatchTensor, layout: Layout) -> Self {
         Self { layout, params: words::from_buffer(params) }
     }
@@ -93,17 +93,21 @@ impl Scales {
     ) -> Result<(Source<Dispatch>, Layout)> {
         let layout = checked_layout(input, self.layout.scheme())?;
         check::same_device("input", input.device(), self.params.device())?;
-        let split_axes = |layout: &Layout| -> Vec<usize> {
-            layout.grid().iter().copied().filter(|&blocks| blocks != 1).collect()
-        };
-        // ggml's outer scales go by rows.
-        let is_alike = layout.param_words() == self.layout.param_words();
-        if split_axes(&layout) != split_axes(&self.layout) || !is_alike {
-            let (shape, grid) = (self.layout.shape(), self.layout.grid());
-            let expected = format!("{shape:?}, or another with {grid:?} blocks");
-            let actual = layout.shape().to_vec();
-            return Err(cubequant::Error::Shape { tensor: "input", expected, actual }.into());
-        }
+        check_same_blocks(&self.layout, &layout)?;
         Ok((Source::Given(self.params.clone().into_dispatch()), layout))
     }
+}
+
+/// Checks that the parameters of one layout serve an input in another.
+pub(crate) fn check_same_blocks(own: &Layout, input: &Layout) -> Result<()> {
+    let split_axes = |layout: &Layout| -> Vec<usize> {
+        layout.grid().iter().copied().filter(|&blocks| blocks != 1).collect()
+    };
+    // ggml's outer scales go by rows.
+    if split_axes(input) == split_axes(own) && input.param_words() == own.param_words() {
+        return Ok(());
+    }
+    let expected = format!("{:?}, or another with {:?} blocks", own.shape(), own.grid());
+    Err(cubequant::Error::Shape { tensor: "input", expected, actual: input.shape().to_vec() }
+        .into())
 }

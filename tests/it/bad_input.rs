@@ -147,7 +147,7 @@ fn a_packed_weight_is_not_quantized_again(backend: &str) {
     assert!(
         rejected
             .to_string()
-            .starts_with("weight `0.weight`: expected a plain weight, got a `packed` one")
+            .starts_with("weight `0.weight`: expected a plain weight, got a `quantized` one")
     );
     let (model, report) = rejected.model.quantize(&recipe("int4").skip("0")).unwrap();
     assert_eq!((report.weights.len(), model.packed_usage().len()), (1, 2));

@@ -3,11 +3,14 @@
 #[macro_use]
 mod common;
 mod bad_input;
+#[cfg(feature = "autodiff")]
 mod conformance;
 mod faults;
-#[cfg(feature = "cube")]
 mod formats;
+#[cfg(feature = "cube")]
 mod fusion;
 mod model;
 mod recipe;
 mod tensor;
+#[cfg(all(feature = "autodiff", feature = "flex"))]
+mod training;

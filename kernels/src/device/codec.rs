@@ -128,25 +128,22 @@ impl Codec {
         results
     }
 
-    /// 1 where a value is beyond the codes, else 0.
+    /// Whether each value is beyond the codes.
     pub(super) fn saturation(
         &self,
         geometry: &Geometry,
         run: &Run,
         steps: &RunSteps,
         #[comptime] quad: usize,
-    ) -> Quad {
+    ) -> Vector<bool, Const<4>> {
         let (values, format) = (run.quads[quad], comptime![self.format]);
-        let mut results = Quad::empty();
+        let mut results = Vector::<bool, Const<4>>::empty();
         if comptime![format.rounding == Rounding::Quotient] {
             let kind = comptime![format.integer().unwrap()];
             let unclamped = quotients(values, steps, quad, kind);
             #[unroll]
             for i in 0..4usize {
-                results.insert(
-                    i,
-                    select(integer::saturates(unclamped.extract(i), kind), 1.0f32, 0.0f32),
-                );
+                results.insert(i, integer::saturates(unclamped.extract(i), kind));
             }
         } else {
             #[unroll]
@@ -155,7 +152,7 @@ impl Codec {
                 let noise = self.noise(geometry, run.place.row, run.place.col + col);
                 let saturates =
                     element::saturates(values.extract(i), steps.aim(col), noise, format);
-                results.insert(i, select(saturates, 1.0f32, 0.0f32));
+                results.insert(i, saturates);
             }
         }
         results

@@ -5,11 +5,12 @@ use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 use super::{
     codec::{Codec, RunSteps},
     fit::{self, Team, load_batch},
-    floats::{Run, load_run, store_quad},
-    geometry::{Geometry, Place, geometry},
-    operand::{bind_tensor, new_words, quad_width},
+    floats::{Run, load_quad, load_run, store_quad},
+    geometry::{Geometry, geometry},
+    operand::{bind_tensor, new_words, pitch, quad_width},
     params::{ParamSink, ParamSource, bind_sink, bind_source},
     spread::{Dispatch, Spread, busy_units, dispatch, widest_team},
+    words::Quad,
 };
 use crate::{
     Layout,
@@ -21,7 +22,8 @@ use crate::{
 pub(super) enum Emit {
     Codes,
     RoundTrip,
-    Saturation,
+    /// The upstream gradient, where the value is within the codes.
+    Gradient,
 }
 
 /// Packs a run into whole words, so that no other unit writes them.
@@ -71,7 +73,9 @@ fn emit_codes<O: Numeric, M: Size>(
 }
 
 #[cube]
+#[allow(clippy::too_many_arguments, reason = "a kernel's struct cannot hold references")]
 fn emit_run<O: Numeric, M: Size>(
+    upstream: &[Vector<O, M>],
     output: &mut [Vector<O, M>],
     pitch: usize,
     geometry: &Geometry,
@@ -83,14 +87,18 @@ fn emit_run<O: Numeric, M: Size>(
     if comptime![emit == Emit::Codes] {
         emit_codes(output, pitch, geometry, codec, run, steps);
     } else {
-        let from = run.place;
-        let to = Place { row: from.row, offset: from.row * pitch, col: from.col, end: from.end };
+        let to = run.place.with_pitch(pitch);
         #[unroll]
         for quad in 0..comptime![geometry.run / 4] {
             let result = if comptime![emit == Emit::RoundTrip] {
                 codec.round_trip(geometry, run, steps, quad)
             } else {
-                codec.saturation(geometry, run, steps, quad)
+                let gradients = load_quad(upstream, to, 1usize, quad);
+                select_many(
+                    codec.saturation(geometry, run, steps, quad),
+                    Quad::new(0.0f32),
+                    gradients,
+                )
             };
             store_quad(output, to, 1usize, result, quad);
         }
@@ -100,6 +108,7 @@ fn emit_run<O: Numeric, M: Size>(
 #[cube(launch_unchecked)]
 fn encode_given<F: Float, N: Size, O: Numeric, M: Size>(
     input: &[Vector<F, N>],
+    upstream: &[Vector<O, M>],
     params: &ParamSource,
     output: &mut [Vector<O, M>],
     pitch: usize,
@@ -120,7 +129,7 @@ fn encode_given<F: Float, N: Size, O: Numeric, M: Size>(
         }
         #[unroll]
         for i in 0..spread.batch {
-            emit_run(output, pitch, &geometry, &codec, &runs[i], &steps[i], emit);
+            emit_run(upstream, output, pitch, &geometry, &codec, &runs[i], &steps[i], emit);
         }
     }
 }
@@ -129,6 +138,7 @@ fn encode_given<F: Float, N: Size, O: Numeric, M: Size>(
 #[cube(launch_unchecked)]
 fn encode_fitted<F: Float, N: Size, O: Numeric, M: Size>(
     input: &[Vector<F, N>],
+    upstream: &[Vector<O, M>],
     params: &mut ParamSink,
     output: &mut [Vector<O, M>],
     pitch: usize,
@@ -152,14 +162,14 @@ fn encode_fitted<F: Float, N: Size, O: Numeric, M: Size>(
         if comptime![team.resident] {
             #[unroll]
             for i in 0..team.batch {
-                emit_run(output, pitch, &geometry, &codec, &first[i], &steps, emit);
+                emit_run(upstream, output, pitch, &geometry, &codec, &first[i], &steps, emit);
             }
         } else {
             for pass in 0..passes {
                 let runs = load_batch(input, &geometry, block, pass, team);
                 #[unroll]
                 for i in 0..team.batch {
-                    emit_run(output, pitch, &geometry, &codec, &runs[i], &steps, emit);
+                    emit_run(upstream, output, pitch, &geometry, &codec, &runs[i], &steps, emit);
                 }
             }
         }
@@ -176,6 +186,8 @@ fn encode_fitted<F: Float, N: Size, O: Numeric, M: Size>(
 pub(super) struct Encoding<'a> {
     pub client: &'a Client,
     pub input: &'a TensorHandle,
+    /// Read only for `Emit::Gradient`, when it has the output's strides.
+    pub upstream: &'a TensorHandle,
     pub layout: &'a Layout,
     /// Words for `Emit::Codes`, else rows of the input's shape, and the width to write it in.
     pub output: &'a TensorHandle,
@@ -212,7 +224,7 @@ impl Encoding<'_> {
     fn pitch(&self) -> usize {
         match self.emit {
             Emit::Codes => self.layout.row_words(),
-            _ => self.output.strides().iter().rev().nth(1).copied().unwrap_or(0),
+            _ => pitch(self.output),
         }
     }
 
@@ -224,18 +236,20 @@ impl Encoding<'_> {
         let lanes = runs.div_ceil(batch).next_power_of_two().min(widest_team(self.client));
         let passes = runs.div_ceil(lanes * batch);
         let fills_device = layout.blocks() * lanes >= busy_units(self.client);
+        // A small tensor gets one launch even where that leaves the device idle.
+        let most_passes = if layout.elements() <= 1 << 17 { 32 } else { 4 };
         let is_suited = match layout.format().rule {
             _ if layout.format().scale == Scale::None => false,
             Rule::Search { .. } => false,
             // These encode by a scale that is never stored.
             Rule::Ggml(_) => true,
-            _ => layout.keeps_together(run) && (fills_device || passes <= 32),
+            _ => layout.keeps_together(run) && (fills_device || passes <= most_passes),
         };
         is_suited.then_some((Team { lanes, batch, resident: passes == 1 }, passes))
     }
 
     fn with_given(&self, params: &Handle, has_thresholds: bool) {
-        let Self { client, input, layout, output, width, emit } = *self;
+        let Self { client, input, upstream, layout, output, width, emit } = *self;
         let runs = layout.rows() * layout.cols().div_ceil(self.run());
         let Dispatch { cubes, units, spread } = dispatch(client, runs, self.batch());
         // SAFETY: the operands were checked against the layout.
@@ -247,6 +261,7 @@ impl Encoding<'_> {
                 quad_width(input),
                 width,
                 bind_tensor(input),
+                bind_tensor(upstream),
                 bind_source(layout, params, has_thresholds),
                 bind_tensor(output),
                 self.pitch(),
@@ -259,7 +274,7 @@ impl Encoding<'_> {
     }
 
     fn with_fitted(&self, team: Team, passes: usize) -> Handle {
-        let Self { client, input, layout, output, width, emit } = *self;
+        let Self { client, input, upstream, layout, output, width, emit } = *self;
         let params = match emit == Emit::Codes || layout.format().has_tensor_scale() {
             true => fit::start(client, input, layout, 0),
             false => new_words(client, 0),
@@ -274,6 +289,7 @@ impl Encoding<'_> {
                 quad_width(input),
                 width,
                 bind_tensor(input),
+                bind_tensor(upstream),
                 bind_sink(layout, &params, 0),
                 bind_tensor(output),
                 self.pitch(),

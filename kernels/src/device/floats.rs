@@ -5,8 +5,8 @@ use cubecl::{
 };
 
 use super::{
-    geometry::{Geometry, Place},
-    operand::bind_tensor,
+    geometry::{Divisor, Geometry, Place, divisor},
+    operand::{bind_tensor, new_tensor},
     spread::{Dispatch, Spread, dispatch},
     words::Quad,
 };
@@ -14,7 +14,7 @@ use crate::exact::{INFINITY, MAGNITUDE};
 
 /// Columns from the place's end on read as zero.
 #[cube]
-pub(super) fn load_quad<F: Float, N: Size>(
+pub(super) fn load_quad<F: Numeric, N: Size>(
     input: &[Vector<F, N>],
     place: Place,
     col_stride: usize,
@@ -114,8 +114,11 @@ fn write_zeros<T: Numeric>(output: &mut [T], spread: Spread, #[define(T)] _dtype
     }
 }
 
-/// The tensor is dense, and not empty.
+/// The tensor is dense.
 pub(super) fn clear(client: &Client, tensor: &TensorHandle) {
+    if tensor.shape().num_elements() == 0 {
+        return;
+    }
     let Dispatch { cubes, units, spread } = dispatch(client, tensor.shape().num_elements(), 1);
     // SAFETY: each unit writes one of the tensor's elements.
     unsafe {
@@ -128,4 +131,47 @@ pub(super) fn clear(client: &Client, tensor: &TensorHandle) {
             tensor.dtype,
         );
     }
+}
+
+/// The rows that one unit adds.
+const FAN_IN: usize = 32;
+
+#[cube(launch_unchecked)]
+fn add_some_rows(input: &[f32], output: &mut [f32], spread: Spread, rows: usize, cols: Divisor) {
+    for round in 0..spread.rounds() {
+        let index = spread.item_or_last(round, 0usize);
+        let (own, col) = cols.div_mod(index);
+        let mut sum = 0.0f32;
+        #[unroll]
+        for i in 0..FAN_IN {
+            let row = own * FAN_IN + i;
+            sum += select(row < rows, input[row.min(rows - 1) * cols.value + col], 0.0f32);
+        }
+        output[index] = sum;
+    }
+}
+
+/// The sum of the rows of a dense `f32` matrix that is not empty, always in the same order.
+pub(super) fn add_rows(client: &Client, matrix: TensorHandle) -> TensorHandle {
+    let (rows, cols) = (matrix.shape()[0], matrix.shape()[1]);
+    if rows == 1 {
+        return TensorHandle::new_contiguous([cols], matrix.handle, matrix.dtype);
+    }
+    let sums = new_tensor(client, &[rows.div_ceil(FAN_IN), cols], matrix.dtype);
+    let Dispatch { cubes, units, spread } = dispatch(client, sums.shape().num_elements(), 1);
+    let (input, output) = (bind_tensor(&matrix), bind_tensor(&sums));
+    // SAFETY: each unit writes one of the sums, and clamps its rows to the matrix.
+    unsafe {
+        add_some_rows::launch_unchecked(
+            client,
+            cubes,
+            units,
+            input,
+            output,
+            spread,
+            rows,
+            divisor(cols),
+        )
+    };
+    add_rows(client, sums)
 }

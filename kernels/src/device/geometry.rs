@@ -115,6 +115,14 @@ pub(super) struct Place {
 crate::copied::copied_on_deref!(PlaceExpand);
 
 #[cube]
+impl Place {
+    /// The same run of a tensor whose rows are `pitch` apart.
+    pub fn with_pitch(&self, pitch: usize) -> Place {
+        Place { row: self.row, offset: self.row * pitch, col: self.col, end: self.end }
+    }
+}
+
+#[cube]
 impl Geometry {
     /// The run at `index` of the tensor, in row-major order.
     pub fn place(&self, index: usize) -> Place {

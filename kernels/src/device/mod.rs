@@ -19,10 +19,15 @@ mod encode;
 mod fit;
 mod floats;
 mod geometry;
+mod histogram;
+mod integer;
+mod learn;
 mod matmul;
 mod operand;
+mod param_floats;
 mod params;
 mod spread;
+mod training;
 mod view;
 mod words;
 
@@ -36,6 +41,9 @@ use cubecl::{
 pub use self::{
     codec::Codec,
     operand::{check_floats, check_layout},
+    training::{
+        gradient, histogram, learned_gradients, params_from_floats, params_to_floats, ranges,
+    },
     view::{PackedView, PackedViewLaunch, view},
 };
 use self::{
@@ -46,7 +54,7 @@ use self::{
     },
 };
 use crate::{
-    Error, Layout, Packed, Result,
+    Error, IntegerLayer, Layout, Packed, Result,
     error::{check_capacity, check_length},
 };
 
@@ -114,7 +122,10 @@ pub fn quantize(
     let output = &new_tensor(client, &[layout.code_words()], ElemType::UInt(UIntKind::U32));
     let params = match layout.elements() {
         0 => params.cloned().unwrap_or_else(|| fit::launch(client, input, layout)),
-        _ => Encoding { client, input, layout, output, width: 1, emit: Emit::Codes }.launch(params),
+        _ => {
+            Encoding { client, input, upstream: input, layout, output, width: 1, emit: Emit::Codes }
+                .launch(params)
+        }
     };
     Ok(Packed { layout: layout.clone(), codes: output.handle.clone(), params })
 }
@@ -126,17 +137,14 @@ pub fn fake_quantize(
     layout: &Layout,
     params: Option<&Handle>,
 ) -> Result<TensorHandle> {
-    map(client, input, layout, params, Emit::RoundTrip)
-}
-
-/// 1 where the rounded code is out of range, else 0, in the input's type.
-pub fn saturation(
-    client: &Client,
-    input: &TensorHandle,
-    layout: &Layout,
-    params: Option<&Handle>,
-) -> Result<TensorHandle> {
-    map(client, input, layout, params, Emit::Saturation)
+    check_input(client, input, layout, params)?;
+    let (output, width) = new_rows(client, layout.shape(), input.dtype);
+    if layout.elements() > 0 {
+        let emit = Emit::RoundTrip;
+        Encoding { client, input, upstream: input, layout, output: &output, width, emit }
+            .launch(params);
+    }
+    Ok(output)
 }
 
 /// Decodes to a new tensor.
@@ -234,6 +242,35 @@ pub fn matvec_into(
     Ok(())
 }
 
+/// What an [`IntegerLayer`] gives, in `dtype`. `bias` is a vector with a value for each output.
+pub fn integer_layer(
+    client: &Client,
+    layer: &IntegerLayer,
+    [input, weight]: [&Packed<Handle>; 2],
+    bias: Option<&TensorHandle>,
+    dtype: ElemType,
+) -> Result<TensorHandle> {
+    layer.check_operands([&input.layout, &weight.layout], 0)?;
+    check_integer_layer(client, layer)?;
+    bias.map_or(Ok(()), |bias| check_operand(client, "bias", bias, &[weight.layout.rows()]))?;
+    let output = new_output(client, &layer.output_shape(), dtype)?;
+    if output.shape().num_elements() > 0 {
+        let bias = bias.map(|bias| dense(client, bias));
+        integer::launch(client, layer, [input, weight], bias.as_ref(), &output);
+    }
+    Ok(output)
+}
+
+/// Checks that the device can hold a layer's operands, and the patches of its input.
+///
+/// # Errors
+///
+/// [`Error::TooLarge`].
+pub fn check_integer_layer(client: &Client, layer: &IntegerLayer) -> Result<()> {
+    layer.layouts().into_iter().try_for_each(|layout| check_layout(client, layout))?;
+    operand::check_size(client, "patches", integer::patch_words(layer) as u128, 4)
+}
+
 fn check_input(
     client: &Client,
     input: &TensorHandle,
@@ -248,19 +285,4 @@ fn check_input(
 fn new_output(client: &Client, shape: &[usize], dtype: ElemType) -> Result<TensorHandle> {
     check_floats(client, "output", shape, dtype)?;
     Ok(new_tensor(client, shape, dtype))
-}
-
-fn map(
-    client: &Client,
-    input: &TensorHandle,
-    layout: &Layout,
-    params: Option<&Handle>,
-    emit: Emit,
-) -> Result<TensorHandle> {
-    check_input(client, input, layout, params)?;
-    let (output, width) = new_rows(client, layout.shape(), input.dtype);
-    if layout.elements() > 0 {
-        Encoding { client, input, layout, output: &output, width, emit }.launch(params);
-    }
-    Ok(output)
 }

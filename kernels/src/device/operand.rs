@@ -7,7 +7,7 @@ use cubecl::{
     ir::FloatKind,
     prelude::*,
     server::Handle,
-    std::tensor::{TensorHandle, into_contiguous},
+    std::tensor::{TensorHandle, copy_into, into_contiguous},
 };
 
 use crate::{Error, Layout, Result, Words, error::check_capacity, layout::row_major_strides};
@@ -19,7 +19,12 @@ fn check_limit(tensor: &'static str, unit: &'static str, limit: u128, actual: u1
     if actual <= limit { Ok(()) } else { Err(Error::TooLarge { tensor, unit, limit, actual }) }
 }
 
-fn check_size(client: &Client, tensor: &'static str, count: u128, size: usize) -> Result<()> {
+pub(super) fn check_size(
+    client: &Client,
+    tensor: &'static str,
+    count: u128,
+    size: usize,
+) -> Result<()> {
     check_limit(tensor, "elements", MAX_ELEMENTS as u128, count)?;
     let largest_buffer = client.properties().memory.max_page_size;
     check_limit(tensor, "bytes in a buffer", largest_buffer.into(), count * size as u128)
@@ -96,6 +101,17 @@ pub(super) fn check_operand(
     check_bounds(name, tensor)
 }
 
+pub(super) fn check_type(name: &'static str, tensor: &TensorHandle, dtype: ElemType) -> Result<()> {
+    if tensor.dtype == dtype {
+        return Ok(());
+    }
+    Err(Error::UnsupportedType {
+        tensor: name,
+        expected: dtype.to_string(),
+        actual: tensor.dtype.to_string(),
+    })
+}
+
 pub(super) fn check_params(layout: &Layout, params: &Handle) -> Result<()> {
     check_capacity("parameters", layout.param_words(), params.word_count())
 }
@@ -121,6 +137,31 @@ pub(super) fn dense(client: &Client, tensor: &TensorHandle) -> TensorHandle {
         true => tensor.clone(),
         false => into_contiguous(client, tensor.clone().binding(), tensor.dtype),
     }
+}
+
+/// The tensor with the strides of a [new one](new_rows), copied only if it had others.
+pub(super) fn strided_like(
+    client: &Client,
+    tensor: &TensorHandle,
+    model: &TensorHandle,
+) -> TensorHandle {
+    let mut axes = tensor.strides().iter().zip(model.strides().iter()).zip(tensor.shape().iter());
+    let start = tensor.handle.offset_start.unwrap_or(0) as usize;
+    let rows = tensor.shape().iter().rev().skip(1).product::<usize>();
+    if axes.all(|((own, wanted), &size)| own == wanted || size == 1)
+        && start.is_multiple_of(4 * tensor.dtype.size())
+        && tensor.handle.size_in_used() as usize >= rows * pitch(model) * tensor.dtype.size()
+    {
+        return tensor.clone();
+    }
+    let (copy, _) = new_rows(client, tensor.shape(), tensor.dtype);
+    copy_into(client, tensor.clone().binding(), copy.clone().binding(), tensor.dtype);
+    copy
+}
+
+/// From one row of a [new tensor](new_rows) to the next.
+pub(super) fn pitch(tensor: &TensorHandle) -> usize {
+    tensor.strides().iter().rev().nth(1).copied().unwrap_or(0)
 }
 
 /// No runtime binds an empty buffer, so there is always one word.

@@ -99,7 +99,7 @@ pub(super) fn team_max(value: f32, #[comptime] lanes: usize) -> f32 {
 
 /// Gives each of `lanes` neighbouring units their sum.
 #[cube]
-pub(super) fn team_sum(value: f32, #[comptime] lanes: usize) -> f32 {
+pub(super) fn team_sum<T: Numeric>(value: T, #[comptime] lanes: usize) -> T {
     let mut sum = value;
     #[unroll]
     for level in 0..comptime![lanes.ilog2()] {

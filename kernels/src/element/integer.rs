@@ -33,7 +33,7 @@ impl Integer {
 /// `ratio` rounded, plus `zero`.
 #[cube]
 #[inline(always)]
-pub(super) fn round(ratio: f32, zero: f32, noise: f32, #[comptime] rounding: Rounding) -> f32 {
+pub(crate) fn round(ratio: f32, zero: f32, noise: f32, #[comptime] rounding: Rounding) -> f32 {
     let near = exact::within(ratio, comptime![-FAR], FAR);
     if comptime![rounding == Rounding::TiesUp] {
         exact::add(near, exact::add(zero, 0.5f32)).floor()

@@ -79,7 +79,10 @@ pub(crate) fn lead(value: f32, #[comptime] format: Format) -> f32 {
 #[inline(always)]
 pub(crate) fn choose(seen: Extent, outer: u32, #[comptime] format: Format) -> Choice {
     let extent = if comptime![format.has_offset()] { zero_if_empty(seen) } else { seen };
-    if comptime![matches!(format.rule, Rule::Ggml(anchor) if anchor != Anchor::Logarithm)] {
+    if comptime![format.rule == Rule::Ends] {
+        let stored = Stored { scale: (-seen.below).to_bits(), origin: seen.above.to_bits(), outer };
+        Choice { stored, aim: step::step(stored, format) }
+    } else if comptime![matches!(format.rule, Rule::Ggml(anchor) if anchor != Anchor::Logarithm)] {
         anchored(extent, format)
     } else {
         let stored = if comptime![format.has_offset()] {

@@ -14,7 +14,7 @@ use crate::{Layout, params::StepReader};
 pub(super) enum Work<'a> {
     Encode(Sink<'a, u32>),
     RoundTrip(Sink<'a, f32>),
-    Saturation(Sink<'a, f32>),
+    Gradient(&'a [f32], Sink<'a, f32>),
     Decode(&'a [u32], Sink<'a, f32>),
     Nothing,
 }
@@ -26,7 +26,7 @@ impl Work<'_> {
     pub fn uses(&self) -> Uses {
         Uses {
             steps: matches!(self, Self::RoundTrip(_) | Self::Decode(..)),
-            aims: matches!(self, Self::Encode(_) | Self::RoundTrip(_) | Self::Saturation(_)),
+            aims: matches!(self, Self::Encode(_) | Self::RoundTrip(_) | Self::Gradient(..)),
         }
     }
 
@@ -55,14 +55,14 @@ impl Work<'_> {
                 unsafe { codes.write(words.start, packed) };
             }
             Self::RoundTrip(_) => tile.round_trip(values, floats),
-            Self::Saturation(_) => tile.saturation(values, floats),
+            Self::Gradient(upstream, _) => tile.gradient(values, &upstream[at.clone()], floats),
             Self::Decode(codes, _) => {
                 prefetch_all(&codes[tiling.words(coming)]);
                 tile.decode(&codes[words], floats);
             }
             Self::Nothing => {}
         }
-        if let Self::RoundTrip(sink) | Self::Saturation(sink) | Self::Decode(_, sink) = self {
+        if let Self::RoundTrip(sink) | Self::Gradient(_, sink) | Self::Decode(_, sink) = self {
             // SAFETY: each span is given to one task, which publishes.
             unsafe { sink.write(at.start, floats) };
         }

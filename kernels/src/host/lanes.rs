@@ -72,3 +72,23 @@ pub(super) fn look_up<S: Simd, const BITS: usize>(
     }
     from_fn(|index| levels[lane::<_, u32>(&fields, index) as usize % MAX_LANES])
 }
+
+/// Each lane's two products of `i16` halves, added as an `i32`.
+#[inline(always)]
+pub(super) fn pair_products<S: Simd>(_: S, left: S::u32s, right: S::u32s) -> S::u32s {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_mm256_madd_epi16, _mm512_madd_epi16};
+        // SAFETY: as in `permute`; `Arch` asks for AVX-512's 16-bit operations too.
+        unsafe {
+            match S::U32_LANES {
+                8 => return cast(_mm256_madd_epi16(cast(left), cast(right))),
+                16 => return cast(_mm512_madd_epi16(cast(left), cast(right))),
+                _ => {}
+            }
+        }
+    }
+    let product =
+        |half| i32::from(lane::<_, i16>(&left, half)) * i32::from(lane::<_, i16>(&right, half));
+    from_fn(|index| product(2 * index).wrapping_add(product(2 * index + 1)))
+}

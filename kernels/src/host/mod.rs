@@ -2,8 +2,10 @@
 
 mod elementwise;
 mod fit;
+mod integer;
 mod known;
 mod lanes;
+mod learn;
 mod matmul;
 mod matvec;
 mod memory;
@@ -12,6 +14,7 @@ mod scan;
 mod steps;
 mod tile;
 mod tiling;
+mod training;
 
 use std::convert::Infallible;
 
@@ -26,7 +29,7 @@ use self::{
     tiling::{SteppedTile, Tiling},
 };
 use crate::{
-    Layout, Packed, Result,
+    IntegerLayer, Layout, Packed, Result,
     error::{check_capacity, check_length, check_range},
     layout::checked_elements,
     params::StepReader,
@@ -90,17 +93,7 @@ impl Host {
         layout: &Layout,
         params: Option<&[u32]>,
     ) -> Result<Vec<f32>> {
-        self.map(input, layout, params, false)
-    }
-
-    /// 1 where the rounded code is out of range, else 0.
-    pub fn saturation(
-        self,
-        input: &[f32],
-        layout: &Layout,
-        params: Option<&[u32]>,
-    ) -> Result<Vec<f32>> {
-        self.map(input, layout, params, true)
+        self.map(input, layout, params, None)
     }
 
     /// Decodes to a new buffer.
@@ -179,12 +172,32 @@ impl Host {
         Ok(())
     }
 
+    /// [`reference::integer_layer`](crate::reference::integer_layer).
+    pub fn integer_layer<B: AsRef<[u32]>>(
+        self,
+        layer: &IntegerLayer,
+        [input, weight]: [&Packed<B>; 2],
+        bias: &[f32],
+    ) -> Result<Vec<f32>> {
+        layer.check_operands([&input.layout, &weight.layout], bias.len())?;
+        let mut output = vec![0.0; layer.output_shape().iter().product()];
+        if !output.is_empty() {
+            integer::multiply(
+                self.arch,
+                layer,
+                [&borrowed(input), &borrowed(weight)],
+                bias,
+                &mut output,
+            );
+        }
+        Ok(output)
+    }
+
     fn multiply<B: AsRef<[u32]>>(self, input: &[f32], weight: &Packed<B>, output: &mut [f32]) {
         if input.is_empty() || output.is_empty() {
             return output.fill(0.0);
         }
-        let (codes, params) = (weight.codes.as_ref(), weight.params.as_ref());
-        let weight = Packed { layout: weight.layout.clone(), codes, params };
+        let weight = borrowed(weight);
         let is_few = input.len() / weight.layout.cols() < matmul::FEWEST_BATCHED;
         match matvec::Plan::new(self.arch, &weight.layout).filter(|_| is_few) {
             Some(plan) => matvec::matmul(plan, input, &weight, output),
@@ -206,15 +219,19 @@ impl Host {
         );
     }
 
+    /// Fake-quant, or with `upstream` its gradient.
     fn map(
         self,
         input: &[f32],
         layout: &Layout,
         params: Option<&[u32]>,
-        is_saturation: bool,
+        upstream: Option<&[f32]>,
     ) -> Result<Vec<f32>> {
         let fill = |sink: Sink<'_, f32>| {
-            let work = if is_saturation { Work::Saturation(sink) } else { Work::RoundTrip(sink) };
+            let work = match upstream {
+                Some(upstream) => Work::Gradient(upstream, sink),
+                None => Work::RoundTrip(sink),
+            };
             self.run(input, layout, params, &work).map(drop)
         };
         // SAFETY: `run` fails unless the input has the layout's length, and the tiles cover that.
@@ -235,4 +252,8 @@ impl Host {
         with_given(self.arch, input, layout, (params, &[]), work);
         Ok(Vec::new())
     }
+}
+
+fn borrowed<B: AsRef<[u32]>>(Packed { layout, codes, params }: &Packed<B>) -> Packed<&[u32]> {
+    Packed { layout: layout.clone(), codes: codes.as_ref(), params: params.as_ref() }
 }

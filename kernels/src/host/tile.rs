@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Layout, element,
     format::{Format, Origin, Rounding},
-    noise, octets,
+    learned, noise, octets,
     step::Step,
 };
 
@@ -97,25 +97,19 @@ impl Tile {
         }
     }
 
-    /// Writes `rule` of each value, its step, its aim and its noise.
+    /// Calls `rule` with each value's index, the value, its step, its aim and its noise.
     #[inline(always)]
-    fn apply<O>(
-        &self,
-        values: Values<'_>,
-        output: &mut [O],
-        rule: impl Fn(f32, Step, Step, f32) -> O,
-    ) {
+    fn each(&self, values: Values<'_>, mut rule: impl FnMut(usize, f32, Step, Step, f32)) {
         let steps = &self.elements[usize::from(!self.uses.steps)];
         let aims = &self.elements[usize::from(self.uses.aims)];
         let key = self.noise_key;
-        let bursts = values.own.chunks(BURST).zip(output.chunks_mut(BURST));
-        for (start, (input, output)) in (0..).step_by(BURST).zip(bursts) {
+        for (start, input) in (0..).step_by(BURST).zip(values.own.chunks(BURST)) {
             // A processor drops prefetches that come all at once.
             prefetch_all(values.ahead.get(start..start + BURST).unwrap_or_default());
             let (own, first) = (start..start + input.len(), (values.first + start) as u32);
             let (scales, origins) = (&steps.scales[own.clone()], &steps.origins[own.clone()]);
             let (aim_scales, aim_origins) = (&aims.scales[own.clone()], &aims.origins[own]);
-            for (i, (output, &value)) in output.iter_mut().zip(input).enumerate() {
+            for (i, &value) in input.iter().enumerate() {
                 // SAFETY: all four are as long as the input. A check would leave a scalar tail.
                 let (step, aim) = unsafe {
                     let step = |scales: &[f32], origins: &[f32]| Step {
@@ -124,9 +118,34 @@ impl Tile {
                     };
                     (step(scales, origins), step(aim_scales, aim_origins))
                 };
-                *output = rule(value, step, aim, noise::uniform(key, first.wrapping_add(i as u32)));
+                rule(
+                    start + i,
+                    value,
+                    step,
+                    aim,
+                    noise::uniform(key, first.wrapping_add(i as u32)),
+                );
             }
         }
+    }
+
+    /// Writes `rule` of each value, its step, its aim and its noise.
+    #[inline(always)]
+    fn apply<O: Copy>(
+        &self,
+        values: Values<'_>,
+        output: &mut [O],
+        rule: impl Fn(f32, Step, Step, f32) -> O,
+    ) {
+        assert!(output.len() >= values.own.len());
+        self.each(
+            values,
+            #[inline(always)]
+            // SAFETY: in bounds by the assertion.
+            |i, value, step, aim, noise| unsafe {
+                *output.get_unchecked_mut(i) = rule(value, step, aim, noise)
+            },
+        );
     }
 
     pub fn encode(&mut self, values: Values<'_>, words: &mut [u32]) {
@@ -147,7 +166,7 @@ impl Tile {
         self.octets = octets;
     }
 
-    fn encode_as<T>(&self, values: Values<'_>, fields: &mut [T], narrow: impl Fn(u32) -> T) {
+    fn encode_as<T: Copy>(&self, values: Values<'_>, fields: &mut [T], narrow: impl Fn(u32) -> T) {
         let (format, table) = (self.format, self.format.element.table());
         self.arch.dispatch(
             #[inline(always)]
@@ -186,7 +205,7 @@ impl Tile {
         );
     }
 
-    pub fn saturation(&self, values: Values<'_>, output: &mut [f32]) {
+    pub fn gradient(&self, values: Values<'_>, upstream: &[f32], output: &mut [f32]) {
         let format = self.format;
         self.arch.dispatch(
             #[inline(always)]
@@ -198,6 +217,47 @@ impl Tile {
                         output,
                         #[inline(always)]
                         |x, _, aim, noise| element::saturates(x, aim, noise, format).into()
+                    )
+                );
+                for (output, &own) in output.iter_mut().zip(upstream) {
+                    *output = if *output == 0.0 { own } else { 0.0 };
+                }
+            },
+        );
+    }
+
+    /// Writes each value's gradient, and its terms of the gradients of its scale and its origin.
+    pub fn slopes(
+        &self,
+        values: Values<'_>,
+        upstream: &[f32],
+        [passed, scales, origins]: [&mut [f32]; 3],
+    ) {
+        let (format, table) = (self.format, self.format.element.table());
+        assert_eq!(
+            [upstream.len(), passed.len(), scales.len(), origins.len()],
+            [values.own.len(); 4]
+        );
+        self.arch.dispatch(
+            #[inline(always)]
+            || {
+                for_encoders!(
+                    format,
+                    self.each(
+                        values,
+                        #[inline(always)]
+                        |i, x, step, aim, noise| {
+                            let field = element::encode(x, aim, noise, table, format);
+                            let saturates = element::saturates(x, aim, noise, format);
+                            let slopes = learned::slopes(x, field, saturates, step, table, format);
+                            // SAFETY: in bounds by the assertion.
+                            unsafe {
+                                let own = *upstream.get_unchecked(i);
+                                *passed.get_unchecked_mut(i) = if saturates { 0.0 } else { own };
+                                *scales.get_unchecked_mut(i) = own * slopes.scale;
+                                *origins.get_unchecked_mut(i) = own * slopes.origin;
+                            }
+                        }
                     )
                 )
             },

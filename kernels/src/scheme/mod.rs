@@ -134,6 +134,18 @@ impl Scheme {
         &self.spec.granularity
     }
 
+    /// The same elements and rule in other blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Scheme`] for a block side of 0, and for a scheme whose blocks are fixed.
+    pub fn with_granularity(&self, granularity: Granularity) -> Result<Self> {
+        match self.spec.kind {
+            Kind::Half(_) | Kind::Ggml(_) => Err(self.fault("it has no choice of blocks")),
+            _ => SchemeBuilder(self.spec.clone()).granularity(granularity).build(),
+        }
+    }
+
     /// Checks that a block's smallest and largest value are enough to choose its parameters.
     ///
     /// # Errors

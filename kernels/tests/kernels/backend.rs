@@ -96,24 +96,27 @@ impl Executor {
         }
     }
 
-    /// Fake-quant, and the saturation mask.
+    /// Fake-quant, and its gradient.
     pub fn fake_quantize(
         &self,
-        input: &Input,
+        [input, upstream]: [&Input; 2],
         layout: &Layout,
         params: Option<&[u32]>,
     ) -> [Vec<f32>; 2] {
         match self {
-            Self::Host(host) => [Host::fake_quantize, Host::saturation]
-                .map(|kernel| kernel(*host, &input.values, layout, params).unwrap()),
+            Self::Host(host) => [
+                host.fake_quantize(&input.values, layout, params),
+                host.gradient(&input.values, &upstream.values, layout, params),
+            ]
+            .map(Result::unwrap),
             Self::Device(client) => {
                 let params = params.map(|words| device::upload_words(client, words));
-                [device::fake_quantize, device::saturation].map(|kernel| {
-                    read(
-                        client,
-                        &kernel(client, &upload(client, input), layout, params.as_ref()).unwrap(),
-                    )
-                })
+                let [input, upstream] = [input, upstream].map(|own| upload(client, own));
+                [
+                    device::fake_quantize(client, &input, layout, params.as_ref()),
+                    device::gradient(client, &input, &upstream, layout, params.as_ref()),
+                ]
+                .map(|output| read(client, &output.unwrap()))
             }
         }
     }

@@ -23,14 +23,15 @@ pub fn check(executor: &Executor, input: &Input, layout: &Layout, params: Option
     let decoded = rounded(reference::dequantize(&expected), *dtype);
     assert_same(&executor.dequantize(&expected, *dtype), &decoded, &what("dequantize"));
 
-    let [faked, saturation] = executor.fake_quantize(input, layout, params);
+    let upstream = Input::random(9, shape).held_as(*dtype, *storage);
+    let [faked, passed] = executor.fake_quantize([input, &upstream], layout, params);
     let nan_kept: Vec<_> =
         values.iter().zip(decoded).map(|(&x, y)| if x.is_nan() { x } else { y }).collect();
     assert_same(&faked, &nan_kept, &what("fake-quant"));
     assert_same(
-        &saturation,
-        &reference::saturation(values, layout, params).unwrap(),
-        &what("saturation"),
+        &passed,
+        &reference::gradient(values, &upstream.values, layout, params).unwrap(),
+        &what("gradient"),
     );
 }
 
@@ -207,7 +208,7 @@ fn twenty_million_elements_are_all_reached(backend: Backend) {
         assert!(executor.quantize(&input, &layout, None) == expected, "{scheme}");
         let decoded = reference::dequantize(&expected);
         assert_same(&executor.dequantize(&expected, FloatKind::F32), &decoded, scheme);
-        assert_same(&executor.fake_quantize(&input, &layout, None)[0], &decoded, scheme);
+        assert_same(&executor.fake_quantize([&input; 2], &layout, None)[0], &decoded, scheme);
     }
 }
 

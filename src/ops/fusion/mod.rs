@@ -16,7 +16,7 @@ use burn_cubecl::{
     CubeDevice,
     fusion::{CubeFuser, OptimizationProvider, RegistryError, register},
 };
-use burn_fusion::custom::TensorSpec;
+pub(super) use burn_fusion::custom::TensorSpec;
 
 use crate::{Error, Result};
 
@@ -58,4 +58,8 @@ pub(crate) fn drain(words: &DispatchTensor) {
 
 pub(super) fn words(count: usize) -> TensorSpec {
     TensorSpec::new([count.max(1)].into(), DType::I32)
+}
+
+pub(super) fn floats(layout: &cubequant::Layout) -> TensorSpec {
+    TensorSpec::new([layout.param_floats().expect(super::CHECKED)].into(), DType::F32)
 }

@@ -7,7 +7,7 @@ use super::vectors::{Case, Outputs};
 use crate::common::{decoded, tensor, values};
 
 /// Every tensor gets trailing axes of size 1 up to this rank, except where its own rank is tested.
-const RANK: usize = 4;
+pub const RANK: usize = 4;
 
 macro_rules! by_rank {
     ($function:ident, $case:expr, $device:expr) => {
@@ -24,7 +24,7 @@ fn padded<const D: usize>(shape: &[usize]) -> [usize; D] {
     std::array::from_fn(|axis| shape.get(axis).copied().unwrap_or(1))
 }
 
-fn input<const D: usize>(case: &Case, role: &str, device: &Device) -> Tensor<D> {
+pub fn input<const D: usize>(case: &Case, role: &str, device: &Device) -> Tensor<D> {
     tensor(&case.input(role).floats(), padded(&case.input(role).shape), device)
 }
 
@@ -37,7 +37,7 @@ fn is_narrow(case: &Case) -> bool {
     case.params["dtype"].as_str().unwrap().ends_with("_narrow")
 }
 
-fn scheme(case: &Case, rank: usize, mapping: Mapping) -> Scheme {
+pub fn scheme(case: &Case, rank: usize, mapping: Mapping) -> Scheme {
     let params = &case.params;
     let (low, high) = (params["qmin"].as_i64().unwrap(), params["qmax"].as_i64().unwrap());
     let bits = ((high - low).ilog2() + 1) as u8;
@@ -67,7 +67,7 @@ fn given<const D: usize>(case: &Case, x: &Tensor<D>) -> Scales {
     Scales::new(&scheme(case, D, Mapping::Affine), x.dims(), &params, &x.device()).unwrap()
 }
 
-fn with_params(outputs: Outputs, params: Params) -> Outputs {
+pub fn with_params(outputs: Outputs, params: Params) -> Outputs {
     outputs.and("scale", params.scales).and("zero_point", params.zero_points)
 }
 
@@ -96,7 +96,6 @@ pub fn dynamic(case: &Case, device: &Device) -> Outputs {
     by_rank!(run, case, device)
 }
 
-#[cfg(feature = "autodiff")]
 pub fn fake_quant(case: &Case, device: &Device) -> Outputs {
     fn run<const D: usize>(case: &Case, device: &Device) -> Outputs {
         let x = input::<D>(case, "x", device).require_grad();

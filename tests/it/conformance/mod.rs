@@ -2,6 +2,7 @@
 
 mod formats;
 mod integers;
+mod training;
 mod vectors;
 
 use std::io::Write;
@@ -13,21 +14,16 @@ use self::vectors::{Case, Outputs, load};
 use crate::common::{backends, device};
 
 /// Operations that have vectors and no implementation yet.
-const TO_DO: &[&str] = &[
-    #[cfg(not(feature = "autodiff"))]
-    "fake_quant/fixed",
-    "fake_quant/learnable",
-    "ggml/gguf",
-    "qparams/histogram",
-    "qparams/moving_average",
-];
+const TO_DO: &[&str] = &["ggml/gguf"];
 
 fn runner(op: &str) -> fn(&Case, &Device) -> Outputs {
     match op {
         "affine/quantize_linear" => integers::quantize_linear,
         "affine/dynamic" => integers::dynamic,
-        #[cfg(feature = "autodiff")]
         "fake_quant/fixed" => integers::fake_quant,
+        "fake_quant/learnable" => training::learnable,
+        "qparams/histogram" => training::histogram,
+        "qparams/moving_average" => training::moving_average,
         "ggml/blocks" => formats::ggml_blocks,
         "minifloat/decode" => formats::decode,
         "minifloat/encode" => formats::encode,

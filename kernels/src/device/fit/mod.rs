@@ -131,7 +131,12 @@ pub(super) fn launch(client: &Client, input: &TensorHandle, layout: &Layout) -> 
 
 /// Leaves a row of ranges for each block, and takes those rows as the blocks, until one unit can
 /// scan a block.
-fn reduce(client: &Client, input: &TensorHandle, layout: &Layout, sink: ParamSinkLaunch) {
+pub(super) fn reduce(
+    client: &Client,
+    input: &TensorHandle,
+    layout: &Layout,
+    sink: ParamSinkLaunch,
+) {
     let division = Division::new(client, input, layout);
     let Division { count, batches, width, .. } = division;
     let (format, dtype, blocks) = (layout.format(), input.dtype, layout.blocks());

@@ -116,7 +116,7 @@ pub(super) fn store<F: Float>(
 ) {
     #[unroll]
     for i in 0..comptime![tile.weight_rows * tile.input_rows] {
-        let sum = team_sum(sums[i], tile.lanes);
+        let sum = team_sum::<f32>(sums[i], tile.lanes);
         let weight_row = first_weight + comptime![i / tile.input_rows];
         let input_row = first_input + comptime![i % tile.input_rows];
         let is_own = UNIT_POS_X as usize % tile.lanes == comptime![i % tile.lanes];

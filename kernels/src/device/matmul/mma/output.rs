@@ -54,7 +54,7 @@ pub(super) fn store_sums<O: Float>(
             #[unroll]
             for side in 0..2usize {
                 shared[own + comptime![8 * row + side * pitch]] =
-                    team_sum(pair.extract(side), run_lanes);
+                    team_sum::<f32>(pair.extract(side), run_lanes);
             }
         }
         sync_cube();

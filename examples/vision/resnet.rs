@@ -1,0 +1,102 @@
+//! ResNet-18 in stock layers, with each batch norm folded into its convolution.
+
+use anyhow::Result;
+use burn::{
+    module::{Param, RunningState},
+    nn::{
+        BatchNormConfig, Linear, PaddingConfig2d,
+        conv::{Conv2d, Conv2dConfig},
+        pool::{MaxPool2d, MaxPool2dConfig},
+    },
+    prelude::*,
+    tensor::activation::relu,
+};
+use burn_cubequant::prelude::*;
+
+use crate::weights::Weights;
+
+#[derive(Module, Debug)]
+struct Block {
+    conv1: Conv2d,
+    conv2: Conv2d,
+    downsample: Option<Conv2d>,
+}
+
+#[derive(Module, Debug)]
+pub struct ResNet {
+    conv1: Conv2d,
+    pool: MaxPool2d,
+    blocks: Vec<Block>,
+    fc: Linear,
+}
+
+/// `names` are those of the convolution and of its batch norm.
+fn conv(
+    weights: &Weights,
+    names: [&str; 2],
+    [inputs, outputs]: [usize; 2],
+    side: usize,
+    stride: usize,
+) -> Result<Conv2d> {
+    let (device, edge) = (&weights.device, side / 2);
+    let config =
+        Conv2dConfig::new([inputs, outputs], [side; 2]).with_stride([stride; 2]).with_bias(false);
+    let mut conv =
+        config.with_padding(PaddingConfig2d::Explicit(edge, edge, edge, edge)).init(device);
+    conv.weight = Param::from_tensor(
+        weights.get(&format!("{}.weight", names[0]), [outputs, inputs, side, side])?,
+    );
+    let vector = |field: &str| weights.get(&format!("{}.{field}", names[1]), [outputs]);
+    let mut norm = BatchNormConfig::new(outputs).init(device);
+    (norm.gamma, norm.beta) =
+        (Param::from_tensor(vector("weight")?), Param::from_tensor(vector("bias")?));
+    norm.running_mean = RunningState::new(vector("running_mean")?);
+    norm.running_var = RunningState::new(vector("running_var")?);
+    Ok(conv.fold_batch_norm(&norm)?)
+}
+
+impl Block {
+    fn new(weights: &Weights, index: usize) -> Result<Self> {
+        let (outputs, stride) =
+            (64 << (index / 2), if index > 0 && index.is_multiple_of(2) { 2 } else { 1 });
+        let own = |names: [&str; 2], inputs, side, stride| {
+            let names = names.map(|name| format!("layer{}.{}.{name}", index / 2 + 1, index % 2));
+            conv(weights, [&names[0], &names[1]], [inputs, outputs], side, stride)
+        };
+        Ok(Self {
+            conv1: own(["conv1", "bn1"], outputs / stride, 3, stride)?,
+            conv2: own(["conv2", "bn2"], outputs, 3, 1)?,
+            downsample: (stride > 1)
+                .then(|| own(["downsample.0", "downsample.1"], outputs / 2, 1, 2))
+                .transpose()?,
+        })
+    }
+
+    fn forward(&self, input: Tensor<4>) -> Tensor<4> {
+        let output = self.conv2.qforward(relu(self.conv1.qforward(input.clone())));
+        relu(output + self.downsample.iter().fold(input, |input, conv| conv.qforward(input)))
+    }
+}
+
+impl ResNet {
+    pub fn new(weights: &Weights) -> Result<Self> {
+        Ok(Self {
+            conv1: conv(weights, ["conv1", "bn1"], [3, 64], 7, 2)?,
+            pool: MaxPool2dConfig::new([3, 3])
+                .with_strides([2, 2])
+                .with_padding(PaddingConfig2d::Explicit(1, 1, 1, 1))
+                .init(),
+            blocks: (0..8).map(|index| Block::new(weights, index)).collect::<Result<_>>()?,
+            fc: Linear {
+                weight: Param::from_tensor(weights.get("fc.weight", [1000, 512])?.transpose()),
+                bias: Some(Param::from_tensor(weights.get("fc.bias", [1000])?)),
+            },
+        })
+    }
+
+    pub fn forward(&self, images: Tensor<4>) -> Tensor<2> {
+        let features = self.pool.forward(relu(self.conv1.qforward(images)));
+        let features = self.blocks.iter().fold(features, |features, block| block.forward(features));
+        self.fc.qforward(features.flatten::<3>(2, 3).mean_dim(2).squeeze_dim::<2>(2))
+    }
+}

@@ -1,0 +1,51 @@
+//! Linear layers and convolutions on two operands of 8-bit integers.
+//!
+//! Kernels multiply each field less 128, which is a signed byte. Zero points then come out as
+//! `Σ (a - za)(w - zw) = Σ aw - za Σ w - zw Σ a + K za zw`, in arithmetic that may wrap on the way.
+
+mod dot;
+mod mma;
+mod operands;
+mod patches;
+
+use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
+
+use self::operands::Matrix;
+use crate::{IntegerLayer, Packed};
+
+/// A layer's operands, with a convolution's input cut into patches.
+struct Product<'a> {
+    client: &'a Client,
+    layer: &'a IntegerLayer,
+    /// A row for each position and group.
+    input: Matrix,
+    weight: Matrix,
+    params: [&'a Handle; 2],
+    bias: Option<&'a TensorHandle>,
+    output: &'a TensorHandle,
+}
+
+/// `bias` and `output` are dense, and `output` is not empty.
+pub(super) fn launch(
+    client: &Client,
+    layer: &IntegerLayer,
+    [input, weight]: [&Packed<Handle>; 2],
+    bias: Option<&TensorHandle>,
+    output: &TensorHandle,
+) {
+    let product = Product {
+        client,
+        layer,
+        input: match layer.windows.is_empty() && layer.groups == 1 {
+            true => Matrix::of(input),
+            false => patches::launch(client, layer, input),
+        },
+        weight: Matrix::of(weight),
+        params: [&input.params, &weight.params],
+        bias,
+        output,
+    };
+    if mma::is_suited(client, layer) { mma::launch(&product) } else { dot::launch(&product) }
+}
+
+pub(super) use self::patches::words as patch_words;

@@ -1,0 +1,243 @@
+//! The bytes that the integer kernels read, and what becomes of their sums.
+
+use cubecl::{prelude::*, server::Handle};
+
+use super::Product;
+use crate::{
+    Layout, Packed,
+    device::{
+        floats::narrowed,
+        geometry::{Divisor, divisor},
+        operand::{bind_tensor, bind_words},
+        params::{BlockAt, ParamSource, bind_source},
+    },
+    exact,
+    format::Origin,
+    step,
+};
+
+/// Sixteen neighbouring bytes of a row.
+pub(super) type Chunk = Vector<u32, Const<4>>;
+
+pub(super) const SIGNS: u32 = 0x8080_8080;
+pub(super) const ONES: u32 = 0x0101_0101;
+
+/// Rows of fields, each padded to a word.
+pub(super) struct Matrix {
+    pub words: Handle,
+    pub rows: usize,
+    pub cols: usize,
+}
+
+impl Matrix {
+    pub fn of(packed: &Packed<Handle>) -> Self {
+        Self { words: packed.codes.clone(), rows: packed.layout.rows(), cols: packed.layout.cols() }
+    }
+
+    /// 4 if each chunk is one aligned vector, else 1.
+    pub fn width(&self) -> usize {
+        let start = self.words.offset_start.unwrap_or(0) as usize;
+        if self.cols.div_ceil(4).is_multiple_of(4) && start.is_multiple_of(16) { 4 } else { 1 }
+    }
+
+    /// `reach` is how many chunks of a row the kernel will ask for.
+    pub fn bind<N: Size>(&self, reach: usize) -> BytesLaunch<N> {
+        let row_vectors = self.cols.div_ceil(4) / self.width();
+        BytesLaunch::new(
+            bind_words(&self.words),
+            self.rows,
+            self.cols,
+            row_vectors,
+            self.cols < 16 * reach,
+        )
+    }
+}
+
+/// A [`Matrix`] in a kernel.
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct Bytes<N: Size> {
+    vectors: Box<[Vector<u32, N>]>,
+    pub rows: usize,
+    cols: usize,
+    row_vectors: usize,
+    #[cube(comptime)]
+    ends_early: bool,
+}
+
+#[cube]
+impl<N: Size> Bytes<N> {
+    /// Where a row starts. Those past the last read as that one.
+    pub fn start(&self, row: usize) -> usize {
+        row.min(self.rows - 1) * self.row_vectors
+    }
+
+    /// The fields as they are stored. Those past the row's end mean nothing.
+    pub fn load(&self, start: usize, chunk: usize) -> Chunk {
+        let width = N::value().comptime();
+        let mut words = Chunk::empty();
+        #[unroll]
+        for i in 0..comptime![4 / width] {
+            let mut index = chunk * comptime![4 / width] + i;
+            if comptime![self.ends_early] {
+                index = index.min(self.row_vectors - 1);
+            }
+            let vector = self.vectors[start + index];
+            #[unroll]
+            for lane in 0..width {
+                words.insert(comptime![i * width + lane], vector.extract(lane));
+            }
+        }
+        words
+    }
+
+    /// Clears the bytes past a row's end.
+    pub fn trimmed(&self, words: Chunk, chunk: usize) -> Chunk {
+        let mut kept = words;
+        if comptime![self.ends_early] {
+            #[unroll]
+            for i in 0..4usize {
+                let bytes = (self.cols - self.cols.min(16 * chunk + 4 * i)).min(4usize) as u32;
+                // Two shifts, because one of 32 is undefined.
+                let mask = ((1u32 << (4 * bytes)) << (4 * bytes)) - 1;
+                kept.insert(i, words.extract(i) & mask);
+            }
+        }
+        kept
+    }
+}
+
+/// The scale and the zero point of each row of an operand.
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct RowParams {
+    params: ParamSource,
+    block_rows: Divisor,
+    last: usize,
+    #[cube(comptime)]
+    pub has_zeros: bool,
+}
+
+fn bind_rows(layout: &Layout, params: &Handle, repeats: usize) -> RowParamsLaunch {
+    RowParamsLaunch::new(
+        bind_source(layout, params, false),
+        divisor(layout.block_rows() * repeats),
+        layout.rows() * repeats - 1,
+        layout.format().origin == Origin::ZeroPoint,
+    )
+}
+
+#[cube]
+impl RowParams {
+    fn step(&self, row: usize) -> step::Step {
+        let at = BlockAt { block: self.block_rows.div(row.min(self.last)), outer: 0usize };
+        step::step(self.params.stored(at), self.params.format)
+    }
+}
+
+/// What a sum needs of its row, or of its output.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(super) struct Side {
+    scale: f32,
+    /// As a signed byte.
+    zero: i32,
+    bias: f32,
+    /// Its share of the place in the output.
+    offset: usize,
+    pub exists: bool,
+}
+
+crate::copied::copied_on_deref!(SideExpand);
+
+/// Turns sums into outputs. A *row* is a position in a sample.
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct Finish<B: Float> {
+    pub input: RowParams,
+    pub weight: RowParams,
+    bias: Box<[B]>,
+    positions: Divisor,
+    pub rows: usize,
+    pub outputs: usize,
+    terms: i32,
+    #[cube(comptime)]
+    has_bias: bool,
+}
+
+impl Product<'_> {
+    pub fn rows(&self) -> usize {
+        self.input.rows / self.layer.groups
+    }
+
+    pub fn bias_type(&self) -> ElemType {
+        self.bias.unwrap_or(self.output).dtype
+    }
+
+    pub fn finish<B: Float>(&self) -> FinishLaunch<B> {
+        let (layer, [input, weight]) = (self.layer, self.params);
+        FinishLaunch::new(
+            bind_rows(&layer.input, input, layer.positions()),
+            bind_rows(&layer.weight, weight, 1),
+            // With no bias, any buffer will do.
+            self.bias.map_or_else(|| bind_words(&self.client.empty(8)), bind_tensor),
+            divisor(layer.positions()),
+            self.rows(),
+            self.weight.rows,
+            self.weight.cols as i32,
+            self.bias.is_some(),
+        )
+    }
+}
+
+#[cube]
+impl<B: Float> Finish<B> {
+    pub fn row(&self, row: usize) -> Side {
+        let (step, (sample, position)) = (self.input.step(row), self.positions.div_mod(row));
+        let offset = sample * self.outputs * self.positions.value + position;
+        Side {
+            scale: step.scale,
+            zero: step.origin as i32 - 128,
+            bias: 0.0f32,
+            offset,
+            exists: row < self.rows,
+        }
+    }
+
+    pub fn output(&self, output: usize) -> Side {
+        let (step, exists) = (self.weight.step(output), output < self.outputs);
+        let mut bias = 0.0f32;
+        if comptime![self.has_bias] {
+            bias = f32::cast_from(self.bias[output.min(self.outputs - 1)]);
+        }
+        Side {
+            scale: step.scale,
+            zero: step.origin as i32 - 128,
+            bias,
+            offset: output * self.positions.value,
+            exists,
+        }
+    }
+
+    /// Takes the zero points' part out of a sum, given the sums of both operands' bytes.
+    pub fn centred(&self, sum: i32, inputs: i32, weights: i32, row: Side, output: Side) -> i32 {
+        let mut total = sum;
+        if comptime![self.input.has_zeros] {
+            total -= row.zero * weights;
+        }
+        if comptime![self.weight.has_zeros] {
+            total -= output.zero * inputs;
+        }
+        total
+    }
+
+    /// `sum` is [centred](Self::centred), and whole.
+    pub fn store<F: Float>(&self, outputs: &mut [F], sum: i32, row: Side, output: Side) {
+        let mut total = sum;
+        if comptime![self.input.has_zeros && self.weight.has_zeros] {
+            total += self.terms * row.zero * output.zero;
+        }
+        let value = exact::mul(total as f32, exact::mul(row.scale, output.scale)) + output.bias;
+        if row.exists && output.exists {
+            outputs[row.offset + output.offset] =
+                narrowed::<F, Const<1>>(Vector::new(value)).extract(0usize);
+        }
+    }
+}

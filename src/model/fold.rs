@@ -1,0 +1,77 @@
+//! Folding a batch norm into the layer before it.
+
+use burn::{
+    module::{Module, Param},
+    nn::{
+        BatchNorm, Linear,
+        conv::{Conv1d, Conv2d, Conv3d},
+    },
+    tensor::{DType, Tensor},
+};
+
+use super::{matrix::beside, survey::survey};
+use crate::{Error, Rejected, Result, ops::check};
+
+/// A layer that can take in the batch norm that follows it. Fold before quantizing.
+pub trait FoldBatchNorm: Module + super::layers::Sealed {
+    /// One layer that gives what this one and then `norm` give in evaluation. It has a bias.
+    ///
+    /// # Errors
+    ///
+    /// A norm of another size or on another device, and a weight that is quantized already.
+    fn fold_batch_norm(self, norm: &BatchNorm) -> Result<Self, Rejected<Self>>;
+}
+
+type Folded<const D: usize> = (Param<Tensor<D>>, Param<Tensor<1>>);
+
+/// The weight has its outputs on `axis`.
+fn fold<const D: usize>(
+    weight: &Param<Tensor<D>>,
+    bias: Option<&Param<Tensor<1>>>,
+    axis: usize,
+    norm: &BatchNorm,
+) -> Result<Folded<D>> {
+    if let Some(found) = survey(weight).into_iter().find_map(|found| found.reparameterized) {
+        return Err(Error::Reparameterized { found });
+    }
+    let (norm, values) = (norm.valid(), weight.val().without_autodiff());
+    check::length("batch norm", values.dims()[axis], norm.gamma.dims()[0])?;
+    check::same_device("batch norm", norm.gamma.device(), values.device())?;
+    let [gamma, beta, mean, variance] =
+        [norm.gamma.val(), norm.beta.val(), norm.running_mean.value(), norm.running_var.value()]
+            .map(|own| own.cast(DType::F32));
+    let gain = gamma / (variance + norm.epsilon).sqrt();
+    let before = bias
+        .map_or_else(|| mean.zeros_like(), |bias| bias.val().without_autodiff().cast(DType::F32));
+    let shift = (before - mean) * gain.clone() + beta;
+
+    let mut shape = [1; D];
+    shape[axis] = gain.dims()[0];
+    let scaled = values.cast(DType::F32) * gain.reshape(shape);
+    let old = weight.val();
+    let bias = match bias {
+        Some(bias) => bias.clone().map(|old| leaf_like(shift, &old)),
+        None => Param::from_tensor(leaf_like(shift, &old)),
+    };
+    Ok((weight.clone().map(|_| leaf_like(scaled, &old)), bias))
+}
+
+fn leaf_like<const D: usize, const E: usize>(values: Tensor<D>, old: &Tensor<E>) -> Tensor<D> {
+    let values = beside(values.cast(old.dtype()), old);
+    if old.is_require_grad() { values.require_grad() } else { values }
+}
+
+macro_rules! folds {
+    ($($layer:ident: $axis:expr),*) => {$(
+        impl FoldBatchNorm for $layer {
+            fn fold_batch_norm(self, norm: &BatchNorm) -> Result<Self, Rejected<Self>> {
+                match fold(&self.weight, self.bias.as_ref(), $axis, norm) {
+                    Ok((weight, bias)) => Ok(Self { weight, bias: Some(bias), ..self }),
+                    Err(error) => Err(Rejected::new(error, self)),
+                }
+            }
+        }
+    )*};
+}
+
+folds!(Linear: 1, Conv1d: 0, Conv2d: 0, Conv3d: 0);

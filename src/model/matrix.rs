@@ -1,0 +1,50 @@
+//! A parameter of two or more axes as a matrix with a row for each output.
+//!
+//! It is *swapped* if it has its outputs on axis 1.
+
+use burn::tensor::Tensor;
+
+/// Queues no operation, and makes no copy, where the shape stays the same.
+pub(super) fn reshaped<const D: usize, const E: usize>(
+    values: Tensor<D>,
+    shape: [usize; E],
+) -> Tensor<E> {
+    if values.dims()[..] == shape[..] {
+        return Tensor::from_dispatch(values.into_dispatch());
+    }
+    values.reshape(shape)
+}
+
+pub(super) fn matrix_shape(shape: &[usize], swapped: bool) -> [usize; 2] {
+    let (outputs, inputs) = if swapped { (shape[1], shape[0]) } else { (shape[0], shape[1]) };
+    [outputs, inputs * shape[2..].iter().product::<usize>()]
+}
+
+pub(super) fn as_matrix<const D: usize>(values: Tensor<D>, swapped: bool) -> Tensor<2> {
+    let shape = matrix_shape(&values.dims(), swapped);
+    reshaped(if swapped { values.swap_dims(0, 1) } else { values }, shape)
+}
+
+/// The way back to a parameter of `shape`.
+pub(super) fn from_matrix<const D: usize>(
+    matrix: Tensor<2>,
+    mut shape: [usize; D],
+    swapped: bool,
+) -> Tensor<D> {
+    if !swapped {
+        return reshaped(matrix, shape);
+    }
+    shape.swap(0, 1);
+    reshaped(matrix, shape).swap_dims(0, 1)
+}
+
+/// Plain values as a constant of `model`'s autodiff, if it has that.
+pub(super) fn beside<const D: usize, const E: usize>(
+    values: Tensor<D>,
+    model: &Tensor<E>,
+) -> Tensor<D> {
+    match model.gradient_checkpointing_strategy() {
+        Some(strategy) => Tensor::from_inner(values).with_gradient_checkpointing_strategy(strategy),
+        None => values,
+    }
+}

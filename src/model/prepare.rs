@@ -1,0 +1,109 @@
+//! Giving layers their quantizers.
+
+use std::collections::HashMap;
+
+use burn::{
+    module::{Module, Param, Reparameterizer},
+    tensor::{Device, Tensor},
+};
+use cubequant::Granularity;
+
+use super::{
+    Recipe,
+    faked::FakedWeight,
+    matrix::matrix_shape,
+    plan::{Goal, Plan},
+    state::{LayerState, Parts},
+    survey::{Found, Role, survey},
+};
+use crate::{
+    Error, Quantization, Result,
+    quantizer::{Quantizer, Tied},
+};
+
+/// A state for each layer that a recipe touches, by name. Making them changes nothing yet.
+pub(super) struct States(HashMap<String, LayerState>);
+
+impl States {
+    /// Also returns the plan for packing them.
+    pub fn new(model: &impl Module, recipe: &Recipe, trains: bool) -> Result<(Self, Plan)> {
+        let found = survey(model);
+        let plan = Plan::new(&found, Goal::Follow(recipe))?;
+        let (mut states, mut owners) = (HashMap::new(), HashMap::<usize, FakedWeight>::new());
+        for param in &found {
+            let Some(holder) = plan.holders.get(&param.name) else { continue };
+            let row = &plan.report.weights[holder.row];
+            let role = Role {
+                kind: row.kind,
+                swapped: holder.swapped,
+                has_call: param.role.is_some_and(|role| role.has_call),
+            };
+            let mut parts = || -> Result<Parts> {
+                let [input, output] = activations(param, role, recipe)?;
+                let faked = match (&row.scheme, owners.get(&holder.row)) {
+                    (Some(_), _) if trains && row.parameters == 0 => {
+                        return Err(Error::Empty { shape: param.shape.clone() });
+                    }
+                    (Some(_), Some(owner)) => Some(owner.tied()),
+                    (Some(scheme), None) => {
+                        let settings = if trains {
+                            recipe.for_weights(scheme)
+                        } else {
+                            Quantization::dynamic(scheme.clone())
+                        };
+                        let prefers_transposed = role.swapped && param.shape.len() == 2;
+                        let faked = FakedWeight::new(
+                            settings,
+                            matrix_shape(&param.shape, role.swapped),
+                            prefers_transposed,
+                            &param.device,
+                        )?;
+                        Some(owners.entry(holder.row).or_insert(faked).clone())
+                    }
+                    (None, _) => None,
+                };
+                Ok(Parts { faked, input, output, ..Parts::default() })
+            };
+            let parts = parts().map_err(|error| error.of_weight(&param.name))?;
+            if parts.faked.is_some() || parts.input.is_some() || parts.output.is_some() {
+                states.insert(param.name.clone(), LayerState { role, parts });
+            }
+        }
+        Ok((Self(states), plan))
+    }
+
+    pub fn attach<M: Module>(self, model: M) -> M {
+        model.apply_reparameterization(self)
+    }
+}
+
+fn activations(param: &Found, role: Role, recipe: &Recipe) -> Result<[Option<Tied<Quantizer>>; 2]> {
+    let [input, output] = recipe
+        .for_activations(&param.name, role)
+        .map(|settings| settings.map(|settings| activation(settings, &param.device)).transpose());
+    Ok([input?, output?])
+}
+
+fn activation(settings: Quantization, device: &Device) -> Result<Tied<Quantizer>> {
+    if settings.is_static() && *settings.scheme.granularity() != Granularity::Tensor {
+        return Err(Error::setting(
+            "observed or learned activations",
+            "a scheme with one scale",
+            format!("`{}`", settings.scheme),
+        ));
+    }
+    cubequant::Layout::new(&settings.scheme, &[1, 1])?;
+    Quantizer::new(settings, &[1, 1], device)
+}
+
+impl Reparameterizer for States {
+    type Reparam = LayerState;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        name: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<LayerState>) {
+        (param, self.0.remove(name))
+    }
+}

@@ -1,0 +1,62 @@
+//! Where learning starts, and how what the optimizer moves gives scales and origins.
+
+use burn::tensor::Tensor;
+use cubequant::{Layout, Scheme};
+
+use super::{
+    Learned, Quantization,
+    observer::{counting, ranges},
+};
+use crate::{QuantizeTensor, Result};
+
+/// About the size of a freshly initialized weight.
+const USUAL_PEAK: f32 = 0.05;
+
+/// The scales and any origins that fit the values. A block of zeros says nothing of what it will
+/// hold, so it gets those of the tensor's largest magnitude, or of a usual one.
+pub(super) fn start<const D: usize>(values: Tensor<D>, layout: &Layout) -> Result<Tensor<1>> {
+    let (scheme, shape) = (layout.scheme(), values.dims());
+    let same_blocks = Layout::new(&Scheme::signed(8).block(layout.block()).build()?, &shape)?;
+    let [low, high] = ranges(values.clone(), same_blocks);
+    let peaks = low.abs().max_pair(high.abs());
+    let peak = peaks.clone().max();
+    let peak = peak.clone().mask_fill(peak.equal_elem(0.0), USUAL_PEAK);
+    let filler = (counting(values.shape().num_elements(), &values.device()) * 2.0).sin() * peak;
+    let [own, usual] =
+        [values.fit_scales(scheme)?.floats()?, filler.reshape(shape).fit_scales(scheme)?.floats()?];
+    let is_empty = peaks.clone().repeat_dim(0, own.dims()[0] / peaks.dims()[0]).equal_elem(0.0);
+    Ok(own.mask_where(is_empty, usual))
+}
+
+/// An end of the range grows by a factor of e for each quarter that its parameter moves, which
+/// Adam's usual rates cover in a few hundred steps. It cannot cross zero.
+const GAIN: f32 = 4.0;
+
+/// `start` is the scales and any origins, and so is the result.
+pub(super) fn floats(settings: &Quantization, start: Tensor<1>, moved: Tensor<1>) -> Tensor<1> {
+    let (scheme, count) = (&settings.scheme, start.dims()[0]);
+    let halves = |both: Tensor<1>| (both.clone().slice(..count / 2), both.slice(count / 2..));
+    if settings.learn != Some(Learned::Clipping) {
+        if moved.dims()[0] == count {
+            return moved + start;
+        }
+        let (scales, origins) = halves(start);
+        return Tensor::cat(vec![moved + scales, origins], 0);
+    }
+    let factors = (moved * GAIN).exp();
+    if !scheme.has_zero_points() && !scheme.has_offsets() {
+        return factors * start;
+    }
+    let ((scales, origins), (above, below)) = (halves(start), halves(factors));
+    let (bottom, top) = scheme.levels().into_inner();
+    let both = if scheme.has_offsets() {
+        let growth = (above.clone() - below.clone()) * origins.clone() / (top - bottom);
+        [above * scales + growth, below * origins]
+    } else {
+        // Both ends, in the steps that learning started from.
+        let (high, depth) = (above * (top - origins.clone()), below * (origins - bottom));
+        let stretch = (high + depth.clone()) / (top - bottom);
+        [stretch.clone() * scales, depth / stretch + bottom]
+    };
+    Tensor::cat(both.into(), 0)
+}

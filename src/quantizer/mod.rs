@@ -1,0 +1,295 @@
+//! Fake-quant with a memory: observed ranges, learned scales and a schedule.
+
+mod layer;
+mod learning;
+mod module;
+mod observer;
+mod search;
+mod settings;
+mod tied;
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use burn::{
+    module::{Flag, Param, ParamId},
+    tensor::{DType, Device, Tensor},
+};
+use cubequant::{Layout, Scheme};
+
+use self::observer::Seen;
+pub(crate) use self::tied::Tied;
+pub use self::{
+    layer::FakeQuant,
+    settings::{Learned, Observer, Quantization},
+};
+use crate::{
+    Error, LearnedScales, PackedTensor, QuantizeTensor, Result, Scales,
+    tensor::{check_same_blocks, checked_layout},
+};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Quantizer {
+    pub settings: Arc<Quantization>,
+    /// That of a tensor with the blocks that it keeps scales for, if it keeps any.
+    layout: Option<Layout>,
+    /// What the optimizer has added to the state's start. Weight decay draws it back there.
+    moved: Option<Param<Tensor<1>>>,
+    /// Clones share it, as they do a batch norm's statistics, so replicas cannot drift apart.
+    state: Arc<Mutex<State>>,
+    ids: [ParamId; 5],
+    training: Param<Flag>,
+    device: Device,
+    pub is_enabled: bool,
+    pub is_frozen: bool,
+    /// It then observes outside training too, and passes values through.
+    pub is_calibrating: bool,
+}
+
+/// What calls change. None of it is tracked by autodiff.
+#[derive(Debug, Clone, Default)]
+struct State {
+    /// Counted only while the schedule waits for them.
+    passes: u32,
+    /// Whether a model has trained with it in this process, which fixes it to its device.
+    is_in_use: bool,
+    has_observed: bool,
+    seen: Option<Seen>,
+    has_started: bool,
+    /// The scales and any origins that learning starts from.
+    start: Option<Tensor<1>>,
+    /// What `seen` gives, once that was asked.
+    observed: Option<Scales>,
+}
+
+/// What a call quantizes with.
+pub(crate) enum Source {
+    Fitted,
+    Given(Scales),
+    /// The scales and any origins.
+    Learned(Tensor<1>),
+}
+
+impl Quantizer {
+    /// `shape` is that of a tensor with as many blocks as those to come.
+    pub fn new(settings: Quantization, shape: &[usize], device: &Device) -> Result<Tied<Self>> {
+        settings.check()?;
+        let layout =
+            settings.is_static().then(|| Layout::new(&settings.scheme, shape)).transpose()?;
+        let (mut state, mut moved, plain) =
+            (State::default(), None, device.clone().without_autodiff());
+        if let Some(layout) = &layout {
+            let (blocks, floats) = (layout.grid().iter().product(), layout.param_floats()?);
+            if blocks == 0 {
+                return Err(Error::Empty { shape: shape.to_vec() });
+            }
+            state.seen = settings.observer.map(|observer| Seen::nothing(observer, blocks, &plain));
+            state.start = settings.learn.map(|_| Tensor::zeros([floats], (&plain, DType::F32)));
+            let count = |learned| if learned == Learned::Scale { blocks } else { floats };
+            moved = settings.learn.map(|learned| {
+                Param::from_tensor(Tensor::zeros([count(learned)], (device, DType::F32)))
+            });
+        }
+        Ok(Tied::new(Self {
+            settings: Arc::new(settings),
+            layout,
+            moved,
+            state: Arc::new(Mutex::new(state)),
+            ids: std::array::from_fn(|_| ParamId::new()),
+            training: Param::from_bool(true),
+            device: device.clone(),
+            is_enabled: true,
+            is_frozen: false,
+            is_calibrating: false,
+        }))
+    }
+
+    /// Fake-quantizes, and observes if it is training or calibrating.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
+        match self.step(&input)? {
+            None => Ok(input),
+            Some(Source::Fitted) => input.fake_quantize(self.scheme()),
+            Some(Source::Given(scales)) => input.fake_quantize_with(&scales),
+            Some(Source::Learned(floats)) => {
+                let learned = LearnedScales::new(self.scheme(), floats);
+                let is_clipping = self.settings.learn == Some(Learned::Clipping);
+                input.fake_quantize_learned(&if is_clipping {
+                    learned.with_gradient_factor(1.0)
+                } else {
+                    learned
+                })
+            }
+        }
+    }
+
+    /// The same, packed. It is `None` where `forward` would pass the values through.
+    pub fn quantize<const D: usize>(&self, input: Tensor<D>) -> Result<Option<PackedTensor<D>>> {
+        self.step(&input)?.map(|source| source.quantize(input, self.scheme())).transpose()
+    }
+
+    /// The scales that it has come to, whether or not it is switched on.
+    pub fn source(&self, device: &Device) -> Result<Source> {
+        let mut state = self.state();
+        Ok(match (&self.moved, &state.start, &self.layout) {
+            (Some(moved), Some(start), _) if state.has_started => {
+                let start = start.clone().to_device(&device.clone().without_autodiff());
+                Source::Learned(learning::floats(
+                    &self.settings,
+                    start,
+                    moved.val().cast(DType::F32),
+                ))
+            }
+            (.., Some(layout)) if self.settings.observer.is_some() => {
+                if state.observed.is_none() {
+                    let [low, high] = self.range_of(&state)?;
+                    state.observed = Some(Scales::from_range(
+                        self.scheme(),
+                        layout.shape().to_vec(),
+                        low,
+                        high,
+                    )?);
+                }
+                state
+                    .observed
+                    .clone()
+                    .map_or(Source::Fitted, |scales| Source::Given(scales.moved(device)))
+            }
+            _ => Source::Fitted,
+        })
+    }
+
+    /// Checks that an observer has seen finite values in every block. This waits for the device.
+    pub fn check_calibrated(&self) -> Result<()> {
+        let state = self.state();
+        let Some(Seen { low, high, .. }) = state.seen.clone() else { return Ok(()) };
+        if !state.has_observed {
+            return Err(Error::Uncalibrated);
+        }
+        let is_sound: bool =
+            low.lower_equal(high).all().try_into_scalar().map_err(Error::device)?;
+        if is_sound { Ok(()) } else { Err(Error::NonFinite) }
+    }
+
+    /// Switches it on for good, with the scales that it has.
+    pub fn settle(&mut self) {
+        let state = State { passes: u32::MAX, ..self.state().clone() };
+        self.state = Arc::new(Mutex::new(state));
+        self.moved = self.moved.take().map(|moved| moved.set_require_grad(false));
+        self.training = self.training.clone().with_value(false);
+        (self.is_enabled, self.is_frozen) = (true, true);
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.state().passes == u32::MAX
+    }
+
+    pub fn scheme(&self) -> &Scheme {
+        &self.settings.scheme
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `None` if it has no observer.
+    pub fn is_observing(&self) -> Option<bool> {
+        self.settings.observer.map(|_| self.can_observe(&self.state()))
+    }
+
+    fn can_observe(&self, state: &State) -> bool {
+        !self.is_frozen && !state.has_started
+    }
+
+    fn range_of(&self, state: &State) -> Result<[Tensor<1>; 2]> {
+        let found = self.settings.observer.zip(state.seen.as_ref()).filter(|_| state.has_observed);
+        let (observer, seen) = found.ok_or(Error::Uncalibrated)?;
+        seen.range(observer, self.scheme())
+    }
+
+    /// Counts a call. It is `None` if the values are to pass through.
+    fn step<const D: usize>(&self, input: &Tensor<D>) -> Result<Option<Source>> {
+        let (settings, values) = (&self.settings, input.clone().without_autodiff());
+        let layout = self.layout_of(&values)?;
+        if values.shape().num_elements() == 0 {
+            return Ok(None);
+        }
+        // A frozen layer is part of the run too, and starts with the others.
+        let is_pass = self.device.is_autodiff() && input.is_autodiff() && !self.is_calibrating;
+        let is_training = is_pass && self.training.is_enabled();
+        let mut state = self.state();
+        let is_early = settings.start_after.is_some_and(|start| state.passes < start);
+        let is_late = settings.freeze_after.is_some_and(|end| state.passes >= end);
+        state.passes +=
+            u32::from(is_pass && (is_early || (settings.freeze_after.is_some() && !is_late)));
+        state.is_in_use |= is_pass;
+        if let Some(observer) = settings.observer
+            && (self.is_calibrating || (is_training && !is_late))
+            && self.can_observe(&state)
+        {
+            state.seen =
+                state.seen.take().map(|seen| seen.and(values.clone(), observer, layout.clone()));
+            (state.has_observed, state.observed) = (true, None);
+        }
+        let is_waiting =
+            settings.observer.is_some() && (self.is_calibrating || !state.has_observed);
+        if !self.is_enabled || is_early || is_waiting {
+            return Ok(None);
+        }
+        let starts_learning = is_training && settings.learn.is_some() && !state.has_started;
+        drop(state);
+        // This reads back, but only until a finite batch has come.
+        if starts_learning && self.check_calibrated().is_ok() {
+            self.start_learning(values, &layout)?;
+        }
+        self.source(&input.device()).map(Some)
+    }
+
+    fn start_learning<const D: usize>(&self, values: Tensor<D>, layout: &Layout) -> Result<()> {
+        let floats = match self.source(&values.device())? {
+            Source::Given(scales) => scales.floats()?,
+            _ => learning::start(values, layout)?,
+        };
+        let mut state = self.state();
+        // Another replica may have come first.
+        if !state.has_started {
+            (state.has_started, state.start) = (true, Some(floats));
+        }
+        Ok(())
+    }
+
+    fn layout_of<const D: usize>(&self, input: &Tensor<D>) -> Result<Layout> {
+        let layout = checked_layout(input, self.scheme())?;
+        self.layout.iter().try_for_each(|own| check_same_blocks(own, &layout)).map(|()| layout)
+    }
+}
+
+impl Source {
+    pub fn quantize<const D: usize>(
+        self,
+        input: Tensor<D>,
+        scheme: &Scheme,
+    ) -> Result<PackedTensor<D>> {
+        match self.scales(scheme, &input.dims())? {
+            Some(scales) => input.quantize_with(&scales),
+            None => input.quantize_to(scheme),
+        }
+    }
+
+    fn scales(self, scheme: &Scheme, shape: &[usize]) -> Result<Option<Scales>> {
+        match self {
+            Self::Fitted => Ok(None),
+            Self::Given(scales) => Ok(Some(scales)),
+            Self::Learned(floats) => {
+                LearnedScales::new(scheme, floats).rounded(shape.to_vec()).map(Some)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Quantizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.scheme().fmt(f)
+    }
+}

@@ -1,0 +1,170 @@
+//! A quantizer as a Burn module: saved, loaded and moved with its model.
+
+use std::sync::{Arc, Mutex};
+
+use burn::{
+    module::{Devices, Module, ModuleMapper, ModuleVisitor, Param},
+    tensor::{DType, Device, Int, Tensor},
+};
+
+use super::{Quantizer, State};
+use crate::hook;
+
+const CONTAINER: &str = "Struct:Quantizer";
+const TENSORS: [&str; 4] = ["low", "high", "histogram", "start"];
+
+impl State {
+    fn move_to(&mut self, device: &Device) {
+        let plain = device.clone().without_autodiff();
+        self.tensors()
+            .into_iter()
+            .flatten()
+            .for_each(|values| *values = values.clone().to_device(&plain));
+        self.observed = None;
+    }
+
+    fn tensors(&mut self) -> [Option<&mut Tensor<1>>; 4] {
+        match &mut self.seen {
+            Some(seen) => [
+                Some(&mut seen.low),
+                Some(&mut seen.high),
+                seen.counts.as_mut(),
+                self.start.as_mut(),
+            ],
+            None => [None, None, None, self.start.as_mut()],
+        }
+    }
+}
+
+impl Quantizer {
+    /// The counter and the switches live on the host. Their tensor is made only for a visitor that
+    /// reads it, so finding it made after a mapper means that a record was loaded.
+    fn counters(&self, state: &State) -> Param<Tensor<1, Int>> {
+        let flags = [state.has_observed, state.has_started, self.is_enabled, self.is_frozen];
+        let values = [&[state.passes as i32][..], &flags.map(i32::from)].concat();
+        let (shape, device) = ([values.len()].into(), self.device.clone().without_autodiff());
+        let init = move |device: &Device, _| Tensor::from_data(&values[..], (device, DType::I32));
+        Param::uninitialized(self.ids[4], init, device, false, shape)
+    }
+
+    /// Data-parallel training expects every float of a model in training to have autodiff.
+    fn shown(&self, index: usize, values: &Tensor<1>) -> Param<Tensor<1>> {
+        let values = if self.device.is_autodiff() {
+            Tensor::from_inner(values.clone())
+        } else {
+            values.clone()
+        };
+        Param::initialized(self.ids[index], values)
+    }
+
+    fn on(self, device: &Device, moved: Option<Param<Tensor<1>>>) -> Self {
+        let device = device.clone().without_autodiff();
+        Self {
+            device: if self.device.is_autodiff() { device.autodiff() } else { device },
+            moved,
+            ..self
+        }
+    }
+}
+
+impl Module for Quantizer {
+    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        let mut state = self.state().clone();
+        let mut field = |name: &str, visit: &dyn Fn(&mut V)| {
+            visitor.enter_module(name, CONTAINER);
+            visit(visitor);
+            visitor.exit_module(name, CONTAINER);
+        };
+        field("learned", &|visitor| self.moved.visit(visitor));
+        field("training", &|visitor| self.training.visit(visitor));
+        field("counters", &|visitor| visitor.visit_int(&self.counters(&state)));
+        for (index, values) in state.tensors().into_iter().enumerate() {
+            values.map(|values| {
+                field(TENSORS[index], &|visitor| visitor.visit_float(&self.shown(index, values)))
+            });
+        }
+    }
+
+    fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
+        let mut state = self.state().clone();
+        self.moved = map_field(mapper, "learned", CONTAINER, self.moved);
+        self.training = map_field(mapper, "training", CONTAINER, self.training);
+        let counters = map_field(mapper, "counters", CONTAINER, self.counters(&state));
+        for (index, values) in state.tensors().into_iter().enumerate() {
+            if let Some(values) = values {
+                let mapped =
+                    map_field(mapper, TENSORS[index], CONTAINER, self.shown(index, values));
+                *values = mapped.into_value().without_autodiff().cast(DType::F32);
+            }
+        }
+        let loaded = counters
+            .is_initialized()
+            .then(|| counters.val().try_into_vec_as::<i32>().ok())
+            .flatten();
+        if let Some(&[passes, has_observed, has_started, is_enabled, is_frozen]) = loaded.as_deref()
+        {
+            (state.passes, state.observed) = (passes as u32, None);
+            (state.has_observed, state.has_started) = (has_observed != 0, has_started != 0);
+            (self.is_enabled, self.is_frozen) = (is_enabled != 0, is_frozen != 0);
+            self.state = Arc::new(Mutex::new(state));
+        }
+        hook::offer(self, mapper)
+    }
+
+    fn to_device(self, device: &Device) -> Self {
+        let mut state = self.state().clone();
+        state.move_to(device);
+        let moved = self.moved.clone().to_device(device);
+        Self { state: Arc::new(Mutex::new(state)), ..self.on(device, moved) }
+    }
+
+    /// Replicas are forks, so the state stays shared. It moves only until training uses it.
+    fn fork(self, device: &Device) -> Self {
+        let mut state = self.state();
+        if !state.is_in_use {
+            state.move_to(device);
+        }
+        drop(state);
+        let moved = self.moved.clone().fork(device);
+        self.on(device, moved)
+    }
+
+    fn collect_devices(&self, mut devices: Devices) -> Devices {
+        if !devices.contains(&self.device) {
+            devices.push(self.device.clone());
+        }
+        devices
+    }
+
+    fn train(self) -> Self {
+        let device = if self.device.is_autodiff() { self.device } else { self.device.autodiff() };
+        Self { moved: self.moved.train(), training: self.training.train(), device, ..self }
+    }
+
+    fn valid(&self) -> Self {
+        let snapshot = || Arc::new(Mutex::new(self.state().clone()));
+        Self {
+            state: if self.is_calibrating { self.state.clone() } else { snapshot() },
+            moved: self.moved.valid(),
+            training: self.training.valid(),
+            device: self.device.clone().without_autodiff(),
+            ..self.clone()
+        }
+    }
+
+    fn materialize(self) -> Self {
+        self
+    }
+}
+
+fn map_field<T: Module>(
+    mapper: &mut impl ModuleMapper,
+    name: &str,
+    container: &str,
+    field: T,
+) -> T {
+    mapper.enter_module(name, container);
+    let field = field.map(mapper);
+    mapper.exit_module(name, container);
+    field
+}

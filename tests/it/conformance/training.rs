@@ -1,0 +1,69 @@
+//! The cases for learned parameters and for observers.
+
+use burn::prelude::*;
+use burn_cubequant::{LearnedScales, Mapping, prelude::*};
+
+use super::{
+    integers::{RANK, input, scheme, with_params},
+    vectors::{Case, Outputs},
+};
+use crate::common::{tensor, values};
+
+pub fn learnable(case: &Case, device: &Device) -> Outputs {
+    let device = &device.clone().autodiff();
+    let (scheme, factor) =
+        (scheme(case, RANK, Mapping::Affine), case.params["grad_factor"].as_f64().unwrap() as f32);
+    let (x, upstream) =
+        (input::<RANK>(case, "x", device).require_grad(), input::<RANK>(case, "grad_y", device));
+    let [scales, zeros] =
+        ["scale", "zero_point"].map(|role| input::<1>(case, role, device).require_grad());
+    let mut learned = LearnedScales::new(&scheme, scales.clone()).with_gradient_factor(factor);
+    if scheme.has_zero_points() {
+        learned = learned.with_origins(zeros.clone()).unwrap();
+    }
+    let y = x.clone().fake_quantize_learned(&learned).unwrap();
+    let grads = (y.clone() * upstream.clone()).sum().backward();
+    let passed = x.grad(&grads).unwrap();
+    // A narrow range has no zero point to learn. Its gradient would be that of the clipped values.
+    let zero_grads = zeros.grad(&grads).unwrap_or_else(|| {
+        let clipped = (upstream.inner() - passed.clone())
+            .swap_dims(0, case.params["axis"].as_u64().unwrap_or(0) as usize);
+        clipped.reshape([scales.dims()[0] as i32, -1]).sum_dim(1).squeeze_dim(1)
+            * scales.clone().inner()
+            * -factor
+    });
+    (Outputs::default().and("y", values(y)).and("grad_x", values(passed)))
+        .and("grad_scale", values(scales.grad(&grads).unwrap()))
+        .and("grad_zero_point", values(zero_grads))
+}
+
+fn observe(case: &Case, observer: Observer, batches: Vec<Tensor<RANK>>) -> Outputs {
+    let mapping =
+        if case.params["symmetric"] == true { Mapping::FullRange } else { Mapping::Affine };
+    let settings = Quantization::observed(scheme(case, RANK, mapping), observer);
+    let layer = settings.init_for(batches[0].dims(), &batches[0].device()).unwrap();
+    batches.into_iter().fold(Outputs::default(), |outputs, batch| {
+        layer.calibrate([batch], 1, |layer, batch| layer.forward(batch).dims()[0]).unwrap();
+        let [min, max] = layer.observed_range().unwrap().map(values);
+        with_params(outputs, layer.scales().unwrap().to_params().unwrap())
+            .and("min", min)
+            .and("max", max)
+    })
+}
+
+pub fn moving_average(case: &Case, device: &Device) -> Outputs {
+    let batches = input::<{ RANK + 1 }>(case, "batches", device)
+        .iter_dim(0)
+        .map(|batch| batch.squeeze_dim(0));
+    observe(
+        case,
+        Observer::MovingAverage(case.params["averaging_constant"].as_f64().unwrap() as f32),
+        batches.collect(),
+    )
+}
+
+pub fn histogram(case: &Case, device: &Device) -> Outputs {
+    let pairs = case.input("values").floats().into_iter().zip(case.input("counts").integers());
+    let all: Vec<_> = pairs.flat_map(|(value, count)| vec![value; count as usize]).collect();
+    observe(case, Observer::Mse, vec![tensor(&all, [1, 1, 1, all.len()], device)])
+}

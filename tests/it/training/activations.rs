@@ -1,0 +1,141 @@
+//! Quantized activations at inference.
+
+use burn::{
+    nn::{
+        LinearConfig, PaddingConfig1d, PaddingConfig2d, PaddingConfig3d,
+        conv::{Conv1dConfig, Conv2dConfig, Conv3dConfig},
+    },
+    prelude::*,
+};
+use burn_cubequant::{Usage, prelude::*};
+use rstest_reuse::apply;
+
+use super::{Net, images, seeded};
+use crate::common::{assert_close, backends, device, random, recipe, scheme, tensor, values};
+
+fn static_recipe() -> Recipe {
+    recipe("int8-channel").inputs("*", Quantization::observed(scheme("uint8"), Observer::MinMax))
+}
+
+fn run(model: &Net, batch: Tensor<4>) -> usize {
+    model.forward(batch).dims()[0]
+}
+
+fn usage(model: &impl Module) -> Usage {
+    model.packed_usage().into_values().sum()
+}
+
+#[apply(backends)]
+fn a_calibrated_model_runs_in_integers_and_gives_what_fake_quant_gave(backend: &str) {
+    let device = &device(backend);
+    let prepared = Net::new(device).prepare_qat(&static_recipe()).unwrap();
+    let mut batches = (0..).map(|seed| images(seed, device));
+    assert_eq!(prepared.calibrate(&mut batches, 20, run), Ok(24));
+    let next = batches.next().unwrap();
+    assert_eq!(values(next.clone()), values(images(3, device)), "it took a batch too many");
+
+    let (model, _) = Net::new(device)
+        .quantize_calibrated(&static_recipe(), (0..3).map(|seed| images(seed, device)), 99, run)
+        .unwrap();
+    assert_close(model.forward(next.clone()), prepared.forward(next));
+    assert_eq!((usage(&model).integer, usage(&model).decoded), (2, 0));
+}
+
+/// Burn's own layers on the fake-quantized operands are the oracle.
+#[apply(backends)]
+fn integer_convolutions_equal_burns(backend: &str) {
+    fn check<M: PackedConv<D> + Module, const D: usize>(
+        layer: M,
+        forward: fn(&M, Tensor<D>) -> Tensor<D>,
+        input: Tensor<D>,
+    ) {
+        let recipe =
+            recipe("uint8-channel").inputs("*", Quantization::dynamic(scheme("uint8-channel")));
+        let (layer, _) = seeded(layer).quantize(&recipe).unwrap();
+        let faked = input.clone().fake_quantize(&scheme("uint8-channel")).unwrap();
+        assert_close(layer.qforward(input), forward(&layer, faked));
+        assert_eq!(usage(&layer).integer, 1);
+    }
+    let device = &device(backend);
+    let layer = Conv1dConfig::new(4, 6, 4)
+        .with_groups(2)
+        .with_stride(2)
+        .with_padding(PaddingConfig1d::Same);
+    check(layer.init(device), |layer, input| layer.forward(input), random(0, [2, 4, 11], device));
+    let layer = Conv2dConfig::new([3, 5], [3, 2]).with_dilation([2, 1]).with_stride([1, 2]);
+    let layer = layer.with_padding(PaddingConfig2d::Explicit(1, 0, 2, 3));
+    check(layer.init(device), |layer, input| layer.forward(input), random(0, [2, 3, 7, 9], device));
+    let layer =
+        Conv3dConfig::new([2, 3], [2, 3, 1]).with_padding(PaddingConfig3d::Explicit(1, 2, 0));
+    check(
+        layer.init(device),
+        |layer, input| layer.forward(input),
+        random(0, [1, 2, 3, 4, 5], device),
+    );
+}
+
+#[apply(backends)]
+fn each_token_gets_its_own_scale_and_the_output_is_requantized(backend: &str) {
+    let device = &device(backend);
+    let mut layer = LinearConfig::new(2, 1).with_bias(false).init(device);
+    layer.weight = layer.weight.map(|_| tensor(&[127., 127.], [2, 1], device));
+    let input = tensor(&[127., 0.6, 254., 0.6], [1, 2, 2], device);
+    let per_token = recipe("int8").inputs("*", Quantization::dynamic(scheme("int8-channel")));
+    let output =
+        |recipe: Recipe| values(layer.clone().quantize(&recipe).unwrap().0.qforward(input.clone()));
+    assert_eq!(output(per_token.clone()), [127. * 128., 127. * 254.]);
+    assert_eq!(
+        output(per_token.outputs("*", Quantization::dynamic(scheme("int2")))),
+        [127. * 254.; 2]
+    );
+    assert_eq!(
+        output(recipe("int8").inputs("*", Quantization::dynamic(scheme("int8")))),
+        [127. * 128., 127. * 254.]
+    );
+}
+
+#[test]
+fn calibration_that_cannot_work_leaves_the_float_model() {
+    let device = &device("flex");
+    let expected = values(Net::new(device).forward(images(0, device)));
+    let calibrate = |batches: Vec<Tensor<4>>, run: fn(&Net, Tensor<4>) -> usize| {
+        Net::new(device).quantize_calibrated(&static_recipe(), batches, 99, run).unwrap_err()
+    };
+    let grouped = recipe("int8")
+        .inputs("head", Quantization::observed(scheme("int8-channel"), Observer::MinMax));
+    for (rejected, message) in [
+        (calibrate(vec![], run), "calibration: expected at least one sample, got none"),
+        (
+            calibrate(vec![images(0, device) / 0.0], run),
+            "quantizer `conv.weight.quantized.input`: expected finite values",
+        ),
+        (
+            calibrate(vec![images(0, device)], |model, batch| model.conv.qforward(batch).dims()[0]),
+            "quantizer `head.weight.quantized.input`: expected a range, but it has seen no values",
+        ),
+        (
+            Net::new(device).quantize(&static_recipe()).unwrap_err(),
+            "quantizer `conv.weight.quantized.input`: expected a range",
+        ),
+        (
+            Net::new(device).quantize(&grouped).unwrap_err(),
+            "weight `head.weight`: observed or learned activations: expected a scheme with one scale",
+        ),
+        (
+            Net::new(device).quantize(&recipe("int8").inputs("haed", None)).unwrap_err(),
+            "the rule for `haed` matches no weight",
+        ),
+    ] {
+        assert!(rejected.to_string().starts_with(message), "{rejected}");
+        assert_eq!(values(rejected.model.forward(images(0, device))), expected);
+    }
+}
+
+#[test]
+fn an_empty_sequence_passes() {
+    let (device, dynamic) = (&device("flex"), Quantization::dynamic(scheme("int8")));
+    let recipe = recipe("int8").inputs("*", dynamic.clone()).outputs("*", dynamic);
+    let (layer, _) =
+        LinearConfig::new(4, 3).with_bias(false).init(device).quantize(&recipe).unwrap();
+    assert_eq!(layer.qforward(Tensor::<3>::zeros([2, 0, 4], device)).dims(), [2, 0, 3]);
+}
