@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Time ggml's one-row matmul on the CPU, as JSON lines for `cargo bench --bench kernels --peers`.
 
 Usage: python ggml_matvec.py FOLDER_WITH_LIBGGML_CPU [SIDE]
@@ -16,9 +17,21 @@ import numpy as np
 
 # Our name for each type, and ggml's number. It has no matmul with Q8_K weights.
 TYPES = {
-    **{"q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8},
-    **{"q2_k": 10, "q3_k": 11, "q4_k": 12, "q5_k": 13, "q6_k": 14},
-    **{"iq4_nl": 20, "iq4_xs": 23, "tq1_0": 34, "tq2_0": 35, "ggml_mxfp4": 39},
+    "q4_0": 2,
+    "q4_1": 3,
+    "q5_0": 6,
+    "q5_1": 7,
+    "q8_0": 8,
+    "q2_k": 10,
+    "q3_k": 11,
+    "q4_k": 12,
+    "q5_k": 13,
+    "q6_k": 14,
+    "iq4_nl": 20,
+    "iq4_xs": 23,
+    "tq1_0": 34,
+    "tq2_0": 35,
+    "ggml_mxfp4": 39,
 }
 F32 = 0
 WORKING_SET = 256 << 20

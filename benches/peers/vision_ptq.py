@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Cut scikit-image's photographs into crops, and score PyTorch's int8 PTQ of ResNet-18 on them.
 
 Usage: python vision_ptq.py FOLDER

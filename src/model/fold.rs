@@ -64,9 +64,12 @@ fn leaf_like<const D: usize, const E: usize>(values: Tensor<D>, old: &Tensor<E>)
 macro_rules! folds {
     ($($layer:ident: $axis:expr),*) => {$(
         impl FoldBatchNorm for $layer {
-            fn fold_batch_norm(self, norm: &BatchNorm) -> Result<Self, Rejected<Self>> {
+            fn fold_batch_norm(mut self, norm: &BatchNorm) -> Result<Self, Rejected<Self>> {
                 match fold(&self.weight, self.bias.as_ref(), $axis, norm) {
-                    Ok((weight, bias)) => Ok(Self { weight, bias: Some(bias), ..self }),
+                    Ok((weight, bias)) => {
+                        (self.weight, self.bias) = (weight, Some(bias));
+                        Ok(self)
+                    }
                     Err(error) => Err(Rejected::new(error, self)),
                 }
             }

@@ -79,9 +79,9 @@ impl Module for Quantizer {
         field("training", &|visitor| self.training.visit(visitor));
         field("counters", &|visitor| visitor.visit_int(&self.counters(&state)));
         for (index, values) in state.tensors().into_iter().enumerate() {
-            values.map(|values| {
-                field(TENSORS[index], &|visitor| visitor.visit_float(&self.shown(index, values)))
-            });
+            if let Some(values) = values {
+                field(TENSORS[index], &|visitor| visitor.visit_float(&self.shown(index, values)));
+            }
         }
     }
 

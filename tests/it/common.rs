@@ -21,6 +21,15 @@ pub fn backends(#[case] backend: &str) {}
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda("cuda"))]
 pub fn cube_backends(#[case] backend: &str) {}
 
+/// For whole training runs. The CPU runtime would spend minutes compiling Burn's own kernels.
+#[cfg(all(feature = "autodiff", feature = "flex"))]
+#[template]
+#[rstest::rstest]
+#[case::flex("flex")]
+#[cfg_attr(feature = "wgpu", case::wgpu("wgpu"))]
+#[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda("cuda"))]
+pub fn training_backends(#[case] backend: &str) {}
+
 /// Fails the test if the backend has no device.
 pub fn device(backend: &str) -> Device {
     backend.parse::<BackendKind>().unwrap().device().unwrap()

@@ -68,7 +68,7 @@ impl ParamSource {
     /// Multiples are too few for a bit's index to overflow, and outer fields follow them. That saves
     /// most of the work of finding one that straddles.
     fn fetch_own(&self, start: usize, block: usize, #[comptime] bits: usize) -> (u32, u32) {
-        if comptime![self.format.has_super_blocks() && bits % 4 > 0] {
+        if comptime![self.format.has_super_blocks() && !bits.is_multiple_of(4)] {
             let word = start + block * bits / 32;
             (self.words[word], self.words[word + 1])
         } else {

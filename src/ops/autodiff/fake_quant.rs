@@ -81,7 +81,9 @@ impl<B: PackedOps> Backward<B, 2> for Learned {
         let params = source.given().expect("learned parameters are given ones");
         let both = B::packed_learned_gradients(input, grad, params, layout, self.0);
         for (parent, grad) in ops.parents.into_iter().zip([both.input, both.floats]) {
-            parent.map(|parent| grads.register::<B>(parent.id, grad));
+            if let Some(parent) = parent {
+                grads.register::<B>(parent.id, grad);
+            }
         }
     }
 }

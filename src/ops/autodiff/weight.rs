@@ -57,7 +57,9 @@ impl<B: PackedOps> Backward<B, 2> for Adapted {
         let (grad, [down, up]) = (grads.consume::<B>(&ops.node), ops.state.map(B::float_transpose));
         let products = [(grad.clone(), up), (down, grad)];
         for (parent, (left, right)) in ops.parents.into_iter().zip(products) {
-            parent.map(|parent| grads.register::<B>(parent.id, B::float_matmul(left, right)));
+            if let Some(parent) = parent {
+                grads.register::<B>(parent.id, B::float_matmul(left, right));
+            }
         }
     }
 }

@@ -91,7 +91,7 @@ fn multiply_dots<F: Float, B: Float, N: Size, W: Size>(
         #[unroll]
         for i in 0..comptime![tile.rows * tile.outputs] {
             let (down, across) = (comptime![i / tile.outputs], comptime![i % tile.outputs]);
-            let (row, col) = (finish.row(first_row + down), finish.output(first_output + across));
+            let (row, col) = (first_row + down, first_output + across);
             let own = sums[comptime![down * pitch + across]];
             let inputs = sums[comptime![down * pitch + tile.outputs]];
             let weights = sums[comptime![tile.rows * pitch + across]];

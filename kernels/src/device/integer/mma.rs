@@ -8,7 +8,7 @@ use cubecl::{cmma::MmaDefinition, features::MmaConfig, ir::IntKind, prelude::*};
 
 use super::{
     Product,
-    operands::{Bytes, Chunk, Finish, ONES, SIGNS, Side},
+    operands::{Bytes, Chunk, Finish, ONES, SIGNS},
 };
 use crate::{
     IntegerLayer,
@@ -30,8 +30,6 @@ struct Tile {
     planes: usize,
     /// The spans of a step.
     depth: usize,
-    /// The tiles of inputs that take turns, so that no product waits for the one before it.
-    band: usize,
     /// Whether cubes share outputs, and so write their sums for a second launch to finish.
     is_split: bool,
 }
@@ -69,25 +67,23 @@ fn shared_index(row: usize, span: usize, lane: usize, #[comptime] tile: Tile) ->
     4 * (span * comptime![tile.rows()] + (row ^ (span % 2))) + lane
 }
 
-/// Adds half of the product of two rows' chunks by one.
+/// Adds the product of two rows' chunks by one.
 #[cube]
-fn accumulate(
-    upper: Chunk,
-    lower: Chunk,
-    inputs: Chunk,
-    sum: &mut Array<Two>,
-    #[comptime] half: usize,
-) {
-    let mut a = Array::<Four>::new(4usize);
-    let mut b = Array::<Four>::new(2usize);
+fn accumulate(upper: Chunk, lower: Chunk, inputs: Chunk, sum: &mut Array<Two>) {
+    let mma = MmaDefinition::<i8, i8, i32>::new(16usize, 8usize, 32usize);
     #[unroll]
-    for i in 0..2usize {
-        let word = comptime![2 * half + i];
-        a[comptime![2 * i]] = Four::reinterpret(upper.extract(word));
-        a[comptime![2 * i + 1]] = Four::reinterpret(lower.extract(word));
-        b[i] = Four::reinterpret(inputs.extract(word));
+    for half in 0..2usize {
+        let mut a = Array::<Four>::new(4usize);
+        let mut b = Array::<Four>::new(2usize);
+        #[unroll]
+        for i in 0..2usize {
+            let word = comptime![2 * half + i];
+            a[comptime![2 * i]] = Four::reinterpret(upper.extract(word));
+            a[comptime![2 * i + 1]] = Four::reinterpret(lower.extract(word));
+            b[i] = Four::reinterpret(inputs.extract(word));
+        }
+        mma.execute_inplace(&a, &b, sum);
     }
-    MmaDefinition::<i8, i8, i32>::new(16usize, 8usize, 32usize).execute_inplace(&a, &b, sum);
 }
 
 /// What is on its way from memory.
@@ -192,66 +188,39 @@ fn multiply_tiles<F: Float, B: Float, N: Size, W: Size>(
             loads.start(input, weight, &starts, step + 1, tile);
         }
         sync_cube();
-        let bands = comptime![inputs.div_ceil(tile.band)];
         #[unroll]
-        for turn in 0..comptime![tile.depth * bands] {
-            let (span, band) = (comptime![turn / bands], comptime![turn % bands * tile.band]);
-            let count = comptime![tile.band.min(inputs - band)];
-            let mut bytes = Sequence::<Chunk>::new();
+        for i in 0..comptime![tile.depth * inputs] {
+            let (span, rows) = (comptime![i / inputs], comptime![i % inputs]);
+            let bytes = if comptime![rows < tile.inputs] {
+                shared[buffer + comptime![32 * rows] + shared_index(quad, span, lane, tile)]
+            } else {
+                input.trimmed(Chunk::new(ONES), first + comptime![4 * span] + lane)
+            };
             #[unroll]
-            for i in 0..count {
-                bytes.push(if comptime![band + i < tile.inputs] {
-                    shared
-                        [buffer + comptime![32 * (band + i)] + shared_index(quad, span, lane, tile)]
-                } else {
-                    input.trimmed(Chunk::new(ONES), first + comptime![4 * span] + lane)
-                });
-            }
-            #[unroll]
-            for product in 0..comptime![2 * count * weights] {
-                let (own_tile, i) =
-                    (comptime![product % weights], comptime![product / weights % count]);
-                let upper = comptime![2 * own_tile * tile.depth + span];
-                let sum = sums.index_mut(comptime![own_tile * pitch + band + i]);
-                accumulate(
-                    own[upper],
-                    own[comptime![upper + tile.depth]],
-                    bytes[i],
-                    sum,
-                    comptime![product / weights / count],
-                );
+            for tile_index in 0..weights {
+                let upper = comptime![2 * tile_index * tile.depth + span];
+                let sum = sums.index_mut(comptime![tile_index * pitch + rows]);
+                accumulate(own[upper], own[comptime![upper + tile.depth]], bytes, sum);
             }
         }
     }
 
-    // A load that follows a store would wait for it.
-    let mut cols = Sequence::<Side>::new();
-    let mut rows = Sequence::<Side>::new();
-    #[unroll]
-    for j in 0..comptime![2 * tile.weights] {
-        cols.push(finish.output(own_output + comptime![8 * j]));
-    }
     #[unroll]
     for i in 0..comptime![2 * tile.inputs] {
-        rows.push(finish.row(first_row + comptime![i / 2 * 8 + i % 2] + 2 * lane));
-    }
-    #[unroll]
-    for i in 0..comptime![2 * tile.inputs] {
-        let (down, side) = (comptime![i / 2], comptime![i % 2]);
-        let layer_row =
-            CUBE_POS_Y as usize * finish.rows + first_row + comptime![8 * down + side] + 2 * lane;
-        let row_sum = sums.index(comptime![tile.weights * pitch + down])[0usize].extract(side);
+        let (rows, side) = (comptime![i / 2], comptime![i % 2]);
+        let row = first_row + comptime![8 * rows + side] + 2 * lane;
+        let row_sum = sums.index(comptime![tile.weights * pitch + rows])[0usize].extract(side);
         #[unroll]
         for j in 0..comptime![2 * tile.weights] {
             let (first, half) = (comptime![j / 2 * pitch], comptime![j % 2]);
-            let (row, col) = (rows[i], cols[j]);
-            let own = sums.index(comptime![first + down])[half].extract(side);
+            let col = own_output + comptime![8 * j];
+            let own = sums.index(comptime![first + rows])[half].extract(side);
             let col_sum = sums.index(comptime![first + tile.inputs])[half].extract(0usize);
             let sum = finish.centred(own, row_sum, col_sum, row, col);
             if comptime![!tile.is_split] {
                 finish.store(output, sum, row, col);
-            } else if row.exists && col.exists {
-                layers[layer_row * finish.outputs + own_output + comptime![8 * j]] = sum;
+            } else if row < finish.rows && col < finish.outputs {
+                layers[(CUBE_POS_Y as usize * finish.rows + row) * finish.outputs + col] = sum;
             }
         }
     }
@@ -274,7 +243,7 @@ fn finish_layers<F: Float, B: Float>(
         sum += layers[layer * spread.count + index];
     }
     let (row, col) = outputs.div_mod(index);
-    finish.store(output, sum, finish.row(row), finish.output(col));
+    finish.store(output, sum, row, col);
 }
 
 pub(super) fn is_suited(client: &Client, layer: &IntegerLayer) -> bool {
@@ -296,10 +265,9 @@ pub(super) fn launch(product: &Product<'_>) {
         inputs,
         planes: 4,
         depth: if weight.cols < 1024 { 1 } else { 4 },
-        band: 4,
         is_split: false,
     };
-    let wide = Tile { weights: 2, inputs: 16, planes: 8, depth: 2, band: 2, ..narrow };
+    let wide = Tile { weights: 2, inputs: 16, planes: 8, depth: 2, ..narrow };
     let is_large = input.rows > 64 && weight.rows >= 256 && 4 * cubes(wide) >= 3 * processors;
     // The sums of a weight's zero points would leave the wide one too few registers.
     let tile = if is_large && !layer.weight.scheme().has_zero_points() { wide } else { narrow };

@@ -131,22 +131,12 @@ impl RowParams {
         let at = BlockAt { block: self.block_rows.div(row.min(self.last)), outer: 0usize };
         step::step(self.params.stored(at), self.params.format)
     }
-}
 
-/// What a sum needs of its row, or of its output.
-#[derive(CubeType, Clone, Copy)]
-#[expand(derive(Clone, Copy))]
-pub(super) struct Side {
-    scale: f32,
     /// As a signed byte.
-    zero: i32,
-    bias: f32,
-    /// Its share of the place in the output.
-    offset: usize,
-    pub exists: bool,
+    pub fn zero(&self, row: usize) -> i32 {
+        self.step(row).origin as i32 - 128
+    }
 }
-
-crate::copied::copied_on_deref!(SideExpand);
 
 /// Turns sums into outputs. A *row* is a position in a sample.
 #[derive(CubeLaunch, CubeType)]
@@ -189,55 +179,33 @@ impl Product<'_> {
 
 #[cube]
 impl<B: Float> Finish<B> {
-    pub fn row(&self, row: usize) -> Side {
-        let (step, (sample, position)) = (self.input.step(row), self.positions.div_mod(row));
-        let offset = sample * self.outputs * self.positions.value + position;
-        Side {
-            scale: step.scale,
-            zero: step.origin as i32 - 128,
-            bias: 0.0f32,
-            offset,
-            exists: row < self.rows,
-        }
-    }
-
-    pub fn output(&self, output: usize) -> Side {
-        let (step, exists) = (self.weight.step(output), output < self.outputs);
-        let mut bias = 0.0f32;
-        if comptime![self.has_bias] {
-            bias = f32::cast_from(self.bias[output.min(self.outputs - 1)]);
-        }
-        Side {
-            scale: step.scale,
-            zero: step.origin as i32 - 128,
-            bias,
-            offset: output * self.positions.value,
-            exists,
-        }
-    }
-
     /// Takes the zero points' part out of a sum, given the sums of both operands' bytes.
-    pub fn centred(&self, sum: i32, inputs: i32, weights: i32, row: Side, output: Side) -> i32 {
+    pub fn centred(&self, sum: i32, inputs: i32, weights: i32, row: usize, output: usize) -> i32 {
         let mut total = sum;
         if comptime![self.input.has_zeros] {
-            total -= row.zero * weights;
+            total -= self.input.zero(row) * weights;
         }
         if comptime![self.weight.has_zeros] {
-            total -= output.zero * inputs;
+            total -= self.weight.zero(output) * inputs;
         }
         total
     }
 
     /// `sum` is [centred](Self::centred), and whole.
-    pub fn store<F: Float>(&self, outputs: &mut [F], sum: i32, row: Side, output: Side) {
+    pub fn store<F: Float>(&self, outputs: &mut [F], sum: i32, row: usize, output: usize) {
         let mut total = sum;
         if comptime![self.input.has_zeros && self.weight.has_zeros] {
-            total += self.terms * row.zero * output.zero;
+            total += self.terms * self.input.zero(row) * self.weight.zero(output);
         }
-        let value = exact::mul(total as f32, exact::mul(row.scale, output.scale)) + output.bias;
-        if row.exists && output.exists {
-            outputs[row.offset + output.offset] =
-                narrowed::<F, Const<1>>(Vector::new(value)).extract(0usize);
+        let scale = exact::mul(self.input.step(row).scale, self.weight.step(output).scale);
+        let mut value = exact::mul(total as f32, scale);
+        if comptime![self.has_bias] {
+            value += f32::cast_from(self.bias[output.min(self.outputs - 1)]);
+        }
+        let (sample, position) = self.positions.div_mod(row);
+        if row < self.rows && output < self.outputs {
+            let index = (sample * self.outputs + output) * self.positions.value + position;
+            outputs[index] = narrowed::<F, Const<1>>(Vector::new(value)).extract(0usize);
         }
     }
 }
