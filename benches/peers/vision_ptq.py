@@ -33,7 +33,8 @@ SPLITS = {
 def cut(folder: Path, count: int, names: str) -> torch.Tensor:
     """Write seeded square crops, and return them as the model takes them."""
     folder.mkdir(parents=True, exist_ok=True)
-    rng, crops = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    crops: list[tuple[str, Image.Image]] = []
     for name in names.split():
         photo = Image.open(Path(skimage.__file__).parent / "data" / name).convert("RGB")
         for _ in range(count):

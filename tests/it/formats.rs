@@ -12,12 +12,17 @@ use crate::common::{
     assert_close, backends, decoded, device, random, recipe, scheme, tensor, values,
 };
 
+/// Compiling is slow, and the kernels' own tests take every format to every device.
+fn schemes(backend: &str) -> impl Iterator<Item = Scheme> {
+    testing::schemes().into_iter().step_by(if backend == "flex" { 1 } else { 6 })
+}
+
 #[apply(backends)]
 fn every_format_works_in_a_recipe(backend: &str) {
     let device = &device(backend);
     let (layer, input) =
         (LinearConfig::new(576, 8).with_bias(false).init(device), random(0, [1, 576], device));
-    for scheme in testing::schemes() {
+    for scheme in schemes(backend) {
         let weight = layer.weight.val().transpose().fake_quantize(&scheme).unwrap();
         let (packed, report) = layer.clone().quantize(&Recipe::new(scheme.clone())).unwrap();
         assert_close(packed.forward(input.clone()), input.clone().matmul(weight.transpose()));
@@ -38,7 +43,7 @@ fn the_report_says_what_became_of_a_short_block(backend: &str) {
 #[apply(backends)]
 fn zeros_come_back_as_zeros_with_finite_scales(backend: &str) {
     let zeros = Tensor::<2>::zeros([1, 256], &device(backend));
-    for scheme in testing::schemes() {
+    for scheme in schemes(backend) {
         let packed = zeros.clone().quantize_to(&scheme).unwrap();
         let params = packed.to_host().unwrap().params();
         assert!(

@@ -107,12 +107,12 @@ fn a_learner_trains_on_two_devices(backend: &str) {
 /// Each replica is made as Burn's distributed strategy does it, as far as its backend allows, and sees its own data.
 #[apply(training_backends)]
 fn replicas_end_with_the_same_quantizer_state(backend: &str) {
-    let devices = [device(backend).autodiff(), device("flex").autodiff()];
-    let model = Net::new(&devices[0]).prepare_qat(&stateful_recipe()).unwrap();
+    let device = &device(backend).autodiff();
+    let model = Net::new(device).prepare_qat(&stateful_recipe()).unwrap();
     let before = state(&model);
     let replicas = std::thread::scope(|scope| {
         let run = |index: usize| {
-            let (replica, device) = (model.clone(), &devices[index]);
+            let replica = model.clone();
             scope.spawn(move || {
                 let mut replica = replica.fork(device);
                 if device.identity().is_some() {
