@@ -4,7 +4,7 @@
 
 use cubecl::{
     features::TypeUsage,
-    ir::FloatKind,
+    ir::{FloatKind, UIntKind},
     prelude::*,
     server::Handle,
     std::tensor::{TensorHandle, copy_into, into_contiguous},
@@ -130,12 +130,27 @@ pub(super) fn quad_width(tensor: &TensorHandle) -> usize {
     if has_vectors(tensor, 4) { 4 } else { 1 }
 }
 
+/// The CPU runtime may lack a function that moving a bf16 takes, so there it moves the bits.
+fn copied_as(client: &Client, tensor: &TensorHandle) -> ElemType {
+    let on_cpu = client.properties().hardware.num_cpu_cores.is_some();
+    if on_cpu && tensor.dtype == FloatKind::BF16.into() {
+        UIntKind::U16.into()
+    } else {
+        tensor.dtype
+    }
+}
+
 /// The tensor with no gaps, copied only if it had some.
 pub(super) fn dense(client: &Client, tensor: &TensorHandle) -> TensorHandle {
     let strides = tensor.strides().iter().zip(row_major_strides(tensor.shape()));
     match strides.zip(tensor.shape().iter()).all(|((&a, b), &size)| a == b || size == 1) {
         true => tensor.clone(),
-        false => into_contiguous(client, tensor.clone().binding(), tensor.dtype),
+        false => {
+            let mut copy =
+                into_contiguous(client, tensor.clone().binding(), copied_as(client, tensor));
+            copy.dtype = tensor.dtype;
+            copy
+        }
     }
 }
 
@@ -155,7 +170,7 @@ pub(super) fn strided_like(
         return tensor.clone();
     }
     let (copy, _) = new_rows(client, tensor.shape(), tensor.dtype);
-    copy_into(client, tensor.clone().binding(), copy.clone().binding(), tensor.dtype);
+    copy_into(client, tensor.clone().binding(), copy.clone().binding(), copied_as(client, tensor));
     copy
 }
 

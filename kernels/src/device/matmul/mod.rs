@@ -9,6 +9,7 @@ use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 use super::{
     floats::clear,
     operand::{bind_tensor, dense, has_vectors},
+    words::Quad,
 };
 use crate::Packed;
 
@@ -103,6 +104,29 @@ impl<F: Float, N: Size> Input<F, N> {
             #[unroll]
             for lane in 0..width {
                 quad.insert(comptime![i * width + lane], vector.extract(lane));
+            }
+        }
+        quad
+    }
+
+    /// The same in `f32`. It converts before it chooses, as the CPU runtime may lack the function
+    /// that choosing between two bf16s takes.
+    fn floats(&self, row: usize, index: usize) -> Quad {
+        let width = N::value().comptime();
+        let start = row.min(self.rows - 1) * self.row_stride;
+        let mut quad = Quad::empty();
+        #[unroll]
+        for i in 0..comptime![4 / width] {
+            let own = index * comptime![4 / width] + i;
+            let at = if comptime![self.ends_early] { own.min(self.row_vectors - 1) } else { own };
+            let offset = if comptime![width == 1] { at * self.col_stride } else { at };
+            let values = Vector::<f32, N>::cast_from(self.vectors[start + offset]);
+            #[unroll]
+            for lane in 0..width {
+                quad.insert(
+                    comptime![i * width + lane],
+                    select(at == own, values.extract(lane), 0.0f32),
+                );
             }
         }
         quad

@@ -46,8 +46,7 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
                 let mut inputs = Sequence::<Quad>::new();
                 #[unroll]
                 for row in 0..tile.input_rows {
-                    inputs
-                        .push(Quad::cast_from(input.quad(first_input + row, index * quads + quad)));
+                    inputs.push(input.floats(first_input + row, index * quads + quad));
                 }
                 run_sums.add(weight, &codec, &rows, &runs, &inputs, quad);
             }
