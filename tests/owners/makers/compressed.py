@@ -100,7 +100,7 @@ def cases() -> dict[str, Case]:
         # Neither the codes of a row nor the zero points of a column fill their last word.
         "ct-uint3-ragged": Case(
             [integers(3, strategy="channel", symmetric=False)],
-            shape={"hidden_size": 36, "intermediate_size": 50},
+            shape={"hidden_size": 36, "intermediate_size": 52},
         ),
         "ct-w8a8": Case([preset("W8A8")], layers=(OUT,)),
         "ct-fp8-channel": Case([preset("FP8_DYNAMIC")], layers=(OUT,)),

@@ -1,0 +1,1 @@
+"""The checks of `check.py`, and the owners' tools that they run."""
