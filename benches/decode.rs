@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use burn::{
+    module::{ModuleMapper, Param},
     prelude::*,
     tensor::{DType, Distribution, capture},
 };
@@ -29,6 +30,30 @@ struct Options {
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
+}
+
+fn random<const D: usize>(shape: [usize; D], mean: f64, device: &Device) -> Tensor<D> {
+    Tensor::<D>::random(shape, Distribution::Normal(mean, 0.01), device).cast(DType::BF16)
+}
+
+/// Fills a model in the layout that a checkpoint gives: a `Linear` has a row for each output.
+struct Randomizer {
+    is_linear: bool,
+}
+
+impl ModuleMapper for Randomizer {
+    fn enter_module(&mut self, _: &str, container: &str) {
+        self.is_linear = container == "Struct:Linear";
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let (mut shape, device) = (param.lazy_shape().dims(), &param.lazy_device());
+        if !self.is_linear {
+            return Param::from_tensor(random(shape, if D == 1 { 1.0 } else { 0.0 }, device));
+        }
+        shape.reverse();
+        Param::from_tensor(random(shape, 0.0, device).transpose())
+    }
 }
 
 /// The median of steps that each end by reading their result.
@@ -79,17 +104,11 @@ fn main() -> Result<()> {
         rms_norm_eps: 1e-5,
         rope_theta: 5e5,
         tie_word_embeddings: false,
+        has_adjacent_pairs: false,
     };
-    let random = |_: &str, shape: [usize; 2]| {
-        let mean = if shape[0] == 1 { 1.0 } else { 0.0 };
-        Ok(Tensor::<2>::random(shape, Distribution::Normal(mean, 0.01), device).cast(DType::BF16))
-    };
-    let model = Llama::new(&config, &random)?;
-    let past = |_| -> Result<_> {
-        Ok(random("", [8 * (CONTEXT - 1), 128])?.reshape([1, 8, CONTEXT - 1, 128]))
-    };
-    let layers =
-        (0..options.layers).map(|_| Ok(Some([past(0)?, past(1)?]))).collect::<Result<_>>()?;
+    let model = Llama::new(&config, device, DType::BF16)?.map(&mut Randomizer { is_linear: false });
+    let past = |_| Some([0, 1].map(|_| random([1, 8, CONTEXT - 1, 128], 0.0, device)));
+    let layers = (0..options.layers).map(past).collect();
     let cache = Cache { position: CONTEXT - 1, layers };
 
     let float = measure(&model, &cache, device)?;

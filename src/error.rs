@@ -1,6 +1,9 @@
 //! What can be wrong with a call.
 
-use std::fmt;
+use std::{
+    fmt, io,
+    path::{Path, PathBuf},
+};
 
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -59,18 +62,120 @@ pub enum Error {
     /// A backend is unknown, is not compiled in, or finds no adapter.
     #[error("backend `{backend}` is not available: {reason}")]
     Unavailable { backend: String, reason: String },
+
+    /// One file or folder is at fault.
+    #[error("{}: {cause}", path.display())]
+    File { path: PathBuf, cause: Box<Error> },
+
+    /// One tensor of a checkpoint is at fault.
+    #[error("tensor `{name}`: {cause}")]
+    Tensor { name: String, cause: Box<Error> },
+
+    /// The system could not read or write, as on a full disk.
+    #[error("{reason}")]
+    Io { kind: io::ErrorKind, reason: String },
+
+    /// A file is damaged, is of another kind, or cannot hold what is to be written.
+    #[error("{what}: expected {expected}, got {actual}")]
+    Malformed { what: String, expected: String, actual: String },
+
+    /// A header, a manifest, a recipe or a model's settings do not parse.
+    #[error("invalid {what}: {reason}")]
+    Syntax { what: &'static str, reason: String },
+
+    /// A checkpoint lacks a tensor.
+    #[error("expected a tensor `{name}`, got none{}", listed("; the nearest are", nearest))]
+    MissingTensor { name: String, nearest: Vec<String> },
+
+    /// A checkpoint has tensors that a model has no parameter for.
+    #[error("the model has no parameter{}; see `NameMap::allow_unused`", listed(" for", names))]
+    UnusedTensors { names: Vec<String> },
+
+    /// A tensor is of a type that is not implemented.
+    #[error("expected a type that is implemented, got {found}")]
+    UnknownType { found: String },
+
+    /// A file was written by a later release.
+    #[error("expected a manifest of version {newest} or less, got {found}; update burn-cubequant")]
+    NewerVersion { found: u64, newest: u32 },
 }
 
 fn nearest_names(names: &[String]) -> String {
     match names {
         [] => "the model has no linear, embedding or convolution layer".into(),
-        _ => format!("the nearest are `{}`", names.join("`, `")),
+        _ => listed("the nearest are", names),
+    }
+}
+
+const SHOWN: usize = 3;
+
+fn listed(start: &str, names: &[String]) -> String {
+    match names.len() {
+        0 => String::new(),
+        1..=SHOWN => format!("{start} `{}`", names.join("`, `")),
+        count => format!("{} and {} more", listed(start, &names[..SHOWN]), count - SHOWN),
+    }
+}
+
+/// The names that have a run of parts the fewest edits from `pattern`.
+pub(crate) fn nearest<'a>(pattern: &str, names: impl Iterator<Item = &'a str>) -> Vec<String> {
+    /// Keeps the search short, whatever names a file has.
+    const LONGEST: usize = 256;
+    let pattern = pattern.to_lowercase();
+    let count = pattern.split('.').count();
+    let distance = |name: &&str| {
+        let name = name.to_lowercase();
+        let parts: Vec<_> = name.split('.').collect();
+        let counts = count.saturating_sub(1).clamp(1, parts.len())..=parts.len().min(count + 1);
+        let runs = counts.flat_map(|count| parts.windows(count));
+        runs.map(|run| strsim::osa_distance(&pattern, &run.join("."))).min()
+    };
+    let names = names.filter(|name| name.len().max(pattern.len()) <= LONGEST);
+    let mut names: Vec<_> = names.take(1 << 14).collect();
+    names.sort_by_cached_key(distance);
+    names.into_iter().take(SHOWN).map(String::from).collect()
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Io { kind: error.kind(), reason: error.to_string() }
     }
 }
 
 impl Error {
     pub(crate) fn of_weight(self, name: &str) -> Self {
         Self::Weight { name: name.into(), cause: Box::new(self) }
+    }
+
+    /// An error that names a file or a tensor already stays as it is.
+    pub(crate) fn of_tensor(self, name: &str) -> Self {
+        match self {
+            Self::File { .. } | Self::Tensor { .. } | Self::MissingTensor { .. } => self,
+            _ => Self::Tensor { name: name.into(), cause: Box::new(self) },
+        }
+    }
+
+    pub(crate) fn of_file(self, path: &Path) -> Self {
+        match self {
+            Self::File { .. } => self,
+            _ => Self::File { path: path.into(), cause: Box::new(self) },
+        }
+    }
+
+    pub(crate) fn malformed(
+        what: &str,
+        expected: impl Into<String>,
+        actual: impl Into<String>,
+    ) -> Self {
+        Self::Malformed { what: what.into(), expected: expected.into(), actual: actual.into() }
+    }
+
+    pub(crate) fn syntax(what: &'static str, reason: impl fmt::Display) -> Self {
+        Self::Syntax { what, reason: reason.to_string() }
+    }
+
+    pub(crate) fn duplicate(name: &str) -> Self {
+        Self::malformed("its name", "one of its own", "that of another tensor").of_tensor(name)
     }
 
     pub(crate) fn setting(setting: &'static str, expected: &'static str, actual: String) -> Self {

@@ -12,7 +12,8 @@
 //! # Ok::<(), burn_cubequant::Error>(())
 //! ```
 //!
-//! [`QuantizeModule`] is for models and [`QuantizeTensor`] for single tensors. The kernels are in
+//! [`QuantizeModule`] is for models and [`QuantizeTensor`] for single tensors. [`QuantizedFile`]
+//! saves and loads a model, and [`Checkpoint`] trades files with other tools. The kernels are in
 //! [`cubequant`], which does not depend on Burn.
 
 #[cfg(not(any(feature = "flex", feature = "wgpu", feature = "cuda", feature = "cpu")))]
@@ -20,6 +21,7 @@ compile_error!("enable at least one of the features `flex`, `wgpu`, `cuda` and `
 
 mod backend;
 mod error;
+mod files;
 mod hook;
 mod model;
 mod ops;
@@ -31,6 +33,9 @@ pub use cubequant::{
     self, FloatType, Granularity, Layout, Mapping, Params, PowerRounding, ScaleType, Scheme,
 };
 pub use error::{Error, Rejected, Result};
+pub use files::{
+    Checkpoint, Decoder, Metadata, NameMap, Progress, QuantizedFile, Saved, Stored, TensorInfo,
+};
 pub use model::{
     FoldBatchNorm, LayerKind, Layers, PackedConv, PackedEmbedding, PackedLinear, QuantizeModule,
     Recipe, Report, WeightReport,
@@ -43,7 +48,8 @@ pub use tensor::{LearnedScales, PackedTensor, QuantizeTensor, Scales};
 pub mod prelude {
     pub use crate::{
         FakeQuant, FoldBatchNorm, LayerKind, Learned, Observer, PackedConv, PackedEmbedding,
-        PackedLinear, PackedTensor, Quantization, QuantizeModule, QuantizeTensor, Recipe, Scheme,
+        PackedLinear, PackedTensor, Quantization, QuantizeModule, QuantizeTensor, QuantizedFile,
+        Recipe, Scheme,
     };
 }
 
@@ -51,6 +57,8 @@ pub mod prelude {
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/files.md")]
+    struct Files;
     #[doc = include_str!("../docs/formats.md")]
     struct Formats;
     #[doc = include_str!("../docs/training.md")]

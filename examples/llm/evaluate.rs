@@ -21,6 +21,7 @@ pub fn evaluate(
     packed: &Llama,
     tokens: &[u32],
     windows: usize,
+    first_scored: usize,
     calls: Calls,
 ) -> Result<Quality> {
     let (found, device) = (tokens.len() / WINDOW, &float.devices()[0]);
@@ -35,7 +36,7 @@ pub fn evaluate(
         let hidden = [float, packed]
             .map(|model| (model, model.forward(window.clone(), &mut Cache::default(), calls)));
         let mut sums = Tensor::<3>::zeros([1, 1, 3], device);
-        for start in (0..WINDOW - 1).step_by(SCORED) {
+        for start in (first_scored..WINDOW - 1).step_by(SCORED) {
             let end = (start + SCORED).min(WINDOW - 1);
             let [expected, actual] = hidden.clone().map(|(model, hidden)| {
                 log_softmax(model.logits(hidden.slice(s![.., start..end]), calls), 2)
@@ -47,7 +48,7 @@ pub fn evaluate(
             sums = sums + Tensor::cat(vec![float_loss, loss, kl], 2).sum_dim(1);
         }
         for (mean, sum) in means.iter_mut().zip(sums.try_into_vec_as::<f64>()?) {
-            *mean += sum / (windows * (WINDOW - 1)) as f64;
+            *mean += sum / (windows * (WINDOW - 1 - first_scored)) as f64;
         }
     }
     eprintln!();

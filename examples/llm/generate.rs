@@ -6,8 +6,8 @@ use anyhow::{Result, anyhow};
 use burn::prelude::*;
 
 use crate::{
-    checkpoint::Checkpoint,
     llama::{Cache, Calls, Llama},
+    pretrained::Pretrained,
 };
 
 pub struct Generation {
@@ -19,7 +19,7 @@ pub struct Generation {
 /// Always makes `count` tokens, so that two models do the same work, but cuts the text at its end.
 pub fn generate(
     model: &Llama,
-    checkpoint: &Checkpoint,
+    pretrained: &Pretrained,
     prompt: &[u32],
     count: usize,
     calls: Calls,
@@ -45,10 +45,10 @@ pub fn generate(
     let first = steps.remove(0);
     steps.sort_by(f64::total_cmp);
 
-    let end = checkpoint.tokenizer.token_to_id("<|im_end|>");
+    let end = pretrained.tokenizer.token_to_id("<|im_end|>");
     tokens.truncate(tokens.iter().position(|&token| Some(token) == end).unwrap_or(count));
     Ok(Generation {
-        text: checkpoint.tokenizer.decode(&tokens, true).map_err(|error| anyhow!(error))?,
+        text: pretrained.tokenizer.decode(&tokens, true).map_err(|error| anyhow!(error))?,
         prompt_tokens_per_second: prompt.len() as f64 / first,
         // The median, because a growing cache makes Burn tune again now and then.
         tokens_per_second: 1.0 / steps[steps.len() / 2],

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 use burn::{
-    module::Param,
-    nn::{Embedding, Linear, RmsNorm},
+    nn::{Embedding, EmbeddingConfig, Linear, LinearConfig, RmsNorm, RmsNormConfig},
     prelude::*,
     tensor::{
+        DType,
         activation::silu,
         module::{attention, linear},
         ops::AttentionModuleOptions,
@@ -27,10 +27,11 @@ pub struct LlamaConfig {
     pub rope_theta: f64,
     #[serde(default)]
     pub tie_word_embeddings: bool,
+    /// Whether the two values that rotate together are neighbours, as llama.cpp has them, and not
+    /// half a head apart.
+    #[serde(skip)]
+    pub has_adjacent_pairs: bool,
 }
-
-/// Gives a checkpoint's tensor by name, as a matrix of the expected shape.
-pub type Weights<'a> = &'a dyn Fn(&str, [usize; 2]) -> Result<Tensor<2>>;
 
 /// How the layers are called.
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -56,6 +57,7 @@ pub struct Llama {
     head: Option<Linear>,
     /// `[position, 2, head size]`: the cosines, then the sines with the sign of their partner.
     rotations: Tensor<3>,
+    has_adjacent_pairs: bool,
 }
 
 #[derive(Module, Debug)]
@@ -79,7 +81,8 @@ pub struct Cache {
 }
 
 impl Llama {
-    pub fn new(config: &LlamaConfig, weights: Weights<'_>) -> Result<Self> {
+    /// No weight is made until it is loaded or read.
+    pub fn new(config: &LlamaConfig, device: &Device, dtype: DType) -> Result<Self> {
         let (width, inner, vocabulary) =
             (config.hidden_size, config.intermediate_size, config.vocab_size);
         let (heads, shared_heads) = (config.num_attention_heads, config.num_key_value_heads);
@@ -88,41 +91,27 @@ impl Llama {
             "{heads} heads in {shared_heads} groups do not divide a width of {width}"
         );
         let shared_width = width / heads * shared_heads;
-        let linear = |name: &str, inputs, outputs| -> Result<Linear> {
-            let weight = weights(&format!("{name}.weight"), [outputs, inputs])?.transpose();
-            // Each backend gets its faster layout. Flex would copy a transposed weight on every
-            // call, so flattening does that once.
-            let is_flex = weight.device().identity().is_none();
-            let weight =
-                if is_flex { weight.flatten::<1>(0, 1).reshape([inputs, outputs]) } else { weight };
-            Ok(Linear { weight: Param::from_tensor(weight), bias: None })
+        let linear =
+            |inputs, outputs| LinearConfig::new(inputs, outputs).with_bias(false).init(device);
+        let norm = || RmsNormConfig::new(width).with_epsilon(config.rms_norm_eps).init(device);
+        let block = |_| Block {
+            attention_norm: norm(),
+            query: linear(width, width),
+            key: linear(width, shared_width),
+            value: linear(width, shared_width),
+            output: linear(width, width),
+            mlp_norm: norm(),
+            gate: linear(width, inner),
+            up: linear(width, inner),
+            down: linear(inner, width),
         };
-        let norm = |name: &str| -> Result<RmsNorm> {
-            let gamma = weights(&format!("{name}.weight"), [1, width])?.squeeze_dim(0);
-            Ok(RmsNorm { gamma: Param::from_tensor(gamma), epsilon: config.rms_norm_eps })
-        };
-        let block = |index| {
-            let name = |part| format!("model.layers.{index}.{part}");
-            Ok(Block {
-                attention_norm: norm(&name("input_layernorm"))?,
-                query: linear(&name("self_attn.q_proj"), width, width)?,
-                key: linear(&name("self_attn.k_proj"), width, shared_width)?,
-                value: linear(&name("self_attn.v_proj"), width, shared_width)?,
-                output: linear(&name("self_attn.o_proj"), width, width)?,
-                mlp_norm: norm(&name("post_attention_layernorm"))?,
-                gate: linear(&name("mlp.gate_proj"), width, inner)?,
-                up: linear(&name("mlp.up_proj"), width, inner)?,
-                down: linear(&name("mlp.down_proj"), inner, width)?,
-            })
-        };
-        let table = weights("model.embed_tokens.weight", [vocabulary, width])?;
-        let head = (!config.tie_word_embeddings).then(|| linear("lm_head", width, vocabulary));
         Ok(Self {
-            rotations: Tensor::from_data(rotations(config), (&table.device(), table.dtype())),
-            embedding: Embedding { weight: Param::from_tensor(table) },
-            layers: (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?,
-            norm: norm("model.norm")?,
-            head: head.transpose()?,
+            embedding: EmbeddingConfig::new(vocabulary, width).init(device),
+            layers: (0..config.num_hidden_layers).map(block).collect(),
+            norm: norm(),
+            head: (!config.tie_word_embeddings).then(|| linear(width, vocabulary)),
+            rotations: Tensor::from_data(rotations(config), (device, dtype)),
+            has_adjacent_pairs: config.has_adjacent_pairs,
         })
     }
 
@@ -135,6 +124,10 @@ impl Llama {
                 self.rotations.clone().slice(s![cache.position..cache.position + count, part]);
             rows.reshape([1, count, 1, head_size])
         });
+        let rotate = |heads: Tensor<4>| {
+            let [cos, sin] = rotation.clone();
+            heads.clone() * cos + self.partners(heads) * sin
+        };
         cache.position += count;
         cache.layers.resize(self.layers.len(), None);
         let mut hidden = match calls {
@@ -142,10 +135,18 @@ impl Llama {
             Calls::Explicit => self.embedding.qforward(tokens),
         };
         for (block, past) in self.layers.iter().zip(&mut cache.layers) {
-            hidden = block.attend(hidden.clone(), &rotation, past, calls) + hidden;
+            hidden = block.attend(hidden.clone(), (&rotate, head_size), past, calls) + hidden;
             hidden = block.feed_forward(hidden.clone(), calls) + hidden;
         }
         self.norm.forward(hidden)
+    }
+
+    /// Each value's partner, in its place.
+    fn partners(&self, heads: Tensor<4>) -> Tensor<4> {
+        let (shape @ [_, count, ..], is_adjacent) = (heads.dims(), self.has_adjacent_pairs);
+        let pairs = if is_adjacent { heads.reshape([1, count as i32, -1, 2]) } else { heads };
+        let swapped = Tensor::cat(pairs.chunk(2, 3).into_iter().rev().collect(), 3);
+        if is_adjacent { swapped.reshape(shape) } else { swapped }
     }
 
     pub fn logits(&self, hidden: Tensor<3>, calls: Calls) -> Tensor<3> {
@@ -159,16 +160,16 @@ impl Llama {
 
 fn rotations(config: &LlamaConfig) -> TensorData {
     let half = config.hidden_size / config.num_attention_heads / 2;
-    let frequencies: Vec<_> =
-        (0..half).map(|i| config.rope_theta.powf(-(i as f64) / half as f64)).collect();
-    let parts: [fn(f64) -> f64; 4] = [f64::cos, f64::cos, |angle| -angle.sin(), f64::sin];
     let mut table = Vec::new();
     for position in 0..config.max_position_embeddings {
-        for part in parts {
-            table.extend(
-                frequencies.iter().map(|frequency| part(position as f64 * frequency) as f32),
-            );
-        }
+        let sines_and_cosines = (0..2 * half).map(|at| {
+            let (pair, side) =
+                if config.has_adjacent_pairs { (at / 2, at % 2) } else { (at % half, at / half) };
+            let angle = position as f64 * config.rope_theta.powf(-(pair as f64) / half as f64);
+            (angle.cos() as f32, if side == 0 { -angle.sin() } else { angle.sin() } as f32)
+        });
+        let (cosines, sines): (Vec<_>, Vec<_>) = sines_and_cosines.unzip();
+        table.extend(cosines.into_iter().chain(sines));
     }
     TensorData::new(table, [config.max_position_embeddings, 2, 2 * half])
 }
@@ -177,21 +178,17 @@ impl Block {
     fn attend(
         &self,
         input: Tensor<3>,
-        [cos, sin]: &[Tensor<4>; 2],
+        (rotate, size): (&impl Fn(Tensor<4>) -> Tensor<4>, usize),
         past: &mut Option<[Tensor<4>; 2]>,
         calls: Calls,
     ) -> Tensor<3> {
-        let ([_, count, width], size) = (input.dims(), cos.dims()[3]);
+        let [_, count, width] = input.dims();
         let input = self.attention_norm.forward(input);
         let [query, key, value] = [&self.query, &self.key, &self.value].map(|layer| {
             let projected = calls.linear(layer, input.clone());
             let heads = projected.dims()[2] / size;
             projected.reshape([1, count, heads, size])
         });
-        let rotate = |heads: Tensor<4>| {
-            let halves = heads.clone().chunk(2, 3).into_iter().rev().collect();
-            heads * cos.clone() + Tensor::cat(halves, 3) * sin.clone()
-        };
         let [query, mut key, mut value] =
             [rotate(query), rotate(key), value].map(|heads| heads.swap_dims(1, 2));
         if let Some([keys, values]) = past.take() {

@@ -1,31 +1,30 @@
 //! Quantizes a small language model, and runs it beside the float one.
 
-mod checkpoint;
-#[path = "../common/download.rs"]
+#[path = "../../src/bin/cubequant/download.rs"]
 mod download;
 mod evaluate;
 mod generate;
-#[path = "../common/hub.rs"]
+#[path = "../../src/bin/cubequant/hub.rs"]
 mod hub;
 mod llama;
 #[path = "../common/memory.rs"]
 mod memory;
-#[path = "../common/weights.rs"]
-mod weights;
+mod names;
+mod pretrained;
 
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use burn::tensor::Device;
-use burn_cubequant::{BackendKind, Report, Usage, prelude::*};
+use burn_cubequant::{BackendKind, Checkpoint, TensorInfo, Usage, prelude::*};
 use clap::{Parser, builder::RangedU64ValueParser};
 use serde_json::{Value, json};
 
 use crate::{
-    checkpoint::{Checkpoint, read_text},
     evaluate::{WINDOW, evaluate},
     generate::generate,
     llama::{Calls, Llama},
+    pretrained::{Pretrained, read_text},
 };
 
 /// Quantizes a Llama-style model, then generates text with it or measures its quality.
@@ -40,6 +39,12 @@ struct Options {
     /// The scheme of the embedding and the output head [default: int8-g32, or none with --eval].
     #[arg(long)]
     embedding_scheme: Option<String>,
+    /// Take the model's packed weights from this safetensors file, GGUF file or folder instead.
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["scheme", "embedding_scheme", "save", "report"])]
+    load: Option<PathBuf>,
+    /// Save the quantized model to this safetensors file.
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
     /// flex, wgpu, cuda or cpu [default: a real GPU if there is one, else flex].
     #[arg(long)]
     backend: Option<BackendKind>,
@@ -58,6 +63,9 @@ struct Options {
     /// How many windows of 512 tokens to evaluate.
     #[arg(long, default_value_t = 32, value_parser = RangedU64ValueParser::<usize>::new().range(1..1 << 20))]
     windows: usize,
+    /// The first position of each window whose prediction is scored. llama.cpp's is 256.
+    #[arg(long, default_value_t = 0, value_parser = RangedU64ValueParser::<usize>::new().range(0..WINDOW as u64 - 1))]
+    score_from: usize,
     /// Print the table of every weight.
     #[arg(long)]
     report: bool,
@@ -70,7 +78,9 @@ struct Options {
 struct Job {
     options: Options,
     recipe: Recipe,
-    checkpoint: Checkpoint,
+    pretrained: Pretrained,
+    /// What `--load` names.
+    loaded: Option<Checkpoint>,
     device: Device,
     calls: Calls,
 }
@@ -96,70 +106,88 @@ fn run(options: Options) -> Result<()> {
     let calls = if backend == BackendKind::Flex { Calls::Explicit } else { Calls::Stock };
     let job = Job {
         device: backend.device()?,
-        checkpoint: Checkpoint::open(&options.model)?,
+        loaded: options.load.as_ref().map(Checkpoint::open).transpose()?,
+        pretrained: Pretrained::open(&options.model)?,
         calls: options.calls.unwrap_or(calls),
         recipe,
         options,
     };
-    println!("{} at {} on {backend}", job.options.model, job.options.scheme);
+    let Options { model, scheme, load, .. } = &job.options;
+    let scheme = load.as_ref().map_or(scheme.clone(), |file| file.display().to_string());
+    println!("{model} at {scheme} on {backend}");
 
-    let (mut figures, report) = match text {
+    let (mut figures, model) = match text {
         Some(text) => job.measure_quality(&text)?,
         None => job.measure_speed()?,
     };
-    let (mut blocks, mut embedding) = (report.clone(), report);
-    blocks.weights.retain(|weight| weight.name.starts_with("layers."));
-    embedding.weights.retain(|weight| weight.kind == LayerKind::Embedding);
-    let bits = |report: &Report| {
-        if report.bits_per_weight() > 0.0 { report.bits_per_weight() } else { 32.0 }
-    };
-    let (blocks, embedding) = (bits(&blocks), bits(&embedding));
+    let tensors = tensors(&model)?;
+    let [blocks, embedding] = ["layers.", "embedding."].map(|start| {
+        let weights =
+            tensors.iter().filter(|own| own.name.starts_with(start) && own.shape.len() == 2);
+        let bits: usize = weights.clone().map(|own| 8 * own.bytes).sum();
+        bits as f64 / weights.map(|own| own.shape[0] * own.shape[1]).sum::<usize>() as f64
+    });
     println!("{blocks:.2} bits a weight in the blocks, and {embedding:.2} in the embedding");
     if job.options.json {
         figures["bits_per_weight"] = blocks.into();
         figures["embedding_bits_per_weight"] = embedding.into();
-        figures["scheme"] = job.options.scheme.into();
+        figures["scheme"] = scheme.into();
         figures["backend"] = backend.to_string().into();
         println!("{figures}");
     }
     Ok(())
 }
 
+fn tensors(model: &Llama) -> Result<Vec<TensorInfo>> {
+    Ok(Checkpoint::from_model(model, &Default::default())?.tensors().collect())
+}
+
 impl Job {
-    fn quantize(&self, model: Llama) -> burn_cubequant::Result<(Llama, Report)> {
-        let (model, report) = model.quantize(&self.recipe)?;
+    /// The float model quantized, or what `--load` names in its place.
+    fn packed(&self, float: Llama, context: usize) -> Result<Llama> {
+        if let Some(file) = &self.loaded {
+            drop(float);
+            self.device.memory_cleanup();
+            return self.pretrained.load(file, context, &self.device);
+        }
+        let (model, report) = float.quantize(&self.recipe).map_err(burn_cubequant::Error::from)?;
         if self.options.report {
             print!("{report}");
         }
-        Ok((model, report))
+        if let Some(path) = &self.options.save {
+            Checkpoint::from_model(&model, &names::hugging_face())?.save(path)?;
+        }
+        Ok(model)
     }
 
-    fn measure_quality(&self, text: &str) -> Result<(Value, Report)> {
-        let tokens = self.checkpoint.encode(text)?;
-        let float = self.checkpoint.load(WINDOW, &self.device)?;
-        let (packed, report) = self.quantize(float.clone())?;
-        let quality = evaluate(&float, &packed, &tokens, self.options.windows, self.calls)?;
+    fn measure_quality(&self, text: &str) -> Result<(Value, Llama)> {
+        let tokens = self.pretrained.encode(text)?;
+        let float = self.pretrained.load(&self.pretrained.weights, WINDOW, &self.device)?;
+        let packed = self.packed(float.clone(), WINDOW)?;
+        let Options { windows, score_from, .. } = self.options;
+        let quality = evaluate(&float, &packed, &tokens, windows, score_from, self.calls)?;
         println!(
             "perplexity {:.3} in float and {:.3} packed; KL {:.4}",
             quality.float_perplexity, quality.perplexity, quality.kl
         );
-        Ok((serde_json::to_value(quality)?, report))
+        Ok((serde_json::to_value(quality)?, packed))
     }
 
-    fn measure_speed(&self) -> Result<(Value, Report)> {
+    fn measure_speed(&self) -> Result<(Value, Llama)> {
         let Options { prompt, tokens, .. } = &self.options;
-        let question = &self.checkpoint.encode_question(prompt)?;
-        let run = |model: &Llama| generate(model, &self.checkpoint, question, *tokens, self.calls);
+        let question = &self.pretrained.encode_question(prompt)?;
+        let run = |model: &Llama| generate(model, &self.pretrained, question, *tokens, self.calls);
         let idle = memory::in_use(&self.device)?;
-        let model = self.checkpoint.load(question.len() + tokens, &self.device)?;
+        let context = question.len() + tokens;
+        let model = self.pretrained.load(&self.pretrained.weights, context, &self.device)?;
         let float_bytes = memory::in_use(&self.device)?.saturating_sub(idle);
         let float = run(&model)?;
         println!("\n> {prompt}\n\nfloat: {}\n", float.text);
 
         // What the float run left behind, such as tuned kernels, is not the packed model's.
         let idle = memory::in_use(&self.device)?.saturating_sub(float_bytes);
-        let (quantized, heap_rise) = memory::with_heap_rise(|| self.quantize(model));
-        let (model, report) = quantized?;
+        let (quantized, heap_rise) = memory::with_heap_rise(|| self.packed(model, context));
+        let model = quantized?;
         let bytes = memory::in_use(&self.device)?.saturating_sub(idle);
         let packed = run(&model)?;
         println!("packed: {}\n", packed.text);
@@ -185,9 +213,9 @@ impl Job {
             "float_memory_bytes": float_bytes,
             "memory_bytes": bytes,
             "quantizing_heap_rise_bytes": heap_rise,
-            "packed_bytes": report.bytes(),
+            "packed_bytes": tensors(&model)?.iter().map(|tensor| tensor.bytes).sum::<usize>(),
             "usage": usage,
         });
-        Ok((figures, report))
+        Ok((figures, model))
     }
 }

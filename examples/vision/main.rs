@@ -1,22 +1,20 @@
 //! Calibrates ResNet-18 to 8-bit weights and activations, and runs it beside the float model.
 
-#[path = "../common/download.rs"]
+#[path = "../../src/bin/cubequant/download.rs"]
 mod download;
-#[path = "../common/hub.rs"]
+#[path = "../../src/bin/cubequant/hub.rs"]
 mod hub;
 mod images;
 mod resnet;
-#[path = "../common/weights.rs"]
-mod weights;
 
 use std::{path::PathBuf, time::Instant};
 
 use anyhow::{Result, ensure};
-use burn_cubequant::{BackendKind, Usage, prelude::*};
+use burn_cubequant::{BackendKind, Checkpoint, Usage, prelude::*};
 use clap::Parser;
 use serde_json::json;
 
-use crate::{resnet::ResNet, weights::Weights};
+use crate::resnet::ResNet;
 
 const BATCH: usize = 8;
 
@@ -57,8 +55,7 @@ fn main() -> Result<()> {
         |paths: &[PathBuf]| paths.iter().map(|path| images::read(path)).collect::<Result<Vec<_>>>();
     let (shown, unseen) = (read(&shown[..shown.len().min(options.samples)])?, read(&unseen)?);
     let device = &options.backend.unwrap_or_else(BackendKind::best).device()?;
-    let float =
-        ResNet::new(&Weights::open(&hub::find(&options.model, "model.safetensors")?, device)?)?;
+    let float = ResNet::load(&Checkpoint::open(hub::find(options.model.as_ref(), &[])?)?, device)?;
 
     let activations = Quantization::observed("uint8".parse()?, Observer::MinMax);
     let recipe = Recipe::new("int8-channel".parse()?).inputs("*", activations);

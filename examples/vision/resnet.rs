@@ -2,18 +2,15 @@
 
 use anyhow::Result;
 use burn::{
-    module::{Param, RunningState},
     nn::{
-        BatchNormConfig, Linear, PaddingConfig2d,
+        BatchNormConfig, Linear, LinearConfig, PaddingConfig2d,
         conv::{Conv2d, Conv2dConfig},
         pool::{MaxPool2d, MaxPool2dConfig},
     },
     prelude::*,
     tensor::activation::relu,
 };
-use burn_cubequant::prelude::*;
-
-use crate::weights::Weights;
+use burn_cubequant::{Checkpoint, NameMap, prelude::*};
 
 #[derive(Module, Debug)]
 struct Block {
@@ -30,33 +27,36 @@ pub struct ResNet {
     fc: Linear,
 }
 
+struct Weights<'a> {
+    file: &'a Checkpoint,
+    device: &'a Device,
+}
+
+impl Weights<'_> {
+    /// Fills one layer from the tensors under `name`.
+    fn load<M: Module>(&self, layer: M, name: &str) -> burn_cubequant::Result<M> {
+        Ok(self.file.load(layer, &NameMap::new().rename("", name).allow_unused())?)
+    }
+}
+
 /// `names` are those of the convolution and of its batch norm.
 fn conv(
-    weights: &Weights,
+    weights: &Weights<'_>,
     names: [&str; 2],
     [inputs, outputs]: [usize; 2],
     side: usize,
     stride: usize,
 ) -> Result<Conv2d> {
-    let (device, edge) = (&weights.device, side / 2);
+    let (device, edge) = (weights.device, side / 2);
     let config =
         Conv2dConfig::new([inputs, outputs], [side; 2]).with_stride([stride; 2]).with_bias(false);
-    let mut conv =
-        config.with_padding(PaddingConfig2d::Explicit(edge, edge, edge, edge)).init(device);
-    conv.weight = Param::from_tensor(
-        weights.get(&format!("{}.weight", names[0]), [outputs, inputs, side, side])?,
-    );
-    let vector = |field: &str| weights.get(&format!("{}.{field}", names[1]), [outputs]);
-    let mut norm = BatchNormConfig::new(outputs).init(device);
-    (norm.gamma, norm.beta) =
-        (Param::from_tensor(vector("weight")?), Param::from_tensor(vector("bias")?));
-    norm.running_mean = RunningState::new(vector("running_mean")?);
-    norm.running_var = RunningState::new(vector("running_var")?);
-    Ok(conv.fold_batch_norm(&norm)?)
+    let conv = config.with_padding(PaddingConfig2d::Explicit(edge, edge, edge, edge)).init(device);
+    let norm = weights.load(BatchNormConfig::new(outputs).init(device), names[1])?;
+    Ok(weights.load(conv, names[0])?.fold_batch_norm(&norm)?)
 }
 
 impl Block {
-    fn new(weights: &Weights, index: usize) -> Result<Self> {
+    fn new(weights: &Weights<'_>, index: usize) -> Result<Self> {
         let (outputs, stride) =
             (64 << (index / 2), if index > 0 && index.is_multiple_of(2) { 2 } else { 1 });
         let own = |names: [&str; 2], inputs, side, stride| {
@@ -79,7 +79,8 @@ impl Block {
 }
 
 impl ResNet {
-    pub fn new(weights: &Weights) -> Result<Self> {
+    pub fn load(file: &Checkpoint, device: &Device) -> Result<Self> {
+        let weights = &Weights { file, device };
         Ok(Self {
             conv1: conv(weights, ["conv1", "bn1"], [3, 64], 7, 2)?,
             pool: MaxPool2dConfig::new([3, 3])
@@ -87,10 +88,7 @@ impl ResNet {
                 .with_padding(PaddingConfig2d::Explicit(1, 1, 1, 1))
                 .init(),
             blocks: (0..8).map(|index| Block::new(weights, index)).collect::<Result<_>>()?,
-            fc: Linear {
-                weight: Param::from_tensor(weights.get("fc.weight", [1000, 512])?.transpose()),
-                bias: Some(Param::from_tensor(weights.get("fc.bias", [1000])?)),
-            },
+            fc: weights.load(LinearConfig::new(512, 1000).init(device), "fc")?,
         })
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     Error, Granularity, Result, Scheme, bits,
-    format::{Format, SUPER_BLOCK},
+    format::{Format, Rounding, SUPER_BLOCK},
 };
 
 /// A [`Scheme`] applied to a shape. It is cheap to clone.
@@ -114,6 +114,36 @@ impl Layout {
     /// The length of the parameter buffer, in words.
     pub fn param_words(&self) -> usize {
         self.outer_start() + bits::words_for(self.outers(), self.format().outer_bits())
+    }
+
+    /// The lengths in words of its three parts: the scales, the zero points or offsets, and the
+    /// outer scales.
+    pub fn param_parts(&self) -> [usize; 3] {
+        let (scales, own) = (self.scale_words(), self.outer_start());
+        [scales, own - scales, self.param_words() - own]
+    }
+
+    /// The tensor can be quantized in pieces that are cut at multiples of this along its first
+    /// axis: their codes, and each part of their parameters, are then the whole's end to end.
+    ///
+    /// It is `None` if the pieces would depend on each other.
+    pub fn strip(&self) -> Option<usize> {
+        let format = self.format();
+        if self.leading_axes() == 0 || self.elements() == 0 {
+            return None;
+        }
+        if format.has_tensor_scale() || format.rounding == Rounding::Stochastic {
+            return None;
+        }
+        let (side, layers) =
+            if self.param_words() == 0 { (1, 1) } else { (self.block()[0], self.grid()[0]) };
+        let bits = [
+            self.blocks() / layers * format.scale_bits(),
+            self.blocks() / layers * format.origin_bits(),
+            self.outers() / layers * format.outer_bits(),
+        ];
+        let fill_words = bits.map(|bits| 32 >> bits.trailing_zeros().min(5)).into_iter().max()?;
+        side.checked_mul(fill_words).filter(|&strip| strip < self.shape()[0])
     }
 
     /// The size of both buffers together, padding included.

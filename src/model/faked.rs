@@ -13,7 +13,7 @@ use crate::{
 };
 
 #[derive(Module, Debug)]
-pub(super) struct FakedWeight {
+pub(crate) struct FakedWeight {
     quantizer: Tied<Quantizer>,
     /// That of the matrix with a row for each output.
     #[module(skip)]

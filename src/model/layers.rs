@@ -71,11 +71,6 @@ fn packed(param: &Param<Tensor<2>>) -> Option<&PackedWeight> {
     parts(param, false)?.packed.as_ref()
 }
 
-fn multiply<const D: usize>(weight: &PackedWeight, input: Tensor<D>) -> Tensor<D> {
-    weight.site.count_packed();
-    weight.matrix.matmul(input)
-}
-
 /// A row for each index of the axes before `split`: a token of a `Linear`, a sample of a convolution.
 fn as_rows<const D: usize>(values: Tensor<D>, split: usize) -> Tensor<2> {
     let shape = values.dims();
@@ -111,6 +106,7 @@ impl Parts {
         if input.is_autodiff()
             || input.dims().contains(&0)
             || self.lora.is_some()
+            || weight.order.is_some()
             || !is_byte(quantizer.scheme())
             || !is_byte(weight.matrix.layout().scheme())
         {
@@ -143,7 +139,7 @@ fn in_floats<const D: usize>(layer: &Linear, parts: &Parts, input: Tensor<D>) ->
     else {
         return layer.forward(input);
     };
-    let mut output = multiply(weight, input.clone());
+    let mut output = weight.multiply(input.clone());
     if let Some(adapter) = &parts.lora {
         let (down, dtype) = (adapter.a.val(), input.dtype());
         let narrow = linear(input.cast(down.dtype()), down, None) * adapter.scale;
@@ -219,8 +215,7 @@ impl PackedEmbedding for Embedding {
     fn qforward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let [batch, length] = ids.dims();
         let gathered = packed(&self.weight).and_then(|weight| {
-            let rows = weight.matrix.gather_as(ids.clone().flatten(0, 1), self.weight.dtype());
-            let rows = rows.ok().inspect(|_| weight.site.count_packed())?;
+            let rows = weight.gather(ids.clone().flatten(0, 1), self.weight.dtype()).ok()?;
             Some(rows.reshape([batch, length, weight.matrix.dims()[1]]))
         });
         gathered.unwrap_or_else(|| self.forward(ids))
@@ -228,7 +223,7 @@ impl PackedEmbedding for Embedding {
 
     fn qlogits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D> {
         match packed(&self.weight).filter(|weight| weight.matrix.check_matmul(&hidden).is_ok()) {
-            Some(weight) => multiply(weight, hidden),
+            Some(weight) => weight.multiply(hidden),
             None => {
                 // As a matrix, because Flex would copy the transposed weight to give it more axes.
                 let (mut shape, weight) = (hidden.dims(), self.weight.val());

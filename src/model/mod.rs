@@ -7,8 +7,9 @@ mod faked;
 mod fold;
 mod layers;
 mod matrix;
+mod order;
 mod pack;
-mod placeholder;
+pub(crate) mod placeholder;
 mod plan;
 mod prepare;
 mod recipe;
@@ -33,8 +34,13 @@ pub use self::{
 use self::{
     pack::{pack, settled},
     plan::{Goal, Plan},
-    prepare::States,
-    survey::survey,
+};
+pub(crate) use self::{
+    prepare::{States, activation},
+    recipe::scheme_or_none,
+    state::{LayerState, Parts},
+    survey::{Found, Role, saves_transposed, survey},
+    weight::PackedWeight,
 };
 use crate::{Error, Rejected, Result, Usage, hook::edit_all, quantizer::Quantizer};
 

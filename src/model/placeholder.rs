@@ -4,13 +4,18 @@
 
 use burn::{
     module::{Module, ModuleMapper, Param},
-    tensor::Tensor,
+    tensor::{DType, Device, Tensor},
 };
 
 use super::{survey::survey, weight::PackedWeight};
 
+pub(crate) fn of<const D: usize>(shape: &[usize], device: &Device, dtype: DType) -> Tensor<D> {
+    let shape: [usize; D] = std::array::from_fn(|axis| shape[axis]);
+    Tensor::<D>::full([1; D], f32::NAN, (device, dtype)).expand(shape)
+}
+
 fn like<const D: usize>(values: &Tensor<D>, shape: [usize; D]) -> Tensor<D> {
-    Tensor::<D>::full([1; D], f32::NAN, (&values.device(), values.dtype())).expand(shape)
+    of(&shape, &values.device(), values.dtype())
 }
 
 fn is_placeholder<const D: usize>(values: &Tensor<D>) -> bool {
@@ -19,7 +24,7 @@ fn is_placeholder<const D: usize>(values: &Tensor<D>) -> bool {
 }
 
 /// Drops a parameter's floats. Burn's own save then stores the decoded weight in their place.
-pub(super) fn replace<const D: usize>(
+pub(crate) fn replace<const D: usize>(
     param: Param<Tensor<D>>,
     weight: &PackedWeight,
     swapped: bool,

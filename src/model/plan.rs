@@ -166,20 +166,5 @@ fn all(flags: Tensor<2, Bool>) -> Result<bool> {
 
 fn check_rule(rule: &Layers, needs_call: bool, found: &[Found]) -> Result<()> {
     let role = |param: &Found| param.role.filter(|role| role.has_call || !needs_call);
-    let layers = found.iter().filter_map(|param| Some((&param.name, role(param)?.kind)));
-    if layers.clone().any(|(name, kind)| rule.matches(name, kind)) {
-        return Ok(());
-    }
-    let pattern = rule.pattern.as_deref().unwrap_or_default().to_lowercase();
-    let mut names: Vec<_> = layers.map(|(name, _)| name.clone()).collect();
-    names.sort_by_cached_key(|name| distance(&pattern, &name.to_lowercase()));
-    names.truncate(3);
-    Err(Error::UnmatchedRule { rule: rule.to_string(), nearest: names })
-}
-
-/// The fewest edits from the pattern to a run of the name's parts.
-fn distance(pattern: &str, name: &str) -> Option<usize> {
-    let parts: Vec<_> = name.split('.').collect();
-    let runs = (1..=parts.len()).flat_map(|count| parts.windows(count));
-    runs.map(|run| strsim::damerau_levenshtein(pattern, &run.join("."))).min()
+    rule.check_matches(found.iter().filter_map(|param| Some((&param.name[..], role(param)?.kind))))
 }

@@ -1,6 +1,6 @@
 //! Giving layers their quantizers.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use burn::{
     module::{Module, Param, Reparameterizer},
@@ -22,14 +22,15 @@ use crate::{
 };
 
 /// A state for each layer that a recipe touches, by name. Making them changes nothing yet.
-pub(super) struct States(HashMap<String, LayerState>);
+pub(crate) struct States(pub HashMap<String, LayerState>);
 
 impl States {
     /// Also returns the plan for packing them.
-    pub fn new(model: &impl Module, recipe: &Recipe, trains: bool) -> Result<(Self, Plan)> {
+    pub(super) fn new(model: &impl Module, recipe: &Recipe, trains: bool) -> Result<(Self, Plan)> {
         let found = survey(model);
         let plan = Plan::new(&found, Goal::Follow(recipe))?;
         let (mut states, mut owners) = (HashMap::new(), HashMap::<usize, FakedWeight>::new());
+        let shared = Arc::new(recipe.clone());
         for param in &found {
             let Some(holder) = plan.holders.get(&param.name) else { continue };
             let row = &plan.report.weights[holder.row];
@@ -66,7 +67,10 @@ impl States {
             };
             let parts = parts().map_err(|error| error.of_weight(&param.name))?;
             if parts.faked.is_some() || parts.input.is_some() || parts.output.is_some() {
-                states.insert(param.name.clone(), LayerState { role, parts });
+                states.insert(
+                    param.name.clone(),
+                    LayerState { role, recipe: Some(shared.clone()), parts },
+                );
             }
         }
         Ok((Self(states), plan))
@@ -84,7 +88,7 @@ fn activations(param: &Found, role: Role, recipe: &Recipe) -> Result<[Option<Tie
     Ok([input?, output?])
 }
 
-fn activation(settings: Quantization, device: &Device) -> Result<Tied<Quantizer>> {
+pub(crate) fn activation(settings: Quantization, device: &Device) -> Result<Tied<Quantizer>> {
     if settings.is_static() && *settings.scheme.granularity() != Granularity::Tensor {
         return Err(Error::setting(
             "observed or learned activations",

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use super::survey::Role;
-use crate::{Learned, Quantization};
+use crate::{Error, Learned, Quantization, Result, error::nearest};
 
 /// The kinds of layer whose weights are quantized.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -25,10 +25,11 @@ pub enum LayerKind {
 /// The layers that a rule is for: a pattern, a [`LayerKind`], or a pair of both.
 ///
 /// A pattern matches a run of whole parts of a weight's dotted name, so `mlp` and `layers.*.mlp.up`
-/// both match `layers.3.mlp.up.weight`. `*` is any text, and `?` one character.
+/// both match `layers.3.mlp.up.weight`. `*` is any text, and `?` one character. Letter case does
+/// not count.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Layers {
-    pub(super) pattern: Option<String>,
+    pattern: Option<String>,
     kind: Option<LayerKind>,
 }
 
@@ -180,7 +181,7 @@ impl Recipe {
         self
     }
 
-    pub(super) fn scheme_for(&self, name: &str, kind: LayerKind) -> Option<&Scheme> {
+    pub(crate) fn scheme_for(&self, name: &str, kind: LayerKind) -> Option<&Scheme> {
         let rule = self.rules.iter().rev().find(|rule| rule.layers().matches(name, kind));
         rule.map_or(&self.default, |rule| &rule.scheme).as_ref()
     }
@@ -206,8 +207,22 @@ impl Recipe {
         })
     }
 
+    /// A file has no layers to call or to train.
+    pub(crate) fn check_weights_alone(&self) -> Result<()> {
+        let keys = [
+            ("inputs", !self.inputs.is_empty()),
+            ("outputs", !self.outputs.is_empty()),
+            ("learn", self.learn.is_some()),
+            ("start_after", self.start_after.is_some()),
+        ];
+        keys.into_iter().find(|key| key.1).map_or(Ok(()), |(key, _)| {
+            let actual = format!("`{key}`, which needs a model");
+            Err(Error::setting("a recipe for a file", "schemes for weights alone", actual))
+        })
+    }
+
     /// The layers of each rule, and whether it is for their activations.
-    pub(super) fn selections(&self) -> impl Iterator<Item = (Layers, bool)> {
+    pub(crate) fn selections(&self) -> impl Iterator<Item = (Layers, bool)> {
         let activations = self.inputs.iter().chain(&self.outputs).map(|rule| (rule.layers(), true));
         self.rules.iter().map(|rule| (rule.layers(), false)).chain(activations)
     }
@@ -230,10 +245,24 @@ impl ActivationRule {
 }
 
 impl Layers {
-    pub(super) fn matches(&self, name: &str, kind: LayerKind) -> bool {
-        let fits =
-            |pattern| WildMatch::new(&format!("*.{pattern}.*")).matches(&format!(".{name}."));
+    fn matches(&self, name: &str, kind: LayerKind) -> bool {
+        let fits = |pattern| {
+            WildMatch::new_case_insensitive(&format!("*.{pattern}.*")).matches(&format!(".{name}."))
+        };
         self.kind.is_none_or(|own| own == kind) && self.pattern.as_ref().is_none_or(fits)
+    }
+
+    /// A rule that matches none of these weights is a slip.
+    pub(crate) fn check_matches<'a>(
+        &self,
+        weights: impl Iterator<Item = (&'a str, LayerKind)> + Clone,
+    ) -> Result<()> {
+        if weights.clone().any(|(name, kind)| self.matches(name, kind)) {
+            return Ok(());
+        }
+        let nearest =
+            nearest(self.pattern.as_deref().unwrap_or_default(), weights.map(|own| own.0));
+        Err(Error::UnmatchedRule { rule: self.to_string(), nearest })
     }
 }
 
@@ -249,7 +278,7 @@ impl fmt::Display for Layers {
 }
 
 /// A scheme's name, or `none`.
-pub(super) mod scheme_or_none {
+pub(crate) mod scheme_or_none {
     use cubequant::Scheme;
     use serde::{Deserialize, Deserializer, Serializer, de::Error};
 

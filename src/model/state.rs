@@ -1,37 +1,35 @@
 //! All that this crate attaches to a layer, as one reparameterization of its weight, because those
 //! do not nest.
 
+use std::sync::Arc;
+
 use burn::{
     module::{Devices, LoraAdapter, Module, ModuleMapper, ModuleVisitor, Reparameterization},
     tensor::{Device, Tensor},
 };
 
-use super::{faked::FakedWeight, survey::Role, weight::PackedWeight};
+use super::{Recipe, faked::FakedWeight, survey::Role, weight::PackedWeight};
 use crate::{
     hook,
     quantizer::{Quantizer, Tied},
 };
 
 #[derive(Debug, Clone)]
-pub(super) struct LayerState {
+pub(crate) struct LayerState {
     pub role: Role,
+    /// What it was quantized by, for the file that it is saved in.
+    pub recipe: Option<Arc<Recipe>>,
     pub parts: Parts,
 }
 
 /// A weight is faked, or packed, or neither. Only a packed one has an adapter.
 #[derive(Module, Debug, Default)]
-pub(super) struct Parts {
+pub(crate) struct Parts {
     pub faked: Option<FakedWeight>,
     pub packed: Option<PackedWeight>,
     pub lora: Option<LoraAdapter>,
     pub input: Option<Tied<Quantizer>>,
     pub output: Option<Tied<Quantizer>>,
-}
-
-impl LayerState {
-    fn with(&self, parts: Parts) -> Self {
-        Self { role: self.role, parts }
-    }
 }
 
 impl Reparameterization for LayerState {
@@ -76,7 +74,7 @@ impl Module for LayerState {
     }
 
     fn valid(&self) -> Self {
-        self.with(self.parts.valid())
+        Self { role: self.role, recipe: self.recipe.clone(), parts: self.parts.valid() }
     }
 
     fn materialize(self) -> Self {

@@ -10,7 +10,7 @@ use crate::hook;
 
 /// What a layer's weight is to the kernels: a matrix with a row for each output.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Role {
+pub(crate) struct Role {
     pub kind: LayerKind,
     /// Whether the outputs are on axis 1 of the parameter.
     pub swapped: bool,
@@ -19,7 +19,7 @@ pub(super) struct Role {
 }
 
 impl Role {
-    fn of(container: &str, field: &str, rank: usize) -> Option<Self> {
+    pub fn of(container: &str, field: &str, rank: usize) -> Option<Self> {
         let layer = container.strip_prefix("Struct:")?;
         let (kind, swapped) = match (layer, rank) {
             ("Linear", 2) => (LayerKind::Linear, true),
@@ -37,7 +37,7 @@ impl Role {
     }
 }
 
-pub(super) struct Found {
+pub(crate) struct Found {
     pub name: String,
     pub id: ParamId,
     pub shape: Vec<usize>,
@@ -65,10 +65,17 @@ struct Survey {
 }
 
 /// The parameters come in the order in which a mapper meets them.
-pub(super) fn survey(model: &impl Module) -> Vec<Found> {
+pub(crate) fn survey(model: &impl Module) -> Vec<Found> {
     let mut survey = Survey::default();
     model.visit(&mut survey);
     survey.found
+}
+
+/// Whether the weight of a `Linear` has `LinearLayout::Col`. A lazy one stays lazy.
+pub(crate) fn saves_transposed<const D: usize>(param: &Param<Tensor<D>>) -> bool {
+    let probe =
+        Tensor::<D>::empty(std::array::from_fn::<_, D, _>(|axis| axis + 1), &param.lazy_device());
+    param.clone().transform_for_load(probe, param.id).base().dims()[0] != 1
 }
 
 impl ModuleVisitor for Survey {
@@ -92,11 +99,18 @@ impl ModuleVisitor for Survey {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let fields: Vec<_> = self.path.iter().map(|(field, _)| &field[..]).collect();
         let (values, sized) = (param.clone(), param.clone());
+        let role = self.path.last().and_then(|(field, container)| Role::of(container, field, D));
+        let mut shape = param.lazy_shape().to_vec();
+        // Until it is made, a weight gives the shape that it is saved in.
+        let is_linear = role.is_some_and(|role| role.kind == LayerKind::Linear);
+        if is_linear && !param.is_initialized() && saves_transposed(param) {
+            shape.swap(0, 1);
+        }
         self.found.push(Found {
             name: fields.join("."),
             id: param.id,
-            shape: param.lazy_shape().to_vec(),
-            role: self.path.last().and_then(|(field, container)| Role::of(container, field, D)),
+            shape,
+            role,
             reparameterized: None,
             state: None,
             device: param.lazy_device(),

@@ -11,9 +11,12 @@ use burn::{
     tensor::{DType, Device, Int, Tensor},
 };
 
-use super::matrix::{beside, from_matrix};
+use super::{
+    matrix::{beside, from_matrix},
+    order::Order,
+};
 use crate::{
-    PackedTensor,
+    PackedTensor, Result,
     ops::{PackedOps, Site},
 };
 
@@ -42,9 +45,10 @@ impl Copies {
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct PackedWeight {
+pub(crate) struct PackedWeight {
     /// `[outputs, inputs]`.
     pub matrix: Arc<PackedTensor<2>>,
+    pub order: Option<Order>,
     pub site: Arc<Site>,
     copies: Arc<Copies>,
 }
@@ -52,15 +56,24 @@ pub(super) struct PackedWeight {
 impl PackedWeight {
     pub fn new(matrix: PackedTensor<2>) -> Self {
         let (site, copies) = (Site::new(matrix.layout().clone()), Arc::<Copies>::default());
-        Self { matrix: copies.add(matrix), site, copies }
+        Self { matrix: copies.add(matrix), order: None, site, copies }
+    }
+
+    /// `inputs` has the input that each column is for, if they are not in order.
+    pub fn reordered(matrix: PackedTensor<2>, inputs: Option<&[u32]>) -> Self {
+        Self {
+            order: inputs.map(|inputs| Order::new(inputs, &matrix.device())),
+            ..Self::new(matrix)
+        }
     }
 
     /// Finds the weight again, if a model still has it, without keeping its memory in use.
     pub fn finder(&self) -> impl Fn() -> Option<Self> + Send + Sync + use<> {
-        let Self { site, copies, .. } = self.clone();
+        let Self { order, site, copies, .. } = self.clone();
         move || {
             let matrix = copies.find(|_| true)?;
-            Some(Self { matrix, site: site.clone(), copies: copies.clone() })
+            let order = order.clone().map(|order| order.moved(&matrix.device()));
+            Some(Self { matrix, order, site: site.clone(), copies: copies.clone() })
         }
     }
 
@@ -78,22 +91,39 @@ impl PackedWeight {
         adapter: &LoraAdapter,
         placeholder: Tensor<D>,
     ) -> Tensor<D> {
-        let factors = [adapter.a.val(), adapter.b.val() * adapter.scale];
+        let factors = [self.sorted(adapter.a.val(), 0), adapter.b.val() * adapter.scale];
         let [down, up] = factors.map(|factor| factor.cast(placeholder.dtype()).into_dispatch());
         self.site.count_decoded();
-        Tensor::from_dispatch(Dispatch::packed_adapted(
-            self.matrix.buffers(),
-            down,
-            up,
-            self.site.layout.clone(),
-        ))
+        let (buffers, layout) = (self.matrix.buffers(), self.site.layout.clone());
+        self.restored(Tensor::from_dispatch(Dispatch::packed_adapted(buffers, down, up, layout)), 0)
+    }
+
+    /// The input has passed [`PackedTensor::check_matmul`].
+    pub fn multiply<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        self.site.count_packed();
+        self.matrix.matmul(self.sorted(input, D - 1))
+    }
+
+    pub fn gather(&self, rows: Tensor<1, Int>, dtype: DType) -> Result<Tensor<2>> {
+        let rows = self.matrix.gather_as(rows, dtype)?;
+        self.site.count_packed();
+        Ok(self.restored(rows, 1))
+    }
+
+    fn sorted<const D: usize>(&self, values: Tensor<D>, axis: usize) -> Tensor<D> {
+        self.order.iter().fold(values, |values, order| order.sort(values, axis))
+    }
+
+    fn restored<const D: usize>(&self, values: Tensor<D>, axis: usize) -> Tensor<D> {
+        self.order.iter().fold(values, |values, order| order.restore(values, axis))
     }
 
     fn decode(&self, dtype: DType) -> Tensor<2> {
         let buffers = self.matrix.buffers();
         #[cfg(feature = "cube")]
         crate::ops::fusion::drain(&buffers.codes);
-        Tensor::from_dispatch(Dispatch::packed_weight(buffers, self.site.clone(), dtype))
+        let decoded = Dispatch::packed_weight(buffers, self.site.clone(), dtype);
+        self.restored(Tensor::from_dispatch(decoded), 1)
     }
 }
 
@@ -123,7 +153,8 @@ impl Module for PackedWeight {
         let plain = device.clone().without_autodiff();
         let known = self.copies.find(|copy| copy.device() == plain);
         let moved = || self.copies.add(PackedTensor::clone(&self.matrix).moved(device));
-        Self { matrix: known.unwrap_or_else(moved), ..self }
+        let matrix = known.unwrap_or_else(moved);
+        Self { matrix, order: self.order.map(|order| order.moved(&plain)), ..self }
     }
 
     fn fork(self, device: &Device) -> Self {

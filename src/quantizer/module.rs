@@ -87,13 +87,12 @@ impl Module for Quantizer {
 
     fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
         let mut state = self.state().clone();
-        self.moved = map_field(mapper, "learned", CONTAINER, self.moved);
-        self.training = map_field(mapper, "training", CONTAINER, self.training);
-        let counters = map_field(mapper, "counters", CONTAINER, self.counters(&state));
+        self.moved = map_field(mapper, "learned", self.moved);
+        self.training = map_field(mapper, "training", self.training);
+        let counters = map_field(mapper, "counters", self.counters(&state));
         for (index, values) in state.tensors().into_iter().enumerate() {
             if let Some(values) = values {
-                let mapped =
-                    map_field(mapper, TENSORS[index], CONTAINER, self.shown(index, values));
+                let mapped = map_field(mapper, TENSORS[index], self.shown(index, values));
                 *values = mapped.into_value().without_autodiff().cast(DType::F32);
             }
         }
@@ -157,14 +156,9 @@ impl Module for Quantizer {
     }
 }
 
-fn map_field<T: Module>(
-    mapper: &mut impl ModuleMapper,
-    name: &str,
-    container: &str,
-    field: T,
-) -> T {
-    mapper.enter_module(name, container);
+fn map_field<T: Module>(mapper: &mut impl ModuleMapper, name: &str, field: T) -> T {
+    mapper.enter_module(name, CONTAINER);
     let field = field.map(mapper);
-    mapper.exit_module(name, container);
+    mapper.exit_module(name, CONTAINER);
     field
 }

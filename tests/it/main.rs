@@ -6,6 +6,8 @@ mod bad_input;
 #[cfg(feature = "autodiff")]
 mod conformance;
 mod faults;
+#[cfg(feature = "flex")]
+mod files;
 mod formats;
 #[cfg(feature = "cube")]
 mod fusion;

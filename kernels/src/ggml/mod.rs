@@ -6,19 +6,17 @@
 mod plane;
 mod types;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use rayon::prelude::*;
 
-use self::plane::{Fields, Part};
 pub(crate) use self::types::{BlockType, MXFP4, TYPES};
 use crate::{
-    Layout, Packed, Result,
-    error::check_capacity,
-    format::{SUPER_BLOCK, Scale},
-    octets,
-    params::{check_finite, pack_stored},
+    Layout, Packed, Result, error::check_capacity, format::Scale, octets, params::pack_stored,
     step::Stored,
 };
+
+/// The fewest values that are worth a task.
+const TASK_ELEMENTS: usize = 1 << 18;
 
 impl Layout {
     /// The size of this tensor in ggml's blocks. A row takes whole blocks, and pads its last.
@@ -46,46 +44,63 @@ impl BlockType {
         if self.format.has_super_blocks() { self.side / self.format.search_side() } else { 1 }
     }
 
-    fn words(&self) -> usize {
-        self.side * self.format.bits() / 32
+    /// The widths of a scale's, an origin's and an outer field.
+    fn widths(&self) -> [usize; 3] {
+        [self.format.scale_bits(), self.format.origin_bits(), self.format.outer_bits()]
     }
 
-    /// Reads a block of which `cols` columns count.
-    fn read(&self, block: &[u8], cols: usize, words: &mut [u32], stored: &mut [Stored]) {
-        let mut fields: Fields = [[0; SUPER_BLOCK]; 4];
-        self.planes.iter().for_each(|plane| plane.read(block, &mut fields));
-        let [codes, scales, origins, outer] = &fields;
-        let mut octets = [0u64; SUPER_BLOCK / 8];
-        let bytes = cast_slice_mut::<_, u8>(&mut octets).iter_mut();
-        bytes.zip(&codes[..cols]).for_each(|(byte, &code)| *byte = code as u8);
-        octets::pack(self.format.bits(), &octets, words);
-        for (index, stored) in stored.iter_mut().enumerate() {
-            *stored = Stored { scale: scales[index], origin: origins[index], outer: outer[0] };
+    /// How many octets hold the codes of a row's blocks.
+    fn row_octets(&self, cols: usize) -> usize {
+        cols.next_multiple_of(self.side) / 8
+    }
+
+    fn read_row(&self, bytes: &[u8], codes: &mut [u8], stored: &mut [Stored]) {
+        let widths = self.widths();
+        codes.fill(0);
+        let outputs = codes.chunks_exact_mut(self.side).zip(stored.chunks_mut(self.scales()));
+        for (block, (codes, stored)) in bytes.chunks_exact(self.bytes).zip(outputs) {
+            let mut parts = [[0; 16]; 3];
+            let [scales, origins, outer] = &mut parts;
+            let mut fields = [codes, scales, origins, outer];
+            self.planes.iter().for_each(|plane| plane.read(block, &mut fields));
+            let field = |part: usize, index: usize| match widths[part] {
+                ..=8 => parts[part][index].into(),
+                _ => u128::from_le_bytes(parts[part]) as u32,
+            };
+            for (index, stored) in stored.iter_mut().enumerate() {
+                *stored =
+                    Stored { scale: field(0, index), origin: field(1, index), outer: field(2, 0) };
+            }
         }
     }
 
-    /// Pads with the fields that stand for zero.
-    fn write(
+    /// Pads the scales with the field that stands for zero.
+    fn write_row(
         &self,
-        words: &[u32],
-        cols: usize,
-        stored: impl Iterator<Item = Stored>,
-        block: &mut [u8],
+        codes: &mut [u8],
+        mut stored: impl Iterator<Item = Stored>,
+        bytes: &mut [u8],
     ) {
-        let mut fields: Fields = [[0; SUPER_BLOCK]; 4];
-        fields[Part::Codes as usize].fill(self.format.implied_zero() as u32);
-        if let Scale::Multiple { zero, .. } = self.format.scale {
-            fields[Part::Scales as usize].fill(zero);
+        let (widths, count) = (self.widths(), self.scales());
+        let zero =
+            if let Scale::Multiple { zero, .. } = self.format.scale { zero as u8 } else { 0 };
+        for (block, codes) in bytes.chunks_exact_mut(self.bytes).zip(codes.chunks_mut(self.side)) {
+            let mut parts = [[zero; 16], [0; 16], [0; 16]];
+            for (index, Stored { scale, origin, outer }) in stored.by_ref().take(count).enumerate()
+            {
+                for ((part, width), field) in
+                    parts.iter_mut().zip(widths).zip([scale, origin, outer])
+                {
+                    match width {
+                        ..=8 => part[index] = field as u8,
+                        _ => part[..4].copy_from_slice(&field.to_le_bytes()),
+                    }
+                }
+            }
+            let [scales, origins, outer] = &mut parts;
+            let fields = [codes, scales, origins, outer];
+            self.planes.iter().for_each(|plane| plane.write(&fields, block));
         }
-        let [codes, scales, origins, outer] = &mut fields;
-        let mut octets = [0u64; SUPER_BLOCK / 8];
-        octets::unpack(self.format.bits(), words, &mut octets);
-        let bytes = &cast_slice::<_, u8>(&octets)[..cols];
-        codes.iter_mut().zip(bytes).for_each(|(code, &byte)| *code = byte.into());
-        for (index, stored) in stored.enumerate() {
-            (scales[index], origins[index], outer[0]) = (stored.scale, stored.origin, stored.outer);
-        }
-        self.planes.iter().for_each(|plane| plane.write(&fields, block));
     }
 }
 
@@ -96,7 +111,7 @@ impl Packed {
     /// # Errors
     ///
     /// That of [`Layout::block_bytes`], [`Error::Length`](crate::Error::Length) for too few bytes,
-    /// and [`Error::Scale`](crate::Error::Scale) for a scale that is not finite.
+    /// and that of [`Packed::check_finite`].
     pub fn from_blocks(layout: Layout, bytes: &[u8]) -> Result<Self> {
         check_capacity("blocks", layout.block_bytes()?, bytes.len())?;
         let (kind, cols) = (layout.block_type()?, layout.cols());
@@ -104,17 +119,16 @@ impl Packed {
         let mut stored = vec![Stored::default(); layout.blocks()];
         let rows = (codes.par_chunks_mut(layout.row_words().max(1)))
             .zip(stored.par_chunks_mut(layout.grid_cols().max(1)))
-            .zip(bytes.par_chunks(layout.row_bytes(kind).max(1)));
-        rows.for_each(|((words, stored), bytes)| {
-            let outputs = words.chunks_mut(kind.words()).zip(stored.chunks_mut(kind.scales()));
-            for (index, (block, (words, stored))) in
-                bytes.chunks(kind.bytes).zip(outputs).enumerate()
-            {
-                kind.read(block, kind.side.min(cols - index * kind.side), words, stored);
-            }
+            .zip(bytes.par_chunks(layout.row_bytes(kind).max(1)))
+            .with_min_len(TASK_ELEMENTS / cols.max(1));
+        rows.for_each_init(Vec::new, |row, ((words, stored), bytes)| {
+            row.resize(kind.row_octets(cols), 0);
+            kind.read_row(bytes, cast_slice_mut(row), stored);
+            cast_slice_mut::<_, u8>(row)[cols..].fill(0);
+            octets::pack(kind.format.bits(), row, words);
         });
-        check_finite(&layout, &stored)?;
-        Ok(Self { params: pack_stored(&layout, stored.into_iter()), layout, codes })
+        let packed = Self { params: pack_stored(&layout, stored.into_iter()), layout, codes };
+        packed.check_finite().map(|()| packed)
     }
 }
 
@@ -129,14 +143,15 @@ impl<B: AsRef<[u32]>> Packed<B> {
         let (kind, cols, grid_cols) = (layout.block_type()?, layout.cols(), layout.grid_cols());
         let mut bytes = vec![0; layout.block_bytes()?];
         let rows = (bytes.par_chunks_mut(layout.row_bytes(kind).max(1)))
-            .zip(self.codes.as_ref().par_chunks(layout.row_words().max(1)));
-        rows.enumerate().for_each(|(row, (bytes, words))| {
-            let blocks = bytes.chunks_mut(kind.bytes).zip(words.chunks(kind.words()));
-            for (index, (block, words)) in blocks.enumerate() {
-                let own = (index * kind.scales()..grid_cols).take(kind.scales());
-                let stored = own.map(|col| steps.stored(row * grid_cols + col));
-                kind.write(words, kind.side.min(cols - index * kind.side), stored, block);
-            }
+            .zip(self.codes.as_ref().par_chunks(layout.row_words().max(1)))
+            .with_min_len(TASK_ELEMENTS / cols.max(1));
+        rows.enumerate().for_each_init(Vec::new, |row, (index, (bytes, words))| {
+            row.resize(kind.row_octets(cols), 0);
+            octets::unpack(kind.format.bits(), words, row);
+            let codes = cast_slice_mut::<_, u8>(row);
+            codes[cols..].fill(kind.format.implied_zero() as u8);
+            let stored = (index * grid_cols..).take(grid_cols).map(|block| steps.stored(block));
+            kind.write_row(codes, stored, bytes);
         });
         Ok(bytes)
     }

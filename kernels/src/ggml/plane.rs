@@ -9,7 +9,7 @@
 //! high bits    field 16   field 17        field 31
 //! ```
 
-use crate::{bits::mask, format::SUPER_BLOCK};
+use crate::bits::mask;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Part {
@@ -19,8 +19,8 @@ pub(super) enum Part {
     Outer,
 }
 
-/// One block's fields, by [`Part`].
-pub(super) type Fields = [[u32; SUPER_BLOCK]; 4];
+/// One block's fields, by [`Part`]: a byte for each, or the bytes of the only one if it is wider.
+pub(super) type Fields<'a> = [&'a mut [u8]; 4];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Coding {
@@ -85,72 +85,94 @@ impl Plane {
         Self { coding: Coding::Sums, ..self }
     }
 
-    /// The first byte and the shift of each `width` fields in turn.
-    fn places(self) -> impl Iterator<Item = (usize, usize)> {
-        let shifts =
-            move |byte| (0..8 / self.bits).map(move |i| (byte, self.shift + i * self.bits));
-        (self.byte..).step_by(self.width).flat_map(shifts)
+    /// Calls `run` for each `width` fields, with the first of them, their first byte and their shift.
+    #[inline(always)]
+    fn for_runs(&self, mut run: impl FnMut(usize, usize, usize)) {
+        let (mut first, mut byte, mut used) = (0, self.byte, 0);
+        while first < self.count {
+            run(first, byte, self.shift + used);
+            (first, used) = (first + self.width, used + self.bits);
+            if used + self.bits > 8 {
+                (byte, used) = (byte + self.width, 0);
+            }
+        }
     }
 
-    fn flip(self) -> u8 {
+    fn flip(&self) -> u8 {
         if self.coding == Coding::Signed { 0x80 } else { 0 }
     }
 
     /// Adds its bits to fields that lack them.
-    pub fn read(self, block: &[u8], fields: &mut Fields) {
-        let fields = &mut fields[self.part as usize][self.first..][..self.count];
+    #[inline(always)]
+    pub fn read(&self, block: &[u8], fields: &mut Fields<'_>) {
+        let fields = &mut fields[self.part as usize][self.first..];
         match self.coding {
             Coding::Sums => {}
             Coding::Trits => {
-                for (digit, fields) in fields.chunks_mut(self.width).enumerate() {
+                for (digit, fields) in fields[..self.count].chunks_mut(self.width).enumerate() {
                     for (field, byte) in fields.iter_mut().zip(&block[self.byte..]) {
-                        *field = (u32::from(byte.wrapping_mul(3u8.pow(digit as u32))) * 3) >> 8;
+                        let fraction = u16::from(byte.wrapping_mul(3u8.pow(digit as u32)));
+                        *field = ((fraction * 3) >> 8) as u8;
                     }
                 }
             }
-            _ if self.bits > 8 => {
-                let bytes = block[self.byte..][..self.bits / 8].iter();
-                fields[0] = bytes.rfold(0, |field, &byte| field << 8 | u32::from(byte));
-            }
+            _ if self.bits > 8 => copy_wide(&block[self.byte..], fields, self.bits),
             _ => {
-                for (fields, (byte, shift)) in fields.chunks_mut(self.width).zip(self.places()) {
-                    for (field, byte) in fields.iter_mut().zip(&block[byte..]) {
-                        let own = u32::from(byte ^ self.flip()) >> shift & mask(self.bits);
-                        *field |= own << self.low;
-                    }
-                }
+                let (flip, mask, low) = (self.flip(), mask(self.bits) as u8, self.low);
+                self.for_runs(|first, byte, shift| {
+                    let (from, to) = (&block[byte..], &mut fields[first..][..self.width]);
+                    add_bits(from, to, |byte| ((byte ^ flip) >> shift & mask) << low);
+                });
             }
         }
     }
 
     /// Adds its bits to a block that lacks them.
-    pub fn write(self, fields: &Fields, block: &mut [u8]) {
-        let fields = &fields[self.part as usize][self.first..][..self.count];
+    #[inline(always)]
+    pub fn write(&self, fields: &Fields<'_>, block: &mut [u8]) {
+        let fields = &fields[self.part as usize][self.first..];
         match self.coding {
             Coding::Sums => {
-                for (codes, sum) in fields.chunks(16).zip(block[self.byte..].as_chunks_mut().0) {
+                let sums = block[self.byte..].as_chunks_mut().0;
+                for (codes, sum) in fields[..self.count].chunks(16).zip(sums) {
                     *sum = codes.iter().map(|&field| field as i16 - 128).sum::<i16>().to_le_bytes();
                 }
             }
             Coding::Trits => {
                 for (index, byte) in block[self.byte..][..self.width].iter_mut().enumerate() {
-                    let digits = fields[index..].iter().step_by(self.width);
-                    let number: u32 = digits.zip([81, 27, 9, 3, 1]).map(|(a, b)| a * b).sum();
-                    *byte = (number * 256).div_ceil(243) as u8;
+                    let digits = fields[index..self.count].iter().step_by(self.width);
+                    let terms = digits.zip([81, 27, 9, 3, 1]).map(|(&a, b)| u32::from(a) * b);
+                    *byte = (terms.sum::<u32>() * 256).div_ceil(243) as u8;
                 }
             }
-            _ if self.bits > 8 => {
-                let length = self.bits / 8;
-                block[self.byte..][..length].copy_from_slice(&fields[0].to_le_bytes()[..length]);
-            }
+            _ if self.bits > 8 => copy_wide(fields, &mut block[self.byte..], self.bits),
             _ => {
-                for (fields, (byte, shift)) in fields.chunks(self.width).zip(self.places()) {
-                    for (field, byte) in fields.iter().zip(&mut block[byte..]) {
-                        *byte |=
-                            ((field >> self.low & mask(self.bits)) << shift) as u8 ^ self.flip();
-                    }
-                }
+                let (flip, mask, low) = (self.flip(), mask(self.bits) as u8, self.low);
+                self.for_runs(|first, byte, shift| {
+                    let (from, to) = (&fields[first..], &mut block[byte..][..self.width]);
+                    add_bits(from, to, |field| ((field >> low & mask) << shift) ^ flip);
+                });
             }
         }
     }
+}
+
+/// Both lengths are constants, so that neither copy is a call.
+#[inline(always)]
+fn copy_wide(from: &[u8], to: &mut [u8], bits: usize) {
+    match bits {
+        16 => to[..2].copy_from_slice(&from[..2]),
+        _ => to[..4].copy_from_slice(&from[..4]),
+    }
+}
+
+/// In pieces of one vector, because a loop this short would otherwise run as its scalar tail.
+#[inline(always)]
+fn add_bits(from: &[u8], to: &mut [u8], bits: impl Fn(u8) -> u8) {
+    let (from_vectors, from_rest) = from[..to.len()].as_chunks::<16>();
+    let (to_vectors, to_rest) = to.as_chunks_mut::<16>();
+    for (to, &from) in to_vectors.iter_mut().zip(from_vectors) {
+        *to = std::array::from_fn(|lane| to[lane] | bits(from[lane]));
+    }
+    to_rest.iter_mut().zip(from_rest).for_each(|(to, &from)| *to |= bits(from));
 }

@@ -1,6 +1,7 @@
 //! A quantized tensor: a layout and its two buffers.
 
 mod native;
+mod rounder;
 mod view;
 
 use crate::{
@@ -58,6 +59,11 @@ impl<B: Words> Packed<B> {
         (self.codes, self.params)
     }
 
+    /// The same two, borrowed.
+    pub fn words(&self) -> (&B, &B) {
+        (&self.codes, &self.params)
+    }
+
     /// The scheme and shape.
     pub fn layout(&self) -> &Layout {
         &self.layout
@@ -106,6 +112,15 @@ impl<B: AsRef<[u32]>> Packed<B> {
     /// The parameters as they are stored.
     pub fn params(&self) -> Params {
         self.steps().params()
+    }
+
+    /// Checks buffers that came from elsewhere.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Scale`](crate::Error::Scale) for a scale or an offset that is not finite.
+    pub fn check_finite(&self) -> Result<()> {
+        self.steps().check_finite()
     }
 
     pub(crate) fn steps(&self) -> StepReader<'_> {

@@ -155,6 +155,13 @@ impl<B: AsRef<[u32]>> Packed<B> {
             let first = first.min(old.grid()[axis].saturating_sub(1));
             blocks.push((first..first + layout.grid()[axis], stride(old.grid(), axis)));
         }
+        if shape.len() > 1 && shape[1..] == old.shape()[1..] {
+            // Whole rows, whose words need no unpacking.
+            let first = ranges[0].start * (old.code_words() / old.shape()[0].max(1));
+            let codes = self.codes.as_ref()[first..][..layout.code_words()].to_vec();
+            let params = self.pick_params(&layout, offsets(blocks));
+            return Ok(Packed { layout, codes, params });
+        }
         let walks =
             ranges.iter().enumerate().map(|(axis, r)| (r.clone(), stride(old.shape(), axis)));
         Ok(self.pick(layout, offsets(walks.collect()), offsets(blocks)))
@@ -166,9 +173,13 @@ impl<B: AsRef<[u32]>> Packed<B> {
         elements: impl Iterator<Item = usize>,
         blocks: impl Iterator<Item = usize>,
     ) -> Packed {
-        let reader = self.steps();
-        let params = pack_stored(&layout, blocks.map(|block| reader.stored(block)));
+        let params = self.pick_params(&layout, blocks);
         Packed::from_fields(layout, elements.map(self.field_reader()), params)
+    }
+
+    fn pick_params(&self, layout: &Layout, blocks: impl Iterator<Item = usize>) -> Vec<u32> {
+        let reader = self.steps();
+        pack_stored(layout, blocks.map(|block| reader.stored(block)))
     }
 }
 

@@ -189,23 +189,32 @@ fn fields(
     values.iter().enumerate().map(field).collect()
 }
 
-/// Checks that no field of a ggml type is an infinity or NaN, which the kernels do not decode.
-pub(crate) fn check_finite(layout: &Layout, blocks: &[Stored]) -> Result<()> {
-    let format = layout.format();
-    let scale_type = format.scale_type().unwrap_or(ScaleType::F16);
-    let range = -scale_type.max()..=scale_type.max();
-    let value = |field: u32| scale::decode_any(field, scale_type);
-    blocks.iter().enumerate().try_for_each(|(block, stored)| {
-        let (index, fields) = match format.has_super_blocks() {
-            true => (
-                layout.outer_of(block),
-                [("outer_scales", stored.outer), ("outer_offsets", stored.outer >> 16)],
-            ),
-            false => (block, [("scales", stored.scale), ("offsets", stored.origin)]),
+impl StepReader<'_> {
+    /// Checks that no scale or offset is an infinity or NaN, which the kernels do not decode.
+    pub fn check_finite(&self) -> Result<()> {
+        let (layout, format) = (self.layout, self.layout.format());
+        let check = |tensor, words, (count, stride, first), scale_type: ScaleType| {
+            let range = -scale_type.max()..=scale_type.max();
+            (0..count).try_for_each(|index: usize| {
+                let field = bits::read(words, index * stride + first, scale_type.bits());
+                check_float(tensor, index, scale::decode_any(field, scale_type), &range)
+            })
         };
-        let mut own = fields.into_iter().take(1 + usize::from(format.has_offset()));
-        own.try_for_each(|(tensor, field)| check_float(tensor, index, value(field), &range))
-    })
+        let offsets = usize::from(format.has_offset());
+        let (blocks, outers) = (layout.blocks(), layout.outers());
+        match format.scale {
+            Scale::None => Ok(()),
+            Scale::Float(scale_type) => {
+                check("scales", self.scales, (blocks, 1, 0), scale_type)?;
+                check("offsets", self.origins, (offsets * blocks, 1, 0), scale_type)?;
+                check("outer_scales", self.outers, (outers, 1, 0), ScaleType::F32)
+            }
+            Scale::Multiple { .. } => {
+                check("outer_scales", self.outers, (outers, 1 + offsets, 0), ScaleType::F16)?;
+                check("outer_offsets", self.outers, (offsets * outers, 2, 1), ScaleType::F16)
+            }
+        }
+    }
 }
 
 /// Packs every block's fields.

@@ -7,7 +7,7 @@ mod spec;
 pub use self::builder::SchemeBuilder;
 use self::spec::{Kind, Spec};
 use crate::{
-    Error, Result, ScaleType,
+    Error, Mapping, Result, ScaleType,
     element::{Element, Minifloat, Table, table::NF4},
     format::{Format, Rule},
     ggml::{self, BlockType},
@@ -132,6 +132,22 @@ impl Scheme {
     /// Which elements share a scale. Where blocks share a second one, as in `q4_k`, it is those.
     pub fn granularity(&self) -> &Granularity {
         &self.spec.granularity
+    }
+
+    /// How its scales are stored, if it has any and they are floats.
+    pub fn scale_type(&self) -> Option<ScaleType> {
+        self.format.scale_type()
+    }
+
+    /// How its codes and scales are chosen, if it was started as [`signed`](Self::signed) or
+    /// [`unsigned`](Self::unsigned).
+    pub fn mapping(&self) -> Option<Mapping> {
+        matches!(self.spec.kind, Kind::Integer { .. }).then_some(self.spec.mapping)
+    }
+
+    /// The type of its elements, if they are small floats.
+    pub fn float_type(&self) -> Option<FloatType> {
+        if let Kind::Float(float) = self.spec.kind { Some(float) } else { None }
     }
 
     /// The same elements and rule in other blocks.

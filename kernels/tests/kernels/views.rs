@@ -120,6 +120,45 @@ fn a_slice_is_right_unless_it_shifts_blocks() {
 }
 
 #[test]
+fn strips_quantized_apart_are_the_whole_end_to_end() {
+    let (shape, mut cut) = ([70, 300], 0);
+    let values = Input::random(0, &shape).values;
+    let parts = |packed: &Packed| {
+        let (codes, params) = packed.words();
+        let [scales, origins, _] = packed.layout().param_parts();
+        let (first, outers) = params.split_at(scales + origins);
+        [&codes[..], &first[..scales], &first[scales..], outers].map(<[u32]>::to_vec)
+    };
+    for scheme in cubequant::testing::schemes().iter().map(ToString::to_string) {
+        let Some(rows) = layout(&scheme, &shape).strip() else { continue };
+        let mut joined = [const { Vec::new() }; 4];
+        for strip in values.chunks(rows * 300) {
+            let own = layout(&scheme, &[strip.len() / 300, 300]);
+            let own = parts(&reference::quantize(strip, &own, None).unwrap());
+            joined.iter_mut().zip(own).for_each(|(joined, own)| joined.extend(own));
+        }
+        assert!(joined == parts(&packed(&scheme, &shape)), "{scheme}");
+        cut += 1;
+    }
+    assert!(cut > 30, "{cut}");
+    for scheme in ["int8", "int8-axis1", "nvfp4", "int4-g32-seed=1"] {
+        assert_eq!(layout(scheme, &shape).strip(), None);
+    }
+}
+
+#[test]
+fn a_rounder_is_fake_quant_with_the_same_parameters() {
+    let values = Input::random(1, &[3, 300]).values;
+    for scheme in cubequant::testing::schemes() {
+        let packed = packed(&scheme.to_string(), &[3, 300]);
+        let round = packed.rounder();
+        let actual = values.iter().enumerate().map(|(at, &value)| round(at / 300, at % 300, value));
+        let expected = reference::fake_quantize(&values, packed.layout(), Some(packed.words().1));
+        assert!(actual.eq(expected.unwrap()), "{scheme}");
+    }
+}
+
+#[test]
 fn views_keep_every_level_of_scales_or_say_why_not() {
     for scheme in ["q4_k", "q6_k", "q5_1", "nvfp4", "uint4-g32-offset"] {
         let packed = packed(scheme, &[2, 3, 512]);

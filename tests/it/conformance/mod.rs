@@ -1,6 +1,7 @@
 //! Runs the vectors of `tests/conformance`, or of the folder that `CUBEQUANT_VECTORS` names.
 
 mod formats;
+mod gguf;
 mod integers;
 mod training;
 mod vectors;
@@ -14,7 +15,7 @@ use self::vectors::{Case, Outputs, load};
 use crate::common::{backends, device};
 
 /// Operations that have vectors and no implementation yet.
-const TO_DO: &[&str] = &["ggml/gguf"];
+const TO_DO: &[&str] = &[];
 
 fn runner(op: &str) -> fn(&Case, &Device) -> Outputs {
     match op {
@@ -25,6 +26,7 @@ fn runner(op: &str) -> fn(&Case, &Device) -> Outputs {
         "qparams/histogram" => training::histogram,
         "qparams/moving_average" => training::moving_average,
         "ggml/blocks" => formats::ggml_blocks,
+        "ggml/gguf" => gguf::read,
         "minifloat/decode" => formats::decode,
         "minifloat/encode" => formats::encode,
         "minifloat/mx" => formats::mx,

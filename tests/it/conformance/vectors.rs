@@ -30,11 +30,11 @@ impl Array {
 
 /// What an implementation gave, by role, in row-major order.
 #[derive(Default)]
-pub struct Outputs(HashMap<&'static str, Vec<f64>>);
+pub struct Outputs(HashMap<String, Vec<f64>>);
 
 impl Outputs {
-    pub fn and<T: Into<f64>>(mut self, role: &'static str, values: Vec<T>) -> Self {
-        self.0.entry(role).or_default().extend(values.into_iter().map(Into::into));
+    pub fn and<T: Into<f64>>(mut self, role: &str, values: Vec<T>) -> Self {
+        self.0.entry(role.into()).or_default().extend(values.into_iter().map(Into::into));
         self
     }
 }
@@ -93,9 +93,12 @@ impl Case {
     }
 }
 
+pub fn folder() -> PathBuf {
+    std::env::var_os("CUBEQUANT_VECTORS").map_or("tests/conformance".into(), PathBuf::from)
+}
+
 pub fn load() -> Vec<Case> {
-    let folder =
-        std::env::var_os("CUBEQUANT_VECTORS").map_or("tests/conformance".into(), PathBuf::from);
+    let folder = folder();
     let read = |file: &str| {
         fs::read(folder.join(file)).unwrap_or_else(|error| panic!("{file} in {folder:?}: {error}"))
     };

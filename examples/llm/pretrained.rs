@@ -1,24 +1,22 @@
-//! A Hugging Face checkpoint, from a folder or from the hub.
+//! A Hugging Face model, from a folder or from the hub.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use burn::prelude::*;
+use burn::{prelude::*, tensor::DType};
+use burn_cubequant::Checkpoint;
 use tokenizers::Tokenizer;
 
 use crate::{
     hub::find,
     llama::{Llama, LlamaConfig},
-    weights::Weights,
+    names,
 };
 
-pub struct Checkpoint {
+pub struct Pretrained {
     config: LlamaConfig,
     pub tokenizer: Tokenizer,
-    weights: PathBuf,
+    pub weights: Checkpoint,
 }
 
 /// Reads a text file as editors save it: with or without a byte-order mark, LF or CRLF.
@@ -28,10 +26,11 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
-impl Checkpoint {
+impl Pretrained {
     pub fn open(model: &str) -> Result<Self> {
+        let folder = find(model.as_ref(), &["config.json", "tokenizer.json"])?;
         let config: serde_json::Value =
-            serde_json::from_str(&read_text(&find(model, "config.json")?)?)
+            serde_json::from_str(&read_text(&folder.join("config.json"))?)
                 .context("config.json is not JSON")?;
         ensure!(
             config["model_type"] == "llama",
@@ -42,11 +41,11 @@ impl Checkpoint {
             let is_off = config[option].is_null() || config[option] == false;
             ensure!(is_off, "this example has no `{option}`, which config.json sets");
         }
-        let tokenizer = read_text(&find(model, "tokenizer.json")?)?.parse();
+        let tokenizer = read_text(&folder.join("tokenizer.json"))?.parse();
         Ok(Self {
             config: serde_json::from_value(config).context("config.json is incomplete")?,
             tokenizer: tokenizer.map_err(|error| anyhow!("tokenizer.json: {error}"))?,
-            weights: find(model, "model.safetensors")?,
+            weights: Checkpoint::open(folder)?,
         })
     }
 
@@ -59,12 +58,21 @@ impl Checkpoint {
         self.encode(&format!("<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"))
     }
 
-    /// Builds the model in `f32`, for texts of up to `context` tokens.
-    pub fn load(&self, context: usize, device: &Device) -> Result<Llama> {
+    /// Builds the model from its own weights or from others, for texts of up to `context` tokens.
+    pub fn load(&self, weights: &Checkpoint, context: usize, device: &Device) -> Result<Llama> {
         let longest = self.config.max_position_embeddings;
         ensure!(context <= longest, "the model takes {longest} tokens, and {context} are needed");
-        let config = LlamaConfig { max_position_embeddings: context, ..self.config.clone() };
-        let weights = Weights::open(&self.weights, device)?;
-        Llama::new(&config, &|name, shape| weights.get(name, shape))
+        let is_gguf = weights.info("token_embd.weight").is_ok();
+        let config = LlamaConfig {
+            max_position_embeddings: context,
+            tie_word_embeddings: self.config.tie_word_embeddings
+                && weights.info("output.weight").is_err(),
+            has_adjacent_pairs: is_gguf,
+            ..self.config.clone()
+        };
+        let names = if is_gguf { names::gguf() } else { names::hugging_face() };
+        // Some files also hold a copy of a tied head, or rotary frequencies.
+        let loaded = weights.load(Llama::new(&config, device, DType::F32)?, &names.allow_unused());
+        Ok(loaded.map_err(burn_cubequant::Error::from)?)
     }
 }

@@ -1,0 +1,44 @@
+//! `quantize` and `dequantize`.
+
+use std::path::Path;
+
+use anyhow::Result;
+use burn::tensor::{Device, FloatDType};
+use burn_cubequant::{Checkpoint, Recipe};
+use indicatif::DecimalBytes;
+
+use crate::print::{self, Bar};
+
+/// A model has hundreds of layers of one shape, and each may get the same note.
+const NOTES_SHOWN: usize = 5;
+
+pub fn quantize(input: Checkpoint, recipe: &Recipe, device: &Device, output: &Path) -> Result<()> {
+    let packed = input.tensors().filter(|tensor| tensor.scheme.is_some()).count();
+    let notes = (packed > 0).then(|| format!("{packed} tensors were quantized already and are copied; dequantize first to change them"));
+    save(bytes(&input), &input.quantize(recipe, device)?, output, notes)
+}
+
+pub fn dequantize(input: Checkpoint, dtype: FloatDType, output: &Path) -> Result<()> {
+    save(bytes(&input), &input.dequantize(dtype)?, output, None)
+}
+
+fn bytes(checkpoint: &Checkpoint) -> u64 {
+    checkpoint.tensors().map(|tensor| tensor.bytes as u64).sum()
+}
+
+fn save(before: u64, checkpoint: &Checkpoint, output: &Path, note: Option<String>) -> Result<()> {
+    let mut bar = Bar::new();
+    let saved = checkpoint
+        .save_with_progress(output, move |now| bar.show(now.tensor, now.written, now.total))?;
+    let notes: Vec<_> = note.into_iter().chain(saved.notes).collect();
+    notes.iter().take(NOTES_SHOWN).for_each(|note| print::aside(&format!("note: {note}")));
+    if notes.len() > NOTES_SHOWN {
+        print::aside(&format!(
+            "note: and {} more; `cubequant inspect` lists each tensor's type",
+            notes.len() - NOTES_SHOWN
+        ));
+    }
+    let (count, [before, after]) =
+        (checkpoint.tensors().len(), [before, saved.bytes].map(DecimalBytes));
+    Ok(print::line(&format!("{}: {count} tensors, {after} from {before}", output.display()))?)
+}

@@ -1,0 +1,70 @@
+//! Writing to the terminal. Names come from files, so their control characters are escaped.
+
+use std::io::{self, Write};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+fn escaped(text: &str) -> String {
+    let shown = |own: char| {
+        if own.is_control() { own.escape_default().collect() } else { String::from(own) }
+    };
+    text.chars().map(shown).collect()
+}
+
+/// One line on the standard output.
+pub fn line(text: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", escaped(text))
+}
+
+/// One line on the standard error.
+pub fn aside(text: &str) {
+    _ = writeln!(io::stderr(), "{}", escaped(text));
+}
+
+pub fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string(value)?)?)
+}
+
+/// The first `left` columns are aligned left, and the others right.
+pub fn table<const N: usize>(
+    titles: [&str; N],
+    left: usize,
+    rows: impl Iterator<Item = [String; N]>,
+) -> io::Result<()> {
+    /// A longer cell pushes its own row along, and no other.
+    const WIDEST: usize = 120;
+    let rows: Vec<_> = [titles.map(String::from)]
+        .into_iter()
+        .chain(rows)
+        .map(|row| row.map(|cell| escaped(&cell)))
+        .collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(WIDEST)
+    });
+    rows.iter().try_for_each(|row| {
+        let cells = row.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
+            if column < left { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
+        });
+        line(cells.collect::<Vec<_>>().join("  ").trim_end())
+    })
+}
+
+/// Shown only on a terminal, and gone once it is dropped.
+pub struct Bar(ProgressBar, String);
+
+impl Bar {
+    pub fn new() -> Self {
+        let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {eta:>4} {wide_msg}");
+        let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
+        Self(bar.with_style(style.expect("the template is valid")), String::new())
+    }
+
+    pub fn show(&mut self, tensor: &str, done: u64, total: u64) {
+        if self.1 != tensor {
+            self.1 = tensor.into();
+            self.0.set_length(total);
+            self.0.set_message(escaped(tensor));
+        }
+        self.0.set_position(done);
+    }
+}

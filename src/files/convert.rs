@@ -1,0 +1,148 @@
+//! Quantizing and decoding a checkpoint's tensors, as they are read.
+
+use std::{collections::HashMap, ops::Range};
+
+use ::safetensors::Dtype;
+use burn::tensor::{DType, Device, FloatDType, Tensor, TensorData};
+use cubequant::{Host, Layout, Packed, Scheme};
+
+use super::{
+    Checkpoint, Decoder,
+    entry::{Data, Entry},
+    plain,
+};
+use crate::{Error, LayerKind, QuantizeTensor, Recipe, Result, model::scheme_or_none};
+
+impl Checkpoint {
+    /// Gives every float tensor of two or more axes the scheme that the recipe has for its name.
+    /// The first axis is the outputs, and the last the inputs. Other tensors stay as they are.
+    ///
+    /// For a rule's [`LayerKind`], a matrix is an embedding if its name says so, as
+    /// `embed_tokens`, `token_embd` and `wte` do, and else linear. More axes make a convolution.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnmatchedRule`], [`Error::Setting`] for a recipe with activations or training, and
+    /// [`Error::Tensor`] for a scheme that does not suit a tensor or its ties. A value that is not
+    /// finite is found only when its tensor is read or saved.
+    pub fn quantize(mut self, recipe: &Recipe, device: &Device) -> Result<Self> {
+        recipe.check_weights_alone()?;
+        let weights = || self.entries.iter().filter(|entry| entry.shape.len() > 1);
+        for (layers, _) in recipe.selections() {
+            layers.check_matches(weights().map(|entry| (&entry.name[..], kind(entry))))?;
+        }
+        let is_first = self.entries.iter().all(|entry| entry.layout().is_none());
+        let mut owners = HashMap::<String, (String, Option<&Scheme>)>::new();
+        for entry in self.entries.iter_mut().filter(|entry| is_weight(entry)) {
+            let scheme = recipe.scheme_for(&entry.name, kind(entry));
+            let owner = owners.entry(entry.owner().into());
+            let (other, other_scheme) = owner.or_insert((entry.name.clone(), scheme));
+            if scheme != *other_scheme {
+                let [scheme, other_scheme] = [scheme, *other_scheme].map(scheme_or_none::name);
+                let tied = Error::Tied { scheme, other: other.clone(), other_scheme };
+                return Err(tied.of_tensor(&entry.name));
+            }
+            if let Some(scheme) = scheme {
+                *entry = quantized(entry, scheme, device).map_err(|e| e.of_tensor(&entry.name))?;
+            }
+        }
+        self.recipe = is_first.then(|| recipe.clone());
+        Ok(self)
+    }
+
+    /// Makes every tensor one of floats. Integers stay as they are if that would change one.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Tensor`] for a type that is not implemented. A value past the range of `dtype` is
+    /// found only when its tensor is read or saved.
+    pub fn dequantize(mut self, dtype: FloatDType) -> Result<Self> {
+        let dtype = plain::from_burn(dtype.into())?;
+        for entry in &mut self.entries {
+            if changes(entry, dtype).map_err(|error| error.of_tensor(&entry.name))? {
+                *entry = entry.derived(|source| Data::Decoded { source, dtype });
+            }
+            entry.extras.dtype = None;
+        }
+        self.recipe = None;
+        Ok(self)
+    }
+}
+
+fn is_weight(entry: &Entry) -> bool {
+    entry.shape.len() > 1 && entry.elements() > 0 && entry.dtype().is_some_and(plain::is_float)
+}
+
+pub(super) fn kind(entry: &Entry) -> LayerKind {
+    let name = entry.name.to_lowercase();
+    let layer = name.strip_suffix(".weight").unwrap_or(&name).rsplit('.').next().unwrap_or("");
+    match entry.shape.len() {
+        3.. => LayerKind::Conv,
+        _ if layer.contains("emb") || ["wte", "wpe", "shared"].contains(&layer) => {
+            LayerKind::Embedding
+        }
+        _ => LayerKind::Linear,
+    }
+}
+
+pub(super) fn quantized(entry: &Entry, scheme: &Scheme, device: &Device) -> Result<Entry> {
+    let (layout, device) = (Layout::new(scheme, &entry.shape)?, device.clone().without_autodiff());
+    Ok(entry.derived(|source| Data::Quantized { source, layout, device }))
+}
+
+/// Whether a tensor is to be decoded, to be of `dtype`.
+fn changes(entry: &Entry, dtype: Dtype) -> Result<bool> {
+    let Some(own) = entry.dtype() else {
+        return entry.layout().map(|_| true).ok_or_else(|| entry.unreadable());
+    };
+    if own == dtype || plain::integers(own, &[]).is_none() {
+        return plain::floats(own, &[]).map(|_| own != dtype);
+    }
+    let exact = match dtype {
+        Dtype::BF16 => 1 << half::bf16::MANTISSA_DIGITS,
+        Dtype::F16 => 1 << half::f16::MANTISSA_DIGITS,
+        _ => 1 << f32::MANTISSA_DIGITS,
+    };
+    let (_, bytes) = entry.bytes()?;
+    Ok(plain::integers(own, &bytes).is_some_and(|mut all| all.all(|value| value.abs() <= exact)))
+}
+
+/// Whether the device's kernels are the host's.
+pub(super) fn is_host(device: &Device) -> bool {
+    device.identity().is_none()
+}
+
+/// Quantizes these indices of the first axis.
+pub(super) fn quantize_rows(
+    source: &Decoder,
+    layout: &Layout,
+    rows: Range<usize>,
+    device: &Device,
+) -> Result<Packed> {
+    let (scheme, inner) = (layout.scheme(), source.elements() / layout.shape()[0]);
+    let shape = [&[rows.len()], &layout.shape()[1..]].concat();
+    let values = source.read(rows.start * inner..rows.end * inner)?;
+    // Unlike `all`, this vectorizes.
+    if !values.iter().fold(true, |is_finite, value| is_finite & value.is_finite()) {
+        return Err(Error::NonFinite);
+    }
+    let on_device = match shape.len() {
+        _ if is_host(device) => None,
+        2 => Some(on_device::<2> as fn(_, _, _) -> _),
+        3 => Some(on_device::<3> as _),
+        4 => Some(on_device::<4> as _),
+        // Every backend gives the same codes.
+        _ => None,
+    };
+    match on_device {
+        Some(quantize) => quantize(TensorData::new(values.into_owned(), shape), scheme, device),
+        None => Ok(Host::new().quantize(&values, &Layout::new(scheme, &shape)?, None)?),
+    }
+}
+
+fn on_device<const D: usize>(data: TensorData, scheme: &Scheme, device: &Device) -> Result<Packed> {
+    let layout = Layout::new(scheme, data.shape())?;
+    // Burn would panic on a tensor past the device's limit.
+    crate::ops::check::Target::new(device, &layout)?.floats("input", data.shape(), DType::F32)?;
+    Tensor::<D>::from_data(data, (device, DType::F32)).quantize_to(scheme)?.to_host()
+}

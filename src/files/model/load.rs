@@ -1,0 +1,320 @@
+//! A checkpoint into a model: first each layer gets its state, then each parameter its values.
+
+use std::{
+    any::Any,
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use burn::{
+    module::{LoraAdapter, Module, ModuleMapper, Param, ParamId},
+    tensor::{Bool, DType, Device, Int, Tensor, TensorData},
+};
+use cubequant::{Layout, Scheme};
+
+use super::{
+    NameMap,
+    slots::{Slot, slots},
+    sources::{Source, Sources, check_all_used, sources},
+};
+use crate::{
+    Checkpoint, Error, LayerKind, PackedTensor, Rejected, Result,
+    files::{
+        convert::is_host,
+        entry::{Entry, Weight},
+        manifest::Adapter,
+        plain,
+    },
+    hook::{self, edit_all},
+    model::{LayerState, PackedWeight, Parts, Role, States, activation, placeholder},
+    ops::check::Target,
+    quantizer::Quantizer,
+};
+
+impl Checkpoint {
+    /// Fills a model that is fresh from its `init`, on the model's device. A packed tensor goes into
+    /// its layer packed, one at a time. Any other parameter gets floats.
+    ///
+    /// A `Linear` takes a tensor of `[outputs, inputs]`, unless Burn wrote the file. A norm's `gamma`
+    /// and `beta` also answer to `weight` and `bias`.
+    ///
+    /// # Errors
+    ///
+    /// The model comes back in an [`Error::File`] for a tensor that is missing, misshapen, unused or
+    /// unreadable, or that the device does not take, and for a weight that is quantized already.
+    pub fn load<M: Module>(&self, model: M, names: &NameMap) -> Result<M, Rejected<M>> {
+        self.fill(model.clone(), names).map_err(|error| Rejected::new(self.locate(error), model))
+    }
+
+    fn fill<M: Module>(&self, model: M, names: &NameMap) -> Result<M> {
+        let states = self.states(&slots(&model), names)?;
+        let is_adapted = states.values().any(|state| state.parts.lora.is_some());
+        // The states bring parameters of their own.
+        let model = States(states).attach(model);
+        let slots = slots(&model);
+        let sources = sources(self, &slots, names)?;
+        if !names.allows_unused {
+            check_all_used(self, &sources)?;
+        }
+        let is_packed = |slot: &&Slot| {
+            let has_state = slot.float.as_ref().is_some_and(|found| found.state.is_some());
+            has_state
+                && sources.get(&slot.name).is_some_and(|source| matrix(source.entry).is_some())
+        };
+        let packed = slots.iter().filter(is_packed).map(|slot| slot.name.clone()).collect();
+        let shapes = slots.into_iter().map(|slot| (slot.name, slot.shape)).collect();
+        let mut loader = Loader {
+            keeps_types: self.keeps_types,
+            is_adapted,
+            sources,
+            shapes,
+            packed,
+            path: Vec::new(),
+            weights: HashMap::new(),
+            floats: HashMap::new(),
+            pending: None,
+            failure: None,
+        };
+        let model = model.map(&mut loader);
+        let settle = |_: &str, own: &mut Quantizer| _ = own.is_settled().then(|| own.settle());
+        loader.failure.map_or_else(|| Ok(edit_all(model, settle)), Err)
+    }
+
+    /// Without their packed weights, so that nothing large is read before all is checked.
+    fn states(&self, slots: &[Slot], names: &NameMap) -> Result<HashMap<String, LayerState>> {
+        let floats = || slots.iter().filter_map(|slot| Some((slot, slot.float.as_ref()?)));
+        let taken = |slot: &Slot, found: &String| {
+            Error::Reparameterized { found: found.clone() }.of_weight(&slot.name)
+        };
+        for (slot, found) in floats().filter(|(slot, _)| names.file_name(&slot.name).is_some()) {
+            if let Some(name) = found.state.as_ref().and(found.reparameterized.as_ref()) {
+                return Err(taken(slot, name));
+            }
+        }
+        let (sources, recipe) = (sources(self, slots, names)?, self.recipe.clone().map(Arc::new));
+        let mut states = HashMap::new();
+        for (slot, found) in floats() {
+            let Some(&Source { entry, swapped }) = sources.get(&slot.name) else { continue };
+            let extras = &entry.extras;
+            // The type is noted for each parameter that held a packed weight, in a layer or not.
+            let is_packed =
+                matrix(entry).is_some() && (found.role.is_some() || extras.dtype.is_some());
+            if !is_packed && extras.input.is_none() && extras.output.is_none() {
+                continue;
+            }
+            found.reparameterized.iter().try_for_each(|name| Err(taken(slot, name)))?;
+            let other = Role { kind: LayerKind::Embedding, swapped, has_call: false };
+            let role = Role { swapped, ..found.role.unwrap_or(other) };
+            let [input, output] = [&extras.input, &extras.output].map(|settings| {
+                let made = settings.clone().map(|settings| activation(settings, &slot.device));
+                made.transpose().map_err(|error| error.of_tensor(&entry.name))
+            });
+            let lora = extras
+                .adapter
+                .filter(|_| is_packed && slot.is_linear && swapped)
+                .map(|own| adapter(own, slot));
+            let parts = Parts { input: input?, output: output?, lora, ..Parts::default() };
+            states.insert(slot.name.clone(), LayerState { role, recipe: recipe.clone(), parts });
+        }
+        Ok(states)
+    }
+}
+
+/// The layout of a packed tensor as a matrix with a row for each output, if it can be that.
+fn matrix(entry: &Entry) -> Option<Layout> {
+    let (&rows, rest) = entry.shape.split_first().filter(|own| !own.1.is_empty())?;
+    entry.layout()?.reshape(&[rows, rest.iter().product()]).ok()
+}
+
+/// Its factors are lazy, as the rank is not checked yet.
+fn adapter(Adapter { rank, scale }: Adapter, slot: &Slot) -> LoraAdapter {
+    let [a, b] = [[slot.shape[0], rank], [rank, slot.shape[1]]].map(|shape| {
+        let init = move |device: &Device, _| Tensor::zeros(shape, device);
+        Param::uninitialized(ParamId::new(), init, slot.device.clone(), true, shape.into())
+    });
+    LoraAdapter { a, b, scale }
+}
+
+struct Loader<'a> {
+    keeps_types: bool,
+    /// Then all but the adapters are frozen, as they were when those were added.
+    is_adapted: bool,
+    sources: Sources<'a>,
+    shapes: HashMap<String, Vec<usize>>,
+    packed: HashSet<String>,
+    path: Vec<String>,
+    /// What was loaded, so that ties stay one tensor.
+    weights: HashMap<&'a str, PackedWeight>,
+    floats: HashMap<(&'a str, ParamId, bool), Box<dyn Any>>,
+    /// For the state that Burn shows right after its parameter.
+    pending: Option<PackedWeight>,
+    failure: Option<Error>,
+}
+
+impl<'a> Loader<'a> {
+    /// `param`, or what `load` makes of it and of its source.
+    fn load<P: Clone>(
+        &mut self,
+        param: P,
+        load: impl FnOnce(&mut Self, P, &str, Source<'a>) -> Result<P>,
+    ) -> P {
+        let name = self.path.join(".");
+        let Some(&source) = self.sources.get(&name).filter(|_| self.failure.is_none()) else {
+            return param;
+        };
+        let loaded = load(self, param.clone(), &name, source);
+        source.entry.release();
+        loaded.unwrap_or_else(|error| {
+            self.failure = Some(error.of_tensor(&source.entry.name));
+            param
+        })
+    }
+
+    fn float_type<const D: usize>(&self, param: &Param<Tensor<D>>, entry: &Entry) -> DType {
+        let stored = entry
+            .extras
+            .dtype
+            .or(entry.dtype())
+            .filter(|&own| self.keeps_types && plain::is_float(own));
+        let own = || param.is_initialized().then(|| param.dtype()).filter(DType::is_float);
+        let usual = || param.lazy_device().settings().float_dtype.into();
+        stored.and_then(plain::to_burn).or_else(own).unwrap_or_else(usual)
+    }
+
+    fn packed<const D: usize>(
+        &mut self,
+        param: Param<Tensor<D>>,
+        name: &str,
+        source: Source<'a>,
+    ) -> Result<Param<Tensor<D>>> {
+        let (Source { entry, swapped }, device) = (source, param.lazy_device());
+        let (dtype, layout) =
+            (self.float_type(&param, entry), matrix(entry).ok_or_else(|| entry.unreadable())?);
+        Target::new(&device, &layout)?.floats("its type", &[1], dtype)?;
+        #[cfg(feature = "cube")]
+        if !is_host(&device) {
+            crate::ops::fusion::ensure_registered()?;
+        }
+        let weight = match self.weights.get(entry.owner()) {
+            Some(weight) => weight.clone().to_device(&device),
+            None => {
+                let Weight { mut packed, columns } = entry.weight()?.checked()?;
+                if packed.layout().shape() != layout.shape() {
+                    packed = packed.reshape(layout.shape())?;
+                }
+                PackedWeight::reordered(
+                    PackedTensor::from_host(packed, &device)?,
+                    columns.as_deref(),
+                )
+            }
+        };
+        self.weights.insert(entry.owner(), weight.clone());
+        let empty = placeholder::of(&self.shapes[name], &device, dtype);
+        Ok(placeholder::replace(with_values(param, empty), self.pending.insert(weight), swapped))
+    }
+
+    fn floats<const D: usize>(
+        &mut self,
+        param: Param<Tensor<D>>,
+        name: &str,
+        source: Source<'a>,
+    ) -> Result<Param<Tensor<D>>> {
+        let (Source { entry, swapped }, device) = (source, param.lazy_device());
+        let key = (entry.owner(), param.id, swapped);
+        if let Some(tied) =
+            self.floats.get(&key).and_then(|own| own.downcast_ref::<Param<Tensor<D>>>())
+        {
+            return Ok(tied.clone());
+        }
+        let dtype = self.float_type(&param, entry);
+        let target = Target::new(&device, &Layout::new(&Scheme::f16(), &[1])?)?;
+        target.floats("its values", &entry.shape, dtype)?;
+        let mut values =
+            Tensor::<D>::from_data(data(entry)?.convert_dtype(dtype), (&device, dtype));
+        if swapped {
+            values = values.swap_dims(0, 1);
+            // Flex would copy a transposed weight on every call, and strides change how a saved
+            // model's sums round. Flattening copies it once.
+            if is_host(&device) || self.keeps_types {
+                let shape = values.dims();
+                values = values.flatten::<1>(0, D - 1).reshape(shape);
+            }
+        }
+        let mut param = with_values(param, values.detach());
+        if self.is_adapted && !name.contains(".quantized.lora.") {
+            param = param.set_require_grad(false);
+        }
+        self.floats.insert(key, Box::new(param.clone()));
+        Ok(param)
+    }
+}
+
+/// With one axis, if the file has none.
+fn data(entry: &Entry) -> Result<TensorData> {
+    let shape = if entry.shape.is_empty() { vec![1] } else { entry.shape.clone() };
+    Entry { shape, ..entry.clone() }.values()
+}
+
+/// Burn would panic on an integer that the type cannot hold.
+fn check_fits(entry: &Entry, dtype: DType) -> Result<()> {
+    let ((own, bytes), span) = (entry.bytes()?, 1i128 << (8 * dtype.size()));
+    let range = if dtype.is_uint() { 0..span } else { -span / 2..span / 2 };
+    let unfit = plain::integers(own, &bytes).and_then(|mut all| all.find(|x| !range.contains(x)));
+    let expected = format!("values that fit {}", dtype.name());
+    unfit.map_or(Ok(()), |value| Err(Error::malformed("its data", expected, value.to_string())))
+}
+
+/// Keeps the id, the mappers and whether it trains, and never makes the old values.
+fn with_values<const D: usize>(param: Param<Tensor<D>>, values: Tensor<D>) -> Param<Tensor<D>> {
+    let (id, device) = (param.id, param.lazy_device());
+    let param = if param.is_initialized() {
+        param
+    } else {
+        let empty = placeholder::of(&param.lazy_shape(), &device, values.dtype());
+        param.transform_for_load(empty, id)
+    };
+    param.map(|old| if old.is_require_grad() { values.require_grad() } else { values })
+}
+
+impl ModuleMapper for Loader<'_> {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        hook::with(container, |state: &mut LayerState| {
+            state.parts.packed = self.pending.take().or(state.parts.packed.take());
+        });
+        self.path.push(name.into());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        self.load(param, |loader, param, name, source| match loader.packed.contains(name) {
+            true => loader.packed(param, name, source),
+            false => loader.floats(param, name, source),
+        })
+    }
+
+    fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
+        self.load(param, |loader, param, _, source| {
+            let (data, device) = (data(source.entry)?, param.lazy_device());
+            let is_kept =
+                loader.keeps_types && data.dtype().is_int() && device.supports_dtype(data.dtype());
+            let dtype = if is_kept { data.dtype() } else { device.settings().int_dtype.into() };
+            check_fits(source.entry, dtype)?;
+            let values = Tensor::from_data(data.convert_dtype(dtype), (&device, dtype));
+            Ok(param.map(|_| values))
+        })
+    }
+
+    fn map_bool<const D: usize>(
+        &mut self,
+        param: Param<Tensor<D, Bool>>,
+    ) -> Param<Tensor<D, Bool>> {
+        self.load(param, |_, param, _, source| {
+            let values =
+                Tensor::from_data(data(source.entry)?.convert::<bool>(), &param.lazy_device());
+            Ok(param.map(|_| values))
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! A file that takes its name only once it is whole.
+
+use std::{
+    fs::{self, File},
+    io::{self, Seek, SeekFrom, Write},
+    path::{Path, PathBuf},
+    sync::{
+        Mutex, PoisonError,
+        mpsc::{self, SyncSender},
+    },
+    thread::{self, JoinHandle},
+};
+
+use tempfile::{Builder, TempPath};
+
+use crate::{Error, Result};
+
+/// The disk is asked to catch up after this many bytes.
+const FLUSH_BYTES: u64 = 64 << 20;
+
+/// Dropping it leaves no trace.
+pub(super) struct Output {
+    path: PathBuf,
+    partial: TempPath,
+    writer: Mutex<Writer>,
+}
+
+struct Writer {
+    file: File,
+    unflushed: u64,
+    /// Started only for a large file.
+    flusher: Option<(SyncSender<()>, JoinHandle<io::Result<()>>)>,
+}
+
+/// A whole file that is on the disk, under another name.
+pub(super) struct Finished {
+    path: PathBuf,
+    partial: TempPath,
+}
+
+impl Output {
+    pub fn create(path: &Path) -> Result<Self> {
+        Self::beside(path).map_err(|error| error.of_file(path))
+    }
+
+    fn beside(path: &Path) -> Result<Self> {
+        let old = path.metadata().ok();
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            return Err(Error::malformed("the output", "a file", "a folder, a pipe or a device"));
+        }
+        let mut builder = Builder::new();
+        // Those of any new file, not a temporary one's.
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+        folder.metadata()?;
+        let made = builder.prefix(".cubequant-").suffix(".partial").tempfile_in(folder)?;
+        let (file, partial) = made.into_parts();
+        old.into_iter().try_for_each(|old| file.set_permissions(old.permissions()))?;
+        Ok(Self {
+            path: path.into(),
+            partial,
+            writer: Mutex::new(Writer { file, unflushed: 0, flusher: None }),
+        })
+    }
+
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        writer.write_at(offset, bytes).map_err(|error| Error::from(error).of_file(&self.path))
+    }
+
+    /// What was not written up to `length` is zeros.
+    pub fn finish(self, length: u64) -> Result<Finished> {
+        let Self { path, partial, writer } = self;
+        let writer = writer.into_inner().unwrap_or_else(PoisonError::into_inner);
+        writer.finish(length).map_err(|error| Error::from(error).of_file(&path))?;
+        Ok(Finished { path, partial })
+    }
+
+    pub fn whole(path: &Path, bytes: &[u8]) -> Result<Finished> {
+        let output = Self::create(path)?;
+        output.write_at(0, bytes)?;
+        output.finish(bytes.len() as u64)
+    }
+}
+
+impl Writer {
+    fn write_at(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file.seek(SeekFrom::Start(offset))?;
+        self.file.write_all(bytes)?;
+        self.unflushed += bytes.len() as u64;
+        if self.unflushed >= FLUSH_BYTES {
+            self.unflushed = 0;
+            self.start_flush()?;
+        }
+        Ok(())
+    }
+
+    /// Lets the disk work while tensors are quantized, and not only at the end.
+    fn start_flush(&mut self) -> io::Result<()> {
+        if self.flusher.is_none() {
+            let (file, (sender, requests)) = (self.file.try_clone()?, mpsc::sync_channel(1));
+            let flush = move || requests.iter().try_for_each(|()| file.sync_data());
+            self.flusher = Some((sender, thread::Builder::new().spawn(flush)?));
+        }
+        // One request waiting is enough, and a failure is reported at the end.
+        self.flusher.iter().for_each(|(sender, _)| _ = sender.try_send(()));
+        Ok(())
+    }
+
+    fn finish(self, length: u64) -> io::Result<()> {
+        if let Some((sender, flusher)) = self.flusher {
+            drop(sender);
+            flusher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        }
+        self.file.set_len(length)?;
+        self.file.sync_all()
+    }
+}
+
+impl Finished {
+    /// Replaces any old file in one step. A link is replaced, not followed, as the hub's cache
+    /// shares the files behind its links.
+    pub fn commit(self) -> Result<()> {
+        let Self { path, partial } = self;
+        partial.persist(&path).map_err(|error| Error::from(error.error).of_file(&path))
+    }
+}
+
+/// Runs `fill` on a folder that exists. One that it had to make is gone again if `fill` fails.
+pub(super) fn in_folder<T>(folder: &Path, fill: impl FnOnce() -> Result<T>) -> Result<T> {
+    let is_new = !folder.is_dir();
+    if is_new {
+        fs::create_dir(folder).map_err(|error| Error::from(error).of_file(folder))?;
+    }
+    fill().inspect_err(|_| _ = is_new.then(|| fs::remove_dir(folder)))
+}

@@ -1,0 +1,38 @@
+//! A GGUF file that its owner's package wrote.
+
+use burn::tensor::Device;
+use burn_cubequant::{Checkpoint, PackedTensor, Stored};
+use serde_json::json;
+
+use super::vectors::{Case, Outputs, folder};
+use crate::common::decoded;
+
+pub fn read(case: &Case, device: &Device) -> Outputs {
+    let file = Checkpoint::open(folder().join(case.params["file"].as_str().unwrap())).unwrap();
+    let metadata = file.all_metadata().map(|(key, value)| {
+        let item = value.items().and_then(|mut items| items.next());
+        let types = [value].into_iter().chain(&item).map(|own| own.type_name().to_uppercase());
+        // Through text, as the expected floats came.
+        let value: serde_json::Value = json!(value).to_string().parse().unwrap();
+        json!({ "key": key, "types": Vec::from_iter(types), "value": value })
+    });
+    assert_eq!(json!(Vec::from_iter(metadata)), case.params["metadata"]);
+
+    let listed = case.params["tensors"].as_array().unwrap();
+    assert_eq!(file.tensors().len(), listed.len());
+    file.tensors().zip(listed).fold(Outputs::default(), |outputs, (own, expected)| {
+        assert_eq!(own.encoding.trim_start_matches("ggml_").to_uppercase(), expected["type"]);
+        assert_eq!(json!(Vec::from_iter(own.shape.iter().rev())), expected["dims_innermost_first"]);
+        let (bytes, values) = match file.read(&own.name).unwrap() {
+            Stored::Plain(data) => (data.as_bytes().to_vec(), data.iter::<f32>().collect()),
+            Stored::Packed(packed) => {
+                let rows = own.shape.iter().rev().skip(1).product();
+                let matrix = packed.reshape(&[rows, *own.shape.last().unwrap()]).unwrap();
+                let tensor = PackedTensor::<2>::from_host(matrix, device).unwrap();
+                (tensor.to_host().unwrap().to_blocks().unwrap(), decoded(&tensor))
+            }
+            other => panic!("{other:?}"),
+        };
+        outputs.and(&format!("{}.bytes", own.name), bytes).and(&format!("{}.y", own.name), values)
+    })
+}

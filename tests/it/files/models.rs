@@ -1,0 +1,242 @@
+//! A model that is loaded gives the numbers of the one that was saved.
+
+use burn::{
+    module::{Lora, ModuleMapper, Param, ParamId},
+    nn::{
+        BatchNorm, BatchNormConfig, Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig, Linear,
+        LinearConfig, LinearLayout,
+        conv::{Conv1d, Conv1dConfig, ConvTranspose1d, ConvTranspose1dConfig},
+    },
+    prelude::*,
+    store::{ModuleSnapshot, SafetensorsStore},
+};
+use burn_cubequant::{Checkpoint, NameMap, prelude::*};
+use rstest_reuse::apply;
+
+use super::{Scratch, assert_says, checkpoint, floats};
+use crate::common::{backends, device, random, recipe, scheme, tensor, values};
+
+#[derive(Module, Debug)]
+struct Net {
+    embedding: Embedding,
+    norm: LayerNorm,
+    row: Linear,
+    col: Linear,
+    skipped: Linear,
+    conv: Conv1d,
+    statistics: BatchNorm,
+    up: ConvTranspose1d,
+    ids: Param<Tensor<2, Int>>,
+}
+
+impl Net {
+    fn new(device: &Device) -> Self {
+        Self {
+            embedding: EmbeddingConfig::new(9, 32).init(device),
+            norm: LayerNormConfig::new(32).init(device),
+            row: LinearConfig::new(32, 20).init(device),
+            col: LinearConfig::new(20, 12).with_layout(LinearLayout::Col).init(device),
+            skipped: LinearConfig::new(12, 6).init(device),
+            conv: Conv1dConfig::new(3, 4, 3).init(device),
+            statistics: BatchNormConfig::new(4).init(device),
+            up: ConvTranspose1dConfig::new([4, 2], 2).init(device),
+            ids: Param::initialized(ParamId::new(), Tensor::zeros([1, 3], device)),
+        }
+    }
+
+    fn saved(device: &Device) -> Self {
+        let mut model = Self::new(device);
+        model.ids = model.ids.map(|_| Tensor::from_data([[8, 0, 3]], device));
+        model.norm.gamma = Param::from_tensor(random(0, [32], device));
+        model.statistics.running_mean = burn::module::RunningState::new(random(1, [4], device));
+        let recipe = recipe("uint4-g8").with("col", scheme("q8_0")).skip("skipped");
+        model.quantize(&recipe).unwrap().0
+    }
+
+    fn run(&self) -> Vec<f32> {
+        let hidden = self.norm.forward(self.embedding.forward(self.ids.val()));
+        let hidden = self.skipped.forward(self.col.qforward(self.row.forward(hidden)));
+        values(self.up.forward(self.statistics.forward(self.conv.forward(hidden))))
+    }
+}
+
+/// Panics if a weight is ever made.
+fn never_made<M: Module>(model: M) -> M {
+    struct Trap;
+
+    impl ModuleMapper for Trap {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            let init = |_: &Device, _| -> Tensor<D> { panic!("a float weight was made") };
+            Param::uninitialized(param.id, init, param.lazy_device(), true, param.lazy_shape())
+        }
+    }
+
+    model.map(&mut Trap)
+}
+
+#[apply(backends)]
+fn a_model_comes_back_bit_for_bit_on_any_backend(backend: &str) {
+    let (scratch, flex, device) = (Scratch::new(), &device("flex"), &device(backend));
+    let [first, second] = ["first.safetensors", "second.safetensors"].map(|own| scratch.path(own));
+    let model = Net::saved(device);
+    model.save_quantized(&first).unwrap();
+    let loaded = Net::new(device).load_quantized(&first).unwrap();
+    assert_eq!(loaded.run(), model.run());
+    assert_eq!(loaded.packed_usage(), model.packed_usage());
+    assert_eq!(loaded.packed_usage().len(), 5);
+
+    Net::new(flex).load_quantized(&first).unwrap().save_quantized(&second).unwrap();
+    assert!(std::fs::read(first).unwrap() == std::fs::read(second).unwrap());
+}
+
+#[apply(backends)]
+fn loading_makes_no_float_weight(backend: &str) {
+    let (scratch, device) = (Scratch::new(), &device(backend));
+    let fresh =
+        || (LinearConfig::new(32, 8).init(device), EmbeddingConfig::new(4, 32).init(device));
+    let (model, _) = fresh().quantize(&recipe("int4-g32")).unwrap();
+    model.save_quantized(scratch.path("m.safetensors")).unwrap();
+    let loaded = never_made(fresh()).load_quantized(scratch.path("m.safetensors")).unwrap();
+    assert!(loaded.packed_usage().values().all(|usage| usage.decoded == 0));
+    assert_eq!(values(loaded.0.weight.val()), values(model.0.weight.val()));
+}
+
+#[apply(backends)]
+fn calibrated_activations_are_saved(backend: &str) {
+    let (scratch, device) = (Scratch::new(), &device(backend));
+    let recipe = recipe("int8-channel")
+        .inputs("*", Quantization::observed(scheme("uint8"), Observer::MinMax))
+        .outputs("*", Quantization::dynamic(scheme("int8")));
+    let fresh = || LinearConfig::new(32, 8).init(device);
+    let run = |layer: &Linear, batch: Tensor<2>| layer.qforward(batch).dims()[0];
+    let (model, _) =
+        fresh().quantize_calibrated(&recipe, [random(0, [4, 32], device)], 4, run).unwrap();
+    model.save_quantized(scratch.path("m.safetensors")).unwrap();
+    let loaded = fresh().load_quantized(scratch.path("m.safetensors")).unwrap();
+    let input = random(1, [4, 32], device) * 2.0;
+    assert_eq!(values(loaded.qforward(input.clone())), values(model.qforward(input)));
+    assert_eq!(loaded.packed_usage()["weight"].integer, 1);
+    assert_eq!(Checkpoint::open(scratch.path("m.safetensors")).unwrap().recipe(), Some(&recipe));
+    assert_says(model.save_quantized(scratch.path("m.gguf")).unwrap_err(), &["activation"]);
+}
+
+#[cfg(feature = "autodiff")]
+#[test]
+fn adapters_are_saved_and_train_on() {
+    use burn::optim::{GradientsParams, SgdConfig};
+
+    let (scratch, device) = (Scratch::new(), &device("flex").autodiff());
+    let step = |layer: Linear| {
+        let grads = layer.qforward(random(0, [5, 64], device)).square().mean().backward();
+        let grads = GradientsParams::from_grads(grads, &layer);
+        assert_eq!(grads.len(), 2);
+        SgdConfig::new().init().step(0.1, layer, grads)
+    };
+    let fresh = || LinearConfig::new(64, 8).init(device);
+    let (base, _) = fresh().quantize(&recipe("nf4-g32")).unwrap();
+    let model = step(base.add_adapters(&Lora::new(3, 7.0)).unwrap());
+    model.save_quantized(scratch.path("m.safetensors")).unwrap();
+    let loaded = fresh().load_quantized(scratch.path("m.safetensors")).unwrap();
+    assert_eq!(values(step(loaded).weight.val()), values(step(model).weight.val()));
+}
+
+#[test]
+fn linears_are_stored_outputs_first_and_burns_own_files_are_not() {
+    let (scratch, device) = (Scratch::new(), &device("flex"));
+    let fresh = || LinearConfig::new(2, 2).with_bias(false).init(device);
+    let weight = Param::from_tensor(tensor(&[7., 1., -2., 3.], [2, 2], device));
+    let (layer, _) = Linear { weight, bias: None }.quantize(&recipe("int4")).unwrap();
+    let ours = Checkpoint::from_model(&layer, &NameMap::new()).unwrap();
+    assert_eq!(floats(&ours, "weight"), [7., -2., 1., 3.]);
+
+    let path = scratch.path("burn.safetensors");
+    layer.save_into(&mut SafetensorsStore::from_file(&path)).unwrap();
+    assert_eq!(floats(&Checkpoint::open(&path).unwrap(), "weight"), [7., 1., -2., 3.]);
+    assert_eq!(values(fresh().load_quantized(&path).unwrap().weight.val()), [7., 1., -2., 3.]);
+}
+
+#[test]
+fn a_tensor_that_does_not_suit_the_model_is_named_and_the_model_comes_back() {
+    let device = &device("flex");
+    let layer = LinearConfig::new(3, 2).init(device);
+    let before = values(layer.weight.val());
+    let (weight, bias) = (("weight", &[2, 3][..], &[1.; 6][..]), ("bias", &[2][..], &[0.; 2][..]));
+    for (file, expected) in [
+        (checkpoint(&[weight, ("biass", bias.1, bias.2)]), ["a tensor `bias`", "`biass`"]),
+        (checkpoint(&[("weight", &[3, 2], weight.2), bias]), ["expected [2, 3]", "got [3, 2]"]),
+        (checkpoint(&[weight, bias, ("more", &[1], &[0.])]), ["no parameter", "`more`"]),
+    ] {
+        let rejected = file.load(layer.clone(), &NameMap::new()).unwrap_err();
+        assert_says(&rejected, &expected);
+        assert_eq!(values(rejected.model.weight.val()), before);
+    }
+    let loaded = checkpoint(&[weight]).load(layer.clone(), &NameMap::new().skip("bias")).unwrap();
+    assert_eq!(values(loaded.weight.val()), [1.; 6]);
+
+    let (packed, _) = layer.clone().quantize(&recipe("int4")).unwrap();
+    let error = checkpoint(&[weight, bias]).load(packed, &NameMap::new()).unwrap_err();
+    assert_says(error, &["weight `weight`", "expected a plain weight"]);
+    let prepared = layer.prepare_qat(&recipe("int4")).unwrap();
+    assert_says(Checkpoint::from_model(&prepared, &NameMap::new()).unwrap_err(), &["`convert`"]);
+}
+
+pub const FIXTURE: &str = "tests/fixtures/version-1.safetensors";
+
+/// Its weights lie on their schemes' grids, so they are their own expected values.
+#[apply(backends)]
+fn a_file_of_version_1_loads(backend: &str) {
+    let device = &device(backend);
+    let table = EmbeddingConfig::new(3, 2).init(device);
+    let linear = |inputs| LinearConfig::new(inputs, 1).init(device);
+    let model = (table.clone(), table, linear(4), linear(32), linear(2));
+    let model = model.load_quantized(FIXTURE).unwrap();
+    assert_eq!(model.packed_usage().len(), 5);
+    assert_eq!(values(model.1.weight.val()), [7., 1., -2., 14., 3.5, 0.5]);
+    assert_eq!(values(model.2.weight.val()), [-1., 0., 2., 6.5]);
+    assert_eq!(
+        values(model.3.weight.val()),
+        Vec::from_iter((96..128).map(|code| code as f32 / 2.))
+    );
+    // The input's range is 0 to 255, so 0.6 rounds to 1 and 300 is clipped.
+    let output = model.4.qforward(tensor(&[0.6, 300.], [1, 2], device));
+    assert_eq!(values(output), [127. - 255. + 0.25]);
+
+    let file = Checkpoint::open(FIXTURE).unwrap();
+    assert_eq!(file.info("1.weight").unwrap().tied_to.as_deref(), Some("0.weight"));
+    assert_eq!(file.metadata("layers"), Some(&5u32.into()));
+    assert!(file.recipe().is_some());
+}
+
+#[test]
+#[ignore]
+fn zz_make_fixture() {
+    let device = &device("flex");
+    let table = Embedding {
+        weight: Param::from_tensor(tensor(&[7., 1., -2., 14., 3.5, 0.5], [3, 2], device)),
+    };
+    let linear = |w: &[f32]| Linear {
+        weight: Param::from_tensor(tensor(w, [w.len(), 1], device)),
+        bias: Some(Param::from_tensor(tensor(&[0.25], [1], device))),
+    };
+    let model = (
+        table.clone(),
+        table,
+        linear(&[-1., 0., 2., 6.5]),
+        linear(&Vec::from_iter((96..128).map(|code| code as f32 / 2.))),
+        linear(&[127., -1.]),
+    );
+    let recipe = recipe("int4-channel")
+        .with("2", scheme("uint4-g4"))
+        .with("3", scheme("q8_0"))
+        .with("4", scheme("int8"))
+        .inputs("4", Quantization::observed(scheme("uint8"), Observer::MinMax));
+    let (model, _) = model
+        .quantize_calibrated(&recipe, [tensor(&[0., 255.], [1, 2], device)], 1, |m, x| {
+            m.4.qforward(x).dims()[0]
+        })
+        .unwrap();
+    let mut file = Checkpoint::from_model(&model, &NameMap::new()).unwrap();
+    file.set_metadata("layers", 5u32);
+    std::fs::create_dir_all("tests/fixtures").unwrap();
+    file.save(FIXTURE).unwrap();
+}

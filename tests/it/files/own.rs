@@ -1,0 +1,105 @@
+//! Our own file, and converting checkpoints.
+
+use burn::{prelude::*, tensor::FloatDType};
+use burn_cubequant::{
+    Checkpoint, Layout, Stored,
+    cubequant::{reference, testing},
+    prelude::*,
+};
+use rstest_reuse::apply;
+
+use super::{Scratch, assert_says, checkpoint, floats, packed, quantized};
+use crate::common::{backends, device, recipe, scheme};
+
+/// The larger shapes are written in several strips, the last of them short.
+#[test]
+fn every_scheme_is_saved_as_the_reference_packs_it() {
+    let scratch = Scratch::new();
+    let others =
+        ["uint3-axis1", "uint5-3x7", "int4-g32-e4m3", "uint2", "int16-channel"].map(scheme);
+    for scheme in testing::schemes().into_iter().chain(others) {
+        let searches = scheme.to_string().contains("q");
+        let large: &[usize] = if searches { &[70, 2050] } else { &[333, 2, 521] };
+        for shape in [&[3, 5], large] {
+            let input = testing::random(1, shape.iter().product());
+            let source = checkpoint(&[("w", shape, &input)]);
+            let source = source.quantize(&Recipe::new(scheme.clone()), &device("flex")).unwrap();
+            let file = scratch.reopened(&source, "w.safetensors");
+            let layout = Layout::new(&scheme, shape).unwrap();
+            let expected = reference::quantize(&input, &layout, None).unwrap();
+            assert!(packed(&file, "w") == expected, "{layout:?}");
+            let decoded = file.dequantize(FloatDType::F32).unwrap();
+            let decoded = scratch.reopened(&decoded, "floats.safetensors");
+            assert!(floats(&decoded, "w") == reference::dequantize(&expected), "{layout:?}");
+        }
+    }
+}
+
+#[apply(backends)]
+fn every_backend_writes_the_same_bytes(backend: &str) {
+    let (scratch, input) = (Scratch::new(), testing::random(2, 6 * 256));
+    for (name, file) in [("uint4-g32", "w.safetensors"), ("q8_0", "w.gguf")] {
+        let [ours, theirs] = [backend, "flex"].map(|backend| {
+            let source = checkpoint(&[("a", &[6, 256], &input), ("b", &[2, 3, 256], &input)]);
+            let source = source.quantize(&recipe(name), &device(backend)).unwrap();
+            source.save(scratch.path(file)).unwrap();
+            std::fs::read(scratch.path(file)).unwrap()
+        });
+        assert!(ours == theirs, "{name}");
+    }
+}
+
+#[test]
+fn only_float_matrices_are_quantized_and_the_rest_is_copied() {
+    let scratch = Scratch::new();
+    let mut source = checkpoint(&[
+        ("w", &[1, 2], &[7., -1.]),
+        ("bias", &[2], &[0.1, f32::NEG_INFINITY]),
+        ("scalar", &[], &[0.3]),
+        ("empty", &[0, 4], &[]),
+    ]);
+    let ids = TensorData::from([[1i64 << 40, -1]]);
+    source.insert("ids", Stored::Plain(ids.clone())).unwrap();
+    source.insert("mask", Stored::Plain(TensorData::from([[true, false]]))).unwrap();
+    source.set_metadata("author", "someone");
+    source.set_metadata("layers", vec![3u16, 4]);
+    let file = scratch.reopened(&quantized(source, "int4"), "w.safetensors");
+    let encoding = |file: &Checkpoint| {
+        ["w", "bias", "scalar", "empty", "ids", "mask"].map(|own| file.info(own).unwrap().encoding)
+    };
+    assert_eq!(encoding(&file), ["int4", "f32", "f32", "f32", "i64", "bool"]);
+    assert_eq!(floats(&file, "bias"), [0.1, f32::NEG_INFINITY]);
+    assert_eq!(file.recipe(), Some(&recipe("int4")));
+    assert_eq!(file.metadata("author"), Some(&"someone".into()));
+    assert_eq!(file.metadata("layers"), Some(&vec![3u16, 4].into()));
+
+    let file = scratch.reopened(&file.dequantize(FloatDType::F16).unwrap(), "w.safetensors");
+    assert_eq!(encoding(&file), ["f16", "f16", "f16", "f16", "i64", "f16"]);
+    assert_eq!((floats(&file, "w"), floats(&file, "mask")), (vec![7., -1.], vec![1., 0.]));
+    assert!(matches!(file.read("ids").unwrap(), Stored::Plain(data) if data == ids));
+    assert_eq!(scratch.names(), ["w.safetensors"]);
+}
+
+#[test]
+fn any_range_of_a_packed_tensor_can_be_read() {
+    let input = testing::random(3, 7 * 10);
+    let file = quantized(checkpoint(&[("w", &[7, 10], &input)]), "uint4-3x4");
+    let layout = Layout::new(&scheme("uint4-3x4"), &[7, 10]).unwrap();
+    let expected = reference::fake_quantize(&input, &layout, None).unwrap();
+    let decoder = file.decoder("w").unwrap();
+    for range in (0..=70).flat_map(|start| (start..=70).map(move |end| start..end)) {
+        assert_eq!(*decoder.read(range.clone()).unwrap(), expected[range]);
+    }
+    assert_says(decoder.read(0..71).unwrap_err(), &["70 values", "0..71"]);
+}
+
+#[test]
+fn progress_rises_to_the_size_of_the_tensors() {
+    let (scratch, input) = (Scratch::new(), testing::random(4, 1 << 19));
+    let source = quantized(checkpoint(&[("w", &[512, 1024], &input)]), "q8_0");
+    let mut seen = Vec::new();
+    let observer = |now: burn_cubequant::Progress<'_>| seen.push((now.written, now.total));
+    source.save_with_progress(scratch.path("w.gguf"), observer).unwrap();
+    assert!(seen.len() > 1 && seen.is_sorted());
+    assert_eq!(seen.last(), Some(&(34 << 14, 34 << 14)));
+}

@@ -1,0 +1,60 @@
+//! Recipes in files, as editors save them.
+
+use burn_cubequant::prelude::*;
+
+use super::{Scratch, assert_says, checkpoint};
+use crate::common::{device, recipe, scheme};
+
+pub const TOML: &str = r#"# The head is sensitive.
+default = "uint4-g32"
+
+[[rules]]
+kind = "embedding"
+scheme = "int8-channel"
+
+[[rules]]
+pattern = "lm_head"
+scheme = "none"
+"#;
+const JSON: &str = r#"{
+  "default": "uint4-g32",
+  "rules": [{ "kind": "embedding", "scheme": "int8-channel" }, { "pattern": "lm_head", "scheme": "none" }]
+}"#;
+
+fn read(text: impl AsRef<[u8]>) -> burn_cubequant::Result<Recipe> {
+    Recipe::from_file(Scratch::new().write("recipe", text))
+}
+
+#[test]
+fn a_mark_other_line_ends_and_capitals_change_nothing() {
+    let names = ["embed_tokens.weight", "up.weight", "lm_head.weight"];
+    let source = checkpoint(&names.map(|name| (name, &[1, 2][..], &[1., 2.][..])));
+    for text in [TOML, JSON] {
+        let clean = recipe("uint4-g32").with(LayerKind::Embedding, scheme("int8-channel"));
+        assert_eq!(read(text), Ok(clean.skip("lm_head")));
+        let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        for saved in [
+            marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            marked.into_bytes(),
+            text.replace('\n', "\r").into(),
+            text.to_uppercase().into(),
+        ] {
+            let file = source.clone().quantize(&read(saved).unwrap(), &device("flex")).unwrap();
+            let encodings: Vec<_> = file.tensors().map(|own| own.encoding).collect();
+            assert_eq!(encodings, ["int8-channel", "uint4-g32", "f32"]);
+        }
+    }
+}
+
+#[test]
+fn a_slip_is_named() {
+    for text in [TOML, JSON] {
+        for (right, wrong) in [("pattern", "patern"), ("default", "defualt"), ("int8", "itn8")] {
+            assert_says(read(text.replace(right, wrong)).unwrap_err(), &["recipe", wrong]);
+        }
+    }
+    assert_says(read(TOML.replace("\"none\"", "none")).unwrap_err(), &["line 10"]);
+    let source = checkpoint(&[("lm_head.weight", &[1, 1], &[1.])]);
+    let error = source.quantize(&recipe("int4").skip("lm_haed"), &device("flex")).unwrap_err();
+    assert_says(error, &["lm_haed", "`lm_head.weight`"]);
+}
