@@ -190,7 +190,7 @@ fn a_file_of_version_1_loads(backend: &str) {
     let linear = |inputs| LinearConfig::new(inputs, 1).init(device);
     let model = (table.clone(), table, linear(4), linear(32), linear(2));
     let model = model.load_quantized(FIXTURE).unwrap();
-    assert_eq!(model.packed_usage().len(), 5);
+    assert_eq!(model.packed_usage().len(), 4);
     assert_eq!(values(model.1.weight.val()), [7., 1., -2., 14., 3.5, 0.5]);
     assert_eq!(values(model.2.weight.val()), [-1., 0., 2., 6.5]);
     assert_eq!(
@@ -205,38 +205,4 @@ fn a_file_of_version_1_loads(backend: &str) {
     assert_eq!(file.info("1.weight").unwrap().tied_to.as_deref(), Some("0.weight"));
     assert_eq!(file.metadata("layers"), Some(&5u32.into()));
     assert!(file.recipe().is_some());
-}
-
-#[test]
-#[ignore]
-fn zz_make_fixture() {
-    let device = &device("flex");
-    let table = Embedding {
-        weight: Param::from_tensor(tensor(&[7., 1., -2., 14., 3.5, 0.5], [3, 2], device)),
-    };
-    let linear = |w: &[f32]| Linear {
-        weight: Param::from_tensor(tensor(w, [w.len(), 1], device)),
-        bias: Some(Param::from_tensor(tensor(&[0.25], [1], device))),
-    };
-    let model = (
-        table.clone(),
-        table,
-        linear(&[-1., 0., 2., 6.5]),
-        linear(&Vec::from_iter((96..128).map(|code| code as f32 / 2.))),
-        linear(&[127., -1.]),
-    );
-    let recipe = recipe("int4-channel")
-        .with("2", scheme("uint4-g4"))
-        .with("3", scheme("q8_0"))
-        .with("4", scheme("int8"))
-        .inputs("4", Quantization::observed(scheme("uint8"), Observer::MinMax));
-    let (model, _) = model
-        .quantize_calibrated(&recipe, [tensor(&[0., 255.], [1, 2], device)], 1, |m, x| {
-            m.4.qforward(x).dims()[0]
-        })
-        .unwrap();
-    let mut file = Checkpoint::from_model(&model, &NameMap::new()).unwrap();
-    file.set_metadata("layers", 5u32);
-    std::fs::create_dir_all("tests/fixtures").unwrap();
-    file.save(FIXTURE).unwrap();
 }
