@@ -27,6 +27,19 @@ macro_rules! in_kernels {
 
 pub(crate) use in_kernels;
 
+/// `f32::new`, which on the host is a call that is never inlined.
+#[inline(always)]
+pub(crate) fn constant(value: f32) -> f32 {
+    value
+}
+
+in_kernels!(constant => constant_in_kernel);
+
+#[cube]
+fn constant_in_kernel(#[comptime] value: f32) -> f32 {
+    f32::new(value)
+}
+
 #[cube]
 #[inline(always)]
 pub(crate) fn magnitude(value: f32) -> u32 {

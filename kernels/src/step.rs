@@ -38,7 +38,7 @@ crate::copied::copied_on_deref!(StepExpand);
 #[inline(always)]
 pub(crate) fn own_scale(field: u32, #[comptime] format: Format) -> f32 {
     match comptime![format.scale] {
-        Scale::None => f32::new(1.0f32),
+        Scale::None => exact::constant(1.0f32),
         Scale::Float(scale_type) => scale::decode(field, scale_type),
         Scale::Multiple { bits, zero } => {
             exact::small_integer(field & comptime![mask(bits as usize)]) - comptime![zero as f32]
@@ -51,7 +51,7 @@ pub(crate) fn own_scale(field: u32, #[comptime] format: Format) -> f32 {
 #[inline(always)]
 pub(crate) fn own_origin(field: u32, #[comptime] format: Format) -> f32 {
     if comptime![format.origin == Origin::Implied] {
-        f32::new(comptime![format.implied_zero()])
+        exact::constant(comptime![format.implied_zero()])
     } else if comptime![format.origin == Origin::ZeroPoint] {
         (field & comptime![mask(format.bits())]) as f32
     } else if comptime![format.has_super_blocks()] {
@@ -104,7 +104,7 @@ pub(crate) fn aim(stored: Stored, #[comptime] format: Format) -> Step {
     } else if comptime![format.rule == Rule::MeanKept(None)] {
         exact::finite_magnitude(step.scale * 0.5f32)
     } else if comptime![format.rounding == Rounding::Threshold] {
-        f32::new(comptime![format.given_threshold()])
+        exact::constant(comptime![format.given_threshold()])
     } else if comptime![format.has_tensor_scale()] {
         // In this order, as NVFP4's owners have it.
         let inverse = exact::quotient(1.0f32, f32::from_bits(stored.outer));

@@ -90,7 +90,11 @@ impl Element {
 #[cube]
 #[inline(always)]
 pub(crate) fn zero(origin: f32, #[comptime] format: Format) -> f32 {
-    if comptime![format.has_offset()] { f32::new(comptime![format.implied_zero()]) } else { origin }
+    if comptime![format.has_offset()] {
+        exact::constant(comptime![format.implied_zero()])
+    } else {
+        origin
+    }
 }
 
 /// A value in units of its block's scale. It is finite, and a zero keeps its sign.

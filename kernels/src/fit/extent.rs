@@ -224,7 +224,7 @@ fn anchored(extent: Extent, #[comptime] format: Format) -> Choice {
         exact::quotient(1.0f32, wanted)
     };
     let mut origin = 0u32;
-    let mut aim_origin = f32::new(comptime![format.implied_zero()]);
+    let mut aim_origin = exact::constant(comptime![format.implied_zero()]);
     if comptime![format.has_offset()] {
         origin = scale::encode(low, scale_type);
         aim_origin = low;

@@ -61,7 +61,7 @@ pub(crate) fn threshold(mean: f32, #[comptime] format: Format) -> f32 {
     if comptime![format.rule == Rule::MeanKept(None)] {
         exact::finite_magnitude(mean * THRESHOLD)
     } else {
-        f32::new(comptime![format.given_threshold()])
+        exact::constant(comptime![format.given_threshold()])
     }
 }
 

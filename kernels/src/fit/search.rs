@@ -85,7 +85,7 @@ fn nearest_level(ratio: f32, #[comptime] format: Format) -> f32 {
     let (bottom, top) = (comptime![format.element.ends().0], comptime![format.element.ends().1]);
     match comptime![format.element] {
         Element::Table(table) => {
-            let mut level = f32::new(bottom);
+            let mut level = exact::constant(bottom);
             #[unroll]
             for field in 1..comptime![table.count()] {
                 let is_past = ratio > comptime![table.bound(field - 1)];
@@ -97,10 +97,30 @@ fn nearest_level(ratio: f32, #[comptime] format: Format) -> f32 {
     }
 }
 
-/// Adds up a block's terms from `start`, by halves.
-#[cube]
+/// Adds up a block's 16 or 32 terms from `start`, by halves. As whole arrays, they stay in registers.
 #[inline(always)]
-fn total(terms: &mut [f32], #[comptime] start: usize, #[comptime] side: usize) -> f32 {
+fn total(terms: &mut [f32], start: usize, side: usize) -> f32 {
+    #[inline(always)]
+    fn halved<const N: usize>(terms: &[f32]) -> [f32; N] {
+        let mut sums = [0.0; N];
+        for (at, sum) in sums.iter_mut().enumerate() {
+            *sum = terms[at] + terms[at + N];
+        }
+        sums
+    }
+    let terms = &terms[start..][..side];
+    let eight: [f32; 8] = if side == 32 { halved(&halved::<16>(terms)) } else { halved(terms) };
+    halved::<1>(&halved::<2>(&halved::<4>(&eight)))[0]
+}
+
+exact::in_kernels!(total => total_in_place);
+
+#[cube]
+pub(crate) fn total_in_place(
+    terms: &mut [f32],
+    #[comptime] start: usize,
+    #[comptime] side: usize,
+) -> f32 {
     #[unroll]
     for level in 0..comptime![side.ilog2() as usize] {
         let half = comptime![side >> (level + 1)];
@@ -195,7 +215,7 @@ fn squared_error(
     #[comptime] format: Format,
 ) -> f32 {
     let side = comptime![format.search_side()];
-    let offset = if comptime![format.has_offset()] { step.origin } else { f32::new(0.0f32) };
+    let offset = if comptime![format.has_offset()] { step.origin } else { exact::constant(0.0f32) };
     let inverse = quotient(1.0f32, step.scale);
     #[unroll]
     for i in 0..side {
@@ -273,7 +293,7 @@ pub(crate) fn search(
 
     let scales = comptime![if format.has_super_blocks() { 3u32 } else { 1u32 }];
     let tries = comptime![if format.has_offset() { 3 * scales } else { scales }];
-    let mut least = f32::new(WORST);
+    let mut least = exact::constant(WORST);
     let mut chosen = 0u32;
     for trial in 0..select(unlike == 0, 3u32, 1u32) {
         let outer = outer_field(largest, values[0usize], trial, format);
@@ -282,7 +302,7 @@ pub(crate) fn search(
         let unit = select(trial == 0, units.scale, flat_unit);
         let mut sum = 0.0f32;
         for block in 0..blocks.runtime() {
-            let mut best = f32::new(WORST);
+            let mut best = exact::constant(WORST);
             for near in 0..tries.runtime() {
                 let mut scale = outer;
                 let mut origin = 0u32;

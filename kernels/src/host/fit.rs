@@ -7,6 +7,7 @@ use std::{
 
 use pulp::{Arch, Simd, WithSimd};
 
+use super::lanes::Vectorize;
 use super::{
     elementwise::{Work, with_given},
     known::with_known,
@@ -94,7 +95,7 @@ fn by_search(arch: Arch, input: &[f32], layout: &Layout) -> Vec<Stored> {
 
 fn search_span(arch: Arch, values: &[f32], blocks: &mut [Stored], format: Format) {
     use {Element::*, Origin::*, Rule::Search};
-    arch.dispatch(
+    arch.vectorize(
         #[inline(always)]
         || {
             with_known!(

@@ -1,10 +1,34 @@
 //! The operations on vectors that `pulp` has no portable form of.
 
 use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
-use pulp::Simd;
+use pulp::{Arch, Simd, WithSimd};
 
 /// The most lanes that any instruction set has.
 pub(super) const MAX_LANES: usize = 16;
+
+pub(super) trait Vectorize {
+    /// Compiles an `#[inline(always)]` closure for this instruction set. `dispatch` would call one
+    /// that is not `FnOnce` alone through a shim, in which a large body stays on the baseline's.
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
+}
+
+impl Vectorize for Arch {
+    #[inline(always)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        struct Once<F>(F);
+
+        impl<R, F: FnOnce() -> R> WithSimd for Once<F> {
+            type Output = R;
+
+            #[inline(always)]
+            fn with_simd<S: Simd>(self, _: S) -> R {
+                self.0()
+            }
+        }
+
+        self.dispatch(Once(work))
+    }
+}
 
 #[inline(always)]
 pub(super) fn from_fn<V: Pod, T: Pod>(lane: impl Fn(usize) -> T) -> V {

@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use pulp::Arch;
 
+use super::lanes::Vectorize;
 use super::{
     memory::{Aligned, Sink, publish},
     pool,
@@ -38,7 +39,7 @@ pub(super) fn backward(
             tile.at(span).slopes(values, &upstream[at.clone()], [passed, scales, origins]);
             // SAFETY: each span is given to one task, which publishes.
             unsafe { sink.write(at.start, passed) };
-            arch.dispatch(
+            arch.vectorize(
                 #[inline(always)]
                 || {
                     for (sums, terms) in sums.iter_mut().zip([scales, origins]) {

@@ -7,6 +7,7 @@ use std::{
 
 use pulp::{Arch, Simd, WithSimd};
 
+use super::lanes::Vectorize;
 use super::{pool, tiling::Tiling};
 use crate::fit::{
     extent::Extent,
@@ -49,7 +50,7 @@ pub(super) fn totals(
 ) -> Vec<Total> {
     let own = |tiles: Range<usize>| {
         let mut totals = vec![[0; 2]; peaks.len()];
-        arch.dispatch(
+        arch.vectorize(
             #[inline(always)]
             || {
                 for span in tiles.map(|index| tiling.nth(index)) {

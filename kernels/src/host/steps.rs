@@ -3,6 +3,7 @@
 use bytemuck::cast_slice;
 use pulp::Arch;
 
+use super::lanes::Vectorize;
 use super::{known::with_known, memory::prefetch_all};
 use crate::{
     ScaleType, bits,
@@ -25,7 +26,7 @@ pub(super) fn fill(
 ) {
     use {Scale::*, ScaleType::*};
     let format = reader.layout.format();
-    arch.dispatch(
+    arch.vectorize(
         #[inline(always)]
         || {
             with_known!(

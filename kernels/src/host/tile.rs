@@ -6,6 +6,7 @@
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use pulp::Arch;
 
+use super::lanes::Vectorize;
 use super::{
     known::{for_decoders, for_encoders},
     memory::{Aligned, prefetch_all},
@@ -159,7 +160,7 @@ impl Tile {
         let bytes: &mut [u8] = cast_slice_mut(&mut octets);
         self.encode_as(values, bytes, |field| field as u8);
         bytes[count..count.next_multiple_of(32)].fill(0);
-        self.arch.dispatch(
+        self.arch.vectorize(
             #[inline(always)]
             || octets::pack(format.bits(), &octets, words),
         );
@@ -168,7 +169,7 @@ impl Tile {
 
     fn encode_as<T: Copy>(&self, values: Values<'_>, fields: &mut [T], narrow: impl Fn(u32) -> T) {
         let (format, table) = (self.format, self.format.element.table());
-        self.arch.dispatch(
+        self.arch.vectorize(
             #[inline(always)]
             || {
                 for_encoders!(
@@ -186,7 +187,7 @@ impl Tile {
 
     pub fn round_trip(&self, values: Values<'_>, output: &mut [f32]) {
         let (format, table) = (self.format, self.format.element.table());
-        self.arch.dispatch(
+        self.arch.vectorize(
             #[inline(always)]
             || {
                 for_encoders!(
@@ -207,7 +208,7 @@ impl Tile {
 
     pub fn gradient(&self, values: Values<'_>, upstream: &[f32], output: &mut [f32]) {
         let format = self.format;
-        self.arch.dispatch(
+        self.arch.vectorize(
             #[inline(always)]
             || {
                 for_encoders!(
@@ -238,7 +239,7 @@ impl Tile {
             [upstream.len(), passed.len(), scales.len(), origins.len()],
             [values.own.len(); 4]
         );
-        self.arch.dispatch(
+        self.arch.vectorize(
             #[inline(always)]
             || {
                 for_encoders!(
@@ -265,7 +266,7 @@ impl Tile {
     }
 
     pub fn decode(&mut self, words: &[u32], values: &mut [f32]) {
-        self.arch.dispatch(
+        self.arch.vectorize(
             #[inline(always)]
             || match self.format.bits() {
                 16 => self.decode_from::<u16>(cast_slice(words), values),

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use pulp::Arch;
 
+use super::lanes::Vectorize;
 use super::{
     steps,
     tile::{Tile, Uses},
@@ -152,7 +153,7 @@ impl<'a> SteppedTile<'a> {
                     &mut steps.origins[..count],
                 );
             }
-            tile.arch.dispatch(
+            tile.arch.vectorize(
                 #[inline(always)]
                 || tile.spread(span.len, [side - inset, side]),
             );

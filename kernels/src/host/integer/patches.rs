@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use pulp::Arch;
 
+use crate::host::lanes::Vectorize;
 use crate::{
     IntegerLayer, Packed, Window,
     host::pool::{self, Disjoint},
@@ -85,7 +86,7 @@ impl Patches {
                 let values = unsafe { shared.part(sample * sample_size, sample_size) };
                 let fields: &[u8] = cast_slice(&input.codes[sample * layout.row_words()..]);
                 let zero = step(sample).origin as i16;
-                arch.dispatch(
+                arch.vectorize(
                     #[inline(always)]
                     || {
                         for (&line, fields) in
