@@ -11,12 +11,12 @@ from checks.common import CommandError, Result, Setup, compare, run
 
 
 def wanted(case: Path) -> dict[str, torch.Tensor]:
-    """Give the owner's decoded layers, and the biases and norms that it stored beside them."""
+    """Give the owner's decoded layers, and the tensors that it stored beside them."""
     plain = {
         name: values
         for shard in case.glob("model*.safetensors")
         for name, values in load_file(shard).items()
-        if name.endswith((".bias", "norm.weight"))
+        if name.endswith((".bias", "norm.weight", ".input_scale", ".input_global_scale"))
     }
     return {**plain, **load_file(case / "expected.safetensors")}
 
