@@ -43,6 +43,18 @@ pub enum Error {
     #[error("expected finite values, got NaN or an infinity")]
     NonFinite,
 
+    /// Calibration met NaN or an infinity.
+    #[error("calibration: expected finite activations, got NaN or an infinity")]
+    NonFiniteActivations,
+
+    /// No calibration batch depends on a layer.
+    #[error("calibration: expected a batch that reaches it, got none; add one, or skip the layer")]
+    Unreached,
+
+    /// No choice of schemes is within a [`Budget`](crate::Budget).
+    #[error("a budget of {limit} cannot be met: the least that its schemes allow is {least}")]
+    Budget { limit: String, least: String },
+
     /// A weight is quantized already, or has another reparameterization, such as LoRA.
     #[error("expected a plain weight, got a `{found}` one; skip it, or `materialize` the model")]
     Reparameterized { found: String },

@@ -19,6 +19,7 @@
 #[cfg(not(any(feature = "flex", feature = "wgpu", feature = "cuda", feature = "cpu")))]
 compile_error!("enable at least one of the features `flex`, `wgpu`, `cuda` and `cpu`");
 
+mod algorithms;
 mod backend;
 mod error;
 mod files;
@@ -37,8 +38,9 @@ pub use files::{
     Checkpoint, Decoder, Metadata, NameMap, Progress, QuantizedFile, Saved, Stored, TensorInfo,
 };
 pub use model::{
-    FoldBatchNorm, LayerKind, Layers, PackedConv, PackedEmbedding, PackedLinear, QuantizeModule,
-    Recipe, Report, WeightReport,
+    Budget, Calibration, Descent, Fold, FoldBatchNorm, Gptq, Hadamard, LayerKind, Layers,
+    PackedConv, PackedEmbedding, PackedLinear, QuantizeModule, Recipe, Report, SmoothQuant, Step,
+    StepProgress, WeightReport,
 };
 pub use ops::Usage;
 pub use quantizer::{FakeQuant, Learned, Observer, Quantization};
@@ -47,9 +49,9 @@ pub use tensor::{LearnedScales, PackedTensor, QuantizeTensor, Scales};
 /// The traits, and the types that most programs name.
 pub mod prelude {
     pub use crate::{
-        FakeQuant, FoldBatchNorm, LayerKind, Learned, Observer, PackedConv, PackedEmbedding,
-        PackedLinear, PackedTensor, Quantization, QuantizeModule, QuantizeTensor, QuantizedFile,
-        Recipe, Scheme,
+        Calibration, FakeQuant, FoldBatchNorm, LayerKind, Learned, Observer, PackedConv,
+        PackedEmbedding, PackedLinear, PackedTensor, Quantization, QuantizeModule, QuantizeTensor,
+        QuantizedFile, Recipe, Scheme, Step,
     };
 }
 
@@ -57,6 +59,8 @@ pub mod prelude {
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/calibration.md")]
+    struct Calibration;
     #[doc = include_str!("../docs/files.md")]
     struct Files;
     #[doc = include_str!("../docs/formats.md")]

@@ -78,6 +78,8 @@ struct Block {
 pub struct Cache {
     pub position: usize,
     pub layers: Vec<Option<[Tensor<4>; 2]>>,
+    /// Whether nothing is kept, as no token will follow.
+    pub is_last: bool,
 }
 
 impl Llama {
@@ -136,6 +138,7 @@ impl Llama {
         };
         for (block, past) in self.layers.iter().zip(&mut cache.layers) {
             hidden = block.attend(hidden.clone(), (&rotate, head_size), past, calls) + hidden;
+            past.take_if(|_| cache.is_last);
             hidden = block.feed_forward(hidden.clone(), calls) + hidden;
         }
         self.norm.forward(hidden)

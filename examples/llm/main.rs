@@ -9,10 +9,11 @@ mod hub;
 mod llama;
 #[path = "../common/memory.rs"]
 mod memory;
+mod method;
 mod names;
 mod pretrained;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode, time::Instant};
 
 use anyhow::Result;
 use burn::tensor::Device;
@@ -24,6 +25,7 @@ use crate::{
     evaluate::{WINDOW, evaluate},
     generate::generate,
     llama::{Calls, Llama},
+    method::Methods,
     pretrained::{Pretrained, read_text},
 };
 
@@ -39,8 +41,10 @@ struct Options {
     /// The scheme of the embedding and the output head [default: int8-g32, or none with --eval].
     #[arg(long)]
     embedding_scheme: Option<String>,
+    #[command(flatten)]
+    methods: Methods,
     /// Take the model's packed weights from this safetensors file, GGUF file or folder instead.
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["scheme", "embedding_scheme", "save", "report"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["scheme", "embedding_scheme", "save", "report", "method", "budget", "recipe"])]
     load: Option<PathBuf>,
     /// Save the quantized model to this safetensors file.
     #[arg(long, value_name = "FILE")]
@@ -78,6 +82,7 @@ struct Options {
 struct Job {
     options: Options,
     recipe: Recipe,
+    embedding: Option<Scheme>,
     pretrained: Pretrained,
     /// What `--load` names.
     loaded: Option<Checkpoint>,
@@ -97,8 +102,9 @@ fn main() -> ExitCode {
 
 fn run(options: Options) -> Result<()> {
     let embedding = if options.eval.is_some() { "none" } else { "int8-g32" };
+    let embedding = options.embedding_scheme.clone().unwrap_or(embedding.into());
     let recipe = serde_json::from_value(json!({
-        "default": options.embedding_scheme.as_deref().unwrap_or(embedding),
+        "default": embedding,
         "rules": [{ "pattern": "layers", "scheme": options.scheme }],
     }))?;
     let text = options.eval.as_deref().map(read_text).transpose()?;
@@ -110,6 +116,7 @@ fn run(options: Options) -> Result<()> {
         pretrained: Pretrained::open(&options.model)?,
         calls: options.calls.unwrap_or(calls),
         recipe,
+        embedding: embedding.parse().ok(),
         options,
     };
     let Options { model, scheme, load, .. } = &job.options;
@@ -150,7 +157,12 @@ impl Job {
             self.device.memory_cleanup();
             return self.pretrained.load(file, context, &self.device);
         }
-        let (model, report) = float.quantize(&self.recipe).map_err(burn_cubequant::Error::from)?;
+        let (model, report) = self.options.methods.quantize(
+            float,
+            (&self.recipe, self.embedding.clone()),
+            &self.pretrained,
+            self.calls,
+        )?;
         if self.options.report {
             print!("{report}");
         }
@@ -163,14 +175,20 @@ impl Job {
     fn measure_quality(&self, text: &str) -> Result<(Value, Llama)> {
         let tokens = self.pretrained.encode(text)?;
         let float = self.pretrained.load(&self.pretrained.weights, WINDOW, &self.device)?;
-        let packed = self.packed(float.clone(), WINDOW)?;
+        let start = Instant::now();
+        let (packed, heap_rise) = memory::with_heap_rise(|| self.packed(float.clone(), WINDOW));
+        let (packed, seconds) = (packed?, start.elapsed().as_secs_f64());
+        println!("quantized in {seconds:.0} s, with {:.0} MB more heap", heap_rise as f64 / 1e6);
         let Options { windows, score_from, .. } = self.options;
         let quality = evaluate(&float, &packed, &tokens, windows, score_from, self.calls)?;
         println!(
             "perplexity {:.3} in float and {:.3} packed; KL {:.4}",
             quality.float_perplexity, quality.perplexity, quality.kl
         );
-        Ok((serde_json::to_value(quality)?, packed))
+        let mut figures = serde_json::to_value(quality)?;
+        figures["quantizing_seconds"] = seconds.into();
+        figures["quantizing_heap_rise_bytes"] = heap_rise.into();
+        Ok((figures, packed))
     }
 
     fn measure_speed(&self) -> Result<(Value, Llama)> {
@@ -178,7 +196,7 @@ impl Job {
         let question = &self.pretrained.encode_question(prompt)?;
         let run = |model: &Llama| generate(model, &self.pretrained, question, *tokens, self.calls);
         let idle = memory::in_use(&self.device)?;
-        let context = question.len() + tokens;
+        let context = (question.len() + tokens).max(self.options.methods.context());
         let model = self.pretrained.load(&self.pretrained.weights, context, &self.device)?;
         let float_bytes = memory::in_use(&self.device)?.saturating_sub(idle);
         let float = run(&model)?;

@@ -10,7 +10,7 @@ use super::{
     plain,
     region::Region,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, algorithms::transform::HostTransform};
 
 /// Reads a tensor's values in row-major order, without decoding the whole of it.
 pub struct Decoder {
@@ -21,7 +21,7 @@ pub struct Decoder {
 
 enum Source {
     Plain(Dtype, Region),
-    Packed(Weight),
+    Packed(Weight, HostTransform),
 }
 
 /// The values in one index of the first axis, and the indices that a slice must start at multiples of.
@@ -36,7 +36,9 @@ impl Decoder {
             Some(_) if entry.elements() == 0 => {
                 Source::Plain(Dtype::F32, Region::owned(Vec::new()))
             }
-            Some(layout) if layout.shape().len() > 1 => Source::Packed(entry.weight()?),
+            Some(layout) if layout.shape().len() > 1 => {
+                Source::Packed(entry.weight()?, entry.transform().cloned().unwrap_or_default())
+            }
             Some(_) => {
                 let values = Host::new().dequantize(&entry.weight()?.packed);
                 Source::Plain(Dtype::F32, Region::owned(plain::from_floats(Dtype::F32, &values)?))
@@ -60,7 +62,7 @@ impl Decoder {
         const VALUES: usize = 1 << 17;
         match &self.source {
             Source::Plain(..) => VALUES,
-            Source::Packed(weight) => {
+            Source::Packed(weight, _) => {
                 let (inner, side) = steps(weight.packed.layout());
                 VALUES.next_multiple_of(inner * side)
             }
@@ -82,7 +84,7 @@ impl Decoder {
                 let [start, end] = [range.start, range.end].map(|at| plain::size(*dtype, at));
                 plain::floats(*dtype, &bytes[start..end])
             }
-            Source::Packed(weight) => decode(weight, range).map(Cow::Owned),
+            Source::Packed(weight, transform) => decode(weight, transform, range).map(Cow::Owned),
         }
     }
 
@@ -91,7 +93,11 @@ impl Decoder {
     }
 }
 
-fn decode(Weight { packed, columns }: &Weight, range: Range<usize>) -> Result<Vec<f32>> {
+fn decode(
+    Weight { packed, columns }: &Weight,
+    transform: &HostTransform,
+    range: Range<usize>,
+) -> Result<Vec<f32>> {
     let (inner, side) = steps(packed.layout());
     let mut ranges: Vec<_> = packed.layout().shape().iter().map(|&size| 0..size).collect();
     ranges[0] = range.start / inner / side * side..range.end.div_ceil(inner);
@@ -102,6 +108,7 @@ fn decode(Weight { packed, columns }: &Weight, range: Range<usize>) -> Result<Ve
             sorted.iter().zip(columns).for_each(|(&x, &col)| row[col as usize] = x);
         }
     }
+    values.chunks_mut(inner).for_each(|row| transform.restore(row));
     values.drain(..range.start - ranges[0].start * inner);
     values.truncate(range.len());
     Ok(values)

@@ -9,7 +9,7 @@ use cubequant::{Layout, Packed, Scheme};
 use super::{
     convert::quantize_rows, decoder::Decoder, gguf, manifest::Extras, plain, region::Region,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, algorithms::transform::HostTransform};
 
 /// What a checkpoint says of a tensor, without reading it.
 #[derive(Debug, Clone, PartialEq)]
@@ -44,6 +44,16 @@ pub enum Stored {
         packed: Packed,
         /// Where each belongs.
         columns: Vec<u32>,
+    },
+    /// A matrix for inputs that are first divided by `scales`, and then multiplied in blocks by
+    /// Sylvester's Hadamard matrix over the root of its side.
+    Transformed {
+        /// The weight in that basis.
+        packed: Packed,
+        /// One for each column.
+        scales: Option<Vec<f32>>,
+        /// The side of a block.
+        rotation: Option<usize>,
     },
 }
 
@@ -86,6 +96,7 @@ pub(super) enum Data {
     Packed {
         layout: Layout,
         is_reordered: bool,
+        transform: HostTransform,
         read: Lazy<Weight>,
     },
     /// ggml's blocks.
@@ -135,6 +146,7 @@ impl Entry {
     }
 
     pub fn stored(name: &str, stored: Stored) -> Result<Self> {
+        let mut transform = HostTransform::default();
         let (packed, columns) = match stored {
             Stored::Plain(data) => {
                 let (shape, dtype) = (data.shape().to_vec(), plain::from_burn(data.dtype())?);
@@ -142,6 +154,10 @@ impl Entry {
             }
             Stored::Packed(packed) => (packed, None),
             Stored::Reordered { packed, columns } => (packed, Some(columns)),
+            Stored::Transformed { packed, scales, rotation } => {
+                transform = HostTransform { scales, rotation }.checked(packed.layout().shape())?;
+                (packed, None)
+            }
         };
         let Weight { packed, columns } = Weight { packed, columns }.checked()?;
         let (layout, is_reordered) = (packed.layout().clone(), columns.is_some());
@@ -150,7 +166,7 @@ impl Entry {
         Ok(Self::new(
             name,
             layout.shape(),
-            Data::Packed { layout: layout.clone(), is_reordered, read },
+            Data::Packed { layout: layout.clone(), is_reordered, transform, read },
         ))
     }
 
@@ -193,6 +209,11 @@ impl Entry {
         matches!(self.data, Data::Packed { is_reordered: true, .. })
     }
 
+    pub fn transform(&self) -> Option<&HostTransform> {
+        let Data::Packed { transform, .. } = &self.data else { return None };
+        (*transform != HostTransform::default()).then_some(transform)
+    }
+
     pub fn encoding(&self) -> String {
         match (&self.data, self.layout(), self.dtype()) {
             (Data::Unknown { id, .. }, ..) => gguf::types::name(*id),
@@ -204,7 +225,10 @@ impl Entry {
     pub fn info(&self) -> TensorInfo {
         let bytes = match (self.layout(), self.dtype()) {
             _ if self.tied_to.is_some() => 0,
-            (Some(layout), _) if self.regions.is_empty() => layout.bytes(),
+            (Some(layout), _) if self.regions.is_empty() => {
+                let scales = self.transform().and_then(|own| own.scales.as_ref());
+                layout.bytes() + scales.map_or(0, |own| 4 * own.len())
+            }
             (_, Some(dtype)) => plain::size(dtype, self.elements()),
             _ => self.regions.iter().map(|region| region.len()).sum(),
         };
@@ -267,9 +291,13 @@ impl Entry {
         if self.layout().is_none() {
             return self.values().map(Stored::Plain);
         }
-        Ok(match self.weight()? {
-            Weight { packed, columns: None } => Stored::Packed(packed),
-            Weight { packed, columns: Some(columns) } => Stored::Reordered { packed, columns },
+        let Weight { packed, columns } = self.weight()?;
+        Ok(match (columns, self.transform().cloned()) {
+            (Some(columns), _) => Stored::Reordered { packed, columns },
+            (_, Some(HostTransform { scales, rotation })) => {
+                Stored::Transformed { packed, scales, rotation }
+            }
+            _ => Stored::Packed(packed),
         })
     }
 

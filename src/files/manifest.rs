@@ -7,8 +7,8 @@ use cubequant::{Layout, Scheme};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Checkpoint, checked_elements, gguf, pool::Pool};
-use crate::{Error, Quantization, Recipe, Result};
+use super::{Checkpoint, checked_elements, entry::Data, gguf, pool::Pool};
+use crate::{Error, Quantization, Recipe, Result, algorithms::transform::HostTransform};
 
 /// The key of the manifest in the file's metadata.
 pub(super) const KEY: &str = "cubequant";
@@ -19,6 +19,7 @@ pub(super) const VERSION: u32 = 1;
 pub(super) const CODES: &str = ":codes";
 pub(super) const PARAMS: [&str; 3] = [":scales", ":origins", ":outer_scales"];
 pub(super) const COLUMNS: &str = ":columns";
+pub(super) const INPUT_SCALES: &str = ":input_scales";
 /// The tensor with the metadata that is not text, in GGUF's encoding.
 pub(super) const TYPED_METADATA: &str = ":metadata";
 
@@ -51,6 +52,9 @@ pub(super) struct PackedRecord {
     /// The shape that the scheme is applied to, if that is another.
     #[serde(default, skip_serializing_if = "is_default")]
     pub packed_shape: Option<Vec<usize>>,
+    /// The side of the blocks in which its inputs are rotated.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rotation: Option<usize>,
 }
 
 /// What a model's parameter has beside its values.
@@ -138,7 +142,7 @@ pub(super) fn code_shape(layout: &Layout) -> [usize; 2] {
 }
 
 fn join_parts(name: &str, record: PackedRecord, pool: &mut Pool) -> Result<()> {
-    let PackedRecord { scheme, shape, packed_shape } = record;
+    let PackedRecord { scheme, shape, packed_shape, rotation } = record;
     let own = packed_shape.as_ref().unwrap_or(&shape);
     if checked_elements(own)? != checked_elements(&shape)? {
         return Err(Error::malformed(
@@ -160,10 +164,18 @@ fn join_parts(name: &str, record: PackedRecord, pool: &mut Pool) -> Result<()> {
     }
     let columns =
         has_columns.then(|| take(COLUMNS, own.get(1..).unwrap_or_default())).transpose()?;
+    let scales = pool.take_optional(&format!("{name}{INPUT_SCALES}")).map(|raw| raw.floats());
+    let checked = HostTransform { scales: scales.transpose()?, rotation }.checked(own)?;
+    if has_columns && checked != HostTransform::default() {
+        return Err(Error::malformed("its inputs", "reordered or transformed ones", "both"));
+    }
     let entry = pool.put(name.into(), layout, columns.map(|raw| raw.words()), move |_, _| {
         let words = params.each_ref().map(|raw| raw.as_ref().map_or(Vec::new(), |raw| raw.words()));
         Ok((codes.words(), words))
     });
     entry.shape = shape;
+    if let Data::Packed { transform, .. } = &mut entry.data {
+        *transform = checked;
+    }
     Ok(())
 }

@@ -154,7 +154,8 @@ impl Pool {
             Weight { packed, columns: columns.clone() }.checked()
         });
         let (places, regions): (Vec<_>, _) = self.taken.drain(..).unzip();
-        let (shape, data) = (layout.shape().to_vec(), Data::Packed { layout, is_reordered, read });
+        let (shape, transform) = (layout.shape().to_vec(), Default::default());
+        let data = Data::Packed { layout, is_reordered, transform, read };
         let slot = &mut self.slots[places[0]];
         *slot = Slot::Made(Box::new(Entry { regions, ..Entry::new(name, &shape, data) }));
         let Slot::Made(entry) = slot else { unreachable!() };

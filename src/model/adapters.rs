@@ -90,7 +90,9 @@ impl Editor for Merger {
         };
         let merged =
             as_matrix(packed.adapted(&adapter.valid(), param.val().without_autodiff()), true);
-        let packed = PackedWeight::new(merged.quantize_to(packed.matrix.layout().scheme())?);
+        let merged =
+            packed.transform.store(merged, 1).quantize_to(packed.matrix.layout().scheme())?;
+        let packed = PackedWeight::new(merged).transformed(packed.transform.clone());
         Ok(placeholder::replace(param.clone(), state.parts.packed.insert(packed), true))
     }
 }

@@ -4,23 +4,28 @@ use burn::module::Module;
 
 use crate::{Error, Result, hook::edit_all, quantizer::Quantizer};
 
+/// A copy whose observers take in what it runs on, and share their state with the model's. Also
+/// says of each whether it can move.
+pub(super) fn observing<M: Module>(model: &M) -> (M, Vec<bool>) {
+    let mut can_move = Vec::new();
+    let observing = edit_all(model.clone(), |_, quantizer: &mut Quantizer| {
+        quantizer.is_calibrating = true;
+        can_move.extend(quantizer.is_observing());
+    });
+    (observing.valid(), can_move)
+}
+
 pub(super) fn calibrate<M: Module, B>(
     model: &M,
     batches: impl IntoIterator<Item = B>,
     limit: usize,
     mut run: impl FnMut(&M, B) -> usize,
 ) -> Result<usize> {
-    // This copy's observers share their state with the model's.
-    let mut can_move = Vec::new();
-    let observing = edit_all(model.clone(), |_, quantizer: &mut Quantizer| {
-        quantizer.is_calibrating = true;
-        can_move.extend(quantizer.is_observing());
-    });
+    let (observing, can_move) = observing(model);
     if can_move.contains(&false) && !can_move.contains(&true) {
         let actual = "only ones that are frozen, converted or learning".into();
         return Err(Error::setting("calibration", "an observer that can move", actual));
     }
-    let observing = observing.valid();
     let (mut samples, mut batches) = (0usize, batches.into_iter());
     while samples < limit
         && let Some(batch) = batches.next()

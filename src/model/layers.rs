@@ -13,6 +13,7 @@ use cubequant::Window;
 use super::{
     matrix::reshaped,
     state::{LayerState, Parts},
+    tap,
     weight::PackedWeight,
 };
 use crate::quantizer::{Quantizer, Tied};
@@ -104,9 +105,10 @@ impl Parts {
         let (weight, quantizer) = self.packed.as_ref().zip(self.input.as_ref())?;
         let is_byte = |scheme: &cubequant::Scheme| scheme.is_integer() && scheme.bits() == 8;
         if input.is_autodiff()
+            || !quantizer.is_settled()
+            || (weight.order.is_some() && !windows.is_empty())
             || input.dims().contains(&0)
             || self.lora.is_some()
-            || weight.order.is_some()
             || !is_byte(quantizer.scheme())
             || !is_byte(weight.matrix.layout().scheme())
         {
@@ -122,29 +124,41 @@ impl Parts {
 
 impl PackedLinear for Linear {
     fn qforward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let Some(parts) = parts(&self.weight, true) else { return self.forward(input) };
-        let mut shape = input.dims();
-        shape[D - 1] = self.weight.dims()[1];
-        let integer = parts.integer::<D, 2>((&input, D - 1), self.bias.as_ref(), &[], 1);
-        let output =
-            integer.map_or_else(|| in_floats(self, parts, input), |rows| reshaped(rows, shape));
+        let (mut shape, [inputs, outputs]) = (input.dims(), self.weight.dims());
+        let is_sound = std::mem::replace(&mut shape[D - 1], outputs) == inputs;
+        let Some(parts) = parts(&self.weight, true) else {
+            let rows = || (is_sound && !shape.contains(&0)).then(|| as_rows(input.clone(), D - 1));
+            return match tap::offer(self.weight.id, rows) {
+                Some(product) => with_bias(self, reshaped(product, shape)),
+                None => self.forward(input),
+            };
+        };
+        let weight = parts.packed.as_ref().filter(|own| own.matrix.check_matmul(&input).is_ok());
+        let output = match weight {
+            Some(weight) => {
+                let input = weight.input(input);
+                let integer = parts.integer::<D, 2>((&input, D - 1), self.bias.as_ref(), &[], 1);
+                let in_floats = || with_bias(self, in_floats(weight, parts, input));
+                integer.map_or_else(in_floats, |rows| reshaped(rows, shape))
+            }
+            None => self.forward(faked(parts.input.as_ref(), input, D - 1)),
+        };
         faked(parts.output.as_ref(), output, D - 1)
     }
 }
 
-fn in_floats<const D: usize>(layer: &Linear, parts: &Parts, input: Tensor<D>) -> Tensor<D> {
+fn in_floats<const D: usize>(weight: &PackedWeight, parts: &Parts, input: Tensor<D>) -> Tensor<D> {
     let input = faked(parts.input.as_ref(), input, D - 1);
-    let Some(weight) =
-        parts.packed.as_ref().filter(|weight| weight.matrix.check_matmul(&input).is_ok())
-    else {
-        return layer.forward(input);
-    };
     let mut output = weight.multiply(input.clone());
     if let Some(adapter) = &parts.lora {
-        let (down, dtype) = (adapter.a.val(), input.dtype());
+        let (down, dtype) = (weight.stored(adapter.a.val(), 0), input.dtype());
         let narrow = linear(input.cast(down.dtype()), down, None) * adapter.scale;
         output = output + linear(narrow, adapter.b.val(), None).cast(dtype);
     }
+    output
+}
+
+fn with_bias<const D: usize>(layer: &Linear, output: Tensor<D>) -> Tensor<D> {
     layer.bias.iter().fold(output, |output, bias| output + bias.val().unsqueeze())
 }
 
@@ -223,7 +237,7 @@ impl PackedEmbedding for Embedding {
 
     fn qlogits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D> {
         match packed(&self.weight).filter(|weight| weight.matrix.check_matmul(&hidden).is_ok()) {
-            Some(weight) => weight.multiply(hidden),
+            Some(weight) => weight.multiply(weight.input(hidden)),
             None => {
                 // As a matrix, because Flex would copy the transposed weight to give it more axes.
                 let (mut shape, weight) = (hidden.dims(), self.weight.val());

@@ -15,7 +15,9 @@ mod prepare;
 mod recipe;
 mod report;
 mod state;
+mod steps;
 mod survey;
+mod tap;
 mod weight;
 
 use std::collections::BTreeMap;
@@ -30,6 +32,7 @@ pub use self::{
     layers::{PackedConv, PackedEmbedding, PackedLinear},
     recipe::{LayerKind, Layers, Recipe},
     report::{Report, WeightReport},
+    steps::{Budget, Calibration, Descent, Fold, Gptq, Hadamard, SmoothQuant, Step, StepProgress},
 };
 use self::{
     pack::{pack, settled},
@@ -55,10 +58,36 @@ pub trait QuantizeModule: Module {
     /// [`Error::UnmatchedRule`], or
     /// [`Error::Weight`] for a weight that is not finite, is packed already,
     /// is tied to one with another scheme, or does not suit its scheme or device.
-    /// A recipe with observers needs [`quantize_calibrated`](Self::quantize_calibrated), and is an
-    /// [`Error::Quantizer`] here.
+    /// A recipe with observers, or with a [`Step`] that needs data, is for
+    /// [`quantize_on`](Self::quantize_on), and is an error here.
     fn quantize(self, recipe: &Recipe) -> Result<(Self, Report), Rejected<Self>> {
-        quantize(self, recipe, |_| Ok(()))
+        quantize(self, recipe, None, |_| Ok(()))
+    }
+
+    /// [`quantize`](Self::quantize), with data for the recipe's [steps](Step) and observers.
+    ///
+    /// # Errors
+    ///
+    /// Those of `quantize`, and [`Error::Setting`] for no batches or a [`Fold`] that changes the
+    /// output. [`Error::Unreached`] and [`Error::NonFiniteActivations`] come inside an
+    /// [`Error::Weight`] where one layer is at fault.
+    ///
+    /// # Panics
+    ///
+    /// If the calibration's closure does.
+    fn quantize_on(
+        self,
+        recipe: &Recipe,
+        calibration: &Calibration<'_, Self>,
+    ) -> Result<(Self, Report), Rejected<Self>> {
+        quantize(self, recipe, Some(calibration), |prepared| {
+            calibration.check()?;
+            let (observing, can_move) = calibrate::observing(prepared);
+            if can_move.contains(&true) {
+                calibration.show(&observing);
+            }
+            Ok(())
+        })
     }
 
     /// [`quantize`](Self::quantize), after showing the recipe's observers some batches as
@@ -74,7 +103,7 @@ pub trait QuantizeModule: Module {
         samples: usize,
         run: impl FnMut(&Self, B) -> usize,
     ) -> Result<(Self, Report), Rejected<Self>> {
-        quantize(self, recipe, |prepared| prepared.calibrate(batches, samples, run).map(drop))
+        quantize(self, recipe, None, |prepared| prepared.calibrate(batches, samples, run).map(drop))
     }
 
     /// Readies the model for training through quantization. Its weights stay floats, and are
@@ -82,9 +111,12 @@ pub trait QuantizeModule: Module {
     ///
     /// # Errors
     ///
-    /// Those of [`quantize`](Self::quantize), and a weight with no values.
+    /// Those of [`quantize`](Self::quantize), a weight with no values, and a recipe with steps.
     fn prepare_qat(self, recipe: &Recipe) -> Result<Self, Rejected<Self>> {
-        match States::new(&self, recipe, true) {
+        match recipe
+            .check_no_steps("a recipe for training")
+            .and_then(|()| States::new(&self, recipe, true))
+        {
             Ok((states, _)) => Ok(states.attach(self)),
             Err(error) => Err(Rejected::new(error, self)),
         }
@@ -184,14 +216,16 @@ pub trait QuantizeModule: Module {
 
 impl<M: Module> QuantizeModule for M {}
 
-/// `observe` is given the prepared model, whose weights are not packed yet.
+/// `observe` is given the prepared model, which still has its floats.
 fn quantize<M: Module>(
     model: M,
     recipe: &Recipe,
+    calibration: Option<&Calibration<'_, M>>,
     observe: impl FnOnce(&M) -> Result<()>,
 ) -> Result<(M, Report), Rejected<M>> {
-    let prepared = States::new(&model, recipe, false).and_then(|(states, plan)| {
-        let prepared = states.attach(model.clone());
+    let prepared = States::new(&model, recipe, false).and_then(|(mut states, mut plan)| {
+        let folded = steps::run(model.clone(), recipe, calibration, (&mut states, &mut plan))?;
+        let prepared = states.attach(folded);
         observe(&prepared)?;
         let is_own = |name: &str| {
             name.split_once(".quantized.").is_some_and(|own| plan.holders.contains_key(own.0))

@@ -16,7 +16,7 @@ use super::{
     state::LayerState,
     weight::PackedWeight,
 };
-use crate::{Error, PackedTensor, Rejected, Result, hook::edit_all, quantizer::Quantizer};
+use crate::{Rejected, Result, algorithms::total, hook::edit_all, quantizer::Quantizer};
 
 /// Packs each faked weight, and settles its activations' quantizers.
 pub(super) fn pack<M: Module>(model: M, plan: Plan) -> Result<(M, Report), Rejected<M>> {
@@ -47,14 +47,17 @@ impl Editor for Packer {
         for quantizer in [&mut state.parts.input, &mut state.parts.output] {
             *quantizer = settled(quantizer.take());
         }
-        let Some(faked) = state.parts.faked.take() else { return Ok(param.clone()) };
-        if !self.packed.contains_key(&holder.row) {
-            let matrix = as_matrix(param.val().without_autodiff(), holder.swapped);
-            let tensor = faked.quantize(matrix.clone())?;
-            self.plan.report.weights[holder.row].error = relative_error(matrix, &tensor)?;
-            self.packed.insert(holder.row, PackedWeight::new(tensor));
+        if let Some(faked) = state.parts.faked.take() {
+            if !self.packed.contains_key(&holder.row) {
+                let matrix = as_matrix(param.val().without_autodiff(), holder.swapped);
+                let weight = PackedWeight::new(faked.quantize(matrix.clone())?);
+                self.plan.report.weights[holder.row].finish(relative_error(matrix, &weight)?, 0);
+                self.packed.insert(holder.row, weight);
+            }
+            state.parts.packed = Some(self.packed[&holder.row].clone());
         }
-        let weight = state.parts.packed.insert(self.packed[&holder.row].clone());
+        // A recipe's steps may have packed it already.
+        let Some(weight) = &state.parts.packed else { return Ok(param.clone()) };
         Ok(placeholder::replace(param.clone(), weight, holder.swapped))
     }
 }
@@ -63,20 +66,20 @@ impl Editor for Packer {
 const PIECE: usize = 1 << 22;
 
 /// Reading it back also keeps a lazy device from queueing more than one layer's work.
-fn relative_error(matrix: Tensor<2>, packed: &PackedTensor<2>) -> Result<f64> {
+pub(super) fn relative_error(matrix: Tensor<2>, weight: &PackedWeight) -> Result<f64> {
     let ([rows, cols], device) = (matrix.dims(), matrix.device());
     if rows * cols == 0 {
         return Ok(0.0);
     }
-    let energy = |values: Tensor<2>| -> Result<f64> {
-        values.square().sum_dim(1).sum().try_into_scalar().map_err(Error::device)
-    };
+    let energy = |values: Tensor<2>| total(values.square());
     let (mut noise, mut signal, height) = (0.0, 0.0, PIECE.div_ceil(cols));
     for start in (0..rows).step_by(height) {
         let end = rows.min(start + height);
         let indices = Tensor::arange(start as i64..end as i64, (&device, DType::I32));
         let original = matrix.clone().slice_dim(0, start..end).cast(DType::F32);
-        noise += energy(packed.gather_as(indices, DType::F32)? - original.clone())?;
+        noise += energy(
+            weight.restored(weight.matrix.gather_as(indices, DType::F32)?, 1) - original.clone(),
+        )?;
         signal += energy(original)?;
     }
     Ok(if noise == 0.0 { 0.0 } else { (noise / signal).sqrt() })

@@ -71,8 +71,9 @@ impl Plan {
         let is_prepared =
             matches!(goal, Goal::Convert) && param.state.is_some() && param.packed().is_none();
         if let Some(found) = param.reparameterized.clone().filter(|_| !is_prepared) {
-            self.report.other_bytes +=
-                param.packed().map_or_else(&param.bytes, |packed| packed.matrix.bytes());
+            self.report.other_bytes += param.packed().map_or_else(&param.bytes, |packed| {
+                packed.matrix.bytes() + packed.transform.bytes()
+            });
             let has_activations = match (goal, param.role) {
                 (Goal::Follow(recipe), Some(role)) => {
                     recipe.for_activations(&param.name, role) != [None, None]

@@ -6,7 +6,7 @@ use cubequant::Scheme;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use super::survey::Role;
+use super::{Fold, Step, survey::Role};
 use crate::{Error, Learned, Quantization, Result, error::nearest};
 
 /// The kinds of layer whose weights are quantized.
@@ -91,6 +91,12 @@ pub struct Recipe {
     learn: Option<Learned>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     start_after: Option<u32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    steps: Vec<Step>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    folds: Vec<Fold>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    folded_only: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -129,6 +135,9 @@ impl Recipe {
             outputs: Vec::new(),
             learn: None,
             start_after: None,
+            steps: Vec::new(),
+            folds: Vec::new(),
+            folded_only: false,
         }
     }
 
@@ -176,6 +185,41 @@ impl Recipe {
         Self { start_after: Some(passes), ..self }
     }
 
+    /// Adds a step, for every weight that it suits.
+    pub fn step(mut self, step: Step) -> Self {
+        self.steps.push(step);
+        self
+    }
+
+    /// Folds the scales of [`Step::Awq`] or [`Step::SmoothQuant`] into a neighbour. A layer that no
+    /// fold names scales its inputs at run time.
+    pub fn fold(mut self, fold: Fold) -> Self {
+        self.folds.push(fold);
+        self
+    }
+
+    /// Transforms no layer at run time, so that a stock `forward` still runs packed.
+    pub fn folded_only(self) -> Self {
+        Self { folded_only: true, ..self }
+    }
+
+    pub(super) fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    pub(super) fn folds(&self) -> &[Fold] {
+        &self.folds
+    }
+
+    pub(super) fn is_folded_only(&self) -> bool {
+        self.folded_only
+    }
+
+    pub(super) fn check_no_steps(&self, setting: &'static str) -> Result<()> {
+        let error = |step: &Step| Error::setting(setting, "no steps", format!("`{}`", step.name()));
+        self.steps.first().map(error).map_or(Ok(()), Err)
+    }
+
     fn rule(mut self, Layers { pattern, kind }: Layers, scheme: Option<Scheme>) -> Self {
         self.rules.push(Rule { pattern, kind, scheme });
         self
@@ -214,6 +258,7 @@ impl Recipe {
             ("outputs", !self.outputs.is_empty()),
             ("learn", self.learn.is_some()),
             ("start_after", self.start_after.is_some()),
+            ("steps", !self.steps.is_empty()),
         ];
         keys.into_iter().find(|key| key.1).map_or(Ok(()), |(key, _)| {
             let actual = format!("`{key}`, which needs a model");
@@ -245,7 +290,7 @@ impl ActivationRule {
 }
 
 impl Layers {
-    fn matches(&self, name: &str, kind: LayerKind) -> bool {
+    pub(super) fn matches(&self, name: &str, kind: LayerKind) -> bool {
         let fits = |pattern| {
             WildMatch::new_case_insensitive(&format!("*.{pattern}.*")).matches(&format!(".{name}."))
         };

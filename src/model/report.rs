@@ -49,6 +49,13 @@ pub(super) fn bits_per_weight(bytes: usize, parameters: usize) -> f64 {
     8.0 * bytes as f64 / parameters.max(1) as f64
 }
 
+impl WeightReport {
+    pub(super) fn finish(&mut self, error: f64, more_bytes: usize) {
+        (self.error, self.bytes) = (error, self.bytes + more_bytes);
+        self.bits_per_weight = bits_per_weight(self.bytes, self.parameters);
+    }
+}
+
 pub(super) fn short_block_note(scheme: &Scheme, shape: &[usize]) -> Option<String> {
     let Granularity::Block(sides) = scheme.granularity() else { return None };
     let axes = ["inputs", "outputs"].into_iter().zip(shape.iter().rev().zip(sides.iter().rev()));

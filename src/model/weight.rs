@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     PackedTensor, Result,
+    algorithms::transform::Transform,
     ops::{PackedOps, Site},
 };
 
@@ -49,6 +50,7 @@ pub(crate) struct PackedWeight {
     /// `[outputs, inputs]`.
     pub matrix: Arc<PackedTensor<2>>,
     pub order: Option<Order>,
+    pub transform: Transform,
     pub site: Arc<Site>,
     copies: Arc<Copies>,
 }
@@ -56,7 +58,18 @@ pub(crate) struct PackedWeight {
 impl PackedWeight {
     pub fn new(matrix: PackedTensor<2>) -> Self {
         let (site, copies) = (Site::new(matrix.layout().clone()), Arc::<Copies>::default());
-        Self { matrix: copies.add(matrix), order: None, site, copies }
+        Self {
+            matrix: copies.add(matrix),
+            order: None,
+            transform: Transform::default(),
+            site,
+            copies,
+        }
+    }
+
+    /// For a matrix that is in the basis of `transform`.
+    pub fn transformed(self, transform: Transform) -> Self {
+        Self { transform, ..self }
     }
 
     /// `inputs` has the input that each column is for, if they are not in order.
@@ -69,11 +82,12 @@ impl PackedWeight {
 
     /// Finds the weight again, if a model still has it, without keeping its memory in use.
     pub fn finder(&self) -> impl Fn() -> Option<Self> + Send + Sync + use<> {
-        let Self { order, site, copies, .. } = self.clone();
+        let Self { order, transform, site, copies, .. } = self.clone();
         move || {
             let matrix = copies.find(|_| true)?;
             let order = order.clone().map(|order| order.moved(&matrix.device()));
-            Some(Self { matrix, order, site: site.clone(), copies: copies.clone() })
+            let transform = transform.clone().moved(&matrix.device());
+            Some(Self { matrix, order, transform, site: site.clone(), copies: copies.clone() })
         }
     }
 
@@ -91,17 +105,17 @@ impl PackedWeight {
         adapter: &LoraAdapter,
         placeholder: Tensor<D>,
     ) -> Tensor<D> {
-        let factors = [self.sorted(adapter.a.val(), 0), adapter.b.val() * adapter.scale];
+        let factors = [self.stored(adapter.a.val(), 0), adapter.b.val() * adapter.scale];
         let [down, up] = factors.map(|factor| factor.cast(placeholder.dtype()).into_dispatch());
         self.site.count_decoded();
         let (buffers, layout) = (self.matrix.buffers(), self.site.layout.clone());
         self.restored(Tensor::from_dispatch(Dispatch::packed_adapted(buffers, down, up, layout)), 0)
     }
 
-    /// The input has passed [`PackedTensor::check_matmul`].
+    /// The input has passed [`PackedTensor::check_matmul`], and then [`Self::input`].
     pub fn multiply<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         self.site.count_packed();
-        self.matrix.matmul(self.sorted(input, D - 1))
+        self.matrix.matmul(input)
     }
 
     pub fn gather(&self, rows: Tensor<1, Int>, dtype: DType) -> Result<Tensor<2>> {
@@ -110,11 +124,23 @@ impl PackedWeight {
         Ok(self.restored(rows, 1))
     }
 
+    /// An input as the matrix takes it.
+    pub fn input<const D: usize>(&self, values: Tensor<D>) -> Tensor<D> {
+        self.transform.input(self.sorted(values, D - 1), D - 1)
+    }
+
+    /// A weight, whose `axis` runs over the inputs, as the matrix has it.
+    pub fn stored<const D: usize>(&self, values: Tensor<D>, axis: usize) -> Tensor<D> {
+        self.transform.store(self.sorted(values, axis), axis)
+    }
+
     fn sorted<const D: usize>(&self, values: Tensor<D>, axis: usize) -> Tensor<D> {
         self.order.iter().fold(values, |values, order| order.sort(values, axis))
     }
 
-    fn restored<const D: usize>(&self, values: Tensor<D>, axis: usize) -> Tensor<D> {
+    /// The way back from [`Self::stored`].
+    pub fn restored<const D: usize>(&self, values: Tensor<D>, axis: usize) -> Tensor<D> {
+        let values = self.transform.restore(values, axis);
         self.order.iter().fold(values, |values, order| order.restore(values, axis))
     }
 
@@ -154,7 +180,8 @@ impl Module for PackedWeight {
         let known = self.copies.find(|copy| copy.device() == plain);
         let moved = || self.copies.add(PackedTensor::clone(&self.matrix).moved(device));
         let matrix = known.unwrap_or_else(moved);
-        Self { matrix, order: self.order.map(|order| order.moved(&plain)), ..self }
+        let transform = self.transform.moved(&plain);
+        Self { matrix, order: self.order.map(|order| order.moved(&plain)), transform, ..self }
     }
 
     fn fork(self, device: &Device) -> Self {

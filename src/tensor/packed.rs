@@ -188,6 +188,18 @@ impl<const D: usize> PackedTensor<D> {
         Buffers { codes, params }
     }
 
+    /// Those of one that is not transposed.
+    #[cfg(feature = "autodiff")]
+    pub(crate) fn scales(&self) -> super::Scales {
+        super::Scales { layout: self.stored.clone(), params: self.params.clone() }
+    }
+
+    /// The same codes under other scales of its layout.
+    #[cfg(feature = "autodiff")]
+    pub(crate) fn with_scales(self, scales: super::Scales) -> Self {
+        Self { params: scales.params, ..self }
+    }
+
     pub(crate) fn moved(self, device: &Device) -> Self {
         let [codes, params] = [self.codes, self.params].map(|words| words::move_to(words, device));
         Self { codes, params, ..self }

@@ -79,6 +79,10 @@ impl Scales {
         Ok(Params::unpack(&self.layout, &words)?)
     }
 
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
     pub(crate) fn moved(self, device: &Device) -> Self {
         Self { params: words::move_to(self.params, device), ..self }
     }

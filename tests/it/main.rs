@@ -13,6 +13,8 @@ mod formats;
 mod fusion;
 mod model;
 mod recipe;
+#[cfg(all(feature = "autodiff", feature = "flex"))]
+mod steps;
 mod tensor;
 #[cfg(all(feature = "autodiff", feature = "flex"))]
 mod training;

@@ -123,7 +123,10 @@ impl Checkpoint {
 /// The layout of a packed tensor as a matrix with a row for each output, if it can be that.
 fn matrix(entry: &Entry) -> Option<Layout> {
     let (&rows, rest) = entry.shape.split_first().filter(|own| !own.1.is_empty())?;
-    entry.layout()?.reshape(&[rows, rest.iter().product()]).ok()
+    let (own, shape) = (entry.layout()?, [rows, rest.iter().product()]);
+    // An order or a transform is for the columns that it has.
+    let is_fixed = entry.is_reordered() || entry.transform().is_some();
+    own.reshape(&shape).ok().filter(|_| !is_fixed || own.shape() == shape)
 }
 
 /// Its factors are lazy, as the rank is not checked yet.
@@ -202,10 +205,12 @@ impl<'a> Loader<'a> {
                 if packed.layout().shape() != layout.shape() {
                     packed = packed.reshape(layout.shape())?;
                 }
+                let transform = entry.transform().map(|own| own.to_device(&device));
                 PackedWeight::reordered(
                     PackedTensor::from_host(packed, &device)?,
                     columns.as_deref(),
                 )
+                .transformed(transform.unwrap_or_default())
             }
         };
         self.weights.insert(entry.owner(), weight.clone());

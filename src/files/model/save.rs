@@ -79,11 +79,12 @@ fn entry(name: String, slot: &Slot) -> Result<Entry> {
         Some(weight) => {
             extras.dtype = Some(dtype);
             let (layout, is_reordered) = (weight.matrix.layout().clone(), weight.order.is_some());
+            let transform = weight.transform.to_host()?;
             let read = Arc::new(move || {
                 let columns = weight.order.as_ref().map(|order| order.to_host()).transpose()?;
                 Ok(Weight { packed: weight.matrix.to_host()?, columns })
             });
-            Data::Packed { layout, is_reordered, read }
+            Data::Packed { layout, is_reordered, transform, read }
         }
         None => {
             let read = Arc::new(move || Ok(Region::owned(plain::bytes_of(read()?))));

@@ -93,6 +93,9 @@ fn for_others(entry: &Entry, format: &str) -> Result<Entry> {
         () if extras.adapter.is_some() => Some("an adapter; merge it first"),
         () if extras.swapped.is_some() => Some("a weight whose axes are swapped"),
         () if entry.is_reordered() => Some("reordered columns"),
+        () if entry.transform().is_some() => {
+            Some("a transform of its inputs; see `Recipe::folded_only`")
+        }
         () => None,
     };
     if let Some(lost) = lost {

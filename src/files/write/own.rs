@@ -6,6 +6,7 @@ use cubequant::Layout;
 use super::{plain_part, safetensors_plan, stream::Plan, text_metadata, word_bytes};
 use crate::{
     Checkpoint, Error, Result,
+    algorithms::transform::HostTransform,
     files::{
         entry::{Entry, Weight},
         gguf::write_key,
@@ -31,8 +32,19 @@ pub(super) fn plan(checkpoint: &Checkpoint, notes: &mut Vec<String>) -> Result<P
         } else if let Some(layout) = entry.layout() {
             let (scheme, shape) = (layout.scheme().clone(), entry.shape.clone());
             let packed_shape = (layout.shape() != shape).then(|| layout.shape().to_vec());
-            manifest.tensors.insert(name(), PackedRecord { scheme, shape, packed_shape });
+            let HostTransform { scales, rotation } = entry.transform().cloned().unwrap_or_default();
+            manifest.tensors.insert(name(), PackedRecord { scheme, shape, packed_shape, rotation });
             tensors.push((entry.clone(), parts(entry, layout)));
+            if let Some(scales) = scales {
+                let bytes = Region::owned(bytemuck::cast_slice(&scales).to_vec());
+                let own = Entry::plain(
+                    name() + manifest::INPUT_SCALES,
+                    &[scales.len()],
+                    Dtype::F32,
+                    bytes,
+                );
+                tensors.push((own.clone(), plain_part(&own)?));
+            }
         } else {
             let part = plain_part(entry).map_err(|error| error.of_tensor(&entry.name))?;
             tensors.push((entry.clone(), part));

@@ -31,7 +31,7 @@ struct Net {
 }
 
 /// Gives a model the same weights in every process.
-fn seeded<M: Module>(model: M) -> M {
+pub fn seeded<M: Module>(model: M) -> M {
     struct Seeder(u64);
 
     impl ModuleMapper for Seeder {

@@ -1,0 +1,151 @@
+//! The ways to quantize, as recipes.
+
+use std::{cell::Cell, path::PathBuf, time::Instant};
+
+use anyhow::{Result, ensure};
+use burn::prelude::*;
+use burn_cubequant::{
+    Budget, Descent, Error, Fold, Gptq, Hadamard, Report, StepProgress, prelude::*,
+};
+use clap::builder::RangedU64ValueParser;
+
+use crate::{
+    evaluate::WINDOW,
+    llama::{Cache, Calls, Llama},
+    pretrained::{Pretrained, read_text},
+};
+
+/// Enough to rank the layers.
+const BUDGET_WINDOWS: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Method {
+    /// Rounding to nearest.
+    Rtn,
+    /// Clipping by least squared error.
+    Mse,
+    /// Half-quadratic quantization, for schemes with offsets.
+    Hqq,
+    /// Activation-aware scaling, and clipping by importance.
+    Awq,
+    /// Clipping by importance, and GPTQ.
+    Gptq,
+    /// Rotation, scaling, GPTQ against the float model's inputs, and distilled scales.
+    Best,
+}
+
+#[derive(clap::Args)]
+pub struct Methods {
+    /// How weights are rounded. awq, gptq and best need --calibrate.
+    #[arg(long, default_value = "rtn", ignore_case = true)]
+    method: Method,
+    /// A text to calibrate on.
+    #[arg(
+        long,
+        value_name = "FILE",
+        required_if_eq_any = [("method", "awq"), ("method", "gptq"), ("method", "best")]
+    )]
+    calibrate: Option<PathBuf>,
+    /// How many of its windows of 512 tokens to use.
+    #[arg(long, default_value_t = 64, value_parser = RangedU64ValueParser::<usize>::new().range(1..=2048))]
+    calibration_windows: usize,
+    /// Choose each weight's scheme, for this many bits a weight in the blocks.
+    #[arg(long, value_name = "BITS")]
+    budget: Option<f64>,
+    /// Follow this TOML or JSON recipe instead.
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["method", "scheme", "embedding_scheme"])]
+    recipe: Option<PathBuf>,
+}
+
+impl Method {
+    fn steps(self) -> Vec<Step> {
+        match self {
+            Self::Rtn => vec![],
+            Self::Mse => vec![Step::Mse],
+            Self::Hqq => vec![Step::Hqq],
+            Self::Awq => vec![Step::Awq, Step::Importance],
+            Self::Gptq => vec![Step::Importance, Step::Gptq(Gptq::default())],
+            Self::Best => vec![
+                Step::Hadamard(Hadamard::default()),
+                Step::Awq,
+                Step::Importance,
+                Step::Gptq(Gptq::default().correction(0.5)),
+                Step::Distill(Descent::default()),
+            ],
+        }
+    }
+
+    fn added_to(self, recipe: Recipe) -> Recipe {
+        let recipe = self.steps().into_iter().fold(recipe, Recipe::step);
+        match self {
+            Self::Awq => recipe
+                .fold(Fold::new("attention_norm", &["query", "key", "value"]))
+                .fold(Fold::new("mlp_norm", &["gate", "up"]))
+                .fold(Fold::new("up", &["down"]))
+                .folded_only(),
+            _ => recipe,
+        }
+    }
+}
+
+impl Methods {
+    /// The tokens that the model must take at once.
+    pub fn context(&self) -> usize {
+        self.calibrate.as_ref().map_or(0, |_| WINDOW)
+    }
+
+    pub fn quantize(
+        &self,
+        model: Llama,
+        (schemes, embedding): (&Recipe, Option<Scheme>),
+        pretrained: &Pretrained,
+        calls: Calls,
+    ) -> Result<(Llama, Report)> {
+        let windows = self.windows(pretrained, &model.devices()[0])?;
+        let data = |count| {
+            (!windows.is_empty()).then(|| calibration(&windows[..windows.len().min(count)], calls))
+        };
+        let mut recipe = match &self.recipe {
+            Some(path) => Recipe::from_file(path)?,
+            None => self.method.added_to(schemes.clone()),
+        };
+        if let Some(bits) = self.budget {
+            // The embedding is counted apart.
+            let blocks = recipe.skip(LayerKind::Embedding);
+            let chosen =
+                Budget::bits(bits).recipe(&model, &blocks, data(BUDGET_WINDOWS).as_ref())?;
+            recipe = embedding
+                .into_iter()
+                .fold(chosen, |own, scheme| own.with(LayerKind::Embedding, scheme));
+        }
+        let quantized = match data(usize::MAX) {
+            Some(calibration) => model.quantize_on(&recipe, &calibration),
+            None => model.quantize(&recipe),
+        };
+        Ok(quantized.map_err(Error::from)?)
+    }
+
+    fn windows(&self, pretrained: &Pretrained, device: &Device) -> Result<Vec<Tensor<2, Int>>> {
+        let Some(path) = &self.calibrate else { return Ok(Vec::new()) };
+        let tokens = pretrained.encode(&read_text(path)?)?;
+        ensure!(!tokens.is_empty(), "{}: expected text to calibrate on, got none", path.display());
+        let windows = tokens.chunks(WINDOW).take(self.calibration_windows);
+        Ok(windows.map(|own| Tensor::<1, Int>::from_data(own, device).unsqueeze()).collect())
+    }
+}
+
+fn calibration(windows: &[Tensor<2, Int>], calls: Calls) -> Calibration<'static, Llama> {
+    let run = move |model: &Llama, window| {
+        let mut cache = Cache { is_last: true, ..Cache::default() };
+        model.logits(model.forward(window, &mut cache, calls), calls)
+    };
+    let start = Cell::new(Instant::now());
+    Calibration::new(windows.to_vec(), run).on_progress(
+        move |StepProgress { stage, done, total, .. }| {
+            eprint!("\r{stage}: {done} of {total}");
+            if done == total {
+                eprintln!(", {:.0} s", start.replace(Instant::now()).elapsed().as_secs_f64());
+            }
+        },
+    )
+}

@@ -1,0 +1,79 @@
+//! Sums over the rows that a layer's weight is multiplied with.
+
+use burn::tensor::{DType, Device, Tensor};
+
+use super::total;
+use crate::{Error, Result};
+
+/// What is gathered beside the squares.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Needs {
+    pub peaks: bool,
+    pub gram: bool,
+    pub drift: bool,
+}
+
+pub(crate) struct Statistics {
+    needs: Needs,
+    /// Each column's sum of squares.
+    pub squares: Tensor<1>,
+    /// Each column's largest magnitude.
+    pub peaks: Option<Tensor<1>>,
+    /// `Xᵀ · X`.
+    pub gram: Option<Tensor<2>>,
+    /// `(F - X)ᵀ · X`, where `F` are the rows that the float model has in the place of `X`.
+    pub drift: Option<Tensor<2>>,
+}
+
+fn add_to(sum: &mut Option<Tensor<2>>, term: Tensor<2>) {
+    *sum = Some(sum.take().into_iter().fold(term, |term, sum| sum + term));
+}
+
+impl Statistics {
+    pub fn new(cols: usize, needs: Needs, device: &Device) -> Self {
+        let squares = Tensor::zeros([cols], (device, DType::F32));
+        Self {
+            needs,
+            peaks: needs.peaks.then(|| squares.clone()),
+            squares,
+            gram: None,
+            drift: None,
+        }
+    }
+
+    pub fn add(&mut self, rows: Tensor<2>, float_rows: Option<Tensor<2>>) {
+        self.squares = self.squares.clone() + rows.clone().square().sum_dim(0).flatten::<1>(0, 1);
+        self.peaks =
+            self.peaks.take().map(|own| own.max_pair(rows.clone().abs().max_dim(0).flatten(0, 1)));
+        if self.needs.gram {
+            add_to(&mut self.gram, rows.clone().transpose().matmul(rows.clone()));
+        }
+        if let Some(floats) = float_rows.filter(|own| own.dims() == rows.dims()) {
+            add_to(&mut self.drift, (floats - rows.clone()).transpose().matmul(rows));
+        }
+    }
+
+    /// For rows that stand in for the inputs, and may be few: the fewer, the less their
+    /// correlations count. Their peaks say nothing of the inputs'.
+    #[cfg(feature = "autodiff")]
+    pub fn estimated(mut self, rows: usize) -> Self {
+        let cols = self.squares.dims()[0];
+        let trust = rows as f32 / (rows + cols) as f32;
+        self.gram = self.gram.map(|gram| {
+            let diagonal = gram.clone().triu(0).tril(0);
+            gram * trust + diagonal * (1.0 - trust)
+        });
+        Self { peaks: None, ..self }
+    }
+
+    pub fn check_finite(&self) -> Result<()> {
+        let sums = self.drift.iter().cloned().chain([self.squares.clone().unsqueeze()]);
+        let sum: Result<f64> = sums.map(total).sum();
+        if sum?.is_finite() { Ok(()) } else { Err(Error::NonFiniteActivations) }
+    }
+
+    /// The squares over their mean, and above zero where no input ever was.
+    pub fn importance(&self) -> Tensor<1> {
+        self.squares.clone() / self.squares.clone().mean().clamp_min(f32::MIN_POSITIVE) + 1e-6
+    }
+}

@@ -1,0 +1,247 @@
+//! Choosing each weight's scheme by its measured error and its real size.
+
+use burn::{module::Module, tensor::Tensor};
+use cubequant::{Layout, Scheme};
+
+use super::{Calibration, gradients::for_sensitivities, job::Job};
+use crate::{
+    Error, Recipe, Result,
+    algorithms::{
+        allocate::{Offer, allocate, smallest},
+        dense, total,
+        transform::Transform,
+    },
+    model::{
+        matrix::reshaped,
+        plan::{Goal, Plan, check_finite},
+        survey,
+    },
+};
+
+/// A limit on size or on error, from which schemes are chosen.
+///
+/// ```
+/// use burn::{nn::transformer::TransformerEncoderConfig, prelude::*};
+/// use burn_cubequant::{Budget, prelude::*};
+///
+/// let model = TransformerEncoderConfig::new(64, 256, 4, 2).init(&Device::flex());
+/// let recipe = Budget::bits(3.5).recipe(&model, &Recipe::new("uint4-g32".parse()?), None)?;
+/// let (_, report) = model.quantize(&recipe)?;
+/// assert!(report.bits_per_weight() <= 3.5);
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
+#[derive(Debug, Clone, PartialEq)]
+#[must_use]
+pub struct Budget {
+    limit: Limit,
+    schemes: Option<Vec<Scheme>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Limit {
+    Bits(f64),
+    Bytes(usize),
+    Error(f64),
+}
+
+/// One weight's offers, and the cost of losing all of it.
+type Measured = (Vec<Offer>, f64);
+
+impl Budget {
+    /// At most this many bits a weight, in the mean that [`Report::bits_per_weight`](crate::Report::bits_per_weight) gives.
+    pub fn bits(bits: f64) -> Self {
+        Self { limit: Limit::Bits(bits), schemes: None }
+    }
+
+    /// At most this many bytes for the whole model, as [`Report::bytes`](crate::Report::bytes) counts them.
+    pub fn bytes(bytes: usize) -> Self {
+        Self { limit: Limit::Bytes(bytes), schemes: None }
+    }
+
+    /// For each weight, the smallest scheme that leaves `‖decoded - original‖ / ‖original‖` at most
+    /// this when it rounds to nearest. With calibration, each value counts by its sensitivity.
+    pub fn error(error: f64) -> Self {
+        Self { limit: Limit::Error(error), schemes: None }
+    }
+
+    /// The schemes to choose from. The default is `uintB-gN` for 2 to 6 and 8 bits, in groups of
+    /// 32, 64 and 128.
+    pub fn among(self, schemes: impl IntoIterator<Item = Scheme>) -> Self {
+        Self { schemes: Some(schemes.into_iter().collect()), ..self }
+    }
+
+    /// The scheme for one tensor, as a matrix whose rows run along its last axis.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Budget`] if no scheme is within the limit, [`Error::Empty`], [`Error::NonFinite`],
+    /// and those of [`QuantizeTensor`](crate::QuantizeTensor).
+    pub fn scheme<const D: usize>(&self, tensor: Tensor<D>) -> Result<Scheme> {
+        let (shape, schemes) = (tensor.dims(), self.schemes()?);
+        if shape.contains(&0) {
+            return Err(Error::Empty { shape: shape.to_vec() });
+        }
+        let shape = [shape[..D - 1].iter().product(), shape[D - 1]];
+        let matrix = dense(reshaped(tensor, shape));
+        check_finite(matrix.clone())?;
+        let spare = self.spare(&[shape], &schemes, [0, 0])?;
+        let measured = measure(&matrix, &Transform::default(), None, &schemes)?;
+        Ok(schemes[self.choose(vec![measured], spare, |_, error| error)?[0]].clone())
+    }
+
+    /// `base` with a rule for each weight that it quantizes, whatever scheme it has for that. Its
+    /// steps and the layers that it skips are kept.
+    ///
+    /// With `calibration`, an error counts by how much it moves the model's output, which chooses
+    /// far better. Without, it counts by its square.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Budget`] if no choice is within the limit, and those of
+    /// [`quantize_on`](crate::QuantizeModule::quantize_on).
+    pub fn recipe<M: Module>(
+        &self,
+        model: &M,
+        base: &Recipe,
+        calibration: Option<&Calibration<'_, M>>,
+    ) -> Result<Recipe> {
+        let (schemes, plan) = (self.schemes()?, Plan::new(&survey(model), Goal::Follow(base))?);
+        let mut job = Job::new(model.clone(), base, &plan, calibration)?;
+        let shapes =
+            Vec::from_iter(job.layers.iter().map(|own| [own.layout.shape()[0], own.inputs()]));
+        let mut others = plan.report.clone();
+        job.layers.iter().for_each(|own| {
+            (others.weights[own.row].bytes, others.weights[own.row].parameters) = (0, 0)
+        });
+        let counted = others.weights.iter().filter(|row| row.scheme.is_some());
+        let mut fixed =
+            counted.fold([0, 0], |sum, row| [sum[0] + row.bytes, sum[1] + row.parameters]);
+        if let Limit::Bytes(_) = self.limit {
+            fixed[0] = others.bytes();
+        }
+        if base.steps().iter().any(|step| step.scales_inputs()) {
+            let scaled = job.at_run_time(&job.groups(base.folds())?);
+            fixed[0] += scaled.into_iter().map(|at| 4 * job.layers[at].inputs()).sum::<usize>();
+        }
+        let spare = self.spare(&shapes, &schemes, fixed)?;
+
+        job.rotate()?;
+        let mut measured = Vec::new();
+        let mut visit = |at: usize, costs: Option<Tensor<2>>| {
+            let layer = &job.layers[at];
+            let own = measure(&job.weight(layer), &layer.transform, costs, &schemes);
+            measured.push(own.map_err(|error| error.of_weight(layer.name()))?);
+            job.report("schemes", at + 1, shapes.len());
+            Ok(())
+        };
+        match calibration {
+            Some(_) => for_sensitivities(&job, |at, costs| visit(at, Some(costs)))?,
+            None => (0..shapes.len()).try_for_each(|at| visit(at, None))?,
+        }
+        let chosen =
+            self.choose(measured, spare, |at, error| error.of_weight(job.layers[at].name()))?;
+        let mut rows = plan.report.weights;
+        job.layers
+            .iter()
+            .zip(chosen)
+            .for_each(|(own, at)| rows[own.row].scheme = Some(schemes[at].clone()));
+        let names = rows
+            .iter()
+            .flat_map(|row| [&row.name].into_iter().chain(&row.tied).map(move |own| (own, row)));
+        let mut names = Vec::from_iter(names);
+        // A name also matches the longer ones that hold it, so those come later.
+        names.sort_by_key(|(name, _)| name.split('.').count());
+        Ok(names.into_iter().fold(base.clone(), |recipe, (name, row)| match &row.scheme {
+            own if recipe.scheme_for(name, row.kind) == own.as_ref() => recipe,
+            Some(scheme) => recipe.with(&name[..], scheme.clone()),
+            None => recipe.skip(&name[..]),
+        }))
+    }
+
+    fn schemes(&self) -> Result<Vec<Scheme>> {
+        if let Limit::Bits(limit) | Limit::Error(limit) = self.limit
+            && !(0.0..f64::INFINITY).contains(&limit)
+        {
+            return Err(Error::setting("a budget", "a finite number from 0 up", limit.to_string()));
+        }
+        match &self.schemes {
+            Some(own) if own.is_empty() => {
+                Err(Error::setting("a budget", "schemes to choose from", "none".into()))
+            }
+            Some(own) => Ok(own.clone()),
+            None => {
+                let usual = |bits| {
+                    [32, 64, 128].map(|group| Ok(Scheme::unsigned(bits).group(group).build()?))
+                };
+                [2, 3, 4, 5, 6, 8].into_iter().flat_map(usual).collect()
+            }
+        }
+    }
+
+    /// The bytes that are left when each matrix has its smallest scheme. `fixed` has the other
+    /// bytes and weights that count.
+    fn spare(&self, shapes: &[[usize; 2]], schemes: &[Scheme], fixed: [usize; 2]) -> Result<usize> {
+        let (mut least, mut weights) = fixed.into();
+        for shape in shapes {
+            let sizes = schemes.iter().map(|scheme| Ok(Layout::new(scheme, shape)?.bytes()));
+            least += sizes.collect::<Result<Vec<_>>>()?.into_iter().min().unwrap_or(0);
+            weights += shape[0] * shape[1];
+        }
+        let (bytes, limit, least_shown) = match self.limit {
+            Limit::Error(_) => return Ok(0),
+            Limit::Bytes(bytes) => (bytes, format!("{bytes} bytes"), least.to_string()),
+            Limit::Bits(bits) => (
+                (bits * weights as f64 / 8.0) as usize,
+                format!("{bits} bits a weight"),
+                format!("{:.3}", 8.0 * least as f64 / weights as f64),
+            ),
+        };
+        bytes.checked_sub(least).ok_or(Error::Budget { limit, least: least_shown })
+    }
+
+    /// The index of each weight's scheme. `name` says which weight an error is about.
+    fn choose(
+        &self,
+        measured: Vec<Measured>,
+        spare: usize,
+        name: impl Fn(usize, Error) -> Error,
+    ) -> Result<Vec<usize>> {
+        let Limit::Error(limit) = self.limit else {
+            return Ok(allocate(&Vec::from_iter(measured.into_iter().map(|own| own.0)), spare));
+        };
+        let pick = |(at, (offers, whole)): (usize, Measured)| {
+            smallest(&offers, |offer| offer.cost <= limit * limit * whole).ok_or_else(|| {
+                let least = (offers.iter().fold(f64::INFINITY, |least, own| least.min(own.cost))
+                    / whole)
+                    .sqrt();
+                name(
+                    at,
+                    Error::Budget {
+                        limit: format!("an error of {limit}"),
+                        least: format!("{least:.2e}"),
+                    },
+                )
+            })
+        };
+        measured.into_iter().enumerate().map(pick).collect()
+    }
+}
+
+fn measure(
+    weight: &Tensor<2>,
+    transform: &Transform,
+    costs: Option<Tensor<2>>,
+    schemes: &[Scheme],
+) -> Result<Measured> {
+    let cost = |errors: Tensor<2>| match total(
+        costs.iter().fold(errors.square(), |own, costs| own * costs.clone()),
+    )? {
+        cost if cost.is_nan() => Err(Error::NonFiniteActivations),
+        cost => Ok(cost),
+    };
+    let offer = |scheme| {
+        let bytes = Layout::new(scheme, &weight.dims())?.bytes();
+        Ok(Offer { bytes, cost: cost(transform.errors(weight, scheme)?)? })
+    };
+    Ok((schemes.iter().map(offer).collect::<Result<_>>()?, cost(weight.clone())?))
+}

@@ -1,0 +1,224 @@
+//! What is learned from the gradients of a model's weights, which any layer has however it is called.
+
+use std::collections::HashMap;
+
+use burn::{
+    module::{Module, ModuleMapper, Param},
+    tensor::{Tensor, activation::softmax},
+};
+use rand::{Rng, SeedableRng, rngs::StdRng};
+
+use super::{
+    Descent, Step,
+    job::{Job, Visit},
+};
+use crate::{
+    Error, Result,
+    algorithms::{
+        dense,
+        descent::Trainee,
+        statistics::{Needs, Statistics},
+        total, upload,
+    },
+    model::matrix::{from_matrix, matrix_shape},
+};
+
+/// The most floats of sums that exist at a time, unless one layer has more.
+const CHUNK: usize = 1 << 27;
+/// Few batches are each run several times, to reach this many backward passes.
+const LEAST_PASSES: usize = 16;
+
+/// Gives parameters the matrices that are listed by their names, and whether each is swapped.
+struct Replacer<'a> {
+    matrices: HashMap<&'a str, (Tensor<2>, bool)>,
+    path: Vec<String>,
+}
+
+impl ModuleMapper for Replacer<'_> {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.path.push(name.into());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let Some((matrix, swapped)) = self.matrices.remove(&self.path.join(".")[..]) else {
+            return param;
+        };
+        Param::initialized(param.id, from_matrix(matrix.cast(param.dtype()), param.dims(), swapped))
+    }
+}
+
+impl<M: Module> Job<'_, M> {
+    /// Runs a batch with these values for some layers, and gives the gradient of each that it reached.
+    /// `upstream` makes the output's gradient from the output.
+    fn gradients(
+        &self,
+        weights: impl Iterator<Item = (usize, Tensor<2>)>,
+        batch: usize,
+        upstream: impl FnOnce(Tensor<2>) -> Tensor<2>,
+    ) -> Result<Vec<Option<Tensor<2>>>> {
+        let leaves = Vec::from_iter(weights.map(|(at, own)| (at, own.autodiff().require_grad())));
+        let matrices = leaves.iter().flat_map(|(at, leaf)| {
+            let holders = self.layers[*at].holders.iter();
+            holders.map(|(name, swapped)| (&name[..], (leaf.clone(), *swapped)))
+        });
+        let mut replacer = Replacer { matrices: matrices.collect(), path: Vec::new() };
+        let output = (self.data()?.run)(&self.model.valid().map(&mut replacer), batch);
+        if !output.is_tracked() || output.dims().contains(&0) {
+            return Ok(vec![None; leaves.len()]);
+        }
+        let upstream = upstream(output.clone().without_autodiff());
+        if !total(upstream.clone())?.is_finite() {
+            return Err(Error::NonFiniteActivations);
+        }
+        let mut all = (output * upstream).sum().backward();
+        Ok(leaves.iter().map(|(_, leaf)| leaf.grad_remove(&mut all).map(dense)).collect())
+    }
+
+    /// Gives `add` each layer's gradient for each of some passes. Their covariance is the Fisher
+    /// information: how fast the output's divergence grows as the weight moves.
+    fn sample(&self, layers: &[usize], mut add: impl FnMut(usize, Tensor<2>)) -> Result<()> {
+        let (data, mut reached) = (self.data()?, vec![false; layers.len()]);
+        let weights = Vec::from_iter(layers.iter().map(|&at| (at, self.weight(&self.layers[at]))));
+        let passes = LEAST_PASSES.next_multiple_of(data.batches);
+        for pass in 0..passes {
+            let probe = |output| probe(output, pass, data.has_logits);
+            let gradients = self.gradients(weights.iter().cloned(), pass % data.batches, probe)?;
+            for (at, gradient) in gradients.into_iter().enumerate() {
+                reached[at] |= gradient.map(|own| add(at, own)).is_some();
+            }
+            self.report("gradients", pass + 1, passes);
+        }
+        self.check_reached(layers.iter().copied().zip(reached))
+    }
+
+    fn check_reached(&self, mut layers: impl Iterator<Item = (usize, bool)>) -> Result<()> {
+        let missed = layers.find(|(_, is_reached)| !is_reached);
+        missed.map_or(Ok(()), |(at, _)| Err(Error::Unreached.of_weight(self.layers[at].name())))
+    }
+
+    /// Runs of `layers` whose sums fit in [`CHUNK`].
+    fn chunks(&self, layers: &[usize], floats: fn([usize; 2]) -> usize) -> Vec<Vec<usize>> {
+        let (mut chunks, mut held) = (Vec::<Vec<_>>::new(), CHUNK);
+        for &at in layers {
+            let own = floats(matrix_shape(self.layers[at].layout.shape(), false));
+            held = held.saturating_add(own);
+            match chunks.last_mut().filter(|_| held <= CHUNK) {
+                Some(chunk) => chunk.push(at),
+                None => _ = (chunks.push(vec![at]), held = own),
+            }
+        }
+        chunks
+    }
+
+    pub(super) fn train(&mut self) -> Result<()> {
+        for rounds in [true, false] {
+            for step in self.recipe.steps() {
+                if let (Step::LearnedRounding(own), true) | (Step::Distill(own), false) =
+                    (step, rounds)
+                {
+                    self.descend(step.name(), own)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn descend(&mut self, stage: &str, &Descent { steps, rate }: &Descent) -> Result<()> {
+        let (data, teacher) = (self.data()?, self.model.valid());
+        let trainees = self
+            .layers
+            .iter_mut()
+            .filter_map(|own| Some(Trainee::new(own.packed.take()?, own.targets.take())));
+        let mut trainees = trainees.collect::<Result<Vec<_>>>()?;
+        let mut reached = vec![steps < data.batches; trainees.len()];
+        for step in 0..steps {
+            let (batch, layers) = (step % data.batches, self.layers.iter().zip(&trainees));
+            let weights = layers
+                .map(|(layer, own)| Ok(layer.transform.restore(own.packed()?.dequantize()?, 1)));
+            let weights = weights.collect::<Result<Vec<_>>>()?;
+            let judged = |output| if data.has_logits { softmax(output, 1) } else { output };
+            let upstream =
+                |output| judged(output) - judged((data.run)(&teacher, batch).without_autodiff());
+            let gradients = self.gradients(weights.into_iter().enumerate(), batch, upstream)?;
+            // In all, a target moves by half a level at most.
+            let rate = rate * (1.0 - step as f32 / steps as f32);
+            for (at, gradient) in gradients.into_iter().enumerate() {
+                let Some(gradient) = gradient else { continue };
+                trainees[at].step(
+                    self.layers[at].transform.input(gradient, 1),
+                    rate,
+                    rate / steps as f32,
+                )?;
+                reached[at] = true;
+            }
+            if step + 1 == data.batches {
+                self.check_reached(reached.iter().copied().enumerate())?;
+            }
+            self.report(stage, step + 1, steps);
+        }
+        for (layer, trainee) in self.layers.iter_mut().zip(trainees) {
+            layer.packed = Some(trainee.packed()?);
+        }
+        Ok(())
+    }
+}
+
+/// A random gradient for the output, whose covariance is the curvature of its divergence.
+fn probe(output: Tensor<2>, seed: usize, has_logits: bool) -> Tensor<2> {
+    let (shape, mut rng) = (output.dims(), StdRng::seed_from_u64(seed as u64));
+    let words = std::iter::repeat_with(|| rng.next_u32());
+    let signs = words.flat_map(|word| (0..32).map(move |bit| (word >> bit & 1) as f32 * 2.0 - 1.0));
+    let signs = upload(signs.take(shape[0] * shape[1]).collect(), shape, &output.device());
+    if !has_logits {
+        // So that an output that is not finite shows.
+        return signs + output * 0.0;
+    }
+    let shares = softmax(output, 1);
+    let noise = shares.clone().sqrt() * signs;
+    noise.clone() - shares * noise.sum_dim(1)
+}
+
+/// For layers whose inputs cannot be seen. Each row of a weight's gradient is a random mix of them.
+pub(super) fn for_inputs<'a, M: Module>(
+    job: &mut Job<'a, M>,
+    layers: &[usize],
+    (needs, is_transformed): (Needs, bool),
+    visit: Visit<'a, '_, M>,
+) -> Result<()> {
+    for chunk in job.chunks(layers, |[rows, cols]| cols * rows.max(cols)) {
+        let mut sums = Vec::from_iter(chunk.iter().map(|_| (None, 0)));
+        job.sample(&chunk, |at, rows| {
+            let (transform, [count, cols]) = (&job.layers[chunk[at]].transform, rows.dims());
+            let inputs =
+                sums[at].0.get_or_insert_with(|| Statistics::new(cols, needs, &rows.device()));
+            inputs.add(if is_transformed { transform.input(rows, 1) } else { rows }, None);
+            sums[at].1 += count;
+        })?;
+        for (layer, (inputs, rows)) in chunk.into_iter().zip(sums) {
+            inputs.map_or(Ok(()), |own| visit(job, layer, &own.estimated(rows)))?;
+        }
+    }
+    Ok(())
+}
+
+/// Gives `visit` each layer's index, and what the squared error of each of its values costs.
+pub(super) fn for_sensitivities<M: Module>(
+    job: &Job<'_, M>,
+    mut visit: impl FnMut(usize, Tensor<2>) -> Result<()>,
+) -> Result<()> {
+    for chunk in job.chunks(&Vec::from_iter(0..job.layers.len()), |[rows, cols]| rows * cols) {
+        let mut sums = vec![None::<Tensor<2>>; chunk.len()];
+        job.sample(&chunk, |at, own| {
+            sums[at] = Some(sums[at].take().into_iter().fold(own.square(), |own, sum| sum + own));
+        })?;
+        chunk
+            .into_iter()
+            .zip(sums.into_iter().flatten())
+            .try_for_each(|(at, sum)| visit(at, sum))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! GPTQ, against the paper's own form of it.
+
+use burn::{
+    nn::{
+        Linear,
+        conv::{Conv1d, Conv1dConfig},
+        transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput},
+    },
+    prelude::*,
+};
+use burn_cubequant::{Gptq, prelude::*};
+use rstest_reuse::apply;
+
+use super::{Net, distance, inputs, linear};
+use crate::{
+    common::{backends, device, random, recipe, tensor, training_backends, values},
+    training::seeded,
+};
+
+/// Optimal Brain Quantization in one order for all rows, with the inverse Hessian, at `int4-channel`.
+fn by_the_paper(weight: Tensor<2>, input: Tensor<2>, act_order: bool) -> Vec<f32> {
+    let (size, input) = (weight.dims()[1], values(input));
+    let product = |a, b| input.chunks(size).map(|x| f64::from(x[a]) * f64::from(x[b])).sum::<f64>();
+    let mut matrix =
+        Vec::from_iter((0..size).map(|a| Vec::from_iter((0..size).map(|b| product(a, b)))));
+    let mut order = Vec::from_iter(0..size);
+    if act_order {
+        order.sort_by(|&a, &b| matrix[b][b].total_cmp(&matrix[a][a]));
+    }
+    let damping = 0.01 * (0..size).map(|at| matrix[at][at]).sum::<f64>() / size as f64;
+    (0..size).for_each(|at| matrix[at][at] += damping);
+    // Gauss-Jordan, in place.
+    for at in 0..size {
+        let pivot = std::mem::replace(&mut matrix[at][at], 1.0);
+        let own = Vec::from_iter(matrix[at].iter().map(|own| own / pivot));
+        for row in &mut matrix {
+            let factor = std::mem::take(&mut row[at]);
+            row.iter_mut().zip(&own).for_each(|(value, own)| *value -= factor * own);
+        }
+        matrix[at] = own;
+    }
+    let weight = values(weight);
+    let scales = weight.chunks(size).map(|row| row.iter().fold(0f32, |a, b| a.max(b.abs())) / 7.0);
+    let mut rows = Vec::from_iter(
+        weight
+            .chunks(size)
+            .map(|row| Vec::from_iter(row.iter().map(|&own| f64::from(own))))
+            .zip(scales),
+    );
+    for at in order {
+        let own = matrix[at].clone();
+        for (row, scale) in &mut rows {
+            let rounded =
+                (row[at] / f64::from(*scale)).round().clamp(-7.0, 7.0) * f64::from(*scale);
+            let factor = (row[at] - rounded) / own[at];
+            row.iter_mut().zip(&own).for_each(|(value, own)| *value -= factor * own);
+        }
+        for row in &mut matrix {
+            let factor = row[at] / own[at];
+            row.iter_mut().zip(&own).for_each(|(value, own)| *value -= factor * own);
+        }
+    }
+    rows.into_iter().flat_map(|own| own.0).map(|own| own as f32).collect()
+}
+
+/// A near tie may fall the other way, and the rest of its row then differs too.
+#[track_caller]
+fn assert_most_rows_equal(layer: &Linear, expected: &[f32]) {
+    let ([size, rows], actual) = (layer.weight.dims(), values(layer.weight.val().transpose()));
+    let is_equal = |(a, b): &(&[f32], &[f32])| a.iter().zip(*b).all(|(a, b)| (a - b).abs() < 1e-4);
+    let equal = actual.chunks(size).zip(expected.chunks(size)).filter(is_equal).count();
+    assert!(4 * equal >= 3 * rows, "{equal} of {rows}");
+}
+
+/// The first layer spans two panels. The second must see what the first gives once it is rounded.
+#[rstest::rstest]
+#[case::flex("flex")]
+#[cfg_attr(feature = "wgpu", case::wgpu("wgpu"))]
+fn layers_in_sequence_get_the_papers_weights(#[case] backend: &str) {
+    let device = &device(backend);
+    let weights = [random(0, [24, 150], device), random(1, [16, 24], device)];
+    let batches = [0, 1, 2].map(|seed| inputs(seed, [100, 150], device));
+    let all = Tensor::cat(batches.to_vec(), 0);
+    let run = |model: &(Linear, Linear), batch| model.1.qforward(model.0.qforward(batch));
+    for act_order in [false, true] {
+        let recipe = recipe("int4-channel").step(Step::Gptq(Gptq::default().act_order(act_order)));
+        let model = (linear(weights[0].clone()), linear(weights[1].clone()));
+        let (model, _) =
+            model.quantize_on(&recipe, &Calibration::new(batches.clone(), run)).unwrap();
+        assert_most_rows_equal(&model.0, &by_the_paper(weights[0].clone(), all.clone(), act_order));
+        let hidden = model.0.qforward(all.clone());
+        assert_most_rows_equal(&model.1, &by_the_paper(weights[1].clone(), hidden, act_order));
+    }
+}
+
+#[apply(backends)]
+fn a_singular_hessian_with_a_dead_input_is_damped(backend: &str) {
+    let device = &device(backend);
+    for (input, damping) in
+        [([1., 1., 0., 2., 2., 0.], 0.01), ([1., 1., 0., 2., 2., 0.], 0.0), ([0.; 6], 0.01)]
+    {
+        let recipe = recipe("int4").step(Step::Gptq(Gptq::default().damping(damping)));
+        let data = Calibration::new([tensor(&input, [2, 3], device)], Linear::qforward);
+        let (layer, _) =
+            linear(tensor(&[7., 1., -3.], [1, 3], device)).quantize_on(&recipe, &data).unwrap();
+        assert_eq!(values(layer.weight.val()), [7., 1., -3.]);
+        assert_eq!(
+            values(layer.qforward(tensor(&[1., 1., 0., 2., 2., 0.], [2, 3], device))),
+            [8., 16.]
+        );
+    }
+}
+
+#[test]
+fn correcting_for_the_layers_before_lowers_the_error_again() {
+    let error = |steps: &[Step]| {
+        let recipe = steps.iter().cloned().fold(recipe("uint3-g16"), Recipe::step);
+        Net::quantized(&recipe, Linear::qforward, &device("flex")).error()
+    };
+    let [plain, corrected] =
+        [0.0, 1.0].map(|own| error(&[Step::Gptq(Gptq::default().correction(own))]));
+    assert!(
+        corrected < 0.95 * plain && plain < 0.7 * error(&[]),
+        "{corrected} {plain} {}",
+        error(&[])
+    );
+}
+
+#[apply(training_backends)]
+fn stock_calls_are_calibrated_through_their_gradients(backend: &str) {
+    fn check<M: Module>(model: M, run: fn(&M, Tensor<3>) -> Tensor<3>, device: &Device) {
+        let batch = |seed| inputs(seed, [64, 32], device).reshape([2, 32, 32]) * 0.2;
+        let data = Calibration::new((0..4).map(batch), run).features();
+        let error = |recipe: Recipe| {
+            let (own, _) = model.clone().quantize_on(&recipe, &data).unwrap();
+            distance(run(&own, batch(9)), run(&model, batch(9)))
+        };
+        let [nearest, ours] =
+            [recipe("uint3-g16"), recipe("uint3-g16").step(Step::Gptq(Gptq::default()))].map(error);
+        assert!(ours < 0.8 * nearest, "{ours} {nearest}");
+    }
+    let device = &device(backend);
+    let encode =
+        |model: &TransformerEncoder, batch| model.forward(TransformerEncoderInput::new(batch));
+    check(seeded(TransformerEncoderConfig::new(32, 32, 2, 1).init(device)), encode, device);
+    let convolve = |model: &Conv1d, batch: Tensor<3>| model.forward(batch.swap_dims(1, 2));
+    check(seeded(Conv1dConfig::new(32, 32, 2).init(device)), convolve, device);
+}

@@ -1,0 +1,139 @@
+//! Clipping, HQQ and the steps that train.
+
+use burn::{nn::Linear, prelude::*};
+use burn_cubequant::{Descent, Gptq, Hadamard, cubequant::testing, prelude::*};
+use rstest_reuse::apply;
+
+use super::{Net, calibration, distance, heavy_tailed, inputs, linear};
+use crate::common::{backends, device, recipe, scheme, tensor, training_backends, values};
+
+fn decoded(weight: &Tensor<2>, recipe: &Recipe) -> Tensor<2> {
+    linear(weight.clone()).quantize(recipe).unwrap().0.weight.val().transpose()
+}
+
+#[apply(backends)]
+fn clipping_comes_near_the_best_scale_there_is(backend: &str) {
+    let weight = heavy_tailed([4, 64], &device(backend));
+    let squared = |row: &[f32], scale: f32| -> f32 {
+        row.iter().map(|own| ((own / scale).round().clamp(-3.0, 3.0) * scale - own).powi(2)).sum()
+    };
+    let best = |row: &[f32]| {
+        let peak = row.iter().fold(0f32, |a, b| a.max(b.abs()));
+        (1..1000).map(|at| squared(row, peak * at as f32 / 2000.0)).fold(f32::MAX, f32::min)
+    };
+    let least: f32 = values(weight.clone()).chunks(64).map(best).sum();
+    let errors = decoded(&weight, &recipe("int3-channel").step(Step::Mse)) - weight;
+    let ours: f32 = values(errors.square()).iter().sum();
+    assert!(ours < 1.01 * least, "{ours} {least}");
+}
+
+#[test]
+fn every_format_takes_every_step_and_gains_by_them() {
+    let device = &device("flex");
+    let weight = heavy_tailed([12, 288], device);
+    let data =
+        Calibration::new((0..2).map(|seed| inputs(seed, [300, 288], device)), Linear::qforward)
+            .features();
+    let output = |weight: Tensor<2>| inputs(9, [64, 288], device).matmul(weight.transpose());
+    for scheme in
+        testing::schemes().into_iter().chain(["uint4-5x7", "int4", "int4-axis1"].map(scheme))
+    {
+        let nearest = decoded(&weight, &Recipe::new(scheme.clone()));
+        let clipped = decoded(&weight, &Recipe::new(scheme.clone()).step(Step::Mse));
+        let [before, after] = [&nearest, &clipped].map(|own| distance(own.clone(), weight.clone()));
+        assert!(after <= 1.001 * before, "{scheme}: {after} {before}");
+
+        let brief = Descent::default().steps(2).rate(0.01);
+        let steps = [
+            Step::Hadamard(Hadamard::default()),
+            Step::Awq,
+            Step::Importance,
+            Step::Gptq(Gptq::default().correction(0.5)),
+            Step::LearnedRounding(brief.clone()),
+            Step::Distill(brief),
+        ];
+        let recipe = steps.into_iter().fold(Recipe::new(scheme.clone()), Recipe::step);
+        let ours =
+            linear(weight.clone()).quantize_on(&recipe, &data).unwrap().0.weight.val().transpose();
+        let [before, after] =
+            [nearest, ours].map(|own| distance(output(own), output(weight.clone())));
+        let gain = if scheme.bits() == 16 { 1.0 } else { 0.8 };
+        assert!(after <= gain * before, "{scheme}: {after} {before}");
+    }
+}
+
+/// The largest input meets the weight 0.5, which a scale of 1 would round away.
+#[apply(backends)]
+fn importance_clips_a_weight_that_no_input_meets(backend: &str) {
+    let device = &device(backend);
+    let data = Calibration::new([tensor(&[0., 100.], [1, 2], device)], Linear::qforward);
+    let layer = linear(tensor(&[1., 0.55], [1, 2], device));
+    let (layer, _) = layer.quantize_on(&recipe("int2").step(Step::Importance), &data).unwrap();
+    assert!(values(layer.weight.val()).iter().all(|own| (own - 0.55).abs() < 1e-6));
+}
+
+/// The paper's iteration, with its zero point as a float.
+fn half_quadratic(row: &[f32]) -> Vec<f32> {
+    let [low, high] = [f32::min, f32::max].map(|own| row.iter().copied().reduce(own).unwrap());
+    let scale = (high - low) / 7.0;
+    let code = |own: f32, zero: f32| (own / scale + zero).round().clamp(0.0, 7.0);
+    let (mut zero, mut best) = (-low / scale, (f32::MAX, Vec::new()));
+    for round in 0..20 {
+        let decoded = Vec::from_iter(row.iter().map(|&own| (code(own, zero) - zero) * scale));
+        let errors = Vec::from_iter(row.iter().zip(&decoded).map(|(a, b)| a - b));
+        match errors.iter().map(|own| own.abs()).sum() {
+            sum if sum < best.0 => best = (sum, decoded),
+            _ => break,
+        }
+        let shrunk = |own: f32| {
+            own.signum()
+                * (own.abs() - own.abs().powf(-0.3) / (10.0 * 1.01f32.powi(round))).max(0.0)
+        };
+        let terms = row
+            .iter()
+            .zip(errors)
+            .map(|(&own, error)| code(own, zero) - (own - shrunk(error)) / scale);
+        zero = terms.sum::<f32>() / row.len() as f32;
+    }
+    best.1
+}
+
+#[apply(backends)]
+fn hqq_follows_its_paper(backend: &str) {
+    let device = &device(backend);
+    let weight = heavy_tailed([1, 256], device);
+    let expected = tensor(&half_quadratic(&values(weight.clone())), [1, 256], device);
+    let plain = recipe("uint3-offset");
+    assert!(distance(decoded(&weight, &plain), expected.clone()) > 1e-2);
+    assert!(distance(decoded(&weight, &plain.step(Step::Hqq)), expected) < 1e-4);
+}
+
+#[apply(training_backends)]
+fn training_brings_the_output_nearer(backend: &str) {
+    let device = &device(backend);
+    let error = |recipe: Recipe| Net::quantized(&recipe, Linear::forward, device).error();
+    let (options, start) = (Descent::default().steps(24).rate(2.0), recipe("uint3-g16-offset"));
+    let nearest = error(start.clone());
+    let distilled = error(start.clone().step(Step::Distill(options.clone())));
+    let learned = error(start.step(Step::LearnedRounding(options)));
+    assert!(
+        learned < 0.9 * distilled && distilled < 0.8 * nearest,
+        "{learned} {distilled} {nearest}"
+    );
+}
+
+#[test]
+fn progress_counts_each_stage_to_its_end_and_a_training_model_stays_one() {
+    let (device, seen) = (&device("flex").autodiff(), std::cell::RefCell::new(Vec::new()));
+    let data = calibration(Linear::qforward, device).on_progress(|now| {
+        seen.borrow_mut().push(format!("{} {}/{}", now.stage, now.done, now.total))
+    });
+    let recipe =
+        recipe("int4").step(Step::Distill(Descent::default().steps(2))).step(Step::Importance);
+    let (model, _) = Net::new(device).quantize_on(&recipe, &data).unwrap();
+    assert_eq!(
+        seen.borrow()[5..],
+        ["importance 6/7", "importance 7/7", "distill 1/2", "distill 2/2"]
+    );
+    assert!(model.blocks[0].norm.gamma.val().is_require_grad());
+}

@@ -1,0 +1,123 @@
+//! Scalings and rotations leave the function as it is, and make it easier to quantize.
+
+use burn::{module::Lora, nn::Linear, prelude::*};
+use burn_cubequant::{Checkpoint, Fold, Hadamard, SmoothQuant, Stored, prelude::*};
+use rstest_reuse::apply;
+
+use super::{Net, WIDTH, calibration, distance, inputs, linear};
+use crate::common::{
+    assert_close, device, random, recipe, scheme, tensor, training_backends, values,
+};
+
+fn folded(recipe: Recipe) -> Recipe {
+    recipe.fold(Fold::new("norm", &["gate", "up"])).fold(Fold::new("up", &["down"]))
+}
+
+fn transformed(model: &impl Module) -> usize {
+    let file = Checkpoint::from_model(model, &Default::default()).unwrap();
+    file.tensors()
+        .filter(|own| matches!(file.read(&own.name), Ok(Stored::Transformed { .. })))
+        .count()
+}
+
+/// At 16 bits the rounding is too fine to hide a change.
+#[apply(training_backends)]
+fn the_function_stays_the_same(backend: &str) {
+    let device = &device(backend);
+    let expected = Net::new(device).output(Linear::forward);
+    let start = |step| recipe("int16-channel").step(step);
+    let (smooth, rotate) =
+        (Step::SmoothQuant(SmoothQuant::default()), Step::Hadamard(Hadamard::default().side(8)));
+    for (recipe, at_run_time) in [
+        (start(rotate.clone()), 7),
+        (start(smooth.clone()), 7),
+        (folded(start(smooth.clone())), 1),
+        (folded(start(smooth).skip("gate")).folded_only(), 0),
+        (folded(start(Step::Awq).step(rotate)), 7),
+    ] {
+        let model = Net::quantized(&recipe, Linear::qforward, device);
+        assert_eq!(transformed(&model), at_run_time);
+        for call in [Linear::forward, Linear::qforward] {
+            assert!(distance(model.output(call), expected.clone()) < 2e-3, "{recipe:?}");
+        }
+        let is_folded = values(model.blocks[0].norm.gamma.val()) != [1.0; WIDTH];
+        assert_eq!(is_folded, serde_json::json!(recipe)["folds"].is_array());
+    }
+}
+
+#[apply(training_backends)]
+fn a_rotation_folds_into_the_linear_before_it(backend: &str) {
+    let device = &device(backend);
+    let first = linear(tensor(&[1., 0., 0., 0., 0., 0., 0., 0.], [4, 2], device));
+    let model = (first, linear(tensor(&[8., 0., 0., 0.], [1, 4], device)));
+    let step = Step::Hadamard(Hadamard::default().folds(vec![Fold::new("0", &["1"])]));
+    let (model, _) = model.quantize(&recipe("int2").skip("0").step(step)).unwrap();
+    assert_eq!(values(model.0.weight.val()), [0.5, 0.5, 0.5, 0.5, 0., 0., 0., 0.]);
+    assert_eq!((values(model.1.weight.val()), transformed(&model)), (vec![4.; 4], 0));
+}
+
+#[apply(training_backends)]
+fn scaling_spares_the_large_inputs(backend: &str) {
+    let device = &device(backend);
+    let (layer, input) = (linear(random(0, [32, 64], device)), inputs(9, [64, 64], device));
+    let data = Calibration::new([inputs(0, [256, 64], device)], Linear::qforward);
+    let run = |recipe: &Recipe| {
+        let (own, _) = layer.clone().quantize_on(recipe, &data).unwrap();
+        (
+            distance(own.qforward(input.clone()), layer.forward(input.clone())),
+            own.packed_usage()["weight"].integer,
+        )
+    };
+    let weights = recipe("int4-channel");
+    assert!(run(&weights.clone().step(Step::Awq)).0 < 0.8 * run(&weights).0);
+
+    let both = recipe("int8-channel")
+        .inputs("*", Quantization::observed(scheme("int8"), Observer::MinMax));
+    let (smoothed, in_integers) =
+        run(&both.clone().step(Step::SmoothQuant(SmoothQuant::default())));
+    assert!(smoothed < 0.6 * run(&both).0 && in_integers == 1);
+}
+
+#[apply(training_backends)]
+fn a_transform_is_saved_decoded_and_moved(backend: &str) {
+    let (flex, device) = (&device("flex"), &device(backend));
+    let recipe = recipe("uint4-g16").step(Step::Awq).step(Step::Hadamard(Hadamard::default()));
+    let (model, report) =
+        Net::new(device).quantize_on(&recipe, &calibration(Linear::qforward, device)).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.safetensors");
+    model.save_quantized(&path).unwrap();
+    let loaded = Net::new(device).load_quantized(&path).unwrap();
+    assert_eq!(values(loaded.output(Linear::qforward)), values(model.output(Linear::qforward)));
+
+    let file = Checkpoint::open(&path).unwrap();
+    assert_eq!(file.tensors().map(|own| own.bytes).sum::<usize>(), report.bytes());
+    assert_eq!(file.recipe(), Some(&recipe));
+    let floats = file.dequantize(burn::tensor::FloatDType::F32).unwrap();
+    let floats = floats.load(Net::new(flex), &Default::default()).unwrap();
+    assert_close(floats.output(Linear::forward), model.output(Linear::qforward));
+    assert_close(loaded.move_to(flex).output(Linear::qforward), model.output(Linear::qforward));
+    let error = model.save_quantized(folder.path().join("model.gguf")).unwrap_err().to_string();
+    assert!(error.contains("folded_only"), "{error}");
+}
+
+#[test]
+fn an_adapter_works_over_a_transform() {
+    use burn::optim::{GradientsParams, SgdConfig};
+
+    let device = &device("flex").autodiff();
+    let recipe = recipe("int8-channel")
+        .step(Step::SmoothQuant(SmoothQuant::default()))
+        .step(Step::Hadamard(Hadamard::default()));
+    let input = inputs(0, [16, 32], device);
+    let data = Calibration::new([input.clone()], Linear::qforward);
+    let (base, _) = linear(random(0, [8, 32], device)).quantize_on(&recipe, &data).unwrap();
+    let layer = base.clone().add_adapters(&Lora::new(2, 2.0)).unwrap();
+    let grads =
+        GradientsParams::from_grads(layer.qforward(input.clone()).mean().backward(), &layer);
+    let layer = SgdConfig::new().init().step(20.0, layer, grads);
+    let expected = layer.forward(input.clone());
+    assert!(distance(base.qforward(input.clone()), expected.clone()) > 0.05);
+    assert_close(layer.qforward(input.clone()), expected.clone());
+    assert!(distance(layer.merge_adapters().unwrap().qforward(input), expected) < 0.02);
+}
