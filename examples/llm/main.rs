@@ -119,8 +119,8 @@ fn run(options: Options) -> Result<()> {
         embedding: embedding.parse().ok(),
         options,
     };
-    let Options { model, scheme, load, .. } = &job.options;
-    let scheme = load.as_ref().map_or(scheme.clone(), |file| file.display().to_string());
+    let Options { model, scheme, load, methods, .. } = &job.options;
+    let scheme = load.as_ref().map_or(methods.describe(scheme), |file| file.display().to_string());
     println!("{model} at {scheme} on {backend}");
 
     let (mut figures, model) = match text {

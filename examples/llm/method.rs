@@ -18,7 +18,7 @@ use crate::{
 /// Enough to rank the layers.
 const BUDGET_WINDOWS: usize = 16;
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
 enum Method {
     /// Rounding to nearest.
     Rtn,
@@ -89,6 +89,16 @@ impl Method {
 }
 
 impl Methods {
+    /// What the blocks get, in a few words.
+    pub fn describe(&self, scheme: &str) -> String {
+        let size = self.budget.map_or(scheme.into(), |bits| format!("{bits} bits"));
+        match (&self.recipe, self.method) {
+            (Some(path), _) => path.display().to_string(),
+            (_, Method::Rtn) => size,
+            (_, method) => format!("{size} by {method:?}").to_lowercase(),
+        }
+    }
+
     /// The tokens that the model must take at once.
     pub fn context(&self) -> usize {
         self.calibrate.as_ref().map_or(0, |_| WINDOW)

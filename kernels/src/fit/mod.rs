@@ -1,6 +1,7 @@
 //! The rules that choose a block's parameters. Like elements, they run on the host and in kernels.
 
 pub(crate) mod extent;
+mod fan;
 pub(crate) mod mean;
 pub(crate) mod search;
 

@@ -8,9 +8,9 @@
 
 use cubecl::prelude::*;
 
+use super::fan::{Span, best_of_fan, nearest_level, total};
 use crate::{
     ScaleType,
-    element::Element,
     exact::{self, add, mul, quotient, sub, within},
     format::{Format, Rule, SUPER_BLOCK, Scale},
     scale,
@@ -57,18 +57,6 @@ impl Format {
     fn largest_multiple(self) -> f32 {
         if self.has_offset() { self.multiples().1 } else { self.multiples().0 }
     }
-
-    /// How many grids are tried from each end of a block, the levels by which the first is narrower
-    /// than the codes, and those by which each is wider than the last.
-    #[inline(always)]
-    fn fan(self) -> (u32, f32, f32) {
-        match (self.element, self.has_offset()) {
-            (Element::Table(_), _) => (10, 14.0, 4.0),
-            (_, true) => (12, 1.0, 0.2),
-            _ if self.bits() == 3 => (8, 0.6, 0.25),
-            _ => (16, 3.2, 0.25),
-        }
-    }
 }
 
 /// A value as the search takes it.
@@ -79,67 +67,11 @@ pub(crate) fn prepared(value: f32) -> f32 {
     select(number.abs() < TINY, 0.0f32, number)
 }
 
-#[cube]
-#[inline(always)]
-fn nearest_level(ratio: f32, #[comptime] format: Format) -> f32 {
-    let (bottom, top) = (comptime![format.element.ends().0], comptime![format.element.ends().1]);
-    match comptime![format.element] {
-        Element::Table(table) => {
-            let mut level = exact::constant(bottom);
-            #[unroll]
-            for field in 1..comptime![table.count()] {
-                let is_past = ratio > comptime![table.bound(field - 1)];
-                level = select(is_past, comptime![table.levels()[field]], level);
-            }
-            level
-        }
-        _ => exact::nearest(within(ratio, bottom, top)),
-    }
-}
-
-/// Adds up a block's 16 or 32 terms from `start`, by halves. As whole arrays, they stay in registers.
-#[inline(always)]
-fn total(terms: &mut [f32], start: usize, side: usize) -> f32 {
-    #[inline(always)]
-    fn halved<const N: usize>(terms: &[f32]) -> [f32; N] {
-        let mut sums = [0.0; N];
-        for (at, sum) in sums.iter_mut().enumerate() {
-            *sum = terms[at] + terms[at + N];
-        }
-        sums
-    }
-    let terms = &terms[start..][..side];
-    let eight: [f32; 8] = if side == 32 { halved(&halved::<16>(terms)) } else { halved(terms) };
-    halved::<1>(&halved::<2>(&halved::<4>(&eight)))[0]
-}
-
-exact::in_kernels!(total => total_in_place);
-
-#[cube]
-pub(crate) fn total_in_place(
-    terms: &mut [f32],
-    #[comptime] start: usize,
-    #[comptime] side: usize,
-) -> f32 {
-    #[unroll]
-    for level in 0..comptime![side.ilog2() as usize] {
-        let half = comptime![side >> (level + 1)];
-        #[unroll]
-        for i in 0..half {
-            let at = comptime![start + i];
-            terms[at] = add(terms[at], terms[comptime![at + half]]);
-        }
-    }
-    terms[start]
-}
-
 /// The scale and offset that the block at `start` would take if they could be any floats.
 #[cube]
 #[inline(always)]
 fn ideal(values: &[f32], start: usize, terms: &mut [f32], #[comptime] format: Format) -> Step {
     let side = comptime![format.search_side()];
-    let (bottom, top) = (comptime![format.element.ends().0], comptime![format.element.ends().1]);
-    let (count, fan) = (comptime![side as f32], comptime![format.fan()]);
     let mut low = 0.0f32;
     let mut high = values[start];
     #[unroll]
@@ -162,47 +94,8 @@ fn ideal(values: &[f32], start: usize, terms: &mut [f32], #[comptime] format: Fo
         sum = total(terms, 0usize, side);
     }
 
-    let mut best_gain = 0.0f32;
-    let mut best_scale = 0.0f32;
-    let mut best_shift = 0.0f32;
-    for trial in 0..comptime![2 * fan.0].runtime() {
-        let wider = sub(mul((trial / 2) as f32, comptime![fan.2]), comptime![fan.1]);
-        let mut end = add(top, wider);
-        let mut slide = 0.0f32;
-        if comptime![format.has_offset()] {
-            slide = select(trial % 2 == 0, 0.0f32, wider);
-        } else {
-            end = select(trial % 2 == 0, sub(bottom, wider), end);
-        }
-        let inverse = quotient(end, reach);
-        #[unroll]
-        for i in 0..side {
-            let value = sub(values[start + i], base);
-            let level = nearest_level(sub(mul(value, inverse), slide), format);
-            terms[i] = mul(value, level);
-            terms[comptime![side + i]] = level * level;
-            terms[comptime![2 * side + i]] = level;
-        }
-        let mut products = total(terms, 0usize, side);
-        let squares = total(terms, side, side);
-        let mut shift = 0.0f32;
-        if comptime![format.has_offset()] {
-            let levels = total(terms, comptime![2 * side], side);
-            let spread = count * squares - levels * levels;
-            let free = quotient(sub(mul(squares, sum), mul(levels, products)), spread);
-            // A stored offset is never positive.
-            shift = select(spread > 0.0f32 && free < -base, free, -base);
-            products = sub(products, mul(shift, levels));
-        }
-        let scale = quotient(products, squares);
-        let gain = add(mul(scale, products), mul(shift, sub(sum * 2.0f32, shift * count)));
-        if gain > best_gain {
-            best_gain = gain;
-            best_scale = scale;
-            best_shift = shift;
-        }
-    }
-    Step { scale: best_scale, origin: add(base, best_shift) }
+    let best = best_of_fan(values, start, Span { base, reach, sum }, terms, format);
+    Step { scale: best.scale, origin: add(base, best.shift) }
 }
 
 #[cube]

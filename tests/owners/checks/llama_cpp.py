@@ -43,9 +43,14 @@ class LlamaCpp:
 
     def quantized(self, kind: str, *, pure: bool = False) -> Path:
         """Give llama-quantize's file. Unless `pure`, it mixes types."""
-        command = [self.setup.llama_cpp / "llama-quantize", *["--pure"] * pure]
+        options, base = ["--pure"] * pure, kind
+        if pure and kind == "q4_k":
+            # `--pure` aborts on rows of 576, so each tensor's type is spelled out.
+            options, base = ["--tensor-type", "ffn_down=q4_k", "--token-embedding-type"], "q5_0"
+            options += [base, "--output-tensor-type", base]
+        command = [self.setup.llama_cpp / "llama-quantize", *options]
         path = self.cache / f"{kind}{'-pure' * pure}.gguf"
-        return cached(path, lambda out: run(*command, self.f16(), out, kind))
+        return cached(path, lambda out: run(*command, self.f16(), out, base))
 
     def tokens(self) -> list[int]:
         """Tokenize the text as llama-perplexity does."""
