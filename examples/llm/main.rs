@@ -9,9 +9,11 @@ mod hub;
 mod llama;
 #[path = "../common/memory.rs"]
 mod memory;
+#[path = "../common/method.rs"]
 mod method;
 mod names;
 mod pretrained;
+mod quantize;
 
 use std::{path::PathBuf, process::ExitCode, time::Instant};
 
@@ -25,8 +27,8 @@ use crate::{
     evaluate::{WINDOW, evaluate},
     generate::generate,
     llama::{Calls, Llama},
-    method::Methods,
     pretrained::{Pretrained, read_text},
+    quantize::Methods,
 };
 
 /// Quantizes a Llama-style model, then generates text with it or measures its quality.

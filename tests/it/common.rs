@@ -30,6 +30,15 @@ pub fn cube_backends(#[case] backend: &str) {}
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda("cuda"))]
 pub fn training_backends(#[case] backend: &str) {}
 
+/// For tests in which software Vulkan too would spend a minute on Burn's own kernels.
+#[cfg(all(feature = "autodiff", feature = "flex"))]
+#[template]
+#[rstest::rstest]
+#[case::flex("flex")]
+#[cfg_attr(feature = "wgpu", ignore = "slow to compile", case::wgpu("wgpu"))]
+#[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda("cuda"))]
+pub fn slow_backends(#[case] backend: &str) {}
+
 /// Fails the test if the backend has no device.
 pub fn device(backend: &str) -> Device {
     backend.parse::<BackendKind>().unwrap().device().unwrap()

@@ -19,6 +19,15 @@ use crate::data::{Input, Storage};
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda(Backend::Cuda))]
 pub fn backends(#[case] backend: Backend) {}
 
+/// For sweeps that take minutes to compile in software.
+#[template]
+#[rstest::rstest]
+#[case::host(Backend::Host)]
+#[cfg_attr(feature = "wgpu", ignore = "slow to compile", case::wgpu(Backend::Wgpu))]
+#[cfg_attr(feature = "cpu", ignore = "slow to compile", case::cpu(Backend::Cpu))]
+#[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda(Backend::Cuda))]
+pub fn slow_backends(#[case] backend: Backend) {}
+
 #[cfg(any(feature = "wgpu", feature = "cpu", feature = "cuda"))]
 #[template]
 #[rstest::rstest]

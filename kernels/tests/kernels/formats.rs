@@ -6,7 +6,7 @@ use rand::{RngExt, seq::IndexedRandom};
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, backends},
+    backend::{Backend, backends, slow_backends},
     data::{Input, STORAGES, Storage, assert_same, assert_same_words, layout, rng, rounded},
     elementwise::{check, check_on},
     matmul,
@@ -74,7 +74,7 @@ fn every_format_equals_the_reference_and_stays_finite_on_awkward_rows(
     }
 }
 
-#[apply(backends)]
+#[apply(slow_backends)]
 fn random_options_shapes_strides_and_types_equal_the_reference(
     backend: Backend,
     #[values(0, 1, 2, 3)] quarter: usize,
@@ -201,7 +201,7 @@ fn large_matrices_multiply_within_budget(backend: Backend) {
     }
 }
 
-#[apply(backends)]
+#[apply(slow_backends)]
 fn random_options_and_ragged_shapes_multiply_within_budget(backend: Backend) {
     let standard = names().filter(|name| name.contains("_k") || name == "nvfp4");
     let schemes: Vec<_> = (100..126).map(random_scheme).chain(standard).collect();

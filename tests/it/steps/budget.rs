@@ -5,7 +5,7 @@ use burn_cubequant::{Budget, Error, prelude::*};
 use rstest_reuse::apply;
 
 use super::{Net, calibration, distance, heavy_tailed, linear};
-use crate::common::{device, random, recipe, scheme, tensor, training_backends};
+use crate::common::{device, random, recipe, scheme, slow_backends, tensor};
 
 #[test]
 fn one_tensor_gets_the_best_that_fits_or_the_smallest_that_is_good_enough() {
@@ -30,7 +30,7 @@ fn one_tensor_gets_the_best_that_fits_or_the_smallest_that_is_good_enough() {
     }
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn the_layer_that_moves_the_output_gets_the_bits(backend: &str) {
     let device = &device(backend);
     let model =

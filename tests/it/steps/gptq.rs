@@ -13,7 +13,7 @@ use rstest_reuse::apply;
 
 use super::{Net, distance, inputs, linear};
 use crate::{
-    common::{backends, device, random, recipe, tensor, training_backends, values},
+    common::{backends, device, random, recipe, slow_backends, tensor, values},
     training::seeded,
 };
 
@@ -126,7 +126,7 @@ fn correcting_for_the_layers_before_lowers_the_error_again() {
     );
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn stock_calls_are_calibrated_through_their_gradients(backend: &str) {
     fn check<M: Module>(model: M, run: fn(&M, Tensor<3>) -> Tensor<3>, device: &Device) {
         let batch = |seed| inputs(seed, [64, 32], device).reshape([2, 32, 32]) * 0.2;

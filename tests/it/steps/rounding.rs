@@ -5,7 +5,7 @@ use burn_cubequant::{Descent, Gptq, Hadamard, cubequant::testing, prelude::*};
 use rstest_reuse::apply;
 
 use super::{Net, calibration, distance, heavy_tailed, inputs, linear};
-use crate::common::{backends, device, recipe, scheme, tensor, training_backends, values};
+use crate::common::{backends, device, recipe, scheme, slow_backends, tensor, values};
 
 fn decoded(weight: &Tensor<2>, recipe: &Recipe) -> Tensor<2> {
     linear(weight.clone()).quantize(recipe).unwrap().0.weight.val().transpose()
@@ -108,7 +108,7 @@ fn hqq_follows_its_paper(backend: &str) {
     assert!(distance(decoded(&weight, &plain.step(Step::Hqq)), expected) < 1e-4);
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn training_brings_the_output_nearer(backend: &str) {
     let device = &device(backend);
     let error = |recipe: Recipe| Net::quantized(&recipe, Linear::forward, device).error();

@@ -5,9 +5,7 @@ use burn_cubequant::{Checkpoint, Fold, Hadamard, SmoothQuant, Stored, prelude::*
 use rstest_reuse::apply;
 
 use super::{Net, WIDTH, calibration, distance, inputs, linear};
-use crate::common::{
-    assert_close, device, random, recipe, scheme, tensor, training_backends, values,
-};
+use crate::common::{assert_close, device, random, recipe, scheme, slow_backends, tensor, values};
 
 fn folded(recipe: Recipe) -> Recipe {
     recipe.fold(Fold::new("norm", &["gate", "up"])).fold(Fold::new("up", &["down"]))
@@ -21,7 +19,7 @@ fn transformed(model: &impl Module) -> usize {
 }
 
 /// At 16 bits the rounding is too fine to hide a change.
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn the_function_stays_the_same(backend: &str) {
     let device = &device(backend);
     let expected = Net::new(device).output(Linear::forward);
@@ -45,7 +43,7 @@ fn the_function_stays_the_same(backend: &str) {
     }
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn a_rotation_folds_into_the_linear_before_it(backend: &str) {
     let device = &device(backend);
     let first = linear(tensor(&[1., 0., 0., 0., 0., 0., 0., 0.], [4, 2], device));
@@ -56,7 +54,7 @@ fn a_rotation_folds_into_the_linear_before_it(backend: &str) {
     assert_eq!((values(model.1.weight.val()), transformed(&model)), (vec![4.; 4], 0));
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn scaling_spares_the_large_inputs(backend: &str) {
     let device = &device(backend);
     let (layer, input) = (linear(random(0, [32, 64], device)), inputs(9, [64, 64], device));
@@ -78,7 +76,7 @@ fn scaling_spares_the_large_inputs(backend: &str) {
     assert!(smoothed < 0.6 * run(&both).0 && in_integers == 1);
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn a_transform_is_saved_decoded_and_moved(backend: &str) {
     let (flex, device) = (&device("flex"), &device(backend));
     let recipe = recipe("uint4-g16").step(Step::Awq).step(Step::Hadamard(Hadamard::default()));

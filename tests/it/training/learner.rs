@@ -18,7 +18,7 @@ use burn_cubequant::prelude::*;
 use rstest_reuse::apply;
 
 use super::{Net, images, progress::Quiet, state, stateful_recipe};
-use crate::common::{device, training_backends, values};
+use crate::common::{device, slow_backends, values};
 
 impl InferenceStep for Net {
     type Input = Tensor<4>;
@@ -93,7 +93,7 @@ fn a_run_resumed_in_a_fresh_process_ends_with_the_same_weights() {
     );
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn a_learner_trains_on_two_devices(backend: &str) {
     let (plain, folder) = (&device(backend), tempfile::tempdir().unwrap());
     let devices = vec![plain.clone().autodiff(), device("flex").autodiff()];
@@ -105,7 +105,7 @@ fn a_learner_trains_on_two_devices(backend: &str) {
 }
 
 /// Each replica is made as Burn's distributed strategy does it, as far as its backend allows, and sees its own data.
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn replicas_end_with_the_same_quantizer_state(backend: &str) {
     let device = &device(backend).autodiff();
     let model = Net::new(device).prepare_qat(&stateful_recipe()).unwrap();

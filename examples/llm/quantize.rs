@@ -1,38 +1,21 @@
-//! The ways to quantize, as recipes.
+//! From the options to a quantized model.
 
-use std::{cell::Cell, path::PathBuf, time::Instant};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use burn::prelude::*;
-use burn_cubequant::{
-    Budget, Descent, Error, Fold, Gptq, Hadamard, Report, StepProgress, prelude::*,
-};
+use burn_cubequant::{Budget, Error, Fold, Report, prelude::*};
 use clap::builder::RangedU64ValueParser;
 
 use crate::{
     evaluate::WINDOW,
     llama::{Cache, Calls, Llama},
+    method::{Method, show_progress},
     pretrained::{Pretrained, read_text},
 };
 
 /// Enough to rank the layers.
 const BUDGET_WINDOWS: usize = 16;
-
-#[derive(Debug, Clone, Copy, clap::ValueEnum)]
-enum Method {
-    /// Rounding to nearest.
-    Rtn,
-    /// Clipping by least squared error.
-    Mse,
-    /// Half-quadratic quantization, for schemes with offsets.
-    Hqq,
-    /// Activation-aware scaling, and clipping by importance.
-    Awq,
-    /// Clipping by importance, and GPTQ.
-    Gptq,
-    /// Rotation, scaling, GPTQ against the float model's inputs, and distilled scales.
-    Best,
-}
 
 #[derive(clap::Args)]
 pub struct Methods {
@@ -57,35 +40,13 @@ pub struct Methods {
     recipe: Option<PathBuf>,
 }
 
-impl Method {
-    fn steps(self) -> Vec<Step> {
-        match self {
-            Self::Rtn => vec![],
-            Self::Mse => vec![Step::Mse],
-            Self::Hqq => vec![Step::Hqq],
-            Self::Awq => vec![Step::Awq, Step::Importance],
-            Self::Gptq => vec![Step::Importance, Step::Gptq(Gptq::default())],
-            Self::Best => vec![
-                Step::Hadamard(Hadamard::default()),
-                Step::Awq,
-                Step::Importance,
-                Step::Gptq(Gptq::default().correction(0.5)),
-                Step::Distill(Descent::default()),
-            ],
-        }
-    }
-
-    fn added_to(self, recipe: Recipe) -> Recipe {
-        let recipe = self.steps().into_iter().fold(recipe, Recipe::step);
-        match self {
-            Self::Awq => recipe
-                .fold(Fold::new("attention_norm", &["query", "key", "value"]))
-                .fold(Fold::new("mlp_norm", &["gate", "up"]))
-                .fold(Fold::new("up", &["down"]))
-                .folded_only(),
-            _ => recipe,
-        }
-    }
+/// AWQ's scales go into the layer before, so that the model costs no more to run.
+fn with_folds(recipe: Recipe) -> Recipe {
+    recipe
+        .fold(Fold::new("attention_norm", &["query", "key", "value"]))
+        .fold(Fold::new("mlp_norm", &["gate", "up"]))
+        .fold(Fold::new("up", &["down"]))
+        .folded_only()
 }
 
 impl Methods {
@@ -117,6 +78,9 @@ impl Methods {
         };
         let mut recipe = match &self.recipe {
             Some(path) => Recipe::from_file(path)?,
+            None if matches!(self.method, Method::Awq) => {
+                with_folds(self.method.added_to(schemes.clone()))
+            }
             None => self.method.added_to(schemes.clone()),
         };
         if let Some(bits) = self.budget {
@@ -149,13 +113,5 @@ fn calibration(windows: &[Tensor<2, Int>], calls: Calls) -> Calibration<'static,
         let mut cache = Cache { is_last: true, ..Cache::default() };
         model.logits(model.forward(window, &mut cache, calls), calls)
     };
-    let start = Cell::new(Instant::now());
-    Calibration::new(windows.to_vec(), run).on_progress(
-        move |StepProgress { stage, done, total, .. }| {
-            eprint!("\r{stage}: {done} of {total}");
-            if done == total {
-                eprintln!(", {:.0} s", start.replace(Instant::now()).elapsed().as_secs_f64());
-            }
-        },
-    )
+    Calibration::new(windows.to_vec(), run).on_progress(show_progress())
 }
