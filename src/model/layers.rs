@@ -106,7 +106,6 @@ impl Parts {
         let is_byte = |scheme: &cubequant::Scheme| scheme.is_integer() && scheme.bits() == 8;
         if input.is_autodiff()
             || !quantizer.is_settled()
-            || (weight.order.is_some() && !windows.is_empty())
             || input.dims().contains(&0)
             || self.lora.is_some()
             || !is_byte(quantizer.scheme())

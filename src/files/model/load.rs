@@ -126,7 +126,7 @@ fn matrix(entry: &Entry) -> Option<Layout> {
     let (own, shape) = (entry.layout()?, [rows, rest.iter().product()]);
     // An order or a transform is for the columns that it has.
     let is_fixed = entry.is_reordered() || entry.transform().is_some();
-    own.reshape(&shape).ok().filter(|_| !is_fixed || own.shape() == shape)
+    own.reshape(&shape).ok().filter(|_| !is_fixed || own.shape() == entry.shape)
 }
 
 /// Its factors are lazy, as the rank is not checked yet.

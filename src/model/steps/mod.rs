@@ -29,6 +29,13 @@ pub(super) fn run<M: Module>(
     calibration: Option<&Calibration<'_, M>>,
     (states, plan): (&mut States, &mut Plan),
 ) -> Result<M> {
+    if !recipe.folds().is_empty() && !recipe.steps().iter().any(Step::scales_inputs) {
+        return Err(Error::setting(
+            "a recipe with folds",
+            "`awq` or `smooth_quant`",
+            "neither".into(),
+        ));
+    }
     if recipe.steps().is_empty() {
         return Ok(model);
     }

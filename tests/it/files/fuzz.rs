@@ -4,13 +4,16 @@
 
 use std::{fs, panic::catch_unwind, path::Path};
 
-use burn::tensor::FloatDType;
-use burn_cubequant::{Checkpoint, Recipe, Result};
+use burn::{
+    nn::{Linear, LinearConfig},
+    tensor::FloatDType,
+};
+use burn_cubequant::{Checkpoint, Result, prelude::*};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Value, json};
 
 use super::{Scratch, handmade::with_header, owners};
-use crate::common::{device, recipe};
+use crate::common::{device, random, recipe};
 
 const SIZES: [u64; 14] =
     [0, 1, 2, 3, 4, 8, 16, 32, 256, 1 << 31, 1 << 32, 1 << 55, 1 << 63, u64::MAX];
@@ -125,6 +128,30 @@ fn our_own_files() {
     assert_both_happen(fuzz(1000, path, damage_header, || exercise(path)));
     let anywhere = |file: &[u8], rng: &mut StdRng| damage_bytes(file, usize::MAX, rng);
     assert_both_happen(fuzz(500, path, anywhere, || exercise(path)));
+}
+
+#[test]
+fn files_with_transforms() {
+    let (scratch, device) = (Scratch::new(), &device("flex"));
+    let recipe = recipe("uint4-g8").step(Step::Hadamard(Default::default()));
+    let recipe = recipe.step(Step::SmoothQuant(Default::default()));
+    let data = Calibration::new([random(0, [4, 16], device)], Linear::qforward);
+    let path = &scratch.path("m.safetensors");
+    LinearConfig::new(16, 4)
+        .init(device)
+        .quantize_on(&recipe, &data)
+        .unwrap()
+        .0
+        .save_quantized(path)
+        .unwrap();
+    let load = || {
+        exercise(path)?;
+        let device = &crate::common::device("flex");
+        let layer = LinearConfig::new(16, 4).init(device).load_quantized(path)?;
+        assert_eq!(layer.qforward(random(0, [4, 16], device)).dims(), [4, 4]);
+        Ok(())
+    };
+    assert_both_happen(fuzz(1000, path, damage_header, load));
 }
 
 #[test]

@@ -58,6 +58,7 @@ fn options_and_folds_that_are_wrong() {
         (rotate(Hadamard::default().folds(vec![Fold::new("norm", &["gate", "up"])])), "a `Linear`"),
         (rotate(Hadamard::default().side(48)), "a power of two"),
         (recipe("int4").step(Step::Gptq(Gptq::default().damping(f32::NAN))), "damping"),
+        (recipe("int4").fold(Fold::new("up", &["down"])), "`awq` or `smooth_quant`"),
         (recipe("int4").step(Step::Hqq), "offsets or zero points"),
         (recipe("int4").step(Step::Mse).step(Step::Mse), "each once"),
     ] {
