@@ -35,6 +35,13 @@ def emit(line: Mapping[str, object]) -> None:
     sys.stdout.flush()
 
 
+def peak_bytes() -> int:
+    """Give the most memory held since the last call, by Linux's count."""
+    status = Path("/proc/self/status").read_text(encoding="utf-8")
+    Path("/proc/self/clear_refs").write_text("5", encoding="utf-8")
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
 def method(text: str) -> tuple[str, int, int]:
     """Read NAME:BITS:GROUP."""
     found = re.fullmatch(rf"({'|'.join(METHODS)}):([2-8]):([1-9]\d*)", text)
@@ -88,9 +95,13 @@ def main() -> None:
     for name, bits, group in args.methods:
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
         job = Job(model, tokenizer, bits, group, calibration, args.ggml, args.iterations)
-        start = time.perf_counter()
-        size = METHODS[name](job)
-        figures = {"bits_per_weight": size, "seconds": time.perf_counter() - start}
+        peak_bytes()
+        held, start = peak_bytes(), time.process_time()
+        figures = {
+            "bits_per_weight": METHODS[name](job),
+            "core_seconds": time.process_time() - start,
+            "memory_rise_bytes": peak_bytes() - held,
+        }
         emit({"method": f"{name}:{bits}:{group}"} | figures | quality(job.model, text, reference))
 
 

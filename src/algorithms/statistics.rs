@@ -1,8 +1,8 @@
 //! Sums over the rows that a layer's weight is multiplied with.
 
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{DType, Device, Tensor, s};
 
-use super::total;
+use super::{total, transform::Transform};
 use crate::{Error, Result};
 
 /// What is gathered beside the squares.
@@ -29,6 +29,24 @@ fn add_to(sum: &mut Option<Tensor<2>>, term: Tensor<2>) {
     *sum = Some(sum.take().into_iter().fold(term, |term, sum| sum + term));
 }
 
+/// `rowsᵀ · rows`. One corner mirrors the other, so two splits save three eighths of the work.
+fn gram(rows: Tensor<2>, splits: u8) -> Tensor<2> {
+    const NARROWEST: usize = 64;
+    let half = rows.dims()[1] / 2;
+    if splits == 0 || half < NARROWEST {
+        return rows.clone().transpose().matmul(rows);
+    }
+    let (left, right) = (rows.clone().slice(s![.., ..half]), rows.slice(s![.., half..]));
+    let corner = left.clone().transpose().matmul(right.clone());
+    let [left, right] = [left, right].map(|own| gram(own, splits - 1));
+    let halves = [[left, corner.clone()], [corner.transpose(), right]];
+    Tensor::cat(halves.map(|own| Tensor::cat(own.into(), 1)).into(), 0)
+}
+
+fn diagonal_part(matrix: Tensor<2>) -> Tensor<2> {
+    matrix.triu(0).tril(0)
+}
+
 impl Statistics {
     pub fn new(cols: usize, needs: Needs, device: &Device) -> Self {
         let squares = Tensor::zeros([cols], (device, DType::F32));
@@ -46,9 +64,9 @@ impl Statistics {
         self.peaks =
             self.peaks.take().map(|own| own.max_pair(rows.clone().abs().max_dim(0).flatten(0, 1)));
         if self.needs.gram {
-            add_to(&mut self.gram, rows.clone().transpose().matmul(rows.clone()));
+            add_to(&mut self.gram, gram(rows.clone(), 2));
         }
-        if let Some(floats) = float_rows.filter(|own| own.dims() == rows.dims()) {
+        if let Some(floats) = float_rows {
             add_to(&mut self.drift, (floats - rows.clone()).transpose().matmul(rows));
         }
     }
@@ -59,11 +77,23 @@ impl Statistics {
     pub fn estimated(mut self, rows: usize) -> Self {
         let cols = self.squares.dims()[0];
         let trust = rows as f32 / (rows + cols) as f32;
-        self.gram = self.gram.map(|gram| {
-            let diagonal = gram.clone().triu(0).tril(0);
-            gram * trust + diagonal * (1.0 - trust)
-        });
+        self.gram =
+            self.gram.map(|gram| gram.clone() * trust + diagonal_part(gram) * (1.0 - trust));
         Self { peaks: None, ..self }
+    }
+
+    /// Those of the same rows after `transform`, less the peaks. A rotation needs the Gram matrix.
+    pub fn transformed(&self, transform: &Transform) -> Self {
+        let [gram, drift] = [&self.gram, &self.drift]
+            .map(|sums| sums.clone().map(|own| transform.input(transform.input(own, 0), 1)));
+        let squares = match gram.clone().filter(|_| transform.rotation.is_some()) {
+            Some(gram) => diagonal_part(gram).sum_dim(0).flatten(0, 1).clamp_min(0.0),
+            None => {
+                let scales = transform.scales.iter().cloned();
+                scales.fold(self.squares.clone(), |squares, own| squares / own.square())
+            }
+        };
+        Self { needs: self.needs, squares, peaks: None, gram, drift }
     }
 
     pub fn check_finite(&self) -> Result<()> {

@@ -126,11 +126,13 @@ impl PackedLinear for Linear {
         let (mut shape, [inputs, outputs]) = (input.dims(), self.weight.dims());
         let is_sound = std::mem::replace(&mut shape[D - 1], outputs) == inputs;
         let Some(parts) = parts(&self.weight, true) else {
-            let rows = || (is_sound && !shape.contains(&0)).then(|| as_rows(input.clone(), D - 1));
-            return match tap::offer(self.weight.id, rows) {
-                Some(product) => with_bias(self, reshaped(product, shape)),
-                None => self.forward(input),
-            };
+            if !is_sound || shape.contains(&0) {
+                return self.forward(input);
+            }
+            // As a matrix, because Flex would copy a transposed weight to give it more axes.
+            let rows = as_rows(input, D - 1);
+            let output = tap::offer(self.weight.id, &rows).map(|product| with_bias(self, product));
+            return reshaped(output.unwrap_or_else(|| self.forward(rows)), shape);
         };
         let weight = parts.packed.as_ref().filter(|own| own.matrix.check_matmul(&input).is_ok());
         let output = match weight {

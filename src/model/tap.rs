@@ -16,12 +16,9 @@ pub(super) fn install(tap: Tap) {
     TAP.set(Some(tap));
 }
 
-pub(super) fn offer(
-    weight: ParamId,
-    rows: impl FnOnce() -> Option<Tensor<2>>,
-) -> Option<Tensor<2>> {
+pub(super) fn offer(weight: ParamId, rows: &Tensor<2>) -> Option<Tensor<2>> {
     let mut tap = TAP.take()?;
-    let product = rows().and_then(|rows| tap(weight, rows));
+    let product = tap(weight, rows.clone());
     TAP.set(Some(tap));
     product
 }

@@ -46,6 +46,11 @@ fn look_up<const D: usize>(table: Tensor<1>, places: Tensor<D>) -> Tensor<D> {
     table.select(0, places.reshape([-1]).int()).reshape(shape)
 }
 
+/// The count below each edge.
+fn below(counts: Tensor<1>) -> Tensor<1> {
+    Tensor::cat(vec![counts.clone().slice(..1).zeros_like(), counts.cumsum(0)], 0)
+}
+
 fn width_of(low: Tensor<1>, high: Tensor<1>) -> Tensor<1> {
     (high / BINS - low / BINS).clamp_min(1e-36)
 }
@@ -65,9 +70,9 @@ impl Histogram {
             / self.width.clone();
         let edges = (edges.clamp(0.0, 1.0) * BINS).slice_fill(s![-1..], BINS);
         let bins = edges.clone().floor().clamp_max(BINS - 1.0);
-        let below = look_up(self.below(), bins.clone())
+        let totals = look_up(below(self.counts.clone()), bins.clone())
             + look_up(self.counts.clone(), bins.clone()) * (edges - bins);
-        differences(below).clamp_min(0.0).mask_where(is_same.expand([HISTOGRAM_BINS]), self.counts)
+        differences(totals).clamp_min(0.0).mask_where(is_same.expand([HISTOGRAM_BINS]), self.counts)
     }
 
     pub fn percentile(&self, kept: f32) -> [Tensor<1>; 2] {
@@ -104,10 +109,7 @@ impl Histogram {
             .counts
             .clone()
             .mask_fill((bins.clone() + 0.5 - self.zero()).abs().lower_equal_elem(0.5), 0.0);
-        let (own, bins) = (
-            Self { counts: counts.clone(), low: self.low.clone(), width: self.width.clone() },
-            row(bins),
-        );
+        let (bins, totals) = (row(bins), below(counts.clone()));
         let within =
             |edge: Tensor<2>| edge.max_pair(first.clone()).min_pair(end.clone()).clamp(0.0, BINS);
         let index = ((bins.clone() + 0.5 - first.clone()) / cell.clone()).floor();
@@ -116,23 +118,19 @@ impl Histogram {
         let between = |table: Tensor<1>, [from, to]: [Tensor<2>; 2]| {
             look_up(table.clone(), to) - look_up(table, from)
         };
-        let filled = Self {
-            counts: ones(counts.greater_elem(0.0)),
-            low: self.low.clone(),
-            width: self.width.clone(),
-        };
+        let filled = below(ones(counts.clone().greater_elem(0.0)));
         let spread =
-            between(own.below(), bounds.clone()) / between(filled.below(), bounds).clamp_min(1.0);
+            between(totals.clone(), bounds.clone()) / between(filled, bounds).clamp_min(1.0);
 
         // What is clipped piles up in the bins at the ends.
         let edges = row(self.counting(HISTOGRAM_BINS + 1)).expand([CANDIDATES, HISTOGRAM_BINS + 1]);
         let piled = edges.clone().mask_fill(edges.clone().lower_equal(first.clone()), 0.0);
         let clipped = differences(look_up(
-            own.below(),
+            totals.clone(),
             piled.mask_fill(edges.greater_equal(end.clone()), BINS),
         ));
-        let kept = between(own.below(), [within(first.clone()), within(end.clone())]);
-        let [p, q] = [clipped / row(own.counts.sum()).clamp_min(1.0), spread / kept.clamp_min(1.0)];
+        let kept = between(totals, [within(first.clone()), within(end.clone())]);
+        let [p, q] = [clipped / row(counts.sum()).clamp_min(1.0), spread / kept.clamp_min(1.0)];
         let divergences = sums(p.clone() * (p.clamp_min(1e-12) / q.clamp_min(1e-12)).log());
         // With no more bins than levels there is no rounding to see.
         let is_narrow = (end - first).squeeze_dim::<1>(1).lower_elem(levels);
@@ -184,11 +182,6 @@ impl Histogram {
         ends.map(|places| {
             self.value(look_up(places, best.clone().clamp_max(CANDIDATES as f32 - 1.0)))
         })
-    }
-
-    /// The count below each edge.
-    fn below(&self) -> Tensor<1> {
-        Tensor::cat(vec![self.low.zeros_like(), self.counts.clone().cumsum(0)], 0)
     }
 
     fn zero(&self) -> Tensor<1> {

@@ -65,7 +65,7 @@ impl Budget {
     }
 
     /// The schemes to choose from. The default is `uintB-gN` for 2 to 6 and 8 bits, in groups of
-    /// 32, 64 and 128.
+    /// 32, 64 and 128, and `uintB-channel`.
     pub fn among(self, schemes: impl IntoIterator<Item = Scheme>) -> Self {
         Self { schemes: Some(schemes.into_iter().collect()), ..self }
     }
@@ -119,10 +119,8 @@ impl Budget {
         if let Limit::Bytes(_) = self.limit {
             fixed[0] = others.bytes();
         }
-        if base.steps().iter().any(|step| step.scales_inputs()) {
-            let scaled = job.at_run_time(&job.groups(base.folds())?);
-            fixed[0] += scaled.into_iter().map(|at| 4 * job.layers[at].inputs()).sum::<usize>();
-        }
+        let scaled = job.scaled_at_run_time()?;
+        fixed[0] += scaled.into_iter().map(|at| 4 * job.layers[at].inputs()).sum::<usize>();
         let spare = self.spare(&shapes, &schemes, fixed)?;
 
         job.rotate()?;
@@ -171,7 +169,10 @@ impl Budget {
             Some(own) => Ok(own.clone()),
             None => {
                 let usual = |bits| {
-                    [32, 64, 128].map(|group| Ok(Scheme::unsigned(bits).group(group).build()?))
+                    let own = || Scheme::unsigned(bits);
+                    let blocks =
+                        [own().group(32), own().group(64), own().group(128), own().axis(0)];
+                    blocks.map(|own| Ok(own.build()?))
                 };
                 [2, 3, 4, 5, 6, 8].into_iter().flat_map(usual).collect()
             }

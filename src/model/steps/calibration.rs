@@ -1,6 +1,9 @@
 //! The data that steps are calibrated on, and how the model is run on it.
 
-use std::fmt;
+use std::{
+    fmt,
+    thread::{Builder, Scope, ScopedJoinHandle},
+};
 
 use burn::tensor::{DType, Tensor};
 
@@ -20,6 +23,14 @@ pub struct Calibration<'a, M> {
 
 /// Gives the output for the batch of this index, as a matrix.
 pub(super) type Run<'a, M> = Box<dyn Fn(&M, usize) -> Tensor<2> + Sync + 'a>;
+
+/// Starts a thread that runs the model, with the stack of a program's main thread.
+pub(super) fn spawn<'scope, T: Send + 'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    work: impl FnOnce() -> T + Send + 'scope,
+) -> Result<ScopedJoinHandle<'scope, T>> {
+    Ok(Builder::new().stack_size(8 << 20).spawn_scoped(scope, work)?)
+}
 
 /// How far one stage of calibration has come.
 #[derive(Debug, Clone, Copy)]

@@ -1,26 +1,31 @@
 //! What is learned from the gradients of a model's weights, which any layer has however it is called.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, panic::resume_unwind, thread};
 
 use burn::{
     module::{Module, ModuleMapper, Param},
     tensor::{Tensor, activation::softmax},
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
+use rayon::prelude::*;
 
 use super::{
-    Descent, Step,
+    Calibration, Descent, Step,
+    calibration::spawn,
     job::{Job, Visit},
 };
 use crate::{
-    Error, Result,
+    BackendKind, Error, Result,
     algorithms::{
         dense,
         descent::Trainee,
         statistics::{Needs, Statistics},
         total, upload,
     },
-    model::matrix::{from_matrix, matrix_shape},
+    model::{
+        Found,
+        matrix::{from_matrix, matrix_shape},
+    },
 };
 
 /// The most floats of sums that exist at a time, unless one layer has more.
@@ -75,7 +80,16 @@ impl<M: Module> Job<'_, M> {
             return Err(Error::NonFiniteActivations);
         }
         let mut all = (output * upstream).sum().backward();
-        Ok(leaves.iter().map(|(_, leaf)| leaf.grad_remove(&mut all).map(dense)).collect())
+        let gradients = Vec::from_iter(leaves.iter().map(|(_, leaf)| leaf.grad_remove(&mut all)));
+        Ok(gradients.into_par_iter().with_min_len(self.grain()).map(|own| own.map(dense)).collect())
+    }
+
+    /// The fewest layers that a thread takes. Flex runs an element-wise operation on one core, and
+    /// any other device is kept busy by one thread.
+    fn grain(&self) -> usize {
+        let flex = BackendKind::Flex.device().ok();
+        let is_flex = |own: &Found| flex == Some(own.device.clone().without_autodiff());
+        if self.found.values().all(is_flex) { 1 } else { usize::MAX }
     }
 
     /// Gives `add` each layer's gradient for each of some passes. Their covariance is the Fisher
@@ -136,25 +150,15 @@ impl<M: Module> Job<'_, M> {
         let mut trainees = trainees.collect::<Result<Vec<_>>>()?;
         let mut reached = vec![steps < data.batches; trainees.len()];
         for step in 0..steps {
-            let (batch, layers) = (step % data.batches, self.layers.iter().zip(&trainees));
-            let weights = layers
-                .map(|(layer, own)| Ok(layer.transform.restore(own.packed()?.dequantize()?, 1)));
-            let weights = weights.collect::<Result<Vec<_>>>()?;
-            let judged = |output| if data.has_logits { softmax(output, 1) } else { output };
-            let upstream =
-                |output| judged(output) - judged((data.run)(&teacher, batch).without_autodiff());
-            let gradients = self.gradients(weights.into_iter().enumerate(), batch, upstream)?;
+            let gradients = self.toward(teacher.clone(), &trainees, step % data.batches)?;
+            reached.iter_mut().zip(&gradients).for_each(|(all, own)| *all |= own.is_some());
             // In all, a target moves by half a level at most.
             let rate = rate * (1.0 - step as f32 / steps as f32);
-            for (at, gradient) in gradients.into_iter().enumerate() {
-                let Some(gradient) = gradient else { continue };
-                trainees[at].step(
-                    self.layers[at].transform.input(gradient, 1),
-                    rate,
-                    rate / steps as f32,
-                )?;
-                reached[at] = true;
-            }
+            let layers = (&self.layers, &mut trainees, gradients).into_par_iter();
+            layers.with_min_len(self.grain()).try_for_each(|(layer, trainee, gradient)| {
+                let Some(gradient) = gradient else { return Ok(()) };
+                trainee.step(layer.transform.input(gradient, 1), rate, rate / steps as f32)
+            })?;
             if step + 1 == data.batches {
                 self.check_reached(reached.iter().copied().enumerate())?;
             }
@@ -164,6 +168,27 @@ impl<M: Module> Job<'_, M> {
             layer.packed = Some(trainee.packed()?);
         }
         Ok(())
+    }
+
+    /// The gradients of the output's divergence from that of `teacher`, which runs meanwhile.
+    fn toward(
+        &self,
+        teacher: M,
+        trainees: &[Trainee],
+        batch: usize,
+    ) -> Result<Vec<Option<Tensor<2>>>> {
+        let Calibration { run, has_logits, .. } = self.data()?;
+        let judged = |output| if *has_logits { softmax(output, 1) } else { output };
+        thread::scope(|scope| {
+            let expected = spawn(scope, move || judged(run(&teacher, batch).without_autodiff()))?;
+            let layers = (&self.layers, trainees).into_par_iter().with_min_len(self.grain());
+            let weights = layers
+                .map(|(layer, own)| Ok(layer.transform.restore(own.packed()?.dequantize()?, 1)));
+            let weights = weights.collect::<Result<Vec<_>>>()?;
+            let expected = || expected.join().unwrap_or_else(|panic| resume_unwind(panic));
+            let upstream = |output| judged(output) - expected();
+            self.gradients(weights.into_iter().enumerate(), batch, upstream)
+        })
     }
 }
 
@@ -186,16 +211,16 @@ fn probe(output: Tensor<2>, seed: usize, has_logits: bool) -> Tensor<2> {
 pub(super) fn for_inputs<'a, M: Module>(
     job: &mut Job<'a, M>,
     layers: &[usize],
-    (needs, is_transformed): (Needs, bool),
+    needs: Needs,
     visit: Visit<'a, '_, M>,
 ) -> Result<()> {
     for chunk in job.chunks(layers, |[rows, cols]| cols * rows.max(cols)) {
         let mut sums = Vec::from_iter(chunk.iter().map(|_| (None, 0)));
         job.sample(&chunk, |at, rows| {
-            let (transform, [count, cols]) = (&job.layers[chunk[at]].transform, rows.dims());
+            let [count, cols] = rows.dims();
             let inputs =
                 sums[at].0.get_or_insert_with(|| Statistics::new(cols, needs, &rows.device()));
-            inputs.add(if is_transformed { transform.input(rows, 1) } else { rows }, None);
+            inputs.add(rows, None);
             sums[at].1 += count;
         })?;
         for (layer, (inputs, rows)) in chunk.into_iter().zip(sums) {

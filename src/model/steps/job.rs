@@ -120,14 +120,17 @@ impl<'a, M: Module> Job<'a, M> {
 
     /// Visits each of `layers` once. A layer that a visit packs then runs packed for the later ones.
     ///
-    /// `is_transformed` says whether the statistics are of the inputs after a layer's transform.
+    /// The statistics are of the inputs before a layer's transform.
     pub fn for_inputs(
         &mut self,
         stage: &str,
         layers: &[usize],
-        (needs, is_transformed): (Needs, bool),
+        needs: Needs,
         visit: Visit<'a, '_, M>,
     ) -> Result<()> {
+        if layers.is_empty() {
+            return Ok(());
+        }
         let (mut done, total) = (0, layers.len());
         let mut visit = |job: &mut Self, layer: usize, inputs: &Statistics| {
             let visited = inputs.check_finite().and_then(|()| visit(job, layer, inputs));
@@ -137,7 +140,7 @@ impl<'a, M: Module> Job<'a, M> {
         };
         let seen = sweep::order(self, layers)?;
         let unseen = Vec::from_iter(layers.iter().copied().filter(|own| !seen.contains(own)));
-        gradients::for_inputs(self, &unseen, (needs, is_transformed), &mut visit)?;
-        sweep::for_inputs(self, &seen, (needs, is_transformed), &mut visit)
+        gradients::for_inputs(self, &unseen, needs, &mut visit)?;
+        sweep::for_inputs(self, &seen, needs, &mut visit)
     }
 }

@@ -29,7 +29,7 @@ pub(super) fn run<M: Module>(
     calibration: Option<&Calibration<'_, M>>,
     (states, plan): (&mut States, &mut Plan),
 ) -> Result<M> {
-    if !recipe.folds().is_empty() && !recipe.steps().iter().any(Step::scales_inputs) {
+    if !recipe.folds().is_empty() && transforms::scaling_step(recipe).is_none() {
         return Err(Error::setting(
             "a recipe with folds",
             "`awq` or `smooth_quant`",

@@ -15,7 +15,7 @@ fn lacking(what: &'static str) -> Error {
 pub(super) fn for_inputs<'a, M: Module>(
     job: &mut Job<'a, M>,
     layers: &[usize],
-    _: (Needs, bool),
+    _: Needs,
     _: Visit<'a, '_, M>,
 ) -> Result<()> {
     let error = lacking("a layer that is not called once by `Linear::qforward`");

@@ -2,7 +2,7 @@
 //!
 //! Each batch runs the user's closure on a thread of its own, which waits inside `qforward` until
 //! that layer has been quantized. So a layer sees the errors of all before it, the model runs once
-//! for each batch, and only one layer's statistics exist. One thread works at a time.
+//! for each batch, and only one layer's statistics exist.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -13,21 +13,21 @@ use std::{
 
 use burn::{
     module::{Module, ParamId},
-    tensor::{DType, Tensor},
+    tensor::{DType, Device, Tensor},
 };
 
 use super::{
-    calibration::Run,
+    calibration::{Run, spawn},
     job::{Job, Layer, Visit},
 };
 use crate::{
-    QuantizeTensor, Result,
+    Error, QuantizeTensor, Result,
     algorithms::statistics::{Needs, Statistics},
     model::tap,
 };
 
-/// That of a program's main thread.
-const STACK_BYTES: usize = 8 << 20;
+/// The lanes that run at a time, and whose rows are then multiplied as one matrix.
+const ABREAST: usize = 4;
 
 /// A weight's id, and the rows that it is about to multiply.
 type Call = (ParamId, Tensor<2>);
@@ -66,7 +66,7 @@ impl<'scope> Lane<'scope> {
             }));
             drop(run(&model, batch));
         };
-        let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work)?;
+        let thread = spawn(scope, work)?;
         let mut lane = Self { thread: Some(thread), answers: Some(answers), calls, call: None };
         lane.wait();
         Ok(lane)
@@ -87,19 +87,6 @@ impl<'scope> Lane<'scope> {
         }
     }
 
-    /// Answers each call until one for which `stops` holds.
-    fn advance(
-        &mut self,
-        stops: impl Fn(&ParamId) -> bool,
-        mut answer: impl FnMut(Call) -> Option<Tensor<2>>,
-    ) {
-        while let Some(call) = self.call.take_if(|call| !stops(&call.0)) {
-            let product = answer(call);
-            self.answers.iter().for_each(|answers| _ = answers.send(product.clone()));
-            self.wait();
-        }
-    }
-
     fn rows_for(&self, id: ParamId) -> Option<Tensor<2>> {
         let (_, rows) = self.call.as_ref().filter(|call| call.0 == id)?;
         Some(rows.clone().without_autodiff().cast(DType::F32))
@@ -111,6 +98,27 @@ impl Drop for Lane<'_> {
     fn drop(&mut self) {
         self.answers = None;
         self.join();
+    }
+}
+
+/// Answers each lane's calls until one for which `stops` holds.
+fn advance(
+    lanes: &mut [Lane<'_>],
+    stops: impl Fn(&ParamId) -> bool,
+    mut answer: impl FnMut(Call) -> Option<Tensor<2>>,
+) {
+    loop {
+        let mut running = Vec::new();
+        for lane in lanes.iter_mut() {
+            let Some(call) = lane.call.take_if(|call| !stops(&call.0)) else { continue };
+            let product = answer(call);
+            _ = lane.answers.as_ref().map(|answers| answers.send(product));
+            running.push(lane);
+        }
+        if running.is_empty() {
+            return;
+        }
+        running.into_iter().for_each(Lane::wait);
     }
 }
 
@@ -126,7 +134,7 @@ pub(super) fn order<M: Module>(job: &Job<'_, M>, layers: &[usize]) -> Result<Vec
             called.extend(indices.get(&id).copied());
             None
         };
-        Lane::start(scope, (job.model.valid(), run), 0)?.advance(|_| false, note);
+        advance(&mut [Lane::start(scope, (job.model.valid(), run), 0)?], |_| false, note);
         Ok(())
     })?;
     let mut counts = vec![0; job.layers.len()];
@@ -139,7 +147,7 @@ pub(super) fn order<M: Module>(job: &Job<'_, M>, layers: &[usize]) -> Result<Vec
 pub(super) fn for_inputs<'a, M: Module>(
     job: &mut Job<'a, M>,
     layers: &[usize],
-    (needs, is_transformed): (Needs, bool),
+    needs: Needs,
     visit: Visit<'a, '_, M>,
 ) -> Result<()> {
     if layers.is_empty() {
@@ -154,28 +162,66 @@ pub(super) fn for_inputs<'a, M: Module>(
         };
         let (mut lanes, mut floats) =
             (start(data.batches)?, start(data.batches * usize::from(needs.drift))?);
-        for (index, id) in ids {
+        let mut last = None::<(Vec<_>, _)>;
+        for (place, &(index, id)) in ids.iter().enumerate() {
             let stops = |id: &ParamId| waiting.contains(id);
             let answer = |(id, rows): Call| product(&job.layers[*indices.get(&id)?], rows);
-            let layer = &job.layers[index];
-            let own = |rows| if is_transformed { layer.transform.input(rows, 1) } else { rows };
-            let device = job.found[layer.name()].device.clone().without_autodiff();
-            let mut inputs = Statistics::new(layer.inputs(), needs, &device);
-            for (batch, lane) in lanes.iter_mut().enumerate() {
-                lane.advance(stops, answer);
-                let float_rows = floats.get_mut(batch).and_then(|float| {
-                    float.advance(stops, |_| None);
-                    float.rows_for(id)
-                });
-                lane.rows_for(id)
-                    .into_iter()
-                    .for_each(|rows| inputs.add(own(rows), float_rows.clone().map(own)));
-            }
+            lanes.chunks_mut(ABREAST).for_each(|own| advance(own, stops, answer));
+            floats.chunks_mut(ABREAST).for_each(|own| advance(own, stops, |_| None));
+            let rows = Vec::from_iter(lanes.iter().chain(&floats).map(|own| own.rows_for(id)));
+            let (layer, cols) = (&job.layers[index], job.layers[index].inputs());
+            // A query, a key and a value have the same inputs.
+            let inputs = match last.take() {
+                Some((before, inputs)) if are_equal(&before, &rows)? => inputs,
+                _ => {
+                    let device = job.found[layer.name()].device.clone().without_autodiff();
+                    gather(rows.split_at(lanes.len()), cols, needs, &device)
+                }
+            };
             visit(job, index, &inputs)?;
             waiting.remove(&id);
+            let next = ids.get(place + 1).filter(|own| job.layers[own.0].inputs() == cols);
+            last = next.map(|_| (rows, inputs));
         }
         Ok(())
     })
+}
+
+/// For each lane, the rows that it has for a layer, unless it does not call that.
+type Rows = [Option<Tensor<2>>];
+
+fn are_equal(these: &Rows, those: &Rows) -> Result<bool> {
+    for pair in these.iter().zip(those) {
+        let is_equal = match pair {
+            (Some(a), Some(b)) if a.dims() == b.dims() && a.device() == b.device() => {
+                a.clone().equal(b.clone()).all().try_into_scalar().map_err(Error::device)?
+            }
+            (a, b) => a.is_none() && b.is_none(),
+        };
+        if !is_equal {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn gather(
+    (rows, floats): (&Rows, &Rows),
+    cols: usize,
+    needs: Needs,
+    device: &Device,
+) -> Statistics {
+    let pairs = rows.iter().enumerate().filter_map(|(batch, rows)| {
+        let rows = rows.clone()?;
+        let floats = floats.get(batch).cloned().flatten().filter(|own| own.dims() == rows.dims());
+        Some((floats.unwrap_or(rows.clone()), rows))
+    });
+    let mut inputs = Statistics::new(cols, needs, device);
+    for pairs in Vec::from_iter(pairs).chunks(ABREAST) {
+        let (floats, rows) = pairs.iter().cloned().unzip();
+        inputs.add(Tensor::cat(rows, 0), needs.drift.then(|| Tensor::cat(floats, 0)));
+    }
+    inputs
 }
 
 fn product(layer: &Layer, rows: Tensor<2>) -> Option<Tensor<2>> {

@@ -1,30 +1,41 @@
 //! The steps that change the basis of a layer's inputs, and leave the float function as it is.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use burn::module::Module;
+use burn::{module::Module, tensor::Tensor};
 
 use super::{Hadamard, Step, job::Job, neighbours::Group};
 use crate::{
-    Result,
+    Recipe, Result,
     algorithms::{
         scaling::{self, Reader},
-        statistics::Needs,
+        statistics::{Needs, Statistics},
         transform::Transform,
     },
 };
 
+pub(super) fn scaling_step(recipe: &Recipe) -> Option<&Step> {
+    recipe.steps().iter().find(|step| step.scales_inputs())
+}
+
+pub(super) fn scaling_needs(step: &Step) -> Needs {
+    Needs { peaks: *step != Step::Awq, gram: *step == Step::Awq, drift: false }
+}
+
 impl<M: Module> Job<'_, M> {
+    /// All but the scales at run time, which are chosen as each layer is rounded.
     pub(super) fn transform(&mut self) -> Result<()> {
         self.rotate()?;
-        match self.recipe.steps().iter().find(|step| step.scales_inputs()) {
-            Some(step) => self.scale(step),
-            None => Ok(()),
-        }
+        scaling_step(self.recipe).map_or(Ok(()), |step| self.fold_scales(step))
+    }
+
+    pub(super) fn scaled_at_run_time(&self) -> Result<Vec<usize>> {
+        let groups = self.groups(self.recipe.folds())?;
+        Ok(scaling_step(self.recipe).map_or(Vec::new(), |_| self.at_run_time(&groups)))
     }
 
     /// The `Linear` layers that are in none of `groups`, unless the recipe leaves those alone.
-    pub(super) fn at_run_time(&self, groups: &[Group]) -> Vec<usize> {
+    fn at_run_time(&self, groups: &[Group]) -> Vec<usize> {
         let folded: HashSet<_> =
             groups.iter().flat_map(|own| &own.readers).map(String::as_str).collect();
         let takes = |&index: &usize| {
@@ -59,39 +70,41 @@ impl<M: Module> Job<'_, M> {
         self.fold(folds)
     }
 
-    fn scale(&mut self, step: &Step) -> Result<()> {
-        let groups = self.groups(self.recipe.folds())?;
+    /// What `step` divides the inputs by that `layers` share.
+    pub(super) fn input_scales(
+        &self,
+        step: &Step,
+        layers: &[usize],
+        inputs: &Statistics,
+    ) -> Result<Tensor<1>> {
+        let readers = layers.iter().map(|&index| &self.layers[index]).map(|own| Reader {
+            weight: self.weight(own),
+            scheme: own.scheme(),
+            transform: &own.transform,
+        });
+        let readers = Vec::from_iter(readers);
+        match step {
+            Step::SmoothQuant(own) => Ok(scaling::smooth(&readers, inputs, own.strength)),
+            _ => scaling::activation_aware(&readers, inputs),
+        }
+    }
+
+    fn fold_scales(&mut self, step: &Step) -> Result<()> {
         let indices: HashMap<_, _> =
             self.layers.iter().enumerate().map(|(at, own)| (own.name(), at)).collect();
-        // By its first layer, whose inputs are those of all: the layers, and any fold for them.
-        let mut sets = HashMap::<_, (Vec<_>, _)>::from_iter(
-            self.at_run_time(&groups).into_iter().map(|index| (index, (vec![index], None))),
-        );
-        for group in groups {
+        // Each group and its layers, by the first of them, whose inputs are those of all.
+        let mut sets = BTreeMap::new();
+        for group in self.groups(self.recipe.folds())? {
             let own = Vec::from_iter(
                 group.readers.iter().filter_map(|own| indices.get(&own[..]).copied()),
             );
-            sets.extend(own.first().copied().map(|first| (first, (own, Some(group)))));
+            sets.extend(own.first().copied().map(|first| (first, (own, group))));
         }
-        let (mut firsts, mut folds) = (Vec::from_iter(sets.keys().copied()), Vec::new());
-        firsts.sort_unstable();
-        let needs = Needs { peaks: *step != Step::Awq, gram: *step == Step::Awq, drift: false };
-        self.for_inputs(step.name(), &firsts, (needs, false), &mut |job, first, inputs| {
+        let (firsts, mut folds) = (Vec::from_iter(sets.keys().copied()), Vec::new());
+        self.for_inputs(step.name(), &firsts, scaling_needs(step), &mut |job, first, inputs| {
             let Some((layers, group)) = sets.remove(&first) else { return Ok(()) };
-            let readers = layers.iter().map(|&index| &job.layers[index]).map(|own| Reader {
-                weight: job.weight(own),
-                scheme: own.scheme(),
-                transform: &own.transform,
-            });
-            let readers = Vec::from_iter(readers);
-            let scales = Some(match step {
-                Step::SmoothQuant(own) => scaling::smooth(&readers, inputs, own.strength),
-                _ => scaling::activation_aware(&readers, inputs)?,
-            });
-            match group {
-                Some(group) => folds.push((group, Transform { scales, rotation: None })),
-                None => job.layers[first].transform.scales = scales,
-            }
+            let scales = Some(job.input_scales(step, &layers, inputs)?);
+            folds.push((group, Transform { scales, rotation: None }));
             Ok(())
         })?;
         self.fold(folds)

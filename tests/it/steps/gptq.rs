@@ -93,6 +93,24 @@ fn layers_in_sequence_get_the_papers_weights(#[case] backend: &str) {
     }
 }
 
+/// The third layer's inputs have the same squares, and other correlations.
+#[test]
+fn only_layers_with_equal_inputs_share_their_statistics() {
+    let device = &device("flex");
+    let weight = random(0, [16, 24], device);
+    let batches = Vec::from_iter((0..5).map(|seed| inputs(seed, [20, 24], device)));
+    let run = |model: &[Linear; 3], x: Tensor<2>| {
+        model[0].qforward(x.clone()) + model[1].qforward(x.clone()) + model[2].qforward(x.abs())
+    };
+    let recipe = recipe("int4-channel").step(Step::Gptq(Gptq::default()));
+    let model = [(); 3].map(|()| linear(weight.clone()));
+    let (model, _) = model.quantize_on(&recipe, &Calibration::new(batches.clone(), run)).unwrap();
+    let all = Tensor::cat(batches, 0);
+    for (layer, input) in model.iter().zip([all.clone(), all.clone(), all.abs()]) {
+        assert_most_rows_equal(layer, &by_the_paper(weight.clone(), input, true));
+    }
+}
+
 #[apply(backends)]
 fn a_singular_hessian_with_a_dead_input_is_damped(backend: &str) {
     let device = &device(backend);
