@@ -142,19 +142,15 @@ impl Quantizer {
                 ))
             }
             (.., Some(layout)) if self.settings.observer.is_some() => {
-                if state.observed.is_none() {
-                    let [low, high] = self.range_of(&state)?;
-                    state.observed = Some(Scales::from_range(
-                        self.scheme(),
-                        layout.shape().to_vec(),
-                        low,
-                        high,
-                    )?);
-                }
-                state
-                    .observed
-                    .clone()
-                    .map_or(Source::Fitted, |scales| Source::Given(scales.moved(device)))
+                let scales = match state.observed.take() {
+                    Some(scales) => scales,
+                    None => {
+                        let [low, high] = self.range_of(&state)?;
+                        Scales::from_range(self.scheme(), layout.shape().to_vec(), low, high)?
+                    }
+                };
+                state.observed = Some(scales.clone());
+                Source::Given(scales.moved(device))
             }
             _ => Source::Fitted,
         })
