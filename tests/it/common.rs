@@ -13,6 +13,16 @@ use rstest_reuse::template;
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda("cuda"))]
 pub fn backends(#[case] backend: &str) {}
 
+/// For tests that compare with Burn's float matmul or convolution, which software Vulkan spends up
+/// to a minute tuning for each shape.
+#[template]
+#[rstest::rstest]
+#[cfg_attr(feature = "flex", case::flex("flex"))]
+#[cfg_attr(feature = "wgpu", ignore = "slow in software", case::wgpu("wgpu"))]
+#[cfg_attr(feature = "cpu", case::cpu("cpu"))]
+#[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda("cuda"))]
+pub fn tuning_backends(#[case] backend: &str) {}
+
 #[cfg(feature = "cube")]
 #[template]
 #[rstest::rstest]
@@ -21,21 +31,21 @@ pub fn backends(#[case] backend: &str) {}
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda("cuda"))]
 pub fn cube_backends(#[case] backend: &str) {}
 
-/// For whole training runs. The CPU runtime would spend minutes compiling Burn's own kernels.
-#[cfg(all(feature = "autodiff", feature = "flex"))]
+/// Those of [`tuning_backends`] that fuse.
+#[cfg(feature = "cube")]
 #[template]
 #[rstest::rstest]
-#[case::flex("flex")]
-#[cfg_attr(feature = "wgpu", case::wgpu("wgpu"))]
+#[cfg_attr(feature = "wgpu", ignore = "slow in software", case::wgpu("wgpu"))]
+#[cfg_attr(feature = "cpu", case::cpu("cpu"))]
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda("cuda"))]
-pub fn training_backends(#[case] backend: &str) {}
+pub fn tuning_cube_backends(#[case] backend: &str) {}
 
-/// For tests in which software Vulkan too would spend a minute on Burn's own kernels.
+/// For whole training runs, for which software devices spend minutes compiling Burn's own kernels.
 #[cfg(all(feature = "autodiff", feature = "flex"))]
 #[template]
 #[rstest::rstest]
 #[case::flex("flex")]
-#[cfg_attr(feature = "wgpu", ignore = "slow to compile", case::wgpu("wgpu"))]
+#[cfg_attr(feature = "wgpu", ignore = "slow in software", case::wgpu("wgpu"))]
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda("cuda"))]
 pub fn slow_backends(#[case] backend: &str) {}
 

@@ -9,7 +9,8 @@ use burn_cubequant::{cubequant::testing, prelude::*};
 use rstest_reuse::apply;
 
 use crate::common::{
-    assert_close, backends, decoded, device, random, recipe, scheme, tensor, values,
+    assert_close, backends, decoded, device, random, recipe, scheme, tensor, tuning_backends,
+    values,
 };
 
 /// Compiling is slow, and the kernels' own tests take every format to every device.
@@ -17,7 +18,7 @@ fn schemes(backend: &str) -> impl Iterator<Item = Scheme> {
     testing::schemes().into_iter().step_by(if backend == "flex" { 1 } else { 6 })
 }
 
-#[apply(backends)]
+#[apply(tuning_backends)]
 fn every_format_works_in_a_recipe(backend: &str) {
     let device = &device(backend);
     let (layer, input) =

@@ -11,7 +11,9 @@ use burn::{
 use burn_cubequant::{Usage, prelude::*};
 use rstest_reuse::apply;
 
-use crate::common::{assert_close, cube_backends, device, dtypes, random, recipe, values};
+use crate::common::{
+    assert_close, cube_backends, device, dtypes, random, recipe, tuning_cube_backends, values,
+};
 
 const BATCHES: [[usize; 2]; 3] = [[1, 1], [3, 5], [2, 32]];
 
@@ -28,7 +30,7 @@ fn usage(model: &impl Module) -> (u64, u64) {
     (packed, decoded - by_weight.len() as u64)
 }
 
-#[apply(cube_backends)]
+#[apply(tuning_cube_backends)]
 fn the_stock_transformer_never_decodes_a_weight(backend: &str) {
     let device = &device(backend);
     for norm_first in [false, true] {
@@ -45,7 +47,7 @@ fn the_stock_transformer_never_decodes_a_weight(backend: &str) {
     }
 }
 
-#[apply(cube_backends)]
+#[apply(tuning_cube_backends)]
 fn a_stock_embedding_and_its_tied_head_never_decode(backend: &str) {
     let device = &device(backend);
     let (packed, float) = twins(EmbeddingConfig::new(70, 64).init(device));
@@ -90,7 +92,7 @@ fn a_model_of_any_float_type_runs_packed(backend: &str) {
     }
 }
 
-#[apply(cube_backends)]
+#[apply(tuning_cube_backends)]
 fn a_weight_that_is_kept_or_changed_is_decoded(backend: &str) {
     let device = &device(backend);
     let (packed, float) = twins(LinearConfig::new(32, 32).init(device));

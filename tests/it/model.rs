@@ -11,7 +11,9 @@ use burn::{
 use burn_cubequant::{Layout, Usage, cubequant::reference, prelude::*};
 use rstest_reuse::apply;
 
-use crate::common::{assert_close, backends, device, random, recipe, scheme, tensor, values};
+use crate::common::{
+    assert_close, backends, device, random, recipe, scheme, tensor, tuning_backends, values,
+};
 
 /// The scalar reference's fake-quant of a weight whose first axis is the outputs.
 fn rounded<const D: usize>(weight: Tensor<D>, name: &str) -> Tensor<D> {
@@ -29,7 +31,7 @@ fn linears(config: LinearConfig, name: &str, device: &Device) -> (Linear, Linear
     (layer.quantize(&recipe(name)).unwrap().0, expected)
 }
 
-#[apply(backends)]
+#[apply(tuning_backends)]
 fn a_linear_is_grouped_along_its_inputs(backend: &str) {
     let device = &device(backend);
     for name in ["uint4-g16", "int8-channel", "f16", "bf16"] {
@@ -58,7 +60,7 @@ fn the_explicit_calls_never_decode(backend: &str) {
     assert_eq!((usage.packed, usage.decoded), (3, 0));
 }
 
-#[apply(backends)]
+#[apply(tuning_backends)]
 fn convolutions_have_a_row_for_each_output_channel(backend: &str) {
     let (device, name) = (&device(backend), "int4-channel");
     let model = (
@@ -132,7 +134,7 @@ fn burns_save_stores_the_decoded_weights_and_its_load_refuses(backend: &str) {
 }
 
 #[cfg(feature = "autodiff")]
-#[apply(backends)]
+#[apply(tuning_backends)]
 fn gradients_reach_the_input_and_the_bias(backend: &str) {
     let device = &device(backend).autodiff();
     let (packed, expected) = linears(LinearConfig::new(32, 8), "uint4-g16", device);

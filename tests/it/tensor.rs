@@ -8,7 +8,8 @@ use burn_cubequant::{Layout, Scales, cubequant::reference, prelude::*};
 use rstest_reuse::apply;
 
 use crate::common::{
-    assert_close, backends, decoded, device, dtypes, random, scheme, tensor, values,
+    assert_close, backends, decoded, device, dtypes, random, scheme, tensor, tuning_backends,
+    values,
 };
 
 #[apply(backends)]
@@ -53,7 +54,7 @@ fn scales_serve_another_batch_size(backend: &str) {
     }
 }
 
-#[apply(backends)]
+#[apply(tuning_backends)]
 fn the_matmul_takes_any_rank_and_a_transposed_weight(backend: &str) {
     let device = &device(backend);
     let weight = random(1, [24, 40], device).quantize_to(&scheme("uint4-g16")).unwrap();
@@ -118,7 +119,7 @@ fn empty_tensors_pass_through(backend: &str) {
 }
 
 #[cfg(feature = "autodiff")]
-#[apply(backends)]
+#[apply(tuning_backends)]
 fn gradients_equal_those_of_the_dense_matmul(backend: &str) {
     let device = &device(backend).autodiff();
     let weight = random(8, [12, 32], device).quantize_to(&scheme("int4-g16")).unwrap();

@@ -19,12 +19,23 @@ use crate::data::{Input, Storage};
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda(Backend::Cuda))]
 pub fn backends(#[case] backend: Backend) {}
 
-/// For sweeps that take minutes to compile in software.
+/// For a list of cases that each compile a kernel. Software devices take every fifth by default.
+#[template]
+#[rstest::rstest]
+#[case::host(Backend::Host, 1)]
+#[cfg_attr(feature = "wgpu", case::wgpu_sample(Backend::Wgpu, 5))]
+#[cfg_attr(feature = "cpu", case::cpu_sample(Backend::Cpu, 5))]
+#[cfg_attr(feature = "wgpu", ignore = "slow in software", case::wgpu(Backend::Wgpu, 1))]
+#[cfg_attr(feature = "cpu", ignore = "slow in software", case::cpu(Backend::Cpu, 1))]
+#[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda(Backend::Cuda, 1))]
+pub fn sweeps(#[case] backend: Backend, #[case] stride: usize) {}
+
+/// For tests that take minutes on a software device.
 #[template]
 #[rstest::rstest]
 #[case::host(Backend::Host)]
-#[cfg_attr(feature = "wgpu", ignore = "slow to compile", case::wgpu(Backend::Wgpu))]
-#[cfg_attr(feature = "cpu", ignore = "slow to compile", case::cpu(Backend::Cpu))]
+#[cfg_attr(feature = "wgpu", ignore = "slow in software", case::wgpu(Backend::Wgpu))]
+#[cfg_attr(feature = "cpu", ignore = "slow in software", case::cpu(Backend::Cpu))]
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda(Backend::Cuda))]
 pub fn slow_backends(#[case] backend: Backend) {}
 

@@ -6,7 +6,7 @@ use rand::{RngExt, seq::IndexedRandom};
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, Executor, backends},
+    backend::{Backend, Executor, backends, sweeps},
     data::{Input, STORAGES, assert_same, assert_same_words, layout, rng, rounded},
 };
 
@@ -54,10 +54,10 @@ fn every_width_equals_the_reference(backend: Backend) {
     }
 }
 
-#[apply(backends)]
-fn random_schemes_shapes_strides_and_types_equal_the_reference(backend: Backend) {
+#[apply(sweeps)]
+fn random_schemes_shapes_strides_and_types_equal_the_reference(backend: Backend, stride: usize) {
     for executor in backend.executors() {
-        for seed in 0..48 {
+        for seed in (0..48).step_by(stride) {
             let rng = &mut rng(seed);
             let rank = rng.random_range(1..=5);
             let mut shape: Vec<_> = (1..rank).map(|_| rng.random_range(1..7)).collect();

@@ -6,7 +6,7 @@ use rand::{RngExt, seq::IndexedRandom};
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, backends, slow_backends},
+    backend::{Backend, backends, slow_backends, sweeps},
     data::{Input, STORAGES, Storage, assert_same, assert_same_words, layout, rng, rounded},
     elementwise::{check, check_on},
     matmul,
@@ -52,15 +52,15 @@ fn random_input(seed: u64, dtypes: &[FloatKind]) -> Input {
         .held_as(*dtypes.choose(rng).unwrap(), *STORAGES.choose(rng).unwrap())
 }
 
-#[apply(backends)]
+#[apply(sweeps)]
 fn every_format_equals_the_reference_and_stays_finite_on_awkward_rows(
     backend: Backend,
-    #[values(0, 1, 2)] third: usize,
+    stride: usize,
 ) {
     let rows = testing::awkward_rows(576).into_iter().map(|row| row.1);
     let values: Vec<_> = rows.chain([testing::random(0, 9 * 576)]).flatten().collect();
     let input = Input::new(values.clone(), &[values.len() / 576, 576]);
-    for scheme in names().skip(third).step_by(3) {
+    for scheme in names().step_by(stride) {
         check_on(backend, &input, &scheme);
         check_on(backend, &Input::random(1, &input.shape), &scheme);
         let packed = reference::quantize(&values, &layout(&scheme, &input.shape), None).unwrap();
@@ -172,14 +172,11 @@ fn every_code_of_every_element_round_trips(backend: Backend) {
     }
 }
 
-#[apply(backends)]
-fn every_format_multiplies_one_row_and_a_batch_within_budget(
-    backend: Backend,
-    #[values(0, 1, 2)] third: usize,
-) {
+#[apply(sweeps)]
+fn every_format_multiplies_one_row_and_a_batch_within_budget(backend: Backend, stride: usize) {
     for executor in backend.executors() {
         let dtypes = executor.dtypes();
-        for (index, scheme) in names().enumerate().skip(third).step_by(3) {
+        for (index, scheme) in names().enumerate().step_by(stride) {
             let shapes = [([1 + index % 2, 576], index), ([1, 2368], 2), ([19, 576], index / 2)];
             for (shape, dtype) in shapes {
                 let input =

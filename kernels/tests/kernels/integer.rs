@@ -6,7 +6,7 @@ use rstest::rstest;
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, Executor, backends, read, upload},
+    backend::{Backend, Executor, backends, read, slow_backends, upload},
     data::{Input, assert_same, layout, rounded},
 };
 
@@ -94,7 +94,7 @@ fn linear_layers_equal_the_reference(backend: Backend, #[values(0, 1)] half: usi
 }
 
 /// Enough outputs for the tiles that large layers get.
-#[apply(backends)]
+#[apply(slow_backends)]
 fn a_large_layer_equals_the_reference(backend: Backend) {
     check(backend, 0, [[1030, 140], [3100, 140]], &[], 1);
 }

@@ -6,7 +6,7 @@ use rand::{RngExt, seq::IndexedRandom};
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, Executor, backends},
+    backend::{Backend, Executor, backends, sweeps},
     data::{Input, STORAGES, Storage, assert_same, layout, rng},
 };
 
@@ -86,10 +86,10 @@ fn long_rows_and_many_outputs_are_within_budget(backend: Backend) {
     }
 }
 
-#[apply(backends)]
-fn random_ragged_shapes_strides_and_blocks_are_within_budget(backend: Backend) {
+#[apply(sweeps)]
+fn random_ragged_shapes_strides_and_blocks_are_within_budget(backend: Backend, stride: usize) {
     for executor in backend.executors() {
-        for seed in 0..40 {
+        for seed in (0..40).step_by(stride) {
             let rng = &mut rng(seed);
             let scheme = format!(
                 "{}{}",

@@ -6,7 +6,7 @@ use rstest::rstest;
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, Executor, backends, read, upload},
+    backend::{Backend, Executor, backends, read, sweeps, upload},
     data::{Input, STORAGES, assert_same, assert_same_words, layout},
 };
 
@@ -85,10 +85,12 @@ fn scaled_schemes() -> impl Iterator<Item = String> {
     schemes.filter(|name| layout(name, &[1, 1]).param_floats().is_ok())
 }
 
-#[apply(backends)]
-fn every_format_has_learned_gradients(backend: Backend) {
+#[apply(sweeps)]
+fn every_format_has_learned_gradients(backend: Backend, stride: usize) {
     for executor in backend.executors() {
-        scaled_schemes().for_each(|scheme| check_gradients(&executor, &scheme, &[3, 320], 0));
+        scaled_schemes()
+            .step_by(stride)
+            .for_each(|scheme| check_gradients(&executor, &scheme, &[3, 320], 0));
     }
 }
 

@@ -14,7 +14,7 @@ use burn_cubequant::{Checkpoint, NameMap, prelude::*};
 use rstest_reuse::apply;
 
 use super::{Scratch, assert_says, checkpoint, floats};
-use crate::common::{backends, device, random, recipe, scheme, tensor, values};
+use crate::common::{backends, device, random, recipe, scheme, tensor, tuning_backends, values};
 
 #[derive(Module, Debug)]
 struct Net {
@@ -74,7 +74,7 @@ fn never_made<M: Module>(model: M) -> M {
     model.map(&mut Trap)
 }
 
-#[apply(backends)]
+#[apply(tuning_backends)]
 fn a_model_comes_back_bit_for_bit_on_any_backend(backend: &str) {
     let (scratch, flex, device) = (Scratch::new(), &device("flex"), &device(backend));
     let [first, second] = ["first.safetensors", "second.safetensors"].map(|own| scratch.path(own));
@@ -101,7 +101,7 @@ fn loading_makes_no_float_weight(backend: &str) {
     assert_eq!(values(loaded.0.weight.val()), values(model.0.weight.val()));
 }
 
-#[apply(backends)]
+#[apply(tuning_backends)]
 fn calibrated_activations_are_saved(backend: &str) {
     let (scratch, device) = (Scratch::new(), &device(backend));
     let recipe = recipe("int8-channel")

@@ -8,7 +8,7 @@ use rstest_reuse::apply;
 use serde_json::{Value, json};
 
 use super::{Scratch, assert_says, checkpoint, floats, packed, quantized};
-use crate::common::{assert_close, backends, device, random, tensor, values};
+use crate::common::{assert_close, device, random, tensor, tuning_backends, values};
 
 pub const FOLDER: &str = "tests/owners/checkpoints/";
 
@@ -49,7 +49,7 @@ fn each_decodes_to_its_owners_values_and_keeps_them_in_our_file() {
     }
 }
 
-#[apply(backends)]
+#[apply(tuning_backends)]
 fn a_layer_in_activation_order_runs_packed_and_is_saved_so(backend: &str) {
     let (scratch, device) = (Scratch::new(), &device(backend));
     let file = open("gptq-v1-desc-act");

@@ -13,7 +13,7 @@ use rstest_reuse::apply;
 
 use super::{Net, distance, inputs, linear};
 use crate::{
-    common::{backends, device, random, recipe, slow_backends, tensor, values},
+    common::{device, random, recipe, slow_backends, tensor, tuning_backends, values},
     training::seeded,
 };
 
@@ -73,10 +73,8 @@ fn assert_most_rows_equal(layer: &Linear, expected: &[f32]) {
 }
 
 /// The first layer spans two panels. The second must see what the first gives once it is rounded.
-#[rstest::rstest]
-#[case::flex("flex")]
-#[cfg_attr(feature = "wgpu", case::wgpu("wgpu"))]
-fn layers_in_sequence_get_the_papers_weights(#[case] backend: &str) {
+#[apply(slow_backends)]
+fn layers_in_sequence_get_the_papers_weights(backend: &str) {
     let device = &device(backend);
     let weights = [random(0, [24, 150], device), random(1, [16, 24], device)];
     let batches = [0, 1, 2].map(|seed| inputs(seed, [100, 150], device));
@@ -111,7 +109,7 @@ fn only_layers_with_equal_inputs_share_their_statistics() {
     }
 }
 
-#[apply(backends)]
+#[apply(tuning_backends)]
 fn a_singular_hessian_with_a_dead_input_is_damped(backend: &str) {
     let device = &device(backend);
     for (input, damping) in

@@ -11,7 +11,9 @@ use burn_cubequant::{Usage, prelude::*};
 use rstest_reuse::apply;
 
 use super::{Net, images, seeded};
-use crate::common::{assert_close, backends, device, random, recipe, scheme, tensor, values};
+use crate::common::{
+    assert_close, backends, device, random, recipe, scheme, tensor, tuning_backends, values,
+};
 
 fn static_recipe() -> Recipe {
     recipe("int8-channel").inputs("*", Quantization::observed(scheme("uint8"), Observer::MinMax))
@@ -25,7 +27,7 @@ fn usage(model: &impl Module) -> Usage {
     model.packed_usage().into_values().sum()
 }
 
-#[apply(backends)]
+#[apply(tuning_backends)]
 fn a_calibrated_model_runs_in_integers_and_gives_what_fake_quant_gave(backend: &str) {
     let device = &device(backend);
     let prepared = Net::new(device).prepare_qat(&static_recipe()).unwrap();

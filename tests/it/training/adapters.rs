@@ -10,7 +10,7 @@ use burn_cubequant::prelude::*;
 use rstest_reuse::apply;
 
 use super::seeded;
-use crate::common::{assert_close, device, random, recipe, scheme, training_backends, values};
+use crate::common::{assert_close, device, random, recipe, scheme, slow_backends, values};
 
 fn packed(device: &Device) -> Linear {
     seeded(LinearConfig::new(64, 8).init(device)).quantize(&recipe("nf4-g32")).unwrap().0
@@ -27,7 +27,7 @@ fn step(layer: Linear, forward: fn(&Linear, Tensor<2>) -> Tensor<2>) -> (Linear,
 }
 
 /// Burn's own LoRA over the decoded weight is the oracle.
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn adapters_train_as_burns_do_and_merge(backend: &str) {
     for device in &[device(backend).autodiff(), device(backend).autodiff().gradient_checkpointing()]
     {

@@ -6,7 +6,7 @@ use rstest::rstest;
 use rstest_reuse::apply;
 
 use super::{scales, show};
-use crate::common::{device, random, scheme, tensor, training_backends, values};
+use crate::common::{device, random, scheme, slow_backends, tensor, values};
 
 fn observed(
     name: &str,
@@ -25,7 +25,7 @@ fn laplace(device: &Device) -> Tensor<1> {
     uniform.clone().abs().log() * uniform.sign()
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn a_percentile_clips_its_share_over_growing_batches(backend: &str) {
     let device = &device(backend);
     let batches =
@@ -36,7 +36,7 @@ fn a_percentile_clips_its_share_over_growing_batches(backend: &str) {
 
 /// The best clipping of a Laplace distribution is 2.83 at 2 bits and 5.03 at 4 (Banner et al.,
 /// 2019), for levels in the middles of cells that fill the range.
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn the_least_squared_error_is_found(backend: &str) {
     let device = &device(backend);
     for (name, levels, best) in [("uint2-offset", 4., 2.83), ("uint4-offset", 16., 5.03)] {
@@ -46,7 +46,7 @@ fn the_least_squared_error_is_found(backend: &str) {
     }
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn the_least_divergence_drops_an_outlier_and_keeps_the_body(backend: &str) {
     let device = &device(backend);
     let batch = Tensor::cat(vec![laplace(device).clamp_min(0.), tensor(&[60.], [1], device)], 0);
@@ -54,7 +54,7 @@ fn the_least_divergence_drops_an_outlier_and_keeps_the_body(backend: &str) {
     assert!((6.0..20.0).contains(&top), "{top}");
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn a_batch_that_overflowed_spoils_nothing(backend: &str) {
     let device = &device(backend);
     for observer in [Observer::MinMax, Observer::MovingAverage(0.5), Observer::Percentile(100.)] {
@@ -65,7 +65,7 @@ fn a_batch_that_overflowed_spoils_nothing(backend: &str) {
     }
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn fake_quant_starts_late_freezes_and_can_be_switched_off(backend: &str) {
     let device = &device(backend).autodiff();
     let settings =

@@ -14,9 +14,7 @@ use burn_cubequant::{Error, cubequant::testing, prelude::*};
 use rstest_reuse::apply;
 
 use super::{Net, images, seeded, stateful_recipe};
-use crate::common::{
-    assert_close, device, random, recipe, scheme, tensor, training_backends, values,
-};
+use crate::common::{assert_close, device, random, recipe, scheme, slow_backends, tensor, values};
 
 /// Two steps that pull each weight toward random values.
 fn check_conversion<M: Module>(model: M, recipe: &Recipe, weights: impl Fn(&M) -> Tensor<1>) {
@@ -49,7 +47,7 @@ fn every_format_converts_to_the_weights_that_training_saw() {
     }
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn every_kind_of_layer_converts_to_the_weights_that_training_saw(backend: &str) {
     let device = &device(backend).autodiff().gradient_checkpointing();
     for recipe in [
@@ -78,7 +76,7 @@ fn every_kind_of_layer_converts_to_the_weights_that_training_saw(backend: &str) 
     }
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn a_trained_model_improves_and_converts_to_the_same_outputs(backend: &str) {
     let (plain, device) = (&device(backend), &device(backend).autodiff());
     let model = Net::new(device).prepare_qat(&stateful_recipe()).unwrap();
@@ -138,7 +136,7 @@ fn what_cannot_be_trained_or_converted_is_named_and_comes_back() {
     );
 }
 
-#[apply(training_backends)]
+#[apply(slow_backends)]
 fn a_batch_norm_folds_into_the_layer_before_it(backend: &str) {
     let (plain, device) = (&device(backend), &device(backend).autodiff());
     let mut norm = seeded(BatchNormConfig::new(4).with_epsilon(0.1).init(device));
