@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -125,7 +126,9 @@ def awq(job: Job) -> float:
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
-    return compress(job, lambda scheme: [AWQModifier(), QuantizationModifier(**scheme)])
+    # It pins its batches in memory, which fails without a GPU's driver.
+    with patch.object(Tensor, "pin_memory", lambda tensor: tensor):
+        return compress(job, lambda scheme: [AWQModifier(), QuantizationModifier(**scheme)])
 
 
 def auto_round(job: Job) -> float:

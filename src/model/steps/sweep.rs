@@ -111,8 +111,9 @@ fn advance(
         let mut running = Vec::new();
         for lane in lanes.iter_mut() {
             let Some(call) = lane.call.take_if(|call| !stops(&call.0)) else { continue };
-            let product = answer(call);
-            _ = lane.answers.as_ref().map(|answers| answers.send(product));
+            if let Some(answers) = &lane.answers {
+                _ = answers.send(answer(call));
+            }
             running.push(lane);
         }
         if running.is_empty() {
