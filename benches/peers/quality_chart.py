@@ -6,6 +6,7 @@ from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 PAGE = Path(__file__).parents[2] / "docs" / "quality.md"
 MARKERS = "osD^vPX"
@@ -35,7 +36,9 @@ def main() -> None:
             label=name.replace("`", ""),
             **({} if name.startswith("`") else peer),
         )
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
