@@ -30,7 +30,7 @@ class Job:
         """Round each linear layer of the blocks."""
         for layer in self.model.model.layers.modules():
             if isinstance(layer, torch.nn.Linear):
-                layer.weight.data = rounded(layer.weight.data).float().view_as(layer.weight)
+                layer.weight.copy_(rounded(layer.weight.data.cpu()).view_as(layer.weight))
 
     def with_zero_points(self) -> float:
         """Count a 16-bit scale and a packed zero point for each group."""
@@ -145,7 +145,8 @@ def auto_round(job: Job) -> float:
             iters=job.iterations,
             nsamples=count,
             seqlen=length,
-            device_map="cpu",
+            device_map=str(job.model.device),
+            amp=False,
             low_cpu_mem_usage=False,
             output_dir=folder,
         )

@@ -5,6 +5,7 @@ Prints one JSON line a method. Needs llmcompressor, auto-round, torchao, hqq, bi
 """
 
 import argparse
+import copy
 import json
 import math
 import re
@@ -81,28 +82,30 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="the evaluation text file")
     parser.add_argument("calibration", type=Path, help="the calibration text file")
     parser.add_argument("methods", type=method, nargs="+", help="such as gptq:4:64")
+    parser.add_argument("--model", default=MODEL, help="its name on the hub, or its folder")
+    parser.add_argument("--device", default="cpu", help="such as cuda")
     parser.add_argument("--windows", type=int, default=32, help=f"of {WINDOW} tokens, to score")
     parser.add_argument("--ggml", type=Path, help="the folder with libggml-base.so")
     parser.add_argument("--iterations", type=int, default=200, help="of auto_round, for each block")
     args = parser.parse_args()
 
     torch.set_grad_enabled(mode=False)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    text = windows(tokenizer, args.text, args.windows)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    text = windows(tokenizer, args.text, args.windows).to(args.device)
     calibration = windows(tokenizer, args.calibration, CALIBRATION_WINDOWS)
-    floats = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+    floats = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(args.device)
     reference = [log_probs(floats, window) for window in text]
     for name, bits, group in args.methods:
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
-        job = Job(model, tokenizer, bits, group, calibration, args.ggml, args.iterations)
+        job = Job(copy.deepcopy(floats), tokenizer, bits, group, calibration, args.ggml, args.iterations)
         peak_bytes()
-        held, start = peak_bytes(), time.process_time()
+        held, start = peak_bytes(), time.monotonic()
         figures = {
             "bits_per_weight": METHODS[name](job),
-            "core_seconds": time.process_time() - start,
+            "seconds": time.monotonic() - start,
             "memory_rise_bytes": peak_bytes() - held,
         }
-        emit({"method": f"{name}:{bits}:{group}"} | figures | quality(job.model, text, reference))
+        figures |= quality(job.model.to(args.device), text, reference)
+        emit({"method": f"{name}:{bits}:{group}"} | figures)
 
 
 if __name__ == "__main__":
