@@ -2,7 +2,6 @@
 # ruff: noqa: PLC0415 - each method imports only its own library
 
 import ctypes
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -136,11 +135,14 @@ def auto_round(job: Job) -> float:
     from auto_round import AutoRound
 
     count, length = job.calibration.shape
-    with torch.enable_grad(), tempfile.TemporaryDirectory() as folder:
+    with torch.enable_grad():
         tuner = AutoRound(
             job.model,
             tokenizer=job.tokenizer,
-            scheme={"bits": job.bits, "group_size": job.group, "sym": False},
+            scheme="W4A16",
+            bits=job.bits,
+            group_size=job.group,
+            sym=False,
             dataset=list(job.calibration[:, None]),
             iters=job.iterations,
             nsamples=count,
@@ -148,7 +150,7 @@ def auto_round(job: Job) -> float:
             device_map=str(job.model.device),
             amp=False,
             low_cpu_mem_usage=False,
-            output_dir=folder,
+            enable_torch_compile=False,
         )
         job.model = tuner.quantize()[0].float()
     return job.with_zero_points()

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_model
 from torch import Tensor
 from transformers import (
     AutoModelForCausalLM,
@@ -81,7 +82,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=f"Measure other libraries on {MODEL}.")
     parser.add_argument("text", type=Path, help="the evaluation text file")
     parser.add_argument("calibration", type=Path, help="the calibration text file")
-    parser.add_argument("methods", type=method, nargs="+", help="such as gptq:4:64")
+    parser.add_argument("methods", type=method, nargs="*", help="such as gptq:4:64")
+    parser.add_argument("--weights", type=Path, help="also score this file of float weights")
     parser.add_argument("--model", default=MODEL, help="its name on the hub, or its folder")
     parser.add_argument("--device", default="cpu", help="such as cuda")
     parser.add_argument("--windows", type=int, default=32, help=f"of {WINDOW} tokens, to score")
@@ -95,6 +97,10 @@ def main() -> None:
     calibration = windows(tokenizer, args.calibration, CALIBRATION_WINDOWS)
     floats = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(args.device)
     reference = [log_probs(floats, window) for window in text]
+    if args.weights:
+        model = copy.deepcopy(floats)
+        load_model(model, args.weights)
+        emit({"method": args.weights.stem} | quality(model, text, reference))
     for name, bits, group in args.methods:
         job = Job(copy.deepcopy(floats), tokenizer, bits, group, calibration, args.ggml, args.iterations)
         peak_bytes()

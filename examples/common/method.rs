@@ -33,7 +33,7 @@ impl Method {
                 Step::Awq,
                 Step::Importance,
                 Step::Gptq(Gptq::default().correction(0.5)),
-                Step::Distill(Descent::default().steps(64).rate(2.0)),
+                Step::Distill(Descent::default().steps(32).batches(2).rate(3.0)),
             ],
         };
         steps.into_iter().fold(recipe, Recipe::step)

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use burn_cubequant::{Budget, Error, Fold, Report, prelude::*};
 use clap::builder::RangedU64ValueParser;
@@ -38,6 +38,9 @@ pub struct Methods {
     /// Follow this TOML or JSON recipe instead.
     #[arg(long, value_name = "FILE", conflicts_with_all = ["method", "scheme", "embedding_scheme"])]
     recipe: Option<PathBuf>,
+    /// Write the recipe, with the schemes that --budget chose, to this JSON file before following it.
+    #[arg(long, value_name = "FILE")]
+    save_recipe: Option<PathBuf>,
 }
 
 /// AWQ's scales go into the layer before, so that the model costs no more to run.
@@ -91,6 +94,10 @@ impl Methods {
             recipe = embedding
                 .into_iter()
                 .fold(chosen, |own, scheme| own.with(LayerKind::Embedding, scheme));
+        }
+        if let Some(path) = &self.save_recipe {
+            let text = serde_json::to_string_pretty(&recipe)?;
+            std::fs::write(path, text).with_context(|| path.display().to_string())?;
         }
         let quantized = match data(usize::MAX) {
             Some(calibration) => model.quantize_on(&recipe, &calibration),

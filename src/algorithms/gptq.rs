@@ -13,18 +13,24 @@ use super::{
     statistics::Statistics,
     upload,
 };
-use crate::{Error, Gptq, QuantizeTensor, Result, Scales};
+use crate::{Error, QuantizeTensor, Result, Scales};
 
 /// Below this, `f32` cannot tell a singular matrix from one that is not.
 const LEAST_DAMPING: f32 = 1e-4;
 const MOST_DAMPING: f32 = 1e4;
+
+pub(crate) struct Options {
+    pub damping: f32,
+    pub act_order: bool,
+    pub correction: f32,
+}
 
 /// The values that `scales` are to round to nearest in place of `weight`.
 pub(crate) fn targets(
     weight: &Tensor<2>,
     scales: &Scales,
     inputs: &Statistics,
-    options: &Gptq,
+    options: &Options,
 ) -> Result<Tensor<2>> {
     let ([rows, cols], device) = (weight.dims(), weight.device());
     let squares = download(inputs.squares.clone())?;

@@ -21,22 +21,26 @@ fn centred(scales: Tensor<1>) -> Tensor<1> {
 
 /// AWQ (Lin et al., 2023): the power of the inputs' sizes that leaves the least error in the outputs.
 pub(crate) fn activation_aware(readers: &[Reader<'_>], inputs: &Statistics) -> Result<Tensor<1>> {
-    const POWERS: u8 = 16;
-    let (importance, mut best) = (inputs.importance(), (f64::INFINITY, inputs.squares.ones_like()));
-    let Some(gram) = &inputs.gram else { return Ok(best.1) };
-    for power in (0..POWERS).map(|at| f32::from(at) / f32::from(POWERS)) {
-        let scales = centred(importance.clone().powf_scalar(power / 2.0));
-        let error = |reader: &Reader<'_>| {
-            let transform = Transform { scales: Some(scales.clone()), ..reader.transform.clone() };
-            let errors = transform.errors(&reader.weight, reader.scheme)?;
-            total(errors.clone().matmul(gram.clone()) * errors)
-        };
-        let error: f64 = readers.iter().map(error).sum::<Result<_>>()?;
-        if error < best.0 {
-            best = (error, scales);
+    let Some(gram) = &inputs.gram else { return Ok(inputs.squares.ones_like()) };
+    let importance = inputs.importance();
+    let scales = |power: f32| centred(importance.clone().powf_scalar(power / 2.0));
+    let error = |reader: &Reader<'_>, power| {
+        let transform = Transform { scales: Some(scales(power)), ..reader.transform.clone() };
+        let errors = transform.errors(&reader.weight, reader.scheme)?;
+        total(errors.clone().matmul(gram.clone()) * errors)
+    };
+    // The error is near a parabola in the power, so each round looks either side of the best so far.
+    let mut best = (f64::INFINITY, 0.0);
+    for round in [&[0.0, 0.25, 0.5, 0.75][..], &[-0.125, 0.125], &[-0.0625, 0.0625]] {
+        let centre = best.1;
+        for power in round.iter().map(|step| centre + step).filter(|power| *power >= 0.0) {
+            let error: f64 = readers.iter().map(|own| error(own, power)).sum::<Result<_>>()?;
+            if error < best.0 {
+                best = (error, power);
+            }
         }
     }
-    Ok(best.1)
+    Ok(scales(best.1))
 }
 
 /// SmoothQuant (Xiao et al., 2022): moves this share of each input's range into the weights.

@@ -25,7 +25,7 @@ pub(crate) struct Statistics {
     pub drift: Option<Tensor<2>>,
 }
 
-fn add_to(sum: &mut Option<Tensor<2>>, term: Tensor<2>) {
+pub(crate) fn add_to(sum: &mut Option<Tensor<2>>, term: Tensor<2>) {
     *sum = Some(sum.take().into_iter().fold(term, |term, sum| sum + term));
 }
 

@@ -11,7 +11,7 @@ use super::{
     entry::{Data, Entry},
     plain,
 };
-use crate::{Error, LayerKind, QuantizeTensor, Recipe, Result, model::scheme_or_none};
+use crate::{Error, LayerKind, QuantizeTensor, Recipe, Result, model::scheme_or_none, ops::check::is_host};
 
 impl Checkpoint {
     /// Gives every float tensor of two or more axes the scheme that the recipe has for its name.
@@ -105,11 +105,6 @@ fn changes(entry: &Entry, dtype: Dtype) -> Result<bool> {
     };
     let (_, bytes) = entry.bytes()?;
     Ok(plain::integers(own, &bytes).is_some_and(|mut all| all.all(|value| value.abs() <= exact)))
-}
-
-/// Whether the device's kernels are the host's.
-pub(super) fn is_host(device: &Device) -> bool {
-    device.identity().is_none()
 }
 
 /// Quantizes these indices of the first axis.

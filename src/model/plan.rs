@@ -115,10 +115,7 @@ fn row(param: &Found, role: Role, scheme: Option<&Scheme>) -> Result<WeightRepor
         let matrix = (param.matrix)(role.swapped);
         bytes = checked_layout(&matrix, scheme)?.bytes();
         note = short_block_note(scheme, &matrix.dims());
-        #[cfg(feature = "cube")]
-        if matrix.device().identity().is_some() {
-            crate::ops::fusion::ensure_registered()?;
-        }
+        crate::ops::check::ensure_fuser(&matrix.device())?;
         check_finite(matrix)?;
     }
     let parameters = param.shape.iter().product();

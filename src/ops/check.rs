@@ -110,3 +110,23 @@ pub(crate) fn length(tensor: &'static str, expected: usize, actual: usize) -> Re
         Err(cubequant::Error::Length { tensor, expected, actual }.into())
     }
 }
+
+/// Whether the device's kernels are the host's.
+#[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+pub(crate) fn is_host(device: &Device) -> bool {
+    #[cfg(feature = "cube")]
+    if device.identity().is_some() {
+        return false;
+    }
+    true
+}
+
+/// Checks that stock layers can run packed weights on a device that fuses.
+#[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+pub(crate) fn ensure_fuser(device: &Device) -> Result<()> {
+    #[cfg(feature = "cube")]
+    if !is_host(device) {
+        super::fusion::ensure_registered()?;
+    }
+    Ok(())
+}

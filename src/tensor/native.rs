@@ -29,7 +29,7 @@ impl<const D: usize> PackedTensor<D> {
     /// [`cubequant::Error::Scheme`], with what Burn or this device lacks.
     pub fn to_quantized(&self) -> Result<Tensor<D>> {
         let (device, packed) = (self.device(), self.to_host()?);
-        let is_flex = device.identity().is_none();
+        let is_flex = crate::ops::check::is_host(&device);
         let store = if is_flex { QuantStore::Native } else { QuantStore::PackedU32(0) };
         let (native, bytes) = packed.to_native(store)?;
         let dtype = DType::QFloat(native);

@@ -20,14 +20,13 @@ use super::{
 use crate::{
     Checkpoint, Error, LayerKind, PackedTensor, Rejected, Result,
     files::{
-        convert::is_host,
         entry::{Entry, Weight},
         manifest::Adapter,
         plain,
     },
     hook::{self, edit_all},
     model::{LayerState, PackedWeight, Parts, Role, States, activation, placeholder},
-    ops::check::Target,
+    ops::check::{Target, ensure_fuser, is_host},
     quantizer::Quantizer,
 };
 
@@ -194,10 +193,7 @@ impl<'a> Loader<'a> {
         let (dtype, layout) =
             (self.float_type(&param, entry), matrix(entry).ok_or_else(|| entry.unreadable())?);
         Target::new(&device, &layout)?.floats("its type", &[1], dtype)?;
-        #[cfg(feature = "cube")]
-        if !is_host(&device) {
-            crate::ops::fusion::ensure_registered()?;
-        }
+        ensure_fuser(&device)?;
         let weight = match self.weights.get(entry.owner()) {
             Some(weight) => weight.clone().to_device(&device),
             None => {

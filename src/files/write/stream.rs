@@ -16,10 +16,11 @@ use crate::{
     Result,
     files::{
         Decoder,
-        convert::{is_host, quantize_rows},
+        convert::quantize_rows,
         entry::{Data, Entry, Weight},
         plain,
     },
+    ops::check::is_host,
 };
 
 /// A strip's floats stay in a core's cache.

@@ -1,6 +1,6 @@
 //! What is learned from the gradients of a model's weights, which any layer has however it is called.
 
-use std::{collections::HashMap, panic::resume_unwind, thread};
+use std::{collections::HashMap, panic::resume_unwind, thread::{self, ScopedJoinHandle}};
 
 use burn::{
     module::{Module, ModuleMapper, Param},
@@ -12,20 +12,18 @@ use rayon::prelude::*;
 use super::{
     Calibration, Descent, Step,
     calibration::spawn,
-    job::{Job, Visit},
+    job::{Job, Layer, Visit},
 };
 use crate::{
-    BackendKind, Error, Result,
+    Error, Result,
     algorithms::{
         dense,
         descent::Trainee,
-        statistics::{Needs, Statistics},
+        statistics::{Needs, Statistics, add_to},
         total, upload,
     },
-    model::{
-        Found,
-        matrix::{from_matrix, matrix_shape},
-    },
+    model::matrix::{from_matrix, matrix_shape},
+    ops::check::is_host,
 };
 
 /// The most floats of sums that exist at a time, unless one layer has more.
@@ -56,51 +54,46 @@ impl ModuleMapper for Replacer<'_> {
     }
 }
 
+/// Runs a model with these values for some layers, and gives the gradient of each that it reached.
+/// `upstream` makes the output's gradient from the output.
+fn gradients<'a, M: Module>(
+    (model, run): (M, impl FnOnce(&M) -> Tensor<2>),
+    weights: impl Iterator<Item = (&'a Layer, Tensor<2>)>,
+    upstream: impl FnOnce(Tensor<2>) -> Tensor<2>,
+) -> Result<Vec<Option<Tensor<2>>>> {
+    let leaves = Vec::from_iter(weights.map(|(at, own)| (at, own.autodiff().require_grad())));
+    let matrices = leaves.iter().flat_map(|(layer, leaf)| {
+        layer.holders.iter().map(|(name, swapped)| (&name[..], (leaf.clone(), *swapped)))
+    });
+    let mut replacer = Replacer { matrices: matrices.collect(), path: Vec::new() };
+    let output = run(&model.map(&mut replacer));
+    if !output.is_tracked() || output.dims().contains(&0) {
+        return Ok(vec![None; leaves.len()]);
+    }
+    let upstream = upstream(output.clone().without_autodiff());
+    if !total(upstream.clone())?.is_finite() {
+        return Err(Error::NonFiniteActivations);
+    }
+    let mut all = (output * upstream).sum().backward();
+    Ok(leaves.iter().map(|(_, leaf)| leaf.grad_remove(&mut all).map(dense)).collect())
+}
+
+fn joined<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
+}
+
 impl<M: Module> Job<'_, M> {
-    /// Runs a batch with these values for some layers, and gives the gradient of each that it reached.
-    /// `upstream` makes the output's gradient from the output.
-    fn gradients(
-        &self,
-        weights: impl Iterator<Item = (usize, Tensor<2>)>,
-        batch: usize,
-        upstream: impl FnOnce(Tensor<2>) -> Tensor<2>,
-    ) -> Result<Vec<Option<Tensor<2>>>> {
-        let leaves = Vec::from_iter(weights.map(|(at, own)| (at, own.autodiff().require_grad())));
-        let matrices = leaves.iter().flat_map(|(at, leaf)| {
-            let holders = self.layers[*at].holders.iter();
-            holders.map(|(name, swapped)| (&name[..], (leaf.clone(), *swapped)))
-        });
-        let mut replacer = Replacer { matrices: matrices.collect(), path: Vec::new() };
-        let output = (self.data()?.run)(&self.model.valid().map(&mut replacer), batch);
-        if !output.is_tracked() || output.dims().contains(&0) {
-            return Ok(vec![None; leaves.len()]);
-        }
-        let upstream = upstream(output.clone().without_autodiff());
-        if !total(upstream.clone())?.is_finite() {
-            return Err(Error::NonFiniteActivations);
-        }
-        let mut all = (output * upstream).sum().backward();
-        let gradients = Vec::from_iter(leaves.iter().map(|(_, leaf)| leaf.grad_remove(&mut all)));
-        Ok(gradients.into_par_iter().with_min_len(self.grain()).map(|own| own.map(dense)).collect())
-    }
-
-    /// The fewest layers that a thread takes. Flex runs an element-wise operation on one core, and
-    /// any other device is kept busy by one thread.
-    fn grain(&self) -> usize {
-        let flex = BackendKind::Flex.device().ok();
-        let is_flex = |own: &Found| flex == Some(own.device.clone().without_autodiff());
-        if self.found.values().all(is_flex) { 1 } else { usize::MAX }
-    }
-
     /// Gives `add` each layer's gradient for each of some passes. Their covariance is the Fisher
     /// information: how fast the output's divergence grows as the weight moves.
     fn sample(&self, layers: &[usize], mut add: impl FnMut(usize, Tensor<2>)) -> Result<()> {
         let (data, mut reached) = (self.data()?, vec![false; layers.len()]);
-        let weights = Vec::from_iter(layers.iter().map(|&at| (at, self.weight(&self.layers[at]))));
+        let weights = layers.iter().map(|&at| (&self.layers[at], self.weight(&self.layers[at])));
+        let weights = Vec::from_iter(weights);
         let passes = LEAST_PASSES.next_multiple_of(data.batches);
         for pass in 0..passes {
             let probe = |output| probe(output, pass, data.has_logits);
-            let gradients = self.gradients(weights.iter().cloned(), pass % data.batches, probe)?;
+            let run = |model: &M| (data.run)(model, pass % data.batches);
+            let gradients = gradients((self.model.valid(), run), weights.iter().cloned(), probe)?;
             for (at, gradient) in gradients.into_iter().enumerate() {
                 reached[at] |= gradient.map(|own| add(at, own)).is_some();
             }
@@ -141,25 +134,32 @@ impl<M: Module> Job<'_, M> {
         Ok(())
     }
 
-    fn descend(&mut self, stage: &str, &Descent { steps, rate }: &Descent) -> Result<()> {
-        let (data, teacher) = (self.data()?, self.model.valid());
+    fn descend(&mut self, stage: &str, &Descent { steps, batches, rate }: &Descent) -> Result<()> {
+        let data = self.data()?;
+        // The fewest layers that a thread takes. Flex runs an element-wise operation on one core,
+        // and any other device is kept busy by one thread.
+        let grain = if self.found.values().all(|own| is_host(&own.device)) { 1 } else { usize::MAX };
         let trainees = self
             .layers
             .iter_mut()
             .filter_map(|own| Some(Trainee::new(own.packed.take()?, own.targets.take())));
         let mut trainees = trainees.collect::<Result<Vec<_>>>()?;
-        let mut reached = vec![steps < data.batches; trainees.len()];
+        let mut reached = vec![false; trainees.len()];
         for step in 0..steps {
-            let gradients = self.toward(teacher.clone(), &trainees, step % data.batches)?;
-            reached.iter_mut().zip(&gradients).for_each(|(all, own)| *all |= own.is_some());
+            let weights = (&self.layers, &trainees).into_par_iter().with_min_len(grain);
+            let weights = weights
+                .map(|(layer, own)| Ok(layer.transform.restore(own.packed()?.dequantize()?, 1)));
+            let own = (step * batches..).take(batches).map(|batch| batch % data.batches);
+            let sums = self.toward_floats(&weights.collect::<Result<Vec<_>>>()?, own)?;
+            reached.iter_mut().zip(&sums).for_each(|(all, own)| *all |= own.is_some());
             // In all, a target moves by half a level at most.
             let rate = rate * (1.0 - step as f32 / steps as f32);
-            let layers = (&self.layers, &mut trainees, gradients).into_par_iter();
-            layers.with_min_len(self.grain()).try_for_each(|(layer, trainee, gradient)| {
+            let layers = (&self.layers, &mut trainees, sums).into_par_iter();
+            layers.with_min_len(grain).try_for_each(|(layer, trainee, gradient)| {
                 let Some(gradient) = gradient else { return Ok(()) };
                 trainee.step(layer.transform.input(gradient, 1), rate, rate / steps as f32)
             })?;
-            if step + 1 == data.batches {
+            if step + 1 == data.batches.div_ceil(batches) {
                 self.check_reached(reached.iter().copied().enumerate())?;
             }
             self.report(stage, step + 1, steps);
@@ -170,24 +170,31 @@ impl<M: Module> Job<'_, M> {
         Ok(())
     }
 
-    /// The gradients of the output's divergence from that of `teacher`, which runs meanwhile.
-    fn toward(
+    /// The gradients of the output's divergence from the float model's, summed over some batches.
+    /// All those runs are at once, as each leaves cores idle between its matmuls.
+    fn toward_floats(
         &self,
-        teacher: M,
-        trainees: &[Trainee],
-        batch: usize,
+        weights: &[Tensor<2>],
+        batches: impl Iterator<Item = usize>,
     ) -> Result<Vec<Option<Tensor<2>>>> {
         let Calibration { run, has_logits, .. } = self.data()?;
         let judged = |output| if *has_logits { softmax(output, 1) } else { output };
         thread::scope(|scope| {
-            let expected = spawn(scope, move || judged(run(&teacher, batch).without_autodiff()))?;
-            let layers = (&self.layers, trainees).into_par_iter().with_min_len(self.grain());
-            let weights = layers
-                .map(|(layer, own)| Ok(layer.transform.restore(own.packed()?.dequantize()?, 1)));
-            let weights = weights.collect::<Result<Vec<_>>>()?;
-            let expected = || expected.join().unwrap_or_else(|panic| resume_unwind(panic));
-            let upstream = |output| judged(output) - expected();
-            self.gradients(weights.into_iter().enumerate(), batch, upstream)
+            let start = |batch| {
+                let run = move |model: &M| run(model, batch);
+                let [teacher, student] = [(); 2].map(|()| self.model.valid());
+                let expected = spawn(scope, move || judged(run(&teacher).without_autodiff()))?;
+                let weights = self.layers.iter().zip(weights.iter().cloned());
+                let upstream = move |output| judged(output) - joined(expected);
+                spawn(scope, move || gradients((student, run), weights, upstream))
+            };
+            let mut sums = vec![None; weights.len()];
+            for thread in batches.map(start).collect::<Result<Vec<_>>>()? {
+                for (sum, own) in sums.iter_mut().zip(joined(thread)?) {
+                    own.into_iter().for_each(|own| add_to(sum, own));
+                }
+            }
+            Ok(sums)
         })
     }
 }
@@ -237,9 +244,7 @@ pub(super) fn for_sensitivities<M: Module>(
 ) -> Result<()> {
     for chunk in job.chunks(&Vec::from_iter(0..job.layers.len()), |[rows, cols]| rows * cols) {
         let mut sums = vec![None::<Tensor<2>>; chunk.len()];
-        job.sample(&chunk, |at, own| {
-            sums[at] = Some(sums[at].take().into_iter().fold(own.square(), |own, sum| sum + own));
-        })?;
+        job.sample(&chunk, |at, own| add_to(&mut sums[at], own.square()))?;
         chunk
             .into_iter()
             .zip(sums.into_iter().flatten())

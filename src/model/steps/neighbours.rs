@@ -77,7 +77,8 @@ impl<M: Module> Job<'_, M> {
 
     fn check_group(&self, group: &Group) -> Result<()> {
         let readers = group.readers.iter().map(|name| (name, self.found[name].shape[0]));
-        for (name, width) in readers.chain(group.sources.iter().map(|name| (name, group.width))) {
+        let outputs = |name| self.found[name].shape.last().copied().unwrap_or(0);
+        for (name, width) in readers.chain(group.sources.iter().map(|name| (name, outputs(name)))) {
             let param = &self.found[name];
             let is_tied = self.found.values().any(|own| own.id == param.id && own.name != *name);
             let (expected, actual) = match &param.reparameterized {

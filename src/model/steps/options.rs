@@ -79,7 +79,7 @@ options! {
 }
 
 options! {
-    /// The options of [`Step::Gptq`].
+    /// The options of [`Step::Gptq`]. A weight whose input was always zero is rounded to nearest.
     Gptq {
         /// What is added to the Hessian's diagonal, as a share of its mean, by default 0.01. It is
         /// raised until the Hessian can be factored.
@@ -96,8 +96,11 @@ options! {
 options! {
     /// The options of [`Step::LearnedRounding`] and [`Step::Distill`].
     Descent {
-        /// How many steps are taken, each on one batch, by default 128.
+        /// How many steps are taken, by default 128.
         steps: usize = 128,
+        /// How many batches a step runs side by side, from 1, the default, to 64. On Flex, two
+        /// keep more cores busy, in twice the memory.
+        batches: usize = 1,
         /// What the learning rates are multiplied by. They fall to zero in a line.
         rate: f32 = 1.0,
     }
@@ -163,6 +166,9 @@ impl Step {
                 if !(0.0..=20.0).contains(&own.rate) =>
             {
                 Err(Error::setting("rate", "a number from 0 to 20", own.rate.to_string()))
+            }
+            Self::LearnedRounding(own) | Self::Distill(own) if !(1..=64).contains(&own.batches) => {
+                Err(Error::setting("batches", "from 1 to 64 a step", own.batches.to_string()))
             }
             _ => Ok(()),
         }

@@ -54,7 +54,8 @@ impl<M: Module> Job<'_, M> {
             if let Some(step) = scaling.filter(|_| scaled.contains(&own)) {
                 job.layers[own].transform.scales = Some(job.input_scales(step, &[own], inputs)?);
             }
-            job.round_layer(own, Some(&inputs.transformed(&job.layers[own].transform)))
+            let inputs = weighs_inputs.then(|| inputs.transformed(&job.layers[own].transform));
+            job.round_layer(own, inputs.as_ref())
         })
     }
 
@@ -72,8 +73,8 @@ impl<M: Module> Job<'_, M> {
             scales = Some(search::half_quadratic(&weight, start(scales)?)?);
         }
         let mut targets = weight.clone();
-        if let Some((options, inputs)) = self.gptq().zip(inputs) {
-            let own = start(scales)?;
+        if let Some((&Gptq { damping, act_order, correction }, inputs)) = self.gptq().zip(inputs) {
+            let (own, options) = (start(scales)?, &gptq::Options { damping, act_order, correction });
             (targets, scales) = (gptq::targets(&weight, &own, inputs, options)?, Some(own));
         }
         let packed = match scales {

@@ -30,8 +30,8 @@ impl<M: Module> Job<'_, M> {
     }
 
     pub(super) fn scaled_at_run_time(&self) -> Result<Vec<usize>> {
-        let groups = self.groups(self.recipe.folds())?;
-        Ok(scaling_step(self.recipe).map_or(Vec::new(), |_| self.at_run_time(&groups)))
+        let layers = |_| Ok(self.at_run_time(&self.groups(self.recipe.folds())?));
+        scaling_step(self.recipe).map_or(Ok(Vec::new()), layers)
     }
 
     /// The `Linear` layers that are in none of `groups`, unless the recipe leaves those alone.
