@@ -103,7 +103,7 @@ impl Bert {
             ("head_norm", "vocab_layer_norm"),
             ("head_bias", "vocab_projector.bias"),
         ];
-        let names = renames.iter().fold(NameMap::new(), |names, own| names.rename(own.0, own.1));
+        let names = NameMap::new().renames(&renames);
         Ok(Checkpoint::open(folder)?.load(model, &names.allow_unused()).map_err(Error::from)?)
     }
 
@@ -171,7 +171,7 @@ fn main() -> Result<()> {
             recipe = Budget::bits(bits).recipe(&float, &recipe, Some(&calibration))?;
         }
         let (model, report) =
-            float.clone().quantize_on(&recipe, &calibration).map_err(Error::from)?;
+            float.clone().quantize_calibrated(&recipe, &calibration).map_err(Error::from)?;
         let seconds = start.elapsed().as_secs_f64();
         for (path, expected, windows) in &texts {
             let hidden = Tensor::cat(windows.iter().map(|own| own.1.clone()).collect(), 0);

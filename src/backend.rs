@@ -28,7 +28,9 @@ impl BackendKind {
     /// compiled in.
     pub fn best() -> Self {
         let is_fast = |kind: &Self| kind.device().is_ok_and(|device| !kind.is_emulated(&device));
-        FASTEST_FIRST.into_iter().find(is_fast).unwrap_or(Self::Wgpu)
+        let last =
+            if cfg!(feature = "cuda") && !cfg!(feature = "wgpu") { Self::Cuda } else { Self::Wgpu };
+        FASTEST_FIRST.into_iter().find(is_fast).unwrap_or(last)
     }
 
     /// The backend's default device.

@@ -8,7 +8,7 @@ use std::{
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Bad input, or a device that cannot do what was asked.
+/// Bad input, or a device that cannot do what was asked. Later releases may word it otherwise.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message shows what its fields mean")]
@@ -19,10 +19,12 @@ pub enum Error {
 
     /// One weight of a model is at fault.
     #[error("weight `{name}`: {cause}")]
+    #[non_exhaustive]
     Weight { name: String, cause: Box<Error> },
 
     /// One quantizer of a model is at fault.
     #[error("quantizer `{name}`: {cause}")]
+    #[non_exhaustive]
     Quantizer { name: String, cause: Box<Error> },
 
     /// An observer has seen no values.
@@ -33,10 +35,12 @@ pub enum Error {
 
     /// There is nothing to train.
     #[error("expected at least one value, got shape {shape:?}")]
+    #[non_exhaustive]
     Empty { shape: Vec<usize> },
 
     /// An option is out of range, or does not suit another.
     #[error("{setting}: expected {expected}, got {actual}")]
+    #[non_exhaustive]
     Setting { setting: &'static str, expected: &'static str, actual: String },
 
     /// A weight, or all that an observer saw, holds NaN or an infinity.
@@ -53,62 +57,80 @@ pub enum Error {
 
     /// No choice of schemes is within a [`Budget`](crate::Budget).
     #[error("a budget of {limit} cannot be met: the least that its schemes allow is {least}")]
+    #[non_exhaustive]
     Budget { limit: String, least: String },
 
     /// A weight is quantized already, or has another reparameterization, such as LoRA.
     #[error("expected a plain weight, got a `{found}` one; skip it, or `materialize` the model")]
+    #[non_exhaustive]
     Reparameterized { found: String },
 
     /// A recipe gives two schemes to one shared weight.
     #[error("it gets `{scheme}`, but is tied to `{other}`, which gets `{other_scheme}`")]
+    #[non_exhaustive]
     Tied { scheme: String, other: String, other_scheme: String },
 
     /// A rule of a recipe matches no weight.
     #[error("the rule for {rule} matches no weight; {}", nearest_names(nearest))]
+    #[non_exhaustive]
     UnmatchedRule { rule: String, nearest: Vec<String> },
 
     /// Two operands are on different devices.
     #[error("{tensor}: expected a tensor on {expected}, got one on {actual}")]
+    #[non_exhaustive]
     WrongDevice { tensor: &'static str, expected: String, actual: String },
 
     /// A backend is unknown, is not compiled in, or finds no adapter.
     #[error("backend `{backend}` is not available: {reason}")]
+    #[non_exhaustive]
     Unavailable { backend: String, reason: String },
 
     /// One file or folder is at fault.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     File { path: PathBuf, cause: Box<Error> },
 
     /// One tensor of a checkpoint is at fault.
     #[error("tensor `{name}`: {cause}")]
+    #[non_exhaustive]
     Tensor { name: String, cause: Box<Error> },
 
     /// The system could not read or write, as on a full disk.
     #[error("{reason}")]
+    #[non_exhaustive]
     Io { kind: io::ErrorKind, reason: String },
 
     /// A file is damaged, is of another kind, or cannot hold what is to be written.
     #[error("{what}: expected {expected}, got {actual}")]
+    #[non_exhaustive]
     Malformed { what: String, expected: String, actual: String },
 
     /// A header, a manifest, a recipe or a model's settings do not parse.
     #[error("invalid {what}: {reason}")]
+    #[non_exhaustive]
     Syntax { what: &'static str, reason: String },
 
     /// A checkpoint lacks a tensor.
     #[error("expected a tensor `{name}`, got none{}", listed("; the nearest are", nearest))]
+    #[non_exhaustive]
     MissingTensor { name: String, nearest: Vec<String> },
 
     /// A checkpoint has tensors that a model has no parameter for.
-    #[error("the model has no parameter{}; see `NameMap::allow_unused`", listed(" for", names))]
+    #[error(
+        "the model has no parameter{}; see `Checkpoint::without` and `NameMap::allow_unused`",
+        listed(" for", names)
+    )]
+    #[non_exhaustive]
     UnusedTensors { names: Vec<String> },
 
     /// A tensor is of a type that is not implemented.
     #[error("expected a type that is implemented, got {found}")]
+    #[non_exhaustive]
     UnknownType { found: String },
 
     /// A file was written by a later release.
     #[error("expected a manifest of version {newest} or less, got {found}; update burn-cubequant")]
+    #[non_exhaustive]
     NewerVersion { found: u64, newest: u32 },
 }
 
@@ -199,7 +221,8 @@ impl Error {
     }
 }
 
-/// An [`Error`], with the model that was passed in, so that it is not lost.
+/// An [`Error`], with the model that was passed in, so that it is not lost. `Error::from` drops the
+/// model, for an error type that must be `Sync`.
 #[derive(thiserror::Error)]
 #[error("{error}")]
 #[non_exhaustive]

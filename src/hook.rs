@@ -15,9 +15,13 @@ thread_local! {
 }
 
 fn lend<T: Any>(state: T, during: impl FnOnce()) -> T {
-    SLOT.set(Some(Box::new(state)));
+    // A visitor may visit another model meanwhile.
+    let outer = SLOT.replace(Some(Box::new(state)));
     during();
-    *SLOT.take().and_then(|state| state.downcast().ok()).expect("`with` puts the state back")
+    *SLOT
+        .replace(outer)
+        .and_then(|state| state.downcast().ok())
+        .expect("`with` puts the state back")
 }
 
 pub(crate) fn show<T: Any + Clone>(state: &T, visitor: &mut impl ModuleVisitor) {

@@ -15,6 +15,8 @@
 //! [`QuantizeModule`] is for models and [`QuantizeTensor`] for single tensors. [`QuantizedFile`]
 //! saves and loads a model, and [`Checkpoint`] trades files with other tools. The kernels are in
 //! [`cubequant`], which does not depend on Burn.
+//!
+//! Running out of memory, on the host or on a device, is not an [`Error`].
 
 #[cfg(not(any(feature = "flex", feature = "wgpu", feature = "cuda", feature = "cpu")))]
 compile_error!("enable at least one of the features `flex`, `wgpu`, `cuda` and `cpu`");
@@ -31,11 +33,12 @@ mod tensor;
 
 pub use backend::BackendKind;
 pub use cubequant::{
-    self, FloatType, Granularity, Layout, Mapping, Params, PowerRounding, ScaleType, Scheme,
+    self, FloatType, Granularity, Layout, Mapping, Packed, Params, PowerRounding, ScaleType,
+    Scheme, SchemeBuilder,
 };
 pub use error::{Error, Rejected, Result};
 pub use files::{
-    Checkpoint, Decoder, Metadata, NameMap, Progress, QuantizedFile, Saved, Stored, TensorInfo,
+    Checkpoint, Decoder, Metadata, NameMap, QuantizedFile, SaveProgress, Saved, Stored, TensorInfo,
 };
 pub use model::{
     Budget, Calibration, Descent, Fold, FoldBatchNorm, Gptq, Hadamard, LayerKind, Layers,

@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=32, help=f"of {WINDOW} tokens, to score")
     parser.add_argument("--ggml", type=Path, help="the folder with libggml-base.so")
     parser.add_argument("--iterations", type=int, default=200, help="of auto_round, for each block")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
 
     torch.set_grad_enabled(mode=False)
     tokenizer = AutoTokenizer.from_pretrained(args.model)

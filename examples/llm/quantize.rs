@@ -100,7 +100,7 @@ impl Methods {
             std::fs::write(path, text).with_context(|| path.display().to_string())?;
         }
         let quantized = match data(usize::MAX) {
-            Some(calibration) => model.quantize_on(&recipe, &calibration),
+            Some(calibration) => model.quantize_calibrated(&recipe, &calibration),
             None => model.quantize(&recipe),
         };
         Ok(quantized.map_err(Error::from)?)

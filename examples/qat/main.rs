@@ -90,7 +90,7 @@ fn main() -> Result<()> {
     let start = job.train(Cnn::new(&job.device), "float", 3e-3, 0)?;
     let float = job.train(start.clone(), "float, more", 1.5e-3, 1)?;
     let (ptq, _) =
-        float.clone().quantize_calibrated(&recipe, calibration(), CALIBRATION_IMAGES, run)?;
+        float.clone().quantize_observed(&recipe, calibration(), CALIBRATION_IMAGES, run)?;
 
     let prepared = start.prepare_qat(&recipe)?;
     prepared.calibrate(calibration(), CALIBRATION_IMAGES, run)?;

@@ -62,7 +62,7 @@ fn main() -> Result<()> {
     let batches = shown.chunks(BATCH).map(|batch| images::stack(batch, device));
     let run = |model: &ResNet, batch| model.forward(batch).dims()[0];
     let (packed, report) =
-        float.clone().quantize_calibrated(&recipe, batches, options.samples, run)?;
+        float.clone().quantize_observed(&recipe, batches, options.samples, run)?;
 
     let (mut agreed, mut seconds) = (0.0, [Vec::new(), Vec::new()]);
     for batch in unseen.chunks(BATCH) {

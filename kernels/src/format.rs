@@ -6,7 +6,6 @@
 use crate::{
     ScaleType,
     element::{Element, Integer, Minifloat},
-    fit::Limits,
 };
 
 /// How a block's smallest and largest values give an integer scheme's scale and zero point.
@@ -26,6 +25,17 @@ pub enum Mapping {
     /// Unsigned codes only: value = code * scale + offset, with the block's minimum as a float
     /// offset of the scale's type. The range need not include zero.
     Offset,
+}
+
+/// What a chosen scale may be, as the bits of floats. Those order as positive floats do, can be
+/// hashed, and survive being printed into a shader.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Limits {
+    pub low: u32,
+    /// It keeps every decoded value finite.
+    pub high: u32,
+    /// The scale of a block of zeros.
+    pub empty: u32,
 }
 
 /// Which power of two a block gets as its [`ScaleType::E8M0`] scale.
@@ -225,10 +235,5 @@ impl Format {
             self.rule,
             Rule::Range(_) | Rule::Power(_) | Rule::Outer | Rule::Ends | Rule::Ggml(_)
         )
-    }
-
-    /// The format whose per-tensor scale is the outer scale of this one.
-    pub fn outer(self) -> Self {
-        Self { rule: Rule::Outer, ..Self::of(self.element) }.with_limits(None)
     }
 }

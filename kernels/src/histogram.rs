@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 use crate::exact::{self, INFINITY};
 
 /// The bins of a histogram.
+#[doc(hidden)]
 pub const HISTOGRAM_BINS: usize = 2048;
 
 /// Halves are taken first, so that no difference overflows.

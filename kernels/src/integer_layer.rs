@@ -5,6 +5,7 @@ use crate::{Error, Layout, Result, error::check_length, layout::checked_elements
 /// How a convolution's kernel slides along one axis.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[must_use]
+#[doc(hidden)]
 pub struct Window {
     pub(crate) size: usize,
     pub(crate) kernel: usize,
@@ -53,6 +54,7 @@ impl Window {
 ///
 /// Each matrix has one scale, or one for each row. The bias stays in floats.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[doc(hidden)]
 pub struct IntegerLayer {
     pub(crate) input: Layout,
     pub(crate) weight: Layout,

@@ -127,6 +127,7 @@ impl Layout {
     /// axis: their codes, and each part of their parameters, are then the whole's end to end.
     ///
     /// It is `None` if the pieces would depend on each other.
+    #[doc(hidden)]
     pub fn strip(&self) -> Option<usize> {
         let format = self.format();
         if self.leading_axes() == 0 || self.elements() == 0 {
@@ -156,6 +157,7 @@ impl Layout {
     /// # Errors
     ///
     /// [`Error::Shape`] if this is no matrix, or the input's last axis is not its columns.
+    #[doc(hidden)]
     pub fn matmul_shape(&self, input: &[usize]) -> Result<Vec<usize>> {
         let [rows, cols] = self.matrix()?;
         match input.split_last() {
@@ -173,6 +175,7 @@ impl Layout {
     /// # Errors
     ///
     /// [`Error::Shape`] if this is no matrix, or has no row for the indices to name.
+    #[doc(hidden)]
     pub fn gather_shape(&self, indices: &[usize]) -> Result<Vec<usize>> {
         match self.matrix()? {
             [0, cols] if !indices.contains(&0) => Err(Error::Shape {

@@ -47,6 +47,7 @@ impl Layout {
     /// # Errors
     ///
     /// [`Error::Scheme`](crate::Error::Scheme) for `f16` and `bf16`, which have none.
+    #[doc(hidden)]
     pub fn param_floats(&self) -> Result<usize> {
         match self.format().scale {
             Scale::None => Err(self.scheme().fault("it has no scales to learn")),
@@ -56,6 +57,7 @@ impl Layout {
 
     /// The layout that gives a transposed matrix the transposed values, if there is one. ggml's
     /// types and stochastic rounding have none.
+    #[doc(hidden)]
     pub fn transposed(&self) -> Option<Self> {
         self.permute(&[1, 0]).ok().filter(|_| self.format().rounding != Rounding::Stochastic)
     }

@@ -16,6 +16,9 @@
 //! assert_eq!(packed.params().scales, [1.0, 2.0]);
 //! # Ok::<(), cubequant::Error>(())
 //! ```
+//!
+//! Items that are hidden from these pages serve `burn-cubequant`, and may change in any release.
+//! Running out of memory, on the host or on a device, is not an [`Error`].
 
 mod bits;
 mod copied;
@@ -41,6 +44,8 @@ mod scheme;
 mod step;
 pub mod testing;
 
+pub use cubecl;
+pub use element::minifloat::FloatType;
 pub use error::{Error, Result};
 pub use format::{Mapping, PowerRounding};
 pub use histogram::HISTOGRAM_BINS;
@@ -50,4 +55,4 @@ pub use layout::Layout;
 pub use packed::{Packed, Words};
 pub use params::Params;
 pub use scale::ScaleType;
-pub use scheme::{FloatType, Granularity, Scheme, SchemeBuilder};
+pub use scheme::{Granularity, Scheme, SchemeBuilder};

@@ -49,12 +49,20 @@ pub fn params_from_range(lows: &[f32], highs: &[f32], layout: &Layout) -> Result
 }
 
 /// Chooses each block's parameters from its values.
+///
+/// # Errors
+///
+/// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
 pub fn fit(input: &[f32], layout: &Layout) -> Result<Vec<u32>> {
     check_length("input", layout.elements(), input.len())?;
     Ok(pack_stored(layout, choose(input, layout).into_iter().map(|choice| choice.stored)))
 }
 
 /// Encodes and packs.
+///
+/// # Errors
+///
+/// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
 pub fn quantize(input: &[f32], layout: &Layout, params: Option<&[u32]>) -> Result<Packed> {
     let format = layout.format();
     let (fields, params) = map(input, layout, params, |value, choice, noise| {
@@ -64,6 +72,10 @@ pub fn quantize(input: &[f32], layout: &Layout, params: Option<&[u32]>) -> Resul
 }
 
 /// Encodes and decodes.
+///
+/// # Errors
+///
+/// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
 pub fn fake_quantize(input: &[f32], layout: &Layout, params: Option<&[u32]>) -> Result<Vec<f32>> {
     let decoded = dequantize(&quantize(input, layout, params)?);
     Ok(input.iter().zip(decoded).map(|(&x, decoded)| element::unless_nan(x, decoded)).collect())
@@ -71,6 +83,10 @@ pub fn fake_quantize(input: &[f32], layout: &Layout, params: Option<&[u32]>) -> 
 
 /// The straight-through gradient of fake-quant: `upstream` where the rounded code is in range, and
 /// 0 elsewhere.
+///
+/// # Errors
+///
+/// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
 pub fn gradient(
     input: &[f32],
     upstream: &[f32],
@@ -89,6 +105,7 @@ pub fn gradient(
 ///
 /// A scale's slope is `level - (x - offset) / scale` in range, and the level outside. A zero point's
 /// is `-scale` outside, and an offset's 1; in range both are 0.
+#[doc(hidden)]
 pub fn learned_gradients(
     input: &[f32],
     upstream: &[f32],
@@ -114,6 +131,7 @@ pub fn learned_gradients(
 
 /// Each block's scale, with any outer scale multiplied in, and then each block's zero point or
 /// offset if the scheme has them.
+#[doc(hidden)]
 pub fn params_to_floats(params: &[u32], layout: &Layout) -> Result<Vec<f32>> {
     let (steps, count) = (StepReader::checked(layout, params)?, layout.param_floats()?);
     let floats =
@@ -128,6 +146,7 @@ pub fn params_to_floats(params: &[u32], layout: &Layout) -> Result<Vec<f32>> {
 
 /// The parameters nearest to any [floats](params_to_floats). Each is kept within what the scheme
 /// can store, and NaN counts as zero.
+#[doc(hidden)]
 pub fn params_from_floats(floats: &[f32], layout: &Layout) -> Result<Vec<u32>> {
     check_length("floats", layout.param_floats()?, floats.len())?;
     let (format, blocks) = (layout.format(), layout.blocks());
@@ -151,12 +170,14 @@ pub fn params_from_floats(floats: &[f32], layout: &Layout) -> Result<Vec<u32>> {
 /// # Errors
 ///
 /// Also that of [`Scheme::check_fits_range`](crate::Scheme::check_fits_range).
+#[doc(hidden)]
 pub fn ranges(input: &[f32], layout: &Layout) -> Result<Vec<f32>> {
     fit(input, &layout.ends()?).map(bytemuck::cast_vec)
 }
 
 /// Counts the finite values into [`HISTOGRAM_BINS`] even bins over a range. Those outside it count
 /// at its ends.
+#[doc(hidden)]
 pub fn histogram(input: &[f32], [low, high]: [f32; 2]) -> Vec<u32> {
     let (mut counts, density) = (vec![0; HISTOGRAM_BINS], histogram::bins_per_half(low, high));
     for &value in input {
@@ -176,6 +197,11 @@ pub fn dequantize<B: AsRef<[u32]>>(packed: &Packed<B>) -> Vec<f32> {
 }
 
 /// `input · weightᵀ` for an input of `rows` rows, summed in `f64`.
+///
+/// # Errors
+///
+/// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout, [`Error::Shape`](crate::Error::Shape) for a weight that is
+/// no matrix, and [`Error::TooLarge`](crate::Error::TooLarge).
 pub fn matmul<B: AsRef<[u32]>>(input: &[f32], rows: usize, weight: &Packed<B>) -> Result<Vec<f32>> {
     let [outputs, inputs] = weight.layout.matrix()?;
     check_length("input", rows.saturating_mul(inputs), input.len())?;
@@ -185,7 +211,7 @@ pub fn matmul<B: AsRef<[u32]>>(input: &[f32], rows: usize, weight: &Packed<B>) -
         let products = input.iter().zip(&weight[index % outputs * inputs..]);
         products.map(|(&x, &w)| f64::from(x) * f64::from(w)).sum::<f64>() as f32
     };
-    Ok((0..rows * outputs).map(dot).collect())
+    Ok((0..crate::layout::checked_elements(&[rows, outputs])?).map(dot).collect())
 }
 
 /// What an [`IntegerLayer`] gives. `bias` is empty, or has a value for each output.
@@ -193,6 +219,7 @@ pub fn matmul<B: AsRef<[u32]>>(input: &[f32], rows: usize, weight: &Packed<B>) -
 /// # Errors
 ///
 /// Also [`Error::Shape`](crate::Error::Shape) for an operand that is not in the layer's layout.
+#[doc(hidden)]
 pub fn integer_layer<B: AsRef<[u32]>>(
     layer: &IntegerLayer,
     [input, weight]: [&Packed<B>; 2],

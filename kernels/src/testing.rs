@@ -1,5 +1,6 @@
 //! What this crate's kernels are tested with, for testing your own: every format, inputs that break
 //! careless code, and comparisons. [`reference`](mod@crate::reference) gives the expected values.
+//! Later releases may give other schemes and inputs.
 
 use cubecl::ir::FloatKind;
 
@@ -15,8 +16,9 @@ const FORMATS: &str = "int8-channel int4-g32 uint4-g32 int3-g64 uint4-g32-offset
     nf4-g64-e4m3 table(-1,-0.5,-0.25,0,0.125,0.5,1)-g32 binary-g128 ternary-g128 bitnet";
 
 /// A scheme for each element, each kind of scale, each option and each of ggml's types.
+#[expect(clippy::missing_panics_doc, reason = "the names are fixed")]
 pub fn schemes() -> Vec<Scheme> {
-    let names = FORMATS.split_whitespace().chain(crate::ggml::TYPES.map(|kind| kind.name));
+    let names = FORMATS.split_whitespace().chain(crate::ggml::TYPES.iter().map(|kind| kind.name));
     names.map(|name| name.parse().expect("each is a scheme's name")).collect()
 }
 

@@ -140,6 +140,11 @@ impl Checkpoint {
         Ok(())
     }
 
+    pub(super) fn take_entries(&mut self) -> Vec<Entry> {
+        self.places.clear();
+        std::mem::take(&mut self.entries)
+    }
+
     pub(super) fn find(&self, name: &str) -> Option<&Entry> {
         self.places.get(name).map(|&place| &self.entries[place])
     }

@@ -1,17 +1,17 @@
 //! Quantizing and decoding a checkpoint's tensors, as they are read.
 
-use std::{collections::HashMap, ops::Range};
+use std::collections::HashMap;
 
 use ::safetensors::Dtype;
-use burn::tensor::{DType, Device, FloatDType, Tensor, TensorData};
-use cubequant::{Host, Layout, Packed, Scheme};
+use burn::tensor::{Device, FloatDType};
+use cubequant::{Layout, Scheme};
 
 use super::{
-    Checkpoint, Decoder,
+    Checkpoint,
     entry::{Data, Entry},
     plain,
 };
-use crate::{Error, LayerKind, QuantizeTensor, Recipe, Result, model::scheme_or_none, ops::check::is_host};
+use crate::{Error, LayerKind, Recipe, Result, model::scheme_or_none};
 
 impl Checkpoint {
     /// Gives every float tensor of two or more axes the scheme that the recipe has for its name.
@@ -105,39 +105,4 @@ fn changes(entry: &Entry, dtype: Dtype) -> Result<bool> {
     };
     let (_, bytes) = entry.bytes()?;
     Ok(plain::integers(own, &bytes).is_some_and(|mut all| all.all(|value| value.abs() <= exact)))
-}
-
-/// Quantizes these indices of the first axis.
-pub(super) fn quantize_rows(
-    source: &Decoder,
-    layout: &Layout,
-    rows: Range<usize>,
-    device: &Device,
-) -> Result<Packed> {
-    let (scheme, inner) = (layout.scheme(), source.elements() / layout.shape()[0]);
-    let shape = [&[rows.len()], &layout.shape()[1..]].concat();
-    let values = source.read(rows.start * inner..rows.end * inner)?;
-    // Unlike `all`, this vectorizes.
-    if !values.iter().fold(true, |is_finite, value| is_finite & value.is_finite()) {
-        return Err(Error::NonFinite);
-    }
-    let on_device = match shape.len() {
-        _ if is_host(device) => None,
-        2 => Some(on_device::<2> as fn(_, _, _) -> _),
-        3 => Some(on_device::<3> as _),
-        4 => Some(on_device::<4> as _),
-        // Every backend gives the same codes.
-        _ => None,
-    };
-    match on_device {
-        Some(quantize) => quantize(TensorData::new(values.into_owned(), shape), scheme, device),
-        None => Ok(Host::new().quantize(&values, &Layout::new(scheme, &shape)?, None)?),
-    }
-}
-
-fn on_device<const D: usize>(data: TensorData, scheme: &Scheme, device: &Device) -> Result<Packed> {
-    let layout = Layout::new(scheme, data.shape())?;
-    // Burn would panic on a tensor past the device's limit.
-    crate::ops::check::Target::new(device, &layout)?.floats("input", data.shape(), DType::F32)?;
-    Tensor::<D>::from_data(data, (device, DType::F32)).quantize_to(scheme)?.to_host()
 }

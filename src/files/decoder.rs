@@ -58,7 +58,7 @@ impl Decoder {
     }
 
     /// A good number of values to read at a time: nothing is then decoded twice.
-    pub fn piece(&self) -> usize {
+    pub fn piece_len(&self) -> usize {
         const VALUES: usize = 1 << 17;
         match &self.source {
             Source::Plain(..) => VALUES,

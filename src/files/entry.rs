@@ -7,7 +7,7 @@ use burn::tensor::{Device, TensorData};
 use cubequant::{Layout, Packed, Scheme};
 
 use super::{
-    convert::quantize_rows, decoder::Decoder, gguf, manifest::Extras, plain, region::Region,
+    decoder::Decoder, gguf, manifest::Extras, plain, region::Region, strip::quantize_rows,
 };
 use crate::{Error, Result, algorithms::transform::HostTransform};
 
@@ -255,9 +255,7 @@ impl Entry {
     pub fn weight(&self) -> Result<Weight> {
         match &self.data {
             Data::Packed { read, .. } => read(),
-            Data::Blocks { layout, bytes } => {
-                Ok(Packed::from_blocks(layout.clone(), bytes)?.into())
-            }
+            Data::Blocks { layout, bytes } => Ok(Packed::from_ggml(layout.clone(), bytes)?.into()),
             Data::Quantized { source, layout, device } => {
                 let rows = 0..layout.shape()[0];
                 Ok(quantize_rows(&Decoder::new(source)?, layout, rows, device)?.into())

@@ -52,12 +52,24 @@ impl Metadata {
     pub fn items(&self) -> Option<impl ExactSizeIterator<Item = Self>> {
         let mut cursor = Cursor::new(&self.bytes);
         let (kind, count) = (self.kind == Kind::Array).then(|| cursor.array().ok()).flatten()?;
+        #[expect(clippy::missing_panics_doc, reason = "no array is made unchecked")]
         Some((0..count).map(move |_| cursor.value(kind).expect("it was checked when it was read")))
     }
 }
 
+mod sealed {
+    /// All values of one have the same type in a file, as an array needs.
+    pub trait Item: Into<super::Metadata> + Default {}
+
+    impl Item for bool {}
+    impl Item for &str {}
+    impl Item for String {}
+}
+
 macro_rules! from_numbers {
     ($($number:ty => $kind:ident),*) => {$(
+        impl sealed::Item for $number {}
+
         impl From<$number> for Metadata {
             fn from(value: $number) -> Self {
                 Self { kind: Kind::$kind, bytes: value.to_le_bytes().into() }
@@ -90,8 +102,8 @@ impl From<String> for Metadata {
     }
 }
 
-/// The default item gives an empty array its type.
-impl<T: Into<Metadata> + Default> From<Vec<T>> for Metadata {
+/// An array of numbers, booleans or texts.
+impl<T: sealed::Item> From<Vec<T>> for Metadata {
     fn from(items: Vec<T>) -> Self {
         let kind = T::default().into().kind as u32;
         let mut bytes = [&kind.to_le_bytes()[..], &(items.len() as u64).to_le_bytes()].concat();

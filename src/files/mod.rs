@@ -12,8 +12,10 @@ mod model;
 mod open;
 mod plain;
 mod pool;
+mod rearrange;
 mod region;
 mod safetensors;
+mod strip;
 mod text;
 mod write;
 
@@ -23,7 +25,7 @@ pub use self::{
     entry::{Stored, TensorInfo},
     metadata::Metadata,
     model::{NameMap, QuantizedFile},
-    write::{Progress, Saved},
+    write::{SaveProgress, Saved},
 };
 use crate::{Error, Result};
 

@@ -47,7 +47,7 @@ pub(super) fn to_burn(dtype: Dtype) -> Option<DType> {
 pub(super) fn from_burn(dtype: DType) -> Result<Dtype> {
     let found = BURN_TYPES.iter().find(|pair| pair.1 == dtype).map(|pair| pair.0);
     found.or(dtype.is_bool().then_some(Dtype::BOOL)).ok_or_else(|| {
-        let actual = "one of Burn's own quantized tensors; see `PackedTensor::from_quantized`";
+        let actual = "one of Burn's own quantized tensors; see `PackedTensor::from_burn_quantized`";
         Error::malformed("its type", "floats, integers or booleans", actual)
     })
 }

@@ -26,6 +26,9 @@ fn check(found: &[Found], lora: &Lora) -> Result<()> {
         let actual = format!("{} and {}", lora.rank, lora.alpha);
         return Err(Error::setting("LoRA", "a rank of 1 or more and a finite alpha", actual));
     }
+    if let Some(spread) = lora.init_std.filter(|own| !own.is_finite()) {
+        return Err(Error::setting("LoRA", "a finite `init_std`", spread.to_string()));
+    }
     let states = || found.iter().filter_map(|param| Some((param, param.state.as_ref()?)));
     if let Some((param, _)) = states().find(|(_, state)| state.parts.lora.is_some()) {
         return Err(Error::setting("LoRA", "a weight with no adapter", "one that has".into())

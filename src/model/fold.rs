@@ -18,7 +18,12 @@ pub trait FoldBatchNorm: Module + super::layers::Sealed {
     ///
     /// # Errors
     ///
-    /// A norm of another size or on another device, and a weight that is quantized already.
+    /// [`cubequant::Error::Length`] or [`Error::WrongDevice`] for a norm of another size or on
+    /// another device, and [`Error::Reparameterized`] or [`Error::Setting`] for a quantized weight.
+    ///
+    /// # Panics
+    ///
+    /// Where the layers' `forward` would, for a bias or statistics of another size or device.
     fn fold_batch_norm(self, norm: &BatchNorm) -> Result<Self, Rejected<Self>>;
 }
 
@@ -35,6 +40,9 @@ fn fold<const D: usize>(
         return Err(Error::Reparameterized { found });
     }
     let (norm, values) = (norm.valid(), weight.val().without_autodiff());
+    if !values.dtype().is_float() {
+        return Err(Error::setting("folding", "a float weight", values.dtype().name().into()));
+    }
     check::length("batch norm", values.dims()[axis], norm.gamma.dims()[0])?;
     check::same_device("batch norm", norm.gamma.device(), values.device())?;
     let [gamma, beta, mean, variance] =

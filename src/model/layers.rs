@@ -2,16 +2,13 @@
 
 use burn::{
     module::Param,
-    nn::{
-        Embedding, Linear, PaddingConfig1d, PaddingConfig2d, PaddingConfig3d,
-        conv::{Conv1d, Conv2d, Conv3d},
-    },
+    nn::{Embedding, Linear},
     tensor::{Int, Tensor, module::linear},
 };
 use cubequant::Window;
 
 use super::{
-    matrix::reshaped,
+    matrix::{as_rows, reshaped},
     state::{LayerState, Parts},
     tap,
     weight::PackedWeight,
@@ -26,23 +23,15 @@ pub trait PackedLinear: Sealed {
     ///
     /// # Panics
     ///
-    /// Where `forward` would.
+    /// Where `forward` would, and if an activation quantizer cannot take the input: one of Burn's own
+    /// quantized tensors, one past the device's limit, or one on another device than its scales.
     fn qforward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D>;
-}
-
-/// The explicit call on Burn's `Conv1d`, `Conv2d` and `Conv3d`.
-pub trait PackedConv<const D: usize>: Sealed {
-    /// `forward`, quantizing the input and the output if the recipe says so.
-    ///
-    /// # Panics
-    ///
-    /// Where `forward` would.
-    fn qforward(&self, input: Tensor<D>) -> Tensor<D>;
 }
 
 /// The explicit calls on Burn's `Embedding`. They work on a float layer too.
 pub trait PackedEmbedding: Sealed {
-    /// `forward`, decoding only the rows that are asked for.
+    /// `forward`, decoding only the rows that are asked for. Off Flex, an id out of range gives a
+    /// row of NaN.
     ///
     /// # Panics
     ///
@@ -63,7 +52,7 @@ impl Sealed for Linear {}
 impl Sealed for Embedding {}
 
 /// What is attached to the parameter, if it is stored this way round.
-fn parts<const D: usize>(param: &Param<Tensor<D>>, swapped: bool) -> Option<&Parts> {
+pub(super) fn parts<const D: usize>(param: &Param<Tensor<D>>, swapped: bool) -> Option<&Parts> {
     let state = param.reparameterization::<LayerState>()?;
     (state.role.swapped == swapped).then_some(&state.parts)
 }
@@ -72,13 +61,7 @@ fn packed(param: &Param<Tensor<2>>) -> Option<&PackedWeight> {
     parts(param, false)?.packed.as_ref()
 }
 
-/// A row for each index of the axes before `split`: a token of a `Linear`, a sample of a convolution.
-fn as_rows<const D: usize>(values: Tensor<D>, split: usize) -> Tensor<2> {
-    let shape = values.dims();
-    reshaped(values, [shape[..split].iter().product(), shape[split..].iter().product()])
-}
-
-fn faked<const D: usize>(
+pub(super) fn faked<const D: usize>(
     quantizer: Option<&Tied<Quantizer>>,
     values: Tensor<D>,
     split: usize,
@@ -95,7 +78,7 @@ fn faked<const D: usize>(
 
 impl Parts {
     /// The layer on two packed operands, if they are 8-bit integers and no gradient is wanted.
-    fn integer<const D: usize, const E: usize>(
+    pub(super) fn integer<const D: usize, const E: usize>(
         &self,
         (input, split): (&Tensor<D>, usize),
         bias: Option<&Param<Tensor<1>>>,
@@ -163,75 +146,12 @@ fn with_bias<const D: usize>(layer: &Linear, output: Tensor<D>) -> Tensor<D> {
     layer.bias.iter().fold(output, |output, bias| output + bias.val().unsqueeze())
 }
 
-/// A convolution's stride, dilation, and padding unless that is `Same`, along one axis.
-type Slide = (usize, usize, Option<(usize, usize)>);
-
-fn window(size: usize, kernel: usize, (stride, dilation, padding): Slide) -> Window {
-    let (before, after) = padding.unwrap_or_else(|| {
-        let total = (size.saturating_sub(1) / stride.max(1) * stride + kernel).saturating_sub(size);
-        (total / 2, total - total / 2)
-    });
-    Window::new(size, kernel).stride(stride).dilation(dilation).padding(before, after)
-}
-
-macro_rules! convolution {
-    ($layer:ident, $rank:expr, |$own:ident| $slides:expr) => {
-        impl Sealed for $layer {}
-
-        impl PackedConv<$rank> for $layer {
-            fn qforward(&self, input: Tensor<$rank>) -> Tensor<$rank> {
-                let Some(parts) = parts(&self.weight, false) else { return self.forward(input) };
-                let ($own, sizes, kernel) = (self, input.dims(), self.weight.dims());
-                let windows: Vec<_> = (2..)
-                    .zip($slides)
-                    .map(|(axis, slide)| window(sizes[axis], kernel[axis], slide))
-                    .collect();
-                let integer = parts.integer((&input, 1), self.bias.as_ref(), &windows, self.groups);
-                let output =
-                    integer.unwrap_or_else(|| self.forward(faked(parts.input.as_ref(), input, 1)));
-                faked(parts.output.as_ref(), output, 1)
-            }
-        }
-    };
-}
-
-convolution!(Conv1d, 3, |own| {
-    let padding = match own.padding {
-        PaddingConfig1d::Same => None,
-        PaddingConfig1d::Valid => Some((0, 0)),
-        PaddingConfig1d::Explicit(left, right) => Some((left, right)),
-    };
-    [(own.stride, own.dilation, padding)]
-});
-
-convolution!(Conv2d, 4, |own| {
-    let padding = match own.padding {
-        PaddingConfig2d::Same => [None; 2],
-        PaddingConfig2d::Valid => [Some((0, 0)); 2],
-        PaddingConfig2d::Explicit(top, left, bottom, right) => {
-            [Some((top, bottom)), Some((left, right))]
-        }
-    };
-    [0, 1].map(|axis| (own.stride[axis], own.dilation[axis], padding[axis]))
-});
-
-convolution!(Conv3d, 5, |own| {
-    let padding = match own.padding {
-        PaddingConfig3d::Same => [None; 3],
-        PaddingConfig3d::Valid => [Some((0, 0)); 3],
-        PaddingConfig3d::Explicit(depth, height, width) => {
-            [depth, height, width].map(|side| Some((side, side)))
-        }
-    };
-    [0, 1, 2].map(|axis| (own.stride[axis], own.dilation[axis], padding[axis]))
-});
-
 impl PackedEmbedding for Embedding {
     fn qforward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let [batch, length] = ids.dims();
         let gathered = packed(&self.weight).and_then(|weight| {
             let rows = weight.gather(ids.clone().flatten(0, 1), self.weight.dtype()).ok()?;
-            Some(rows.reshape([batch, length, weight.matrix.dims()[1]]))
+            Some(reshaped(rows, [batch, length, weight.matrix.dims()[1]]))
         });
         gathered.unwrap_or_else(|| self.forward(ids))
     }
@@ -242,9 +162,8 @@ impl PackedEmbedding for Embedding {
             None => {
                 // As a matrix, because Flex would copy the transposed weight to give it more axes.
                 let (mut shape, weight) = (hidden.dims(), self.weight.val());
-                let rows = [shape[..D - 1].iter().product(), shape[D - 1]];
                 shape[D - 1] = weight.dims()[0];
-                hidden.reshape(rows).matmul(weight.transpose()).reshape(shape)
+                reshaped(as_rows(hidden, D - 1).matmul(weight.transpose()), shape)
             }
         }
     }

@@ -12,7 +12,17 @@ pub(super) fn reshaped<const D: usize, const E: usize>(
     if values.dims()[..] == shape[..] {
         return Tensor::from_dispatch(values.into_dispatch());
     }
+    // Burn's `reshape` takes a 0 to mean the old size.
+    if shape.contains(&0) {
+        return Tensor::empty(shape, (&values.device(), values.dtype()));
+    }
     values.reshape(shape)
+}
+
+/// A row for each index of the axes before `split`: a token of a `Linear`, a sample of a convolution.
+pub(super) fn as_rows<const D: usize>(values: Tensor<D>, split: usize) -> Tensor<2> {
+    let shape = values.dims();
+    reshaped(values, [shape[..split].iter().product(), shape[split..].iter().product()])
 }
 
 pub(super) fn matrix_shape(shape: &[usize], swapped: bool) -> [usize; 2] {
@@ -39,12 +49,14 @@ pub(super) fn from_matrix<const D: usize>(
 }
 
 /// Plain values as a constant of `model`'s autodiff, if it has that.
+#[cfg_attr(not(feature = "autodiff"), expect(unused_variables))]
 pub(super) fn beside<const D: usize, const E: usize>(
     values: Tensor<D>,
     model: &Tensor<E>,
 ) -> Tensor<D> {
-    match model.gradient_checkpointing_strategy() {
-        Some(strategy) => Tensor::from_inner(values).with_gradient_checkpointing_strategy(strategy),
-        None => values,
+    #[cfg(feature = "autodiff")]
+    if let Some(strategy) = model.gradient_checkpointing_strategy() {
+        return Tensor::from_inner(values).with_gradient_checkpointing_strategy(strategy);
     }
+    values
 }

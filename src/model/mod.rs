@@ -2,6 +2,7 @@
 
 mod adapters;
 mod calibrate;
+mod convolution;
 mod edit;
 mod faked;
 mod fold;
@@ -14,6 +15,7 @@ mod plan;
 mod prepare;
 mod recipe;
 mod report;
+mod selection;
 mod state;
 mod steps;
 mod survey;
@@ -28,10 +30,12 @@ use burn::{
 };
 
 pub use self::{
+    convolution::PackedConv,
     fold::FoldBatchNorm,
-    layers::{PackedConv, PackedEmbedding, PackedLinear},
-    recipe::{LayerKind, Layers, Recipe},
+    layers::{PackedEmbedding, PackedLinear},
+    recipe::Recipe,
     report::{Report, WeightReport},
+    selection::{LayerKind, Layers},
     steps::{Budget, Calibration, Descent, Fold, Gptq, Hadamard, SmoothQuant, Step, StepProgress},
 };
 use self::{
@@ -41,8 +45,9 @@ use self::{
 pub(crate) use self::{
     prepare::{States, activation},
     recipe::scheme_or_none,
+    selection::Role,
     state::{LayerState, Parts},
-    survey::{Found, Role, saves_transposed, survey},
+    survey::{Found, saves_transposed, survey},
     weight::PackedWeight,
 };
 use crate::{Error, Rejected, Result, Usage, hook::edit_all, quantizer::Quantizer};
@@ -57,9 +62,10 @@ pub trait QuantizeModule: Module {
     /// The whole model is checked before anything is changed, and comes back in the error:
     /// [`Error::UnmatchedRule`], or
     /// [`Error::Weight`] for a weight that is not finite, is packed already,
-    /// is tied to one with another scheme, or does not suit its scheme or device.
+    /// is tied to one with another scheme, or does not suit its scheme or device; and
+    /// [`Error::Setting`] for a step's options, a repeated step, or folds with no step that scales.
     /// A recipe with observers, or with a [`Step`] that needs data, is for
-    /// [`quantize_on`](Self::quantize_on), and is an error here.
+    /// [`quantize_calibrated`](Self::quantize_calibrated), and is an error here.
     fn quantize(self, recipe: &Recipe) -> Result<(Self, Report), Rejected<Self>> {
         quantize(self, recipe, None, |_| Ok(()))
     }
@@ -68,14 +74,15 @@ pub trait QuantizeModule: Module {
     ///
     /// # Errors
     ///
-    /// Those of `quantize`, and [`Error::Setting`] for no batches or a [`Fold`] that changes the
-    /// output. [`Error::Unreached`] and [`Error::NonFiniteActivations`] come inside an
-    /// [`Error::Weight`] where one layer is at fault.
+    /// Those of `quantize`, and [`Error::Setting`] for no batches, over 2,048, or a [`Fold`] that
+    /// changes the output. [`Error::Unreached`] and [`Error::NonFiniteActivations`] come inside an
+    /// [`Error::Weight`] where one layer is at fault. [`Error::Quantizer`] is for an observer that
+    /// no batch reached, and [`Error::Io`] for a thread that cannot start.
     ///
     /// # Panics
     ///
-    /// If the calibration's closure does.
-    fn quantize_on(
+    /// If the calibration's closure does, or gives another shape for the same batch.
+    fn quantize_calibrated(
         self,
         recipe: &Recipe,
         calibration: &Calibration<'_, Self>,
@@ -91,12 +98,12 @@ pub trait QuantizeModule: Module {
     }
 
     /// [`quantize`](Self::quantize), after showing the recipe's observers some batches as
-    /// [`calibrate`](Self::calibrate) does.
+    /// [`calibrate`](Self::calibrate) does. It holds one batch at a time, so it has no data for steps.
     ///
     /// # Errors
     ///
     /// Those of both.
-    fn quantize_calibrated<B>(
+    fn quantize_observed<B>(
         self,
         recipe: &Recipe,
         batches: impl IntoIterator<Item = B>,
@@ -112,6 +119,7 @@ pub trait QuantizeModule: Module {
     /// # Errors
     ///
     /// Those of [`quantize`](Self::quantize), a weight with no values, and a recipe with steps.
+    /// Reading a prepared weight panics if it is later given a type or a backend without our kernels.
     fn prepare_qat(self, recipe: &Recipe) -> Result<Self, Rejected<Self>> {
         match recipe
             .check_no_steps("a recipe for training")
@@ -181,6 +189,10 @@ pub trait QuantizeModule: Module {
     ///
     /// [`Error::Setting`] if there is no such layer, if one has an adapter,
     /// or for a rank of 0.
+    ///
+    /// # Panics
+    ///
+    /// Where Burn's `apply_lora` would.
     fn add_adapters(self, lora: &Lora) -> Result<Self, Rejected<Self>> {
         adapters::add(self, lora)
     }
@@ -208,6 +220,10 @@ pub trait QuantizeModule: Module {
 
     /// Burn's `to_device` for a quantized model. That one works too, but takes as much memory on
     /// the new device as the float weights would.
+    ///
+    /// # Panics
+    ///
+    /// Where that would, and if the device has none of our kernels or cannot hold a packed weight.
     #[must_use]
     fn move_to(self, device: &Device) -> Self {
         placeholder::while_shrunk(self, |model| model.to_device(device))

@@ -6,10 +6,10 @@ use burn::tensor::{Bool, Tensor};
 use cubequant::Scheme;
 
 use super::{
-    Layers, Recipe, Report, WeightReport,
+    Layers, Recipe, Report, Role, WeightReport,
     recipe::scheme_or_none,
     report::{bits_per_weight, short_block_note},
-    survey::{Found, Role},
+    survey::Found,
 };
 use crate::{Error, Result, tensor::checked_layout};
 

@@ -9,12 +9,12 @@ use burn::{
 use cubequant::Granularity;
 
 use super::{
-    Recipe,
+    Recipe, Role,
     faked::FakedWeight,
     matrix::matrix_shape,
     plan::{Goal, Plan},
     state::{LayerState, Parts},
-    survey::{Found, Role, survey},
+    survey::{Found, survey},
 };
 use crate::{
     Error, Quantization, Result,

@@ -1,61 +1,10 @@
 //! Which layer gets which scheme.
 
-use std::fmt;
-
 use cubequant::Scheme;
 use serde::{Deserialize, Serialize};
-use wildmatch::WildMatch;
 
-use super::{Fold, Step, survey::Role};
-use crate::{Error, Learned, Quantization, Result, error::nearest};
-
-/// The kinds of layer whose weights are quantized.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum LayerKind {
-    /// `Linear`.
-    Linear,
-    /// `Embedding`.
-    Embedding,
-    /// Every convolution: plain, transposed and deformable.
-    Conv,
-}
-
-/// The layers that a rule is for: a pattern, a [`LayerKind`], or a pair of both.
-///
-/// A pattern matches a run of whole parts of a weight's dotted name, so `mlp` and `layers.*.mlp.up`
-/// both match `layers.3.mlp.up.weight`. `*` is any text, and `?` one character. Letter case does
-/// not count.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Layers {
-    pattern: Option<String>,
-    kind: Option<LayerKind>,
-}
-
-impl From<&str> for Layers {
-    fn from(pattern: &str) -> Self {
-        pattern.to_owned().into()
-    }
-}
-
-impl From<String> for Layers {
-    fn from(pattern: String) -> Self {
-        Self { pattern: Some(pattern), kind: None }
-    }
-}
-
-impl From<LayerKind> for Layers {
-    fn from(kind: LayerKind) -> Self {
-        Self { pattern: None, kind: Some(kind) }
-    }
-}
-
-impl From<(&str, LayerKind)> for Layers {
-    fn from((pattern, kind): (&str, LayerKind)) -> Self {
-        Self { kind: Some(kind), ..pattern.into() }
-    }
-}
+use super::{Fold, LayerKind, Layers, Role, Step};
+use crate::{Error, Learned, Quantization, Result};
 
 /// A default scheme, and rules that override it. The last rule that matches a weight wins.
 ///
@@ -286,39 +235,6 @@ impl ActivationRule {
 
     fn layers(&self) -> Layers {
         Layers { pattern: self.pattern.clone(), kind: self.kind }
-    }
-}
-
-impl Layers {
-    pub(super) fn matches(&self, name: &str, kind: LayerKind) -> bool {
-        let fits = |pattern| {
-            WildMatch::new_case_insensitive(&format!("*.{pattern}.*")).matches(&format!(".{name}."))
-        };
-        self.kind.is_none_or(|own| own == kind) && self.pattern.as_ref().is_none_or(fits)
-    }
-
-    /// A rule that matches none of these weights is a slip.
-    pub(crate) fn check_matches<'a>(
-        &self,
-        weights: impl Iterator<Item = (&'a str, LayerKind)> + Clone,
-    ) -> Result<()> {
-        if weights.clone().any(|(name, kind)| self.matches(name, kind)) {
-            return Ok(());
-        }
-        let nearest =
-            nearest(self.pattern.as_deref().unwrap_or_default(), weights.map(|own| own.0));
-        Err(Error::UnmatchedRule { rule: self.to_string(), nearest })
-    }
-}
-
-impl fmt::Display for Layers {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.pattern, self.kind) {
-            (Some(pattern), Some(kind)) => write!(f, "{kind:?} layers named `{pattern}`"),
-            (Some(pattern), None) => write!(f, "`{pattern}`"),
-            (None, Some(kind)) => write!(f, "{kind:?} layers"),
-            (None, None) => write!(f, "all layers"),
-        }
     }
 }
 

@@ -8,7 +8,7 @@ use burn::{
     tensor::{Device, Tensor},
 };
 
-use super::{Recipe, faked::FakedWeight, survey::Role, weight::PackedWeight};
+use super::{Recipe, Role, faked::FakedWeight, weight::PackedWeight};
 use crate::{
     hook,
     quantizer::{Quantizer, Tied},

@@ -5,37 +5,8 @@ use burn::{
     tensor::{Device, Tensor},
 };
 
-use super::{LayerKind, matrix::as_matrix, state::LayerState, weight::PackedWeight};
+use super::{LayerKind, Role, matrix::as_matrix, state::LayerState, weight::PackedWeight};
 use crate::hook;
-
-/// What a layer's weight is to the kernels: a matrix with a row for each output.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Role {
-    pub kind: LayerKind,
-    /// Whether the outputs are on axis 1 of the parameter.
-    pub swapped: bool,
-    /// Whether the layer has a `qforward` that quantizes activations.
-    pub has_call: bool,
-}
-
-impl Role {
-    pub fn of(container: &str, field: &str, rank: usize) -> Option<Self> {
-        let layer = container.strip_prefix("Struct:")?;
-        let (kind, swapped) = match (layer, rank) {
-            ("Linear", 2) => (LayerKind::Linear, true),
-            ("Embedding", 2) => (LayerKind::Embedding, false),
-            ("Conv1d", 3) | ("Conv2d" | "DeformConv2d", 4) | ("Conv3d", 5) => {
-                (LayerKind::Conv, false)
-            }
-            ("ConvTranspose1d", 3) | ("ConvTranspose2d", 4) | ("ConvTranspose3d", 5) => {
-                (LayerKind::Conv, true)
-            }
-            _ => return None,
-        };
-        let has_call = ["Linear", "Conv1d", "Conv2d", "Conv3d"].contains(&layer);
-        (field == "weight").then_some(Self { kind, swapped, has_call })
-    }
-}
 
 pub(crate) struct Found {
     pub name: String,

@@ -178,7 +178,10 @@ impl Module for PackedWeight {
         // Tied weights find the copy that the first of them made, and so stay one.
         let plain = device.clone().without_autodiff();
         let known = self.copies.find(|copy| copy.device() == plain);
-        let moved = || self.copies.add(PackedTensor::clone(&self.matrix).moved(device));
+        let moved = || {
+            let copy = PackedTensor::clone(&self.matrix).to_device(device);
+            self.copies.add(copy.unwrap_or_else(|error| panic!("moving a packed weight: {error}")))
+        };
         let matrix = known.unwrap_or_else(moved);
         let transform = self.transform.moved(&plain);
         Self { matrix, order: self.order.map(|order| order.moved(&plain)), transform, ..self }

@@ -20,6 +20,11 @@ impl Target {
     /// Also checks that the device can hold a packed tensor in `layout`.
     #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
     pub fn new(device: &Device, layout: &Layout) -> Result<Self> {
+        #[cfg(not(feature = "autodiff"))]
+        if device.is_autodiff() {
+            let reason = "burn-cubequant was built without its `autodiff` feature".into();
+            return Err(Error::Unavailable { backend: "autodiff".into(), reason });
+        }
         match device.clone().without_autodiff().as_dispatch() {
             #[cfg(feature = "cube")]
             DispatchDevice::Cube(device) => {

@@ -31,7 +31,14 @@ impl Home {
     }
 
     fn tensor(&self, output: cubequant::Result<TensorHandle>) -> CubeTensor {
-        let TensorHandle { handle, metadata, dtype, .. } = output.expect(CHECKED);
+        let TensorHandle { handle, metadata, dtype, .. } = output.unwrap_or_else(|error| match error {
+            // A stock `forward` has no way to return it.
+            cubequant::Error::TooLarge { .. } => panic!(
+                "{error}. Call a layer with so large a weight by `qforward`, or if it is the result \
+                 that is too large, use a smaller batch"
+            ),
+            _ => panic!("{CHECKED}: {error}"),
+        });
         CubeTensor::new(
             self.client.clone(),
             handle,

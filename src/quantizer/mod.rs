@@ -134,6 +134,7 @@ impl Quantizer {
         let mut state = self.state();
         Ok(match (&self.moved, &state.start, &self.layout) {
             (Some(moved), Some(start), _) if state.has_started => {
+                crate::ops::check::same_device("input", device.clone(), moved.lazy_device())?;
                 let start = start.clone().to_device(&device.clone().without_autodiff());
                 Source::Learned(learning::floats(
                     &self.settings,

@@ -60,7 +60,7 @@ impl Quantizer {
     fn on(self, device: &Device, moved: Option<Param<Tensor<1>>>) -> Self {
         let device = device.clone().without_autodiff();
         Self {
-            device: if self.device.is_autodiff() { device.autodiff() } else { device },
+            device: if self.device.is_autodiff() { with_autodiff(device) } else { device },
             moved,
             ..self
         }
@@ -136,7 +136,7 @@ impl Module for Quantizer {
     }
 
     fn train(self) -> Self {
-        let device = if self.device.is_autodiff() { self.device } else { self.device.autodiff() };
+        let device = with_autodiff(self.device);
         Self { moved: self.moved.train(), training: self.training.train(), device, ..self }
     }
 
@@ -161,4 +161,12 @@ fn map_field<T: Module>(mapper: &mut impl ModuleMapper, name: &str, field: T) ->
     let field = field.map(mapper);
     mapper.exit_module(name, CONTAINER);
     field
+}
+
+fn with_autodiff(device: Device) -> Device {
+    #[cfg(feature = "autodiff")]
+    if !device.is_autodiff() {
+        return device.autodiff();
+    }
+    device
 }

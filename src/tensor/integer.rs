@@ -16,8 +16,10 @@ impl PackedTensor<2> {
     ///
     /// # Errors
     ///
-    /// Those of [`IntegerLayer::linear`], a transposed operand, a bias of another length than the
-    /// weight's rows, and operands on two devices.
+    /// Those of [`QuantizeTensor`](crate::QuantizeTensor). [`cubequant::Error::Scheme`] is for codes
+    /// that are not 8-bit integers with a scale for each row at most, [`cubequant::Error::TooLarge`]
+    /// for sums past 32 bits, [`cubequant::Error::Length`] for the bias, and
+    /// [`Error::Setting`](crate::Error::Setting) for a transposed operand.
     pub fn matmul_integer(&self, weight: &Self, bias: Option<Tensor<1>>) -> Result<Tensor<2>> {
         self.integer_layer(weight, bias, &[], 1)
     }

@@ -29,7 +29,7 @@ pub struct LearnedScales {
 impl LearnedScales {
     /// A scale for each block, in row-major order, with any outer scale multiplied in.
     pub fn new(scheme: &Scheme, scales: Tensor<1>) -> Self {
-        Self { scheme: scheme.clone(), floats: scales.cast(DType::F32), factor: None }
+        Self { scheme: scheme.clone(), floats: scales.dequantize().cast(DType::F32), factor: None }
     }
 
     /// Adds each block's zero point or offset, which a scheme that has them needs.
@@ -39,7 +39,10 @@ impl LearnedScales {
     /// [`Error::WrongDevice`](crate::Error::WrongDevice).
     pub fn with_origins(self, origins: Tensor<1>) -> Result<Self> {
         check::same_device("origins", origins.device(), self.floats.device())?;
-        Ok(Self { floats: Tensor::cat(vec![self.floats, origins.cast(DType::F32)], 0), ..self })
+        Ok(Self {
+            floats: Tensor::cat(vec![self.floats, origins.dequantize().cast(DType::F32)], 0),
+            ..self
+        })
     }
 
     /// Sets what their gradients are multiplied by. The default is LSQ's
@@ -52,7 +55,8 @@ impl LearnedScales {
     ///
     /// # Errors
     ///
-    /// Those of [`Layout::new`] and [`Layout::param_floats`], and a wrong number of floats.
+    /// Those of [`Layout::new`], [`cubequant::Error::Scheme`] for `f16` and `bf16`, which have no
+    /// scales, and [`cubequant::Error::Length`] for a wrong number of floats.
     pub fn rounded(&self, shape: impl Into<Shape>) -> Result<Scales> {
         let layout = Layout::new(&self.scheme, &shape.into())?;
         self.check(&layout)?;
@@ -83,7 +87,7 @@ impl Scales {
     ///
     /// # Errors
     ///
-    /// That of [`Layout::param_floats`].
+    /// [`cubequant::Error::Scheme`] for `f16` and `bf16`, which have no scales.
     pub fn to_floats(&self) -> Result<(Tensor<1>, Option<Tensor<1>>)> {
         let (floats, blocks) = (self.floats()?, self.layout.grid().iter().product::<usize>());
         let origins = (floats.dims()[0] > blocks).then(|| floats.clone().slice(blocks..));

@@ -22,8 +22,14 @@ use crate::{
 /// # Errors
 ///
 /// Each method returns [`Error::Kernel`](crate::Error::Kernel) for a shape that the scheme or the
-/// other operand does not fit, or a type or size that the device does not take, and
+/// other operand does not fit, or a type or size that the device does not take,
+/// [`Error::Unavailable`](crate::Error::Unavailable) for a backend without our kernels, and
 /// [`Error::WrongDevice`](crate::Error::WrongDevice) for operands on two devices.
+///
+/// # Panics
+///
+/// As Burn's operators do, for operands with two checkpointing strategies.
+#[expect(clippy::missing_errors_doc, reason = "the methods have the same")]
 pub trait QuantizeTensor<const D: usize>: Sized + sealed::Sealed {
     /// Chooses each block's scale and zero point from its values.
     fn fit_scales(self, scheme: &Scheme) -> Result<Scales>;

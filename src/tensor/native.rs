@@ -10,8 +10,10 @@ impl<const D: usize> PackedTensor<D> {
     ///
     /// # Errors
     ///
-    /// A tensor that is not quantized, and those of [`Packed::from_native`].
-    pub fn from_quantized(tensor: Tensor<D>) -> Result<Self> {
+    /// [`cubequant::Error::UnsupportedType`] for a tensor that is not quantized,
+    /// [`cubequant::Error::Scheme`] for a lookup scheme, [`cubequant::Error::Scale`] for a scale that
+    /// is not finite, and [`cubequant::Error::Device`].
+    pub fn from_burn_quantized(tensor: Tensor<D>) -> Result<Self> {
         let (device, data) = (tensor.device(), tensor.try_into_data().map_err(Error::device)?);
         let DType::QFloat(native) = data.dtype() else {
             let (expected, actual) = ("a quantized tensor".into(), data.dtype().name().into());
@@ -27,7 +29,7 @@ impl<const D: usize> PackedTensor<D> {
     /// # Errors
     ///
     /// [`cubequant::Error::Scheme`], with what Burn or this device lacks.
-    pub fn to_quantized(&self) -> Result<Tensor<D>> {
+    pub fn to_burn_quantized(&self) -> Result<Tensor<D>> {
         let (device, packed) = (self.device(), self.to_host()?);
         let is_flex = crate::ops::check::is_host(&device);
         let store = if is_flex { QuantStore::Native } else { QuantStore::PackedU32(0) };

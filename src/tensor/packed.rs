@@ -29,13 +29,15 @@ pub struct PackedTensor<const D: usize> {
 }
 
 impl<const D: usize> PackedTensor<D> {
-    /// Copies a packed tensor, such as one from [`Packed::from_blocks`], to a device. It decodes
+    /// Copies a packed tensor, such as one from [`Packed::from_ggml`], to a device. It decodes
     /// to `f32`.
     ///
     /// # Errors
     ///
-    /// A rank that is not `D`, or a size that the device does not take.
+    /// [`cubequant::Error::Shape`] for a rank that is not `D`, and those of
+    /// [`to_device`](Self::to_device).
     pub fn from_host(packed: Packed, device: &Device) -> Result<Self> {
+        const { assert!(D > 0, "Burn has no tensors of rank 0") };
         let stored = packed.layout().clone();
         if stored.shape().len() != D {
             let (expected, actual) = (format!("of rank {D}"), stored.shape().to_vec());
@@ -87,7 +89,8 @@ impl<const D: usize> PackedTensor<D> {
     ///
     /// # Errors
     ///
-    /// A backend without our kernels, or a size that the device does not take.
+    /// [`Error::Unavailable`](crate::Error::Unavailable) for a backend without our kernels, and
+    /// [`cubequant::Error::TooLarge`] for a size that the device does not take.
     pub fn to_device(self, device: &Device) -> Result<Self> {
         Target::new(device, &self.stored)?;
         Ok(self.moved(device))
@@ -97,7 +100,8 @@ impl<const D: usize> PackedTensor<D> {
     ///
     /// # Errors
     ///
-    /// A type or size that the device does not take.
+    /// [`cubequant::Error::UnsupportedType`] or [`cubequant::Error::TooLarge`] for a type or a size
+    /// that the device does not take.
     pub fn dequantize(&self) -> Result<Tensor<D>> {
         self.dequantize_as(self.dtype.into())
     }
@@ -106,7 +110,8 @@ impl<const D: usize> PackedTensor<D> {
     ///
     /// # Errors
     ///
-    /// A type or size that the device does not take.
+    /// [`cubequant::Error::UnsupportedType`] or [`cubequant::Error::TooLarge`] for a type or a size
+    /// that the device does not take.
     pub fn dequantize_as(&self, dtype: FloatDType) -> Result<Tensor<D>> {
         self.target()?.floats("output", self.stored.shape(), dtype.into())?;
         Ok(self.decode(dtype.into()))
@@ -123,8 +128,9 @@ impl<const D: usize> PackedTensor<D> {
     ///
     /// # Errors
     ///
-    /// Those of [`Layout::reshape`].
+    /// Those of [`Layout::reshape`] and [`to_host`](Self::to_host).
     pub fn reshape<const E: usize>(self, shape: [usize; E]) -> Result<PackedTensor<E>> {
+        const { assert!(E > 0, "Burn has no tensors of rank 0") };
         let stored = self.stored.permute(&self.axes())?.reshape(&shape)?;
         if self.transposed || !self.stored.shares_words_with(&stored) {
             return self.rearranged(|packed| packed.reshape(&shape));
@@ -137,7 +143,7 @@ impl<const D: usize> PackedTensor<D> {
     ///
     /// # Errors
     ///
-    /// Those of [`Packed::slice`].
+    /// Those of [`Packed::slice`] and [`to_host`](Self::to_host).
     pub fn slice(&self, ranges: [Range<usize>; D]) -> Result<Self> {
         self.rearranged(|packed| packed.slice(&ranges))
     }
@@ -211,8 +217,10 @@ impl PackedTensor<2> {
     ///
     /// # Errors
     ///
-    /// Indices on another device, or narrower than 32 bits. An index out of range is an error on
-    /// Flex; the other backends would have to wait to see it, and give a row of NaN instead.
+    /// [`Error::WrongDevice`](crate::Error::WrongDevice), and [`cubequant::Error::UnsupportedType`]
+    /// for indices narrower than 32 bits. One out of range is [`cubequant::Error::OutOfRange`] on
+    /// Flex. The other backends would have to wait to see it, and give a row of NaN instead, or if
+    /// the tensor is transposed, what Burn's `select` gives.
     pub fn gather(&self, rows: Tensor<1, Int>) -> Result<Tensor<2>> {
         self.gather_as(rows, self.dtype)
     }
@@ -233,6 +241,13 @@ impl PackedTensor<2> {
         let (target, shape) = (self.target()?, input.dims());
         check::same_device("input", input.device(), self.device())?;
         target.floats("input", &shape, input.dtype())?;
+        // A transposed weight is decoded whole, and so is any in the backward pass.
+        let decodes = self.transposed;
+        #[cfg(feature = "autodiff")]
+        let decodes = decodes || (input.is_autodiff() && input.is_tracked());
+        if decodes {
+            target.floats("decoded weight", self.stored.shape(), input.dtype())?;
+        }
         target.floats("output", &self.plain_layout()?.matmul_shape(&shape)?, input.dtype())
     }
 

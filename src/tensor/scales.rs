@@ -49,7 +49,8 @@ impl Scales {
     ///
     /// # Errors
     ///
-    /// Those of [`QuantizeTensor`](crate::QuantizeTensor) and [`Scheme::check_fits_range`], and a
+    /// Those of [`QuantizeTensor`](crate::QuantizeTensor), [`cubequant::Error::Scheme`] for a scheme
+    /// whose scales a range does not settle, such as ggml's, and [`cubequant::Error::Length`] for a
     /// length that is not the number of blocks.
     pub fn from_range<const D: usize>(
         scheme: &Scheme,

@@ -1,13 +1,15 @@
 //! Bad input gives a typed error that says what was expected and what came.
 
 use burn::{
-    module::Param,
-    nn::{Linear, LinearConfig},
+    module::{Lora, Param},
+    nn::{BatchNormConfig, EmbeddingConfig, Linear, LinearConfig},
     prelude::*,
 };
-use burn_cubequant::{BackendKind, Error, Params, Scales, cubequant, prelude::*};
+use burn_cubequant::{BackendKind, Budget, Error, Layout, Params, Scales, cubequant, prelude::*};
 use rstest_reuse::apply;
 
+#[cfg(feature = "cube")]
+use crate::common::cube_backends;
 use crate::common::{backends, device, random, recipe, scheme, tensor, values};
 
 #[track_caller]
@@ -151,4 +153,60 @@ fn a_packed_weight_is_not_quantized_again(backend: &str) {
     );
     let (model, report) = rejected.model.quantize(&recipe("int4").skip("0")).unwrap();
     assert_eq!((report.weights.len(), model.packed_usage().len()), (1, 2));
+}
+
+/// 130 MiB as floats, which is past software Vulkan's largest buffer, and 8 MiB packed.
+#[cfg(feature = "cube")]
+#[apply(cube_backends)]
+fn a_weight_past_the_largest_buffer_works_packed_and_is_not_decoded(backend: &str) {
+    let (device, [rows, cols]) = (&device(backend), [8192, 4160]);
+    let layout = Layout::new(&scheme("int2"), &[rows, cols]).unwrap();
+    // Each field is 3, which is the code 1.
+    let codes = vec![u32::MAX; layout.code_words()];
+    let params = Params::new([1.0]).pack(&layout).unwrap();
+    let packed = cubequant::Packed::from_words(layout, codes, params).unwrap();
+    let weight = PackedTensor::<2>::from_host(packed, device).unwrap();
+    let ones = |count| Tensor::<2>::ones([1, count], device);
+    assert_eq!(values(ones(cols).matmul_packed(&weight).unwrap()), vec![4160.; rows]);
+    assert_eq!(values(weight.gather(Tensor::from_data([8191], device)).unwrap()), vec![1.; cols]);
+    match weight.dequantize() {
+        Ok(floats) => assert_eq!(values(floats.slice(s![8191.., ..])), vec![1.; cols]),
+        Err(refused) => {
+            for error in [refused, ones(rows).matmul_packed(&weight.transpose()).unwrap_err()] {
+                assert!(
+                    matches!(error, Error::Kernel(cubequant::Error::TooLarge { .. })),
+                    "{error}"
+                );
+            }
+        }
+    }
+}
+
+#[apply(backends)]
+fn an_embedding_takes_sequences_of_no_tokens(backend: &str) {
+    let device = &device(backend);
+    let (layer, _) = EmbeddingConfig::new(5, 8).init(device).quantize(&recipe("int4")).unwrap();
+    let hidden = layer.qforward(Tensor::zeros([2, 0], device));
+    assert_eq!((hidden.dims(), layer.qlogits(hidden).dims()), ([2, 0, 8], [2, 0, 5]));
+}
+
+#[cfg(feature = "flex")]
+#[test]
+fn what_would_make_burn_panic_is_refused() {
+    let device = &device("flex");
+    let burns = random(0, [4, 4], device).quantize_dynamic(&Default::default());
+    let error = Budget::bits(8.0).scheme(burns.clone()).unwrap_err();
+    assert!(matches!(error, Error::Kernel(cubequant::Error::UnsupportedType { .. })), "{error}");
+    let layer = Linear { weight: Param::initialized(Default::default(), burns), bias: None };
+    let error = layer.fold_batch_norm(&BatchNormConfig::new(4).init(device)).unwrap_err();
+    assert!(error.to_string().starts_with("folding: expected a float weight"), "{error}");
+
+    let (layer, _) = LinearConfig::new(4, 4).init(device).quantize(&recipe("int4")).unwrap();
+    let mut lora = Lora::new(2, 1.0);
+    lora.init_std = Some(f64::NAN);
+    let error = layer.add_adapters(&lora).map_err(Error::from);
+    assert_says(error, "LoRA: expected a finite `init_std`, got NaN");
+
+    let error = Layout::new(&scheme("q4_k"), &[1 << 58, 1]).unwrap().ggml_bytes().unwrap_err();
+    assert!(matches!(error, cubequant::Error::TooLarge { .. }), "{error}");
 }

@@ -69,7 +69,9 @@ fn a_sliced_input_is_read_from_its_offset(backend: &str) {
 #[apply(backends)]
 fn a_slice_of_a_packed_tensor_keeps_its_scales(backend: &str) {
     let codes: Vec<_> = (0..24).map(|index| index / 4 + 1).collect();
-    let packed = from_codes("int8-axis1", [2, 3, 4], &codes, &[1., 2., 4.], &device(backend));
+    let scales = [1., 2., 4., 1., 2., 4.];
+    let packed = from_codes("int8-g4", [2, 3, 4], &codes, &scales, &device(backend));
+    // With the first four scales, the last two rows would be 16 and 5.
     assert_eq!(
         decoded(&packed.slice([0..2, 0..2, 0..4]).unwrap()),
         [[1.; 4], [4.; 4], [4.; 4], [10.; 4]].concat()
@@ -278,4 +280,30 @@ fn tied_weights_are_stored_once(backend: &str) {
     assert_eq!(values(model.embedding.forward(Tensor::from_data([[1]], device))), [-2., 14.]);
     assert_eq!(values(model.head.forward(Tensor::<2>::ones([1, 2], device))), [8., 12., 4.]);
     assert_eq!(model.packed_usage().len(), 1);
+}
+
+/// 7 * (1 + 2^-10) needs 13 bits, so `f16` loses it in whatever order the terms are summed.
+#[apply(backends)]
+fn no_partial_sum_is_rounded_to_half_precision(backend: &str) {
+    let device = &device(backend);
+    let weight = from_codes("int4-g128", [1, 1024], &[7; 1024], &[1.; 8], device);
+    let row = [[1. + 2f32.powi(-10); 512], [-1.; 512]].concat();
+    for rows in [1, 9] {
+        let input = tensor(&row.repeat(rows), [rows, 1024], device).cast(FloatDType::F16);
+        // 512 * 7 * 2^-10.
+        assert_eq!(values(input.matmul_packed(&weight).unwrap()), vec![3.5; rows]);
+    }
+}
+
+/// The rules that the sample of formats on software devices leaves out.
+#[apply(backends)]
+fn zeros_give_no_nan_in_fp8_or_ggml_blocks(backend: &str) {
+    let zeros = Tensor::<2>::zeros([1, 256], &device(backend));
+    for name in ["e4m3-channel", "q8_0", "q8_k", "q6_k", "ggml_mxfp4"] {
+        let packed = zeros.clone().quantize_to(&scheme(name)).unwrap();
+        let params = packed.to_host().unwrap().params();
+        let scales = [params.scales, params.outer_scales].concat();
+        assert!(scales.iter().all(|scale| scale.is_finite()), "{name}");
+        assert_eq!(decoded(&packed), [0.; 256], "{name}");
+    }
 }

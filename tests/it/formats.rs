@@ -67,15 +67,15 @@ fn burns_quantized_tensors_convert_both_ways(backend: &str) {
         let plain = QuantScheme::default().with_value(value);
         for native in [plain.per_tensor(ScaleDtype::F32), plain.per_block([32], ScaleDtype::F32)] {
             let theirs = x.clone().quantize_dynamic(&native);
-            let ours = PackedTensor::from_quantized(theirs.clone()).unwrap();
+            let ours = PackedTensor::from_burn_quantized(theirs.clone()).unwrap();
             assert_eq!(decoded(&ours), values(theirs.clone().dequantize()), "{native:?}");
             assert_eq!(
-                values(ours.to_quantized().unwrap().dequantize()),
+                values(ours.to_burn_quantized().unwrap().dequantize()),
                 decoded(&ours),
                 "{native:?}"
             );
             let turned = theirs.transpose();
-            let ours = PackedTensor::from_quantized(turned.clone()).unwrap();
+            let ours = PackedTensor::from_burn_quantized(turned.clone()).unwrap();
             assert_eq!(decoded(&ours), values(turned.dequantize()), "{native:?}");
         }
     }
@@ -86,9 +86,9 @@ fn a_scheme_becomes_burns_or_says_why_not(backend: &str) {
     let x = random(2, [4, 64], &device(backend));
     let convert = |name: &str| {
         let packed = x.clone().quantize_to(&scheme(name)).unwrap();
-        packed.to_quantized().map(|theirs| {
+        packed.to_burn_quantized().map(|theirs| {
             assert_eq!(
-                decoded(&PackedTensor::from_quantized(theirs.clone()).unwrap()),
+                decoded(&PackedTensor::from_burn_quantized(theirs.clone()).unwrap()),
                 decoded(&packed)
             );
             assert_close(theirs.dequantize(), packed.dequantize().unwrap());
@@ -115,6 +115,6 @@ fn a_scheme_becomes_burns_or_says_why_not(backend: &str) {
         let message = convert(name).unwrap_err().to_string();
         assert!(message.contains(reason), "{message}");
     }
-    let message = PackedTensor::from_quantized(x).unwrap_err().to_string();
+    let message = PackedTensor::from_burn_quantized(x).unwrap_err().to_string();
     assert_eq!(message, "tensor: expected a quantized tensor, got f32");
 }

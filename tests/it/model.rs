@@ -150,3 +150,28 @@ fn gradients_reach_the_input_and_the_bias(backend: &str) {
         assert_close(actual.1, expected.1);
     }
 }
+
+/// The weight is twice the identity, so each thread's output shows whose input it came from.
+#[apply(backends)]
+fn threads_share_one_quantized_model(backend: &str) {
+    let device = &device(backend);
+    let doubling = Vec::from_iter((0..32 * 32).map(|at| if at % 33 == 0 { 2. } else { 0. }));
+    let weight = Param::from_tensor(tensor(&doubling, [32, 32], device));
+    let (layer, _) = Linear { weight, bias: None }.quantize(&recipe("e2m1-g32-e8m0")).unwrap();
+    std::thread::scope(|scope| {
+        for thread in 0..4 {
+            let layer = layer.clone();
+            scope.spawn(move || {
+                for round in 0..25 {
+                    let input = random(100 * thread + round, [1, 32], device);
+                    let expected = Vec::from_iter(values(input.clone()).iter().map(|x| 2. * x));
+                    let expected = tensor(&expected, [1, 32], device);
+                    assert_close(layer.qforward(input.clone()), expected.clone());
+                    assert_close(layer.forward(input), expected);
+                }
+            });
+        }
+    });
+    let Usage { packed, decoded, .. } = layer.packed_usage()["weight"];
+    assert_eq!((packed, decoded), if backend == "flex" { (100, 100) } else { (200, 0) });
+}

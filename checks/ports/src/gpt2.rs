@@ -10,6 +10,7 @@ use burn::{
     },
     prelude::*,
 };
+use burn_cubequant::Checkpoint;
 use tokenizers::Tokenizer;
 
 use crate::port::{Port, batch, divergence, positions, tied_head};
@@ -42,6 +43,11 @@ impl Port for Gpt2 {
         ("norm", "ln_f"),
     ];
     type Input = Tensor<2, Int>;
+
+    fn arranged(file: Checkpoint) -> burn_cubequant::Result<Checkpoint> {
+        // `attn.bias` is a causal mask.
+        file.without("attn.bias")?.transposed("c_*")?.split("c_attn", &["query", "key", "value"])
+    }
 
     fn init(device: &Device) -> Self {
         Self {

@@ -1,8 +1,12 @@
 //! Quantizes a model that is written with Burn's stock layers, saves it, and runs the file in a new
-//! process. Prints a table row: model, scheme, float MB, file MB, and quality against the floats.
+//! process. Prints a table row: model, schemes, float MB, file MB, and quality against the floats.
 
 mod audio;
+#[path = "../../../src/bin/cubequant/download.rs"]
+mod download;
 mod gpt2;
+#[path = "../../../src/bin/cubequant/hub.rs"]
+mod hub;
 mod minilm;
 mod port;
 mod weights;
@@ -17,7 +21,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
-use burn_cubequant::{BackendKind, Checkpoint, Error, prelude::*};
+use burn_cubequant::{BackendKind, Error, prelude::*};
 use clap::{Parser, ValueEnum};
 use tokenizers::Tokenizer;
 
@@ -32,6 +36,9 @@ struct Options {
     /// For whisper, English speech as a 16 kHz mono WAV. Else a text [default: a short story].
     #[arg(required_if_eq("model", "whisper"))]
     input: Option<PathBuf>,
+    /// The scheme of the embeddings [default: the same].
+    #[arg(long)]
+    embeddings: Option<Scheme>,
     /// flex, wgpu, cuda or cpu.
     #[arg(long, default_value = "flex")]
     backend: BackendKind,
@@ -63,9 +70,9 @@ fn bytes(output: Tensor<2>) -> Result<Vec<u8>> {
     Ok(values.into_iter().flat_map(f32::to_le_bytes).collect())
 }
 
-fn check<M: Port>(options: &Options, adapt: fn(Checkpoint) -> Result<Checkpoint>) -> Result<()> {
+fn check<M: Port>(options: &Options) -> Result<()> {
     let device = options.backend.device()?;
-    let tokenizer = Tokenizer::from_file(weights::fetch(M::NAME, "tokenizer.json")?)
+    let tokenizer = Tokenizer::from_file(weights::folder::<M>()?.join("tokenizer.json"))
         .map_err(|error| anyhow!(error))?;
     let input = match &options.input {
         Some(path) => fs::read(path).with_context(|| path.display().to_string())?,
@@ -78,9 +85,10 @@ fn check<M: Port>(options: &Options, adapt: fn(Checkpoint) -> Result<Checkpoint>
         return Ok(io::stdout().write_all(&bytes(model.run(&input))?)?);
     }
 
-    let float: M = weights::load(adapt, &device)?;
+    let float: M = weights::load(&device)?;
     let expected = float.run(&input);
-    let recipe = Recipe::new(options.scheme.clone());
+    let embeddings = options.embeddings.as_ref().unwrap_or(&options.scheme);
+    let recipe = Recipe::new(options.scheme.clone()).with(LayerKind::Embedding, embeddings.clone());
     let (model, report) = float.quantize(&recipe).map_err(Error::from)?;
     let actual = model.run(&input);
 
@@ -96,15 +104,16 @@ fn check<M: Port>(options: &Options, adapt: fn(Checkpoint) -> Result<Checkpoint>
 
     let [before, after] = [report.float_bytes() as f64, saved.bytes as f64].map(|own| own / 1e6);
     let quality = model.quality(&input, expected, actual);
-    println!("| {} | `{}` | {before:.1} | {after:.1} | {quality} |", M::NAME, options.scheme);
+    let (name, scheme) = (M::NAME, &options.scheme);
+    println!("| {name} | `{scheme}` | `{embeddings}` | {before:.1} | {after:.1} | {quality} |");
     Ok(())
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
     match options.model {
-        Model::Minilm => check::<MiniLm>(&options, Ok),
-        Model::Whisper => check::<Whisper>(&options, Ok),
-        Model::Gpt2 => check::<Gpt2>(&options, weights::conv1d_as_linear),
+        Model::Minilm => check::<MiniLm>(&options),
+        Model::Whisper => check::<Whisper>(&options),
+        Model::Gpt2 => check::<Gpt2>(&options),
     }
 }

@@ -8,6 +8,7 @@ use burn::{
     },
     prelude::*,
 };
+use burn_cubequant::Checkpoint;
 use tokenizers::Tokenizer;
 
 use crate::port::{Port, batch, positions};
@@ -42,6 +43,10 @@ impl Port for MiniLm {
     ];
     /// A padded row for each line of the text.
     type Input = Tensor<2, Int>;
+
+    fn arranged(file: Checkpoint) -> burn_cubequant::Result<Checkpoint> {
+        file.without("pooler")?.without("position_ids")
+    }
 
     fn init(device: &Device) -> Self {
         let encoder = TransformerEncoderConfig::new(WIDTH, 4 * WIDTH, 12, 6);

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use burn::{nn::Embedding, prelude::*, tensor::activation::log_softmax};
+use burn_cubequant::Checkpoint;
 use tokenizers::Tokenizer;
 
 pub trait Port: Module {
@@ -10,6 +11,11 @@ pub trait Port: Module {
     /// From parts of the model's paths to parts of the checkpoint's names, in order.
     const RENAMES: &[(&str, &str)];
     type Input;
+
+    /// The checkpoint with a tensor for each parameter, and no other.
+    fn arranged(file: Checkpoint) -> burn_cubequant::Result<Checkpoint> {
+        Ok(file)
+    }
 
     fn init(device: &Device) -> Self;
     fn input(file: &[u8], tokenizer: Tokenizer, device: &Device) -> Result<Self::Input>;

@@ -10,8 +10,8 @@
 //! # Errors
 //!
 //! Every function checks its arguments before it launches: [`Error::Shape`] for a tensor that does
-//! not match the layout, [`Error::Length`] for a short buffer, and the errors of [`check_floats`]
-//! and [`check_layout`].
+//! not match the layout, [`Error::Length`] for a short buffer, and [`Error::UnsupportedType`] or
+//! [`Error::TooLarge`] for a type or a size that the device does not take.
 
 mod codec;
 mod decode;
@@ -67,6 +67,10 @@ pub fn upload_words(client: &Client, words: &[u32]) -> Handle {
 }
 
 /// Copies a packed tensor to the device.
+///
+/// # Errors
+///
+/// [`Error::TooLarge`].
 pub fn upload<B: AsRef<[u32]>>(client: &Client, packed: &Packed<B>) -> Result<Packed<Handle>> {
     check_layout(client, &packed.layout)?;
     let [codes, params] =
@@ -74,7 +78,11 @@ pub fn upload<B: AsRef<[u32]>>(client: &Client, packed: &Packed<B>) -> Result<Pa
     Ok(Packed { layout: packed.layout.clone(), codes, params })
 }
 
-/// Copies a packed tensor to the host. It returns [`Error::Device`] if a kernel that wrote it failed.
+/// Copies a packed tensor to the host.
+///
+/// # Errors
+///
+/// [`Error::Device`] if a kernel that wrote it failed.
 pub fn download(client: &Client, packed: &Packed<Handle>) -> Result<Packed> {
     let read = |handle: &Handle, count: usize| -> Result<Vec<u32>> {
         let bytes = client.read_one(handle.clone());
@@ -88,14 +96,21 @@ pub fn download(client: &Client, packed: &Packed<Handle>) -> Result<Packed> {
 }
 
 /// Chooses each block's parameters from its values.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors).
 pub fn fit(client: &Client, input: &TensorHandle, layout: &Layout) -> Result<Handle> {
     check_input(client, input, layout, None)?;
     Ok(fit::launch(client, input, layout))
 }
 
 /// Chooses each block's parameters from its smallest and largest value. Each tensor has a value
-/// for each block, in any shape. The scheme must pass
-/// [`check_fits_range`](crate::Scheme::check_fits_range).
+/// for each block, in any shape.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors), and [`Error::Scheme`] if a range does not settle its scales.
 pub fn params_from_range(
     client: &Client,
     min: &TensorHandle,
@@ -112,6 +127,10 @@ pub fn params_from_range(
 }
 
 /// Encodes and packs.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors).
 pub fn quantize(
     client: &Client,
     input: &TensorHandle,
@@ -131,6 +150,10 @@ pub fn quantize(
 }
 
 /// Encodes and decodes in one pass, to a new tensor of the input's type.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors).
 pub fn fake_quantize(
     client: &Client,
     input: &TensorHandle,
@@ -148,6 +171,10 @@ pub fn fake_quantize(
 }
 
 /// Decodes to a new tensor.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors).
 pub fn dequantize(
     client: &Client,
     packed: &Packed<Handle>,
@@ -161,6 +188,10 @@ pub fn dequantize(
 }
 
 /// Decodes into the caller's tensor, in its type. What lies between its strides is left alone.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors).
 pub fn dequantize_into(
     client: &Client,
     packed: &Packed<Handle>,
@@ -175,6 +206,10 @@ pub fn dequantize_into(
 /// Decodes only these rows of a matrix. The result has the shape of `indices`, then the columns.
 ///
 /// Indices are integers of 32 or 64 bits. One that is out of range gives a row of NaN.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors).
 pub fn gather(
     client: &Client,
     packed: &Packed<Handle>,
@@ -204,6 +239,10 @@ pub fn gather(
 }
 
 /// `input · weightᵀ` over the input's last axis, summed in `f32`, in the input's type.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors).
 pub fn matmul(
     client: &Client,
     input: &TensorHandle,
@@ -219,6 +258,10 @@ pub fn matmul(
 
 /// `weight · input` for one vector of `dtype`, into the start of the caller's buffer. Either buffer
 /// may be longer than the weight needs; the rest is neither read nor written.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors).
 pub fn matvec_into(
     client: &Client,
     input: &Handle,
@@ -243,6 +286,7 @@ pub fn matvec_into(
 }
 
 /// What an [`IntegerLayer`] gives, in `dtype`. `bias` is a vector with a value for each output.
+#[doc(hidden)]
 pub fn integer_layer(
     client: &Client,
     layer: &IntegerLayer,
@@ -266,6 +310,7 @@ pub fn integer_layer(
 /// # Errors
 ///
 /// [`Error::TooLarge`].
+#[doc(hidden)]
 pub fn check_integer_layer(client: &Client, layer: &IntegerLayer) -> Result<()> {
     layer.layouts().into_iter().try_for_each(|layout| check_layout(client, layout))?;
     operand::check_size(client, "patches", integer::patch_words(layer) as u128, 4)

@@ -35,6 +35,7 @@ pub(super) fn check_size(
 /// # Errors
 ///
 /// [`Error::UnsupportedType`] or [`Error::TooLarge`], naming `tensor`.
+#[doc(hidden)]
 pub fn check_floats(
     client: &Client,
     tensor: &'static str,
@@ -62,6 +63,7 @@ pub fn check_floats(
 /// # Errors
 ///
 /// [`Error::TooLarge`].
+#[doc(hidden)]
 pub fn check_layout(client: &Client, layout: &Layout) -> Result<()> {
     check_limit("packed tensor", "elements", MAX_ELEMENTS as u128, layout.elements() as u128)?;
     check_size(client, "code words", layout.code_words() as u128, 4)?;

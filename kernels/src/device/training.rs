@@ -19,6 +19,10 @@ use super::{
 use crate::{HISTOGRAM_BINS, Layout, Result};
 
 /// [`reference::gradient`](crate::reference::gradient), in one pass. `upstream` has the input's type.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors).
 pub fn gradient(
     client: &Client,
     input: &TensorHandle,
@@ -38,6 +42,7 @@ pub fn gradient(
 
 /// [`reference::learned_gradients`](crate::reference::learned_gradients), in one pass. The second
 /// is a vector of `f32`.
+#[doc(hidden)]
 pub fn learned_gradients(
     client: &Client,
     input: &TensorHandle,
@@ -61,6 +66,7 @@ pub fn learned_gradients(
 }
 
 /// [`reference::params_from_floats`](crate::reference::params_from_floats) for a vector of `f32`.
+#[doc(hidden)]
 pub fn params_from_floats(
     client: &Client,
     floats: &TensorHandle,
@@ -73,6 +79,7 @@ pub fn params_from_floats(
 }
 
 /// [`reference::params_to_floats`](crate::reference::params_to_floats), as a vector of `f32`.
+#[doc(hidden)]
 pub fn params_to_floats(client: &Client, params: &Handle, layout: &Layout) -> Result<TensorHandle> {
     check_layout(client, layout)?;
     check_params(layout, params)?;
@@ -82,6 +89,7 @@ pub fn params_to_floats(client: &Client, params: &Handle, layout: &Layout) -> Re
 }
 
 /// [`reference::ranges`](crate::reference::ranges), as a vector of `f32`.
+#[doc(hidden)]
 pub fn ranges(client: &Client, input: &TensorHandle, layout: &Layout) -> Result<TensorHandle> {
     let ends = layout.ends()?;
     let words = super::fit(client, input, &ends)?;
@@ -90,6 +98,7 @@ pub fn ranges(client: &Client, input: &TensorHandle, layout: &Layout) -> Result<
 
 /// [`reference::histogram`](crate::reference::histogram), as a vector of `i32`. `range` is a vector
 /// of two `f32`s.
+#[doc(hidden)]
 pub fn histogram(
     client: &Client,
     input: &TensorHandle,

@@ -20,14 +20,48 @@ pub(crate) struct Minifloat {
     pub overflows: bool,
 }
 
+/// Each row has a type, its name in a scheme, and the arguments of [`Minifloat::new`].
+macro_rules! float_types {
+    ($($(#[$doc:meta])* $kind:ident = $name:literal, $shape:tt;)*) => {
+        /// A small float, named by the bits of its exponent and its mantissa.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum FloatType {
+            $($(#[$doc])* $kind,)*
+        }
+
+        impl FloatType {
+            pub(crate) const NAMED: &[(&str, Self)] = &[$(($name, Self::$kind)),*];
+
+            pub(crate) fn minifloat(self) -> Minifloat {
+                match self {
+                    $(Self::$kind => Minifloat::$kind,)*
+                }
+            }
+        }
+
+        impl Minifloat {
+            $(pub const $kind: Self = Self::new $shape;)*
+        }
+    };
+}
+
+float_types! {
+    /// 8 bits, up to 448, with NaN and no infinity.
+    E4M3 = "e4m3", (4, 3, 0x7e);
+    /// 8 bits, up to 57,344, with NaN and infinities.
+    E5M2 = "e5m2", (5, 2, 0x7b);
+    /// 6 bits, up to 7.5.
+    E2M3 = "e2m3", (2, 3, 0x1f);
+    /// 6 bits, up to 28.
+    E3M2 = "e3m2", (3, 2, 0x1f);
+    /// 4 bits, up to 6.
+    E2M1 = "e2m1", (2, 1, 0x7);
+}
+
 impl Minifloat {
     pub const F16: Self = Self::new(5, 10, 0x7bff);
     pub const BF16: Self = Self::new(8, 7, 0x7f7f);
-    pub const E5M2: Self = Self::new(5, 2, 0x7b);
-    pub const E4M3: Self = Self::new(4, 3, 0x7e);
-    pub const E3M2: Self = Self::new(3, 2, 0x1f);
-    pub const E2M3: Self = Self::new(2, 3, 0x1f);
-    pub const E2M1: Self = Self::new(2, 1, 0x7);
 
     const fn new(exponent: u32, mantissa: u32, top: u32) -> Self {
         Self { exponent, mantissa, top, overflows: false }

@@ -10,24 +10,13 @@ use cubecl::prelude::*;
 use crate::{
     Mapping, ScaleType,
     element::{Element, Minifloat},
-    format::{Format, Rounding, Rule},
+    format::{Format, Limits, Rounding, Rule},
     scale,
     step::{Step, Stored},
 };
 
 /// Its reciprocal, and the distance from its negative, are still normal floats.
 const HUGE: f32 = f32::from_bits(253 << 23);
-
-/// What a chosen scale may be, as the bits of floats. Those order as positive floats do, can be
-/// hashed, and survive being printed into a shader.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Limits {
-    pub low: u32,
-    /// It keeps every decoded value finite.
-    pub high: u32,
-    /// The scale of a block of zeros.
-    pub empty: u32,
-}
 
 /// A block's fields, and the aim that its own values are encoded by.
 #[derive(CubeType, Clone, Copy, Default)]
@@ -49,6 +38,11 @@ impl Format {
             Rule::Outer => self.element.reach() * Minifloat::E4M3.max(),
             _ => self.element.reach(),
         }
+    }
+
+    /// The format whose per-tensor scale is the outer scale of this one.
+    pub(crate) fn outer(self) -> Self {
+        Self { rule: Rule::Outer, ..Self::of(self.element) }.with_limits(None)
     }
 
     /// Sets the limits that the rest of the format and this floor under its scales give.

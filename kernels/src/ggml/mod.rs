@@ -23,9 +23,10 @@ impl Layout {
     ///
     /// # Errors
     ///
-    /// [`Error::Scheme`](crate::Error::Scheme) if the scheme is neither a ggml type nor `mxfp4`.
-    pub fn block_bytes(&self) -> Result<usize> {
-        Ok(self.rows() * self.row_bytes(self.block_type()?))
+    /// [`Error::Scheme`](crate::Error::Scheme) if the scheme is neither a ggml type nor `mxfp4`, and
+    /// [`Error::TooLarge`](crate::Error::TooLarge).
+    pub fn ggml_bytes(&self) -> Result<usize> {
+        crate::layout::checked_elements(&[self.rows(), self.row_bytes(self.block_type()?)])
     }
 
     fn block_type(&self) -> Result<&'static BlockType> {
@@ -110,10 +111,10 @@ impl Packed {
     ///
     /// # Errors
     ///
-    /// That of [`Layout::block_bytes`], [`Error::Length`](crate::Error::Length) for too few bytes,
+    /// That of [`Layout::ggml_bytes`], [`Error::Length`](crate::Error::Length) for too few bytes,
     /// and that of [`Packed::check_finite`].
-    pub fn from_blocks(layout: Layout, bytes: &[u8]) -> Result<Self> {
-        check_capacity("blocks", layout.block_bytes()?, bytes.len())?;
+    pub fn from_ggml(layout: Layout, bytes: &[u8]) -> Result<Self> {
+        check_capacity("blocks", layout.ggml_bytes()?, bytes.len())?;
         let (kind, cols) = (layout.block_type()?, layout.cols());
         let mut codes = vec![0; layout.code_words()];
         let mut stored = vec![Stored::default(); layout.blocks()];
@@ -137,11 +138,11 @@ impl<B: AsRef<[u32]>> Packed<B> {
     ///
     /// # Errors
     ///
-    /// That of [`Layout::block_bytes`].
-    pub fn to_blocks(&self) -> Result<Vec<u8>> {
+    /// That of [`Layout::ggml_bytes`].
+    pub fn to_ggml(&self) -> Result<Vec<u8>> {
         let (layout, steps) = (&self.layout, self.steps());
         let (kind, cols, grid_cols) = (layout.block_type()?, layout.cols(), layout.grid_cols());
-        let mut bytes = vec![0; layout.block_bytes()?];
+        let mut bytes = vec![0; layout.ggml_bytes()?];
         let rows = (bytes.par_chunks_mut(layout.row_bytes(kind).max(1)))
             .zip(self.codes.as_ref().par_chunks(layout.row_words().max(1)))
             .with_min_len(TASK_ELEMENTS / cols.max(1));

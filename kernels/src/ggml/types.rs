@@ -17,7 +17,7 @@ pub(crate) struct BlockType {
     pub(super) planes: &'static [Plane],
 }
 
-pub(crate) static TYPES: [&BlockType; 16] = [
+pub(crate) static TYPES: &[&BlockType] = &[
     &Q4_0, &Q4_1, &Q5_0, &Q5_1, &Q8_0, &Q2_K, &Q3_K, &Q4_K, &Q5_K, &Q6_K, &Q8_K, &IQ4_NL, &IQ4_XS,
     &TQ1_0, &TQ2_0, &MXFP4,
 ];

@@ -52,6 +52,7 @@ impl Host {
     }
 
     /// The kernels for each instruction set that this processor has, widest first.
+    #[doc(hidden)]
     pub fn all() -> Vec<Self> {
         let mut all = vec![Arch::new()];
         #[cfg(target_arch = "x86_64")]
@@ -65,11 +66,19 @@ impl Host {
     }
 
     /// Chooses each block's parameters from its values.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
     pub fn fit(self, input: &[f32], layout: &Layout) -> Result<Vec<u32>> {
         self.run(input, layout, None, &Work::Nothing)
     }
 
     /// Encodes and packs.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
     pub fn quantize(
         self,
         input: &[f32],
@@ -87,6 +96,10 @@ impl Host {
     }
 
     /// Encodes and decodes in one pass.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
     pub fn fake_quantize(
         self,
         input: &[f32],
@@ -108,6 +121,10 @@ impl Host {
     }
 
     /// Decodes into the caller's buffer.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
     pub fn dequantize_into<B: AsRef<[u32]>>(
         self,
         packed: &Packed<B>,
@@ -143,6 +160,11 @@ impl Host {
     }
 
     /// `input · weightᵀ` for an input of `rows` rows, summed in `f32`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout, [`Error::Shape`](crate::Error::Shape) for a weight that is
+    /// no matrix, and [`Error::TooLarge`](crate::Error::TooLarge).
     pub fn matmul<B: AsRef<[u32]>>(
         self,
         input: &[f32],
@@ -159,6 +181,11 @@ impl Host {
 
     /// `weight · input` for one vector, into the start of the caller's buffer. Either slice may be
     /// longer than the weight needs; the rest is neither read nor written.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout, [`Error::Shape`](crate::Error::Shape) for a weight that is
+    /// no matrix, and [`Error::TooLarge`](crate::Error::TooLarge).
     pub fn matvec_into<B: AsRef<[u32]>>(
         self,
         input: &[f32],
@@ -173,6 +200,7 @@ impl Host {
     }
 
     /// [`reference::integer_layer`](crate::reference::integer_layer).
+    #[doc(hidden)]
     pub fn integer_layer<B: AsRef<[u32]>>(
         self,
         layer: &IntegerLayer,

@@ -9,6 +9,10 @@ use crate::{
 
 impl Host {
     /// [`reference::gradient`], in one pass.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Length`] for a slice that does not match the layout.
     pub fn gradient(
         self,
         input: &[f32],
@@ -21,6 +25,7 @@ impl Host {
     }
 
     /// [`reference::learned_gradients`], in one pass.
+    #[doc(hidden)]
     pub fn learned_gradients(
         self,
         input: &[f32],
@@ -43,11 +48,13 @@ impl Host {
     }
 
     /// [`reference::ranges`].
+    #[doc(hidden)]
     pub fn ranges(self, input: &[f32], layout: &Layout) -> Result<Vec<f32>> {
         self.fit(input, &layout.ends()?).map(bytemuck::cast_vec)
     }
 
     /// [`reference::histogram`].
+    #[doc(hidden)]
     pub fn histogram(self, input: &[f32], range: [f32; 2]) -> Vec<u32> {
         let counts = Mutex::new(vec![0; HISTOGRAM_BINS]);
         pool::for_ranges(input.len(), 1 << 17, |part| {

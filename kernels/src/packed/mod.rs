@@ -11,9 +11,17 @@ use crate::{
 };
 
 /// A buffer of `u32` words, on the host or on a device.
-pub trait Words {
+pub trait Words: sealed::Sealed {
     /// How many words it holds.
     fn word_count(&self) -> usize;
+}
+
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for Vec<u32> {}
+    impl Sealed for &[u32] {}
+    impl Sealed for cubecl::server::Handle {}
 }
 
 impl Words for Vec<u32> {

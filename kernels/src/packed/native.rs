@@ -109,6 +109,7 @@ impl<B: AsRef<[u32]>> Packed<B> {
     /// # Errors
     ///
     /// [`Error::Scheme`], with what they lack.
+    #[doc(hidden)]
     pub fn to_native(&self, store: QuantStore) -> Result<(QuantScheme, Vec<u8>)> {
         let (layout, format) = (&self.layout, self.layout.format());
         let refuse = |reason| layout.scheme().fault(format!("Burn cannot hold it, as {reason}"));
@@ -138,6 +139,7 @@ impl Packed {
     ///
     /// [`Error::Scheme`] for a lookup scheme, whose table the bytes lack, [`Error::Length`] for too
     /// few bytes, and those of [`Packed::from_codes`].
+    #[doc(hidden)]
     pub fn from_native(native: &QuantScheme, shape: &[usize], bytes: &[u8]) -> Result<Self> {
         let refuse = |reason: String| Error::Scheme { name: format!("{native:?}"), reason };
         if native.mode == QuantMode::Lookup {

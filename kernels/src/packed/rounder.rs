@@ -10,6 +10,7 @@ impl<B: AsRef<[u32]>> Packed<B> {
     /// # Panics
     ///
     /// `round` may, for a place outside the tensor.
+    #[doc(hidden)]
     pub fn rounder(&self) -> impl Fn(usize, usize, f32) -> f32 + Sync + use<B> {
         let (layout, reader) = (&self.layout, self.steps());
         let (format, key) = (layout.format(), layout.scheme().noise_key());

@@ -93,6 +93,7 @@ impl Layout {
     }
 
     /// Whether the buffers of `self` serve as they are for `other`, a reshape of it.
+    #[doc(hidden)]
     pub fn shares_words_with(&self, other: &Self) -> bool {
         let unpadded = |layout: &Self| (layout.cols() * layout.format().bits()).is_multiple_of(32);
         self.cols() == other.cols() || (unpadded(self) && unpadded(other))

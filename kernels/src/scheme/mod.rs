@@ -7,7 +7,7 @@ mod spec;
 pub use self::builder::SchemeBuilder;
 use self::spec::{Kind, Spec};
 use crate::{
-    Error, Mapping, Result, ScaleType,
+    Error, FloatType, Mapping, Result, ScaleType,
     element::{Element, Minifloat, Table, table::NF4},
     format::{Format, Rule},
     ggml::{self, BlockType},
@@ -24,22 +24,6 @@ pub enum Granularity {
     Axis(usize),
     /// Blocks of this shape over the last axes; `[32]` is groups of 32 along the input axis.
     Block(Vec<usize>),
-}
-
-/// A small float, named by the bits of its exponent and its mantissa.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum FloatType {
-    /// 8 bits, up to 448, with NaN and no infinity.
-    E4M3,
-    /// 8 bits, up to 57,344, with NaN and infinities.
-    E5M2,
-    /// 6 bits, up to 7.5.
-    E2M3,
-    /// 6 bits, up to 28.
-    E3M2,
-    /// 4 bits, up to 6.
-    E2M1,
 }
 
 /// An element type, a granularity and a rule for choosing scales.
@@ -167,6 +151,7 @@ impl Scheme {
     /// # Errors
     ///
     /// [`Error::Scheme`] for binary and ternary schemes, ggml's types and two levels of scales.
+    #[doc(hidden)]
     pub fn check_fits_range(&self) -> Result<()> {
         let is_enough = matches!(self.format.rule, Rule::Range(_) | Rule::Power(_));
         if is_enough && !self.format.has_tensor_scale() {

@@ -3,21 +3,16 @@
 use std::{fmt, str::FromStr};
 
 use super::{
-    FloatType, Granularity, Scheme, SchemeBuilder,
+    Granularity, Scheme, SchemeBuilder,
     spec::{Kind, Spec},
 };
 use crate::{
-    Error, Mapping, PowerRounding, Result, ScaleType,
+    Error, FloatType, Mapping, PowerRounding, Result, ScaleType,
     element::{Minifloat, Table, table::NF4},
     ggml,
 };
 
-static ELEMENTS: [(&str, Kind); 9] = [
-    ("e4m3", Kind::Float(FloatType::E4M3)),
-    ("e5m2", Kind::Float(FloatType::E5M2)),
-    ("e2m3", Kind::Float(FloatType::E2M3)),
-    ("e3m2", Kind::Float(FloatType::E3M2)),
-    ("e2m1", Kind::Float(FloatType::E2M1)),
+static ELEMENTS: &[(&str, Kind)] = &[
     ("nf4", Kind::Table(&NF4)),
     ("binary", Kind::Binary),
     ("ternary", Kind::Ternary),
@@ -100,7 +95,8 @@ impl Spec {
     }
 
     fn element_word(&self) -> Option<String> {
-        word_for(&ELEMENTS, &self.kind).or(match self.kind {
+        word_for(ELEMENTS, &self.kind).or(match self.kind {
+            Kind::Float(float) => word_for(FloatType::NAMED, &float),
             Kind::Integer { bits, signed: true } => Some(format!("int{bits}")),
             Kind::Integer { bits, signed: false } => Some(format!("uint{bits}")),
             Kind::Table(table) => Some(format!("table({})", joined(table.levels(), ","))),
@@ -138,7 +134,7 @@ impl FromStr for Scheme {
         let fault = |reason| Error::Scheme { name: name.into(), reason };
         let lower = name.trim().to_ascii_lowercase();
         let (element, options) = split(&lower);
-        let block_type = ggml::TYPES.into_iter().find(|kind| kind.name == element);
+        let block_type = ggml::TYPES.iter().copied().find(|kind| kind.name == element);
         match (meaning_of(&HALVES, element).map(Self::half).or(block_type.map(Self::ggml)), options)
         {
             (Some(complete), None) => Ok(complete),
@@ -187,10 +183,18 @@ fn parse_element(word: &str) -> Result<SchemeBuilder, String> {
     }
     (number_after(word, "int").map(Scheme::signed))
         .or(number_after(word, "uint").map(Scheme::unsigned))
-        .or(meaning_of(&ELEMENTS, word).map(Kind::builder))
+        .or(meaning_of(FloatType::NAMED, word).map(Scheme::float))
+        .or(meaning_of(ELEMENTS, word).map(Kind::builder))
         .ok_or_else(|| {
-            let blocks = listed(&ggml::TYPES.map(|kind| (kind.name, ())));
-            let known = [listed(&HALVES), listed(&ELEMENTS), listed(&STANDARDS), blocks].concat();
+            let blocks = listed(&Vec::from_iter(ggml::TYPES.iter().map(|kind| (kind.name, ()))));
+            let known = [
+                listed(&HALVES),
+                listed(FloatType::NAMED),
+                listed(ELEMENTS),
+                listed(&STANDARDS),
+                blocks,
+            ]
+            .concat();
             format!("expected `intB`, `uintB`, {known}or `table(LEVELS)`, got `{word}`")
         })
 }

@@ -1,8 +1,8 @@
 //! A scheme as a user states it, and the format that follows.
 
-use super::{FloatType, Granularity};
+use super::Granularity;
 use crate::{
-    Mapping, PowerRounding, ScaleType,
+    FloatType, Mapping, PowerRounding, ScaleType,
     element::{Element, Integer, Minifloat, Table},
     format::{Format, Origin, Rounding, Rule, Scale},
     ggml::BlockType,
@@ -33,18 +33,6 @@ pub(super) struct Spec {
     pub threshold: Option<u32>,
     pub seed: Option<u64>,
     pub min_scale: Option<u32>,
-}
-
-impl FloatType {
-    fn minifloat(self) -> Minifloat {
-        match self {
-            Self::E4M3 => Minifloat::E4M3,
-            Self::E5M2 => Minifloat::E5M2,
-            Self::E2M3 => Minifloat::E2M3,
-            Self::E3M2 => Minifloat::E3M2,
-            Self::E2M1 => Minifloat::E2M1,
-        }
-    }
 }
 
 impl Spec {

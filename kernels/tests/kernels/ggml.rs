@@ -21,7 +21,7 @@ fn ragged_q8_k(rows: usize) -> Vec<u8> {
 #[apply(backends)]
 fn q8_k_from_raw_bytes_ignores_padding_and_sums_and_respects_buffers(backend: Backend) {
     let longer = [ragged_q8_k(3), vec![0xff; 7]].concat();
-    let weight = Packed::from_blocks(layout("q8_k", &[3, 300]), &longer).unwrap();
+    let weight = Packed::from_ggml(layout("q8_k", &[3, 300]), &longer).unwrap();
     let input = [vec![1.0; 300], vec![f32::NAN; 212]].concat();
     let length = |tensor, expected, actual| Err(Error::Length { tensor, expected, actual });
     for executor in backend.executors() {
@@ -37,8 +37,8 @@ fn q8_k_from_raw_bytes_ignores_padding_and_sums_and_respects_buffers(backend: Ba
 
 #[test]
 fn q8_k_is_written_with_its_sums_and_padding_of_zeros() {
-    let weight = Packed::from_blocks(layout("q8_k", &[1, 300]), &ragged_q8_k(1)).unwrap();
-    let bytes = weight.to_blocks().unwrap();
+    let weight = Packed::from_ggml(layout("q8_k", &[1, 300]), &ragged_q8_k(1)).unwrap();
+    let bytes = weight.to_ggml().unwrap();
     assert_eq!(bytes[292 + 4..][..256], [&[2; 44][..], &[0; 212]].concat());
     let sums: Vec<i16> = bytemuck::pod_collect_to_vec(&bytes[292 + 260..]);
     assert_eq!(sums, [&[32, 32, 24][..], &[0; 13]].concat());
@@ -50,10 +50,7 @@ fn q8_k_is_written_with_its_sums_and_padding_of_zeros() {
 #[case("q4_k", [vec![0; 146], vec![0, 0xfc], vec![0; 140]].concat(), "outer_offsets[1]: expected a finite value from -6.5504e4 to 6.5504e4, got -inf")]
 #[case("int4-g32", vec![], "scheme `int4-g32`: expected a type that ggml has blocks for")]
 fn bad_blocks_are_named(#[case] scheme: &str, #[case] bytes: Vec<u8>, #[case] message: &str) {
-    assert_eq!(
-        Packed::from_blocks(layout(scheme, &[300]), &bytes).unwrap_err().to_string(),
-        message
-    );
+    assert_eq!(Packed::from_ggml(layout(scheme, &[300]), &bytes).unwrap_err().to_string(), message);
 }
 
 #[test]
@@ -64,9 +61,9 @@ fn every_type_comes_back_from_its_blocks() {
             let layout = layout(&scheme.to_string(), &shape);
             let packed =
                 Host::new().quantize(&Input::random(0, &shape).values, &layout, None).unwrap();
-            let Ok(bytes) = packed.to_blocks() else { continue };
-            assert_eq!(Ok(bytes.len()), layout.block_bytes());
-            assert!(Packed::from_blocks(layout, &bytes) == Ok(packed), "{scheme} {shape:?}");
+            let Ok(bytes) = packed.to_ggml() else { continue };
+            assert_eq!(Ok(bytes.len()), layout.ggml_bytes());
+            assert!(Packed::from_ggml(layout, &bytes) == Ok(packed), "{scheme} {shape:?}");
             types += usize::from(shape[0] == 3);
         }
     }
@@ -80,7 +77,7 @@ fn tq1_0_packs_five_trits_in_a_byte() {
     (values[0], values[32], values[128]) = (2.0, 0.0, 2.0);
     (values[161], values[243 + 12]) = (0.0, 2.0);
     let bytes =
-        reference::quantize(&values, &layout("tq1_0", &[256]), None).unwrap().to_blocks().unwrap();
+        reference::quantize(&values, &layout("tq1_0", &[256]), None).unwrap().to_ggml().unwrap();
     let mut expected = [0; 54];
     let stored = |number: u32| (number * 256).div_ceil(243) as u8;
     (expected[0], expected[33], expected[51]) =

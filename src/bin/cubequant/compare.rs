@@ -80,7 +80,7 @@ pub fn by_piece<T: Send>(
     measure: impl Fn(&[f32], &[f32]) -> T + Sync,
 ) -> burn_cubequant::Result<Vec<T>> {
     let (a, b) = (a.decoder(name)?, b.decoder(name)?);
-    let (count, size) = (a.elements(), a.piece().max(b.piece()));
+    let (count, size) = (a.elements(), a.piece_len().max(b.piece_len()));
     let piece = |start: usize| {
         let range = start..count.min(start + size);
         Ok(measure(&a.read(range.clone())?, &b.read(range)?))

@@ -138,7 +138,7 @@ impl Declared {
         let (bytes, layout) = match types::scheme(*id) {
             Some(scheme) => {
                 let layout = Layout::new(&scheme, shape)?;
-                (bytes(layout.block_bytes()? as u64)?, Some(layout))
+                (bytes(layout.ggml_bytes()? as u64)?, Some(layout))
             }
             None => (bytes(if elements == 0 { 0 } else { room.max(1) })?, None),
         };

@@ -16,7 +16,7 @@ const PLAIN: [(u32, Dtype); 8] = [
 
 /// An id, a scheme, the type that serves where its blocks do not divide a row, and the
 /// `general.file_type` of a file that is mostly of it.
-const BLOCKS: [(u32, &str, Option<&str>, Option<u32>); 16] = [
+const BLOCKS: &[(u32, &str, Option<&str>, Option<u32>)] = &[
     (2, "q4_0", None, Some(2)),
     (3, "q4_1", None, Some(3)),
     (6, "q5_0", None, Some(8)),
@@ -35,7 +35,7 @@ const BLOCKS: [(u32, &str, Option<&str>, Option<u32>); 16] = [
     (39, "ggml_mxfp4", None, Some(38)),
 ];
 
-const NOT_IMPLEMENTED: [(u32, &str); 10] = [
+const NOT_IMPLEMENTED: &[(u32, &str)] = &[
     (9, "q8_1"),
     (16, "iq2_xxs"),
     (17, "iq2_xs"),
@@ -74,7 +74,7 @@ pub(in crate::files) fn block_id(scheme: &Scheme) -> Option<u32> {
 }
 
 pub(in crate::files) fn block_names() -> String {
-    BLOCKS.map(|own| own.1).join(", ")
+    Vec::from_iter(BLOCKS.iter().map(|own| own.1)).join(", ")
 }
 
 /// The columns in one block of a ggml type.

@@ -39,8 +39,10 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// The model comes back in an [`Error::File`] for a tensor that is missing, misshapen, unused or
-    /// unreadable, or that the device does not take, and for a weight that is quantized already.
+    /// The model comes back in [`Error::MissingTensor`], [`Error::UnusedTensors`], an
+    /// [`Error::Tensor`] for one that is misshapen, unreadable or too large for the device, or an
+    /// [`Error::Weight`] for one that is quantized already. [`Error::File`] wraps them if the
+    /// checkpoint was opened.
     pub fn load<M: Module>(&self, model: M, names: &NameMap) -> Result<M, Rejected<M>> {
         self.fill(model.clone(), names).map_err(|error| Rejected::new(self.locate(error), model))
     }

@@ -31,7 +31,13 @@ impl NameMap {
         self
     }
 
-    /// Neither loads nor saves the parameters whose own path matches.
+    /// [`rename`](Self::rename) for each pair, in order.
+    pub fn renames(self, pairs: &[(&str, &str)]) -> Self {
+        pairs.iter().fold(self, |names, pair| names.rename(pair.0, pair.1))
+    }
+
+    /// Neither loads nor saves the parameters whose own path matches. They keep their initial
+    /// values, which are random for a bias: set one that a file lacks to `None` instead.
     pub fn skip(mut self, pattern: &str) -> Self {
         self.skipped.push(pattern.into());
         self

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::{NameMap, slots::Slot};
 use crate::{
     Checkpoint, Error, Result,
+    error::nearest,
     files::{entry::Entry, plain},
 };
 
@@ -34,13 +35,22 @@ pub(super) fn sources<'a>(
         file.metadata("producer").and_then(|own| own.as_str()).as_deref() == Some("burn");
     let source = |(slot, name): (&Slot, String)| {
         let found = find(file, &name).or_else(|| by_id.get(&slot.id).copied());
-        let entry = found.map_or_else(|| file.entry(&name), Ok)?;
+        let entry = found.ok_or_else(|| missing(file, slot, &name))?;
         let usual = || slot.is_linear && (!is_burns || (slot.saves_transposed)());
         let swapped = slot.shape.len() > 1 && entry.extras.swapped.unwrap_or_else(usual);
         check(slot, entry, swapped).map_err(|error| error.of_tensor(&entry.name))?;
         Ok((slot.name.clone(), Source { entry, swapped }))
     };
     wanted().map(source).collect()
+}
+
+/// Suggests only tensors of the parameter's size, if there are any.
+fn missing(file: &Checkpoint, slot: &Slot, name: &str) -> Error {
+    let fits = |entry: &&Entry| entry.elements() == slot.shape.iter().product::<usize>();
+    let any_fits = file.entries.iter().any(|entry| fits(&entry));
+    let others = file.entries.iter().filter(|entry| fits(entry) || !any_fits);
+    let nearest = nearest(name, others.map(|entry| &entry.name[..]));
+    Error::MissingTensor { name: name.into(), nearest }
 }
 
 fn find<'a>(file: &'a Checkpoint, name: &str) -> Option<&'a Entry> {
@@ -54,7 +64,9 @@ fn check(slot: &Slot, entry: &Entry, swapped: bool) -> Result<()> {
     // Burn has no tensor without axes.
     if shape != entry.shape && !(entry.shape.is_empty() && shape == [1]) {
         let expected = format!("{shape:?} for the parameter `{}`", slot.name);
-        return Err(Error::malformed("its shape", expected, format!("{:?}", entry.shape)));
+        let is_turned = shape.len() == 2 && shape.iter().rev().eq(&entry.shape);
+        let hint = if is_turned { "; see `Checkpoint::transposed`" } else { "" };
+        return Err(Error::malformed("its shape", expected, format!("{:?}{hint}", entry.shape)));
     }
     let is_integer = entry.dtype().is_some_and(|dtype| plain::integers(dtype, &[]).is_some());
     if entry.layout().is_none() && entry.dtype().is_none() {

@@ -61,7 +61,7 @@ pub(super) fn plan(checkpoint: &Checkpoint, notes: &mut Vec<String>) -> Result<P
         header,
         tensors: tensors.into_iter().zip(offsets).map(placed).collect(),
         length: start + end,
-        encode: |weight| Ok(vec![weight.packed.to_blocks()?]),
+        encode: |weight| Ok(vec![weight.packed.to_ggml()?]),
         rows: 1,
         takes_blocks: true,
     })
@@ -102,7 +102,7 @@ fn typed(entry: Entry) -> Result<Typed> {
                 let expected = format!("whole blocks of {side} on axis {axis}");
                 return Err(cannot_hold(FORMAT, expected, format!("shape {:?}", entry.shape)));
             }
-            (id, layout.block_bytes()?)
+            (id, layout.ggml_bytes()?)
         }
         (.., dtype) => {
             let refused = || cannot_hold(FORMAT, "floats or signed integers", encoding);

@@ -20,7 +20,7 @@ use crate::{Error, Result};
 /// How far saving has come.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
-pub struct Progress<'a> {
+pub struct SaveProgress<'a> {
     /// The tensor that is being written.
     pub tensor: &'a str,
     /// The bytes of tensors so far.
@@ -61,7 +61,7 @@ impl Checkpoint {
     pub fn save_with_progress(
         &self,
         path: impl AsRef<Path>,
-        mut observer: impl FnMut(Progress<'_>) + Send,
+        mut observer: impl FnMut(SaveProgress<'_>) + Send,
     ) -> Result<Saved> {
         let (path, mut notes) = (path.as_ref(), Vec::new());
         let is_folder = path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator);

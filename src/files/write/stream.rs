@@ -9,16 +9,16 @@ use std::{
 use rayon::prelude::*;
 
 use super::{
-    Progress,
+    SaveProgress,
     output::{Finished, Output},
 };
 use crate::{
     Result,
     files::{
         Decoder,
-        convert::quantize_rows,
         entry::{Data, Entry, Weight},
         plain,
+        strip::quantize_rows,
     },
     ops::check::is_host,
 };
@@ -45,7 +45,7 @@ pub(super) struct Plan {
     pub takes_blocks: bool,
 }
 
-pub(super) type Observer<'a> = &'a mut (dyn FnMut(Progress<'_>) + Send);
+pub(super) type Observer<'a> = &'a mut (dyn FnMut(SaveProgress<'_>) + Send);
 
 impl Plan {
     pub fn write(&self, path: &Path, observer: Observer<'_>) -> Result<Finished> {
@@ -60,7 +60,7 @@ impl Plan {
                 let (written, observer) =
                     &mut *progress.lock().unwrap_or_else(PoisonError::into_inner);
                 *written += bytes.len() as u64;
-                observer(Progress { tensor: &entry.name, written: *written, total });
+                observer(SaveProgress { tensor: &entry.name, written: *written, total });
                 Ok(())
             };
             self.write_tensor(entry, places, &put).map_err(|error| error.of_tensor(&entry.name))?;
@@ -96,7 +96,7 @@ impl Plan {
             Data::Blocks { .. } | Data::Packed { .. } => put_strip(entry.weight()?, 0, true),
             Data::Decoded { source, dtype } => {
                 let source = Decoder::new(source)?;
-                for_strips(source.elements(), source.piece(), true, |_, range| {
+                for_strips(source.elements(), source.piece_len(), true, |_, range| {
                     let start = places[0].start + plain::size(*dtype, range.start) as u64;
                     put(start, &plain::from_floats(*dtype, &source.read(range)?)?)
                 })

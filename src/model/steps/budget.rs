@@ -12,7 +12,7 @@ use crate::{
         transform::Transform,
     },
     model::{
-        matrix::reshaped,
+        matrix::as_rows,
         plan::{Goal, Plan, check_finite},
         survey,
     },
@@ -81,10 +81,10 @@ impl Budget {
         if shape.contains(&0) {
             return Err(Error::Empty { shape: shape.to_vec() });
         }
-        let shape = [shape[..D - 1].iter().product(), shape[D - 1]];
-        let matrix = dense(reshaped(tensor, shape));
+        crate::tensor::checked_layout(&tensor, &Scheme::f16())?;
+        let matrix = dense(as_rows(tensor, D - 1));
         check_finite(matrix.clone())?;
-        let spare = self.spare(&[shape], &schemes, [0, 0])?;
+        let spare = self.spare(&[matrix.dims()], &schemes, [0, 0])?;
         let measured = measure(&matrix, &Transform::default(), None, &schemes)?;
         Ok(schemes[self.choose(vec![measured], spare, |_, error| error)?[0]].clone())
     }
@@ -98,7 +98,11 @@ impl Budget {
     /// # Errors
     ///
     /// [`Error::Budget`] if no choice is within the limit, and those of
-    /// [`quantize_on`](crate::QuantizeModule::quantize_on).
+    /// [`quantize_calibrated`](crate::QuantizeModule::quantize_calibrated).
+    ///
+    /// # Panics
+    ///
+    /// Where that would.
     pub fn recipe<M: Module>(
         &self,
         model: &M,

@@ -7,7 +7,7 @@ use std::{
 
 use burn::tensor::{DType, Tensor};
 
-use crate::{Error, Result, model::matrix::reshaped};
+use crate::{Error, Result, model::matrix::as_rows};
 
 /// Each batch takes a thread, and two under [`Gptq::correction`](crate::Gptq::correction).
 const MOST_BATCHES: usize = 2048;
@@ -55,9 +55,7 @@ impl<'a, M> Calibration<'a, M> {
         Self {
             batches: batches.len(),
             run: Box::new(move |model, index| {
-                let output = run(model, batches[index].clone()).cast(DType::F32);
-                let shape = output.dims();
-                reshaped(output, [shape[..D - 1].iter().product(), shape[D - 1]])
+                as_rows(run(model, batches[index].clone()).dequantize().cast(DType::F32), D - 1)
             }),
             has_logits: true,
             observer: Box::new(|_| {}),

@@ -1,6 +1,10 @@
 //! What is learned from the gradients of a model's weights, which any layer has however it is called.
 
-use std::{collections::HashMap, panic::resume_unwind, thread::{self, ScopedJoinHandle}};
+use std::{
+    collections::HashMap,
+    panic::resume_unwind,
+    thread::{self, ScopedJoinHandle},
+};
 
 use burn::{
     module::{Module, ModuleMapper, Param},
@@ -138,7 +142,8 @@ impl<M: Module> Job<'_, M> {
         let data = self.data()?;
         // The fewest layers that a thread takes. Flex runs an element-wise operation on one core,
         // and any other device is kept busy by one thread.
-        let grain = if self.found.values().all(|own| is_host(&own.device)) { 1 } else { usize::MAX };
+        let grain =
+            if self.found.values().all(|own| is_host(&own.device)) { 1 } else { usize::MAX };
         let trainees = self
             .layers
             .iter_mut()

@@ -42,7 +42,7 @@ pub(super) fn run<M: Module>(
     if let Some(step) =
         recipe.steps().iter().find(|step| step.needs_data() && calibration.is_none())
     {
-        let actual = "none; call `quantize_on`".into();
+        let actual = "none; call `quantize_calibrated`".into();
         return Err(Error::setting(step.name(), "calibration batches", actual));
     }
     let mut job = Job::new(model, recipe, plan, calibration)?;

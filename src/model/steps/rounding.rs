@@ -74,7 +74,8 @@ impl<M: Module> Job<'_, M> {
         }
         let mut targets = weight.clone();
         if let Some((&Gptq { damping, act_order, correction }, inputs)) = self.gptq().zip(inputs) {
-            let (own, options) = (start(scales)?, &gptq::Options { damping, act_order, correction });
+            let (own, options) =
+                (start(scales)?, &gptq::Options { damping, act_order, correction });
             (targets, scales) = (gptq::targets(&weight, &own, inputs, options)?, Some(own));
         }
         let packed = match scales {

@@ -100,10 +100,10 @@ pub fn ggml_blocks(case: &Case, device: &Device) -> Outputs {
         case.output("blocks").integers().into_iter().map(|byte| byte as u8).collect();
     let layout = Layout::new(&scheme(name), &case.input("x").shape).unwrap();
     let theirs =
-        PackedTensor::<2>::from_host(Packed::from_blocks(layout, &bytes).unwrap(), device).unwrap();
+        PackedTensor::<2>::from_host(Packed::from_ggml(layout, &bytes).unwrap(), device).unwrap();
     let outputs = Outputs::default().and("y", decoded(&theirs));
     if !SEARCHED.contains(&kind) {
-        return outputs.and("blocks", ours.to_blocks().unwrap());
+        return outputs.and("blocks", ours.to_ggml().unwrap());
     }
     let x = case.input("x").floats();
     let error = |y: &[f32]| x.iter().zip(y).map(|(x, y)| f64::from(x - y).powi(2)).sum::<f64>();
@@ -113,5 +113,5 @@ pub fn ggml_blocks(case: &Case, device: &Device) -> Outputs {
         "{}: the error is {our_error:e}, ggml's {their_error:e}",
         case.name
     );
-    outputs.and("blocks", theirs.to_host().unwrap().to_blocks().unwrap())
+    outputs.and("blocks", theirs.to_host().unwrap().to_ggml().unwrap())
 }

@@ -29,7 +29,7 @@ pub fn read(case: &Case, device: &Device) -> Outputs {
                 let rows = own.shape.iter().rev().skip(1).product();
                 let matrix = packed.reshape(&[rows, *own.shape.last().unwrap()]).unwrap();
                 let tensor = PackedTensor::<2>::from_host(matrix, device).unwrap();
-                (tensor.to_host().unwrap().to_blocks().unwrap(), decoded(&tensor))
+                (tensor.to_host().unwrap().to_ggml().unwrap(), decoded(&tensor))
             }
             other => panic!("{other:?}"),
         };

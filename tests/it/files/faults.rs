@@ -30,7 +30,7 @@ fn a_zero_point_of_zero_survives_a_file(backend: &str) {
 fn zeros_come_back_from_each_gguf_type() {
     let scratch = Scratch::new();
     let is_ggml = |scheme: &Scheme| {
-        burn_cubequant::Layout::new(scheme, &[1, 256]).unwrap().block_bytes().is_ok()
+        burn_cubequant::Layout::new(scheme, &[1, 256]).unwrap().ggml_bytes().is_ok()
     };
     let types: Vec<_> = testing::schemes().into_iter().filter(is_ggml).collect();
     assert!(types.len() >= 16);

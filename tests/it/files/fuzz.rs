@@ -139,7 +139,7 @@ fn files_with_transforms() {
     let path = &scratch.path("m.safetensors");
     LinearConfig::new(16, 4)
         .init(device)
-        .quantize_on(&recipe, &data)
+        .quantize_calibrated(&recipe, &data)
         .unwrap()
         .0
         .save_quantized(path)

@@ -83,7 +83,7 @@ fn rows_that_blocks_do_not_divide_get_another_type_and_a_note() {
     ]);
     let notes = quantized(source, "q4_k").save(scratch.path("w.gguf")).unwrap().notes;
     assert_eq!(notes.len(), 2);
-    assert_says(&notes[0], &["`narrow`", "576", "q5_0"]);
+    assert_says(&notes[0], &["`narrow`", "blocks of 256", "576 values of axis 1", "q5_0"]);
     let file = Checkpoint::open(scratch.path("w.gguf")).unwrap();
     assert_eq!(file.tensors().map(|own| own.encoding).collect::<Vec<_>>(), ["q4_k", "q5_0", "f32"]);
     assert_eq!(file.metadata("general.file_type"), Some(&14u32.into()));

@@ -10,6 +10,7 @@ mod handmade;
 mod models;
 mod own;
 mod owners;
+mod rearrange;
 mod recipes;
 
 use std::{fmt::Display, fs, path::PathBuf};

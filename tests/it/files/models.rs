@@ -110,7 +110,7 @@ fn calibrated_activations_are_saved(backend: &str) {
     let fresh = || LinearConfig::new(32, 8).init(device);
     let run = |layer: &Linear, batch: Tensor<2>| layer.qforward(batch).dims()[0];
     let (model, _) =
-        fresh().quantize_calibrated(&recipe, [random(0, [4, 32], device)], 4, run).unwrap();
+        fresh().quantize_observed(&recipe, [random(0, [4, 32], device)], 4, run).unwrap();
     model.save_quantized(scratch.path("m.safetensors")).unwrap();
     let loaded = fresh().load_quantized(scratch.path("m.safetensors")).unwrap();
     let input = random(1, [4, 32], device) * 2.0;

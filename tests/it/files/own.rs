@@ -98,7 +98,7 @@ fn progress_rises_to_the_size_of_the_tensors() {
     let (scratch, input) = (Scratch::new(), testing::random(4, 1 << 19));
     let source = quantized(checkpoint(&[("w", &[512, 1024], &input)]), "q8_0");
     let mut seen = Vec::new();
-    let observer = |now: burn_cubequant::Progress<'_>| seen.push((now.written, now.total));
+    let observer = |now: burn_cubequant::SaveProgress<'_>| seen.push((now.written, now.total));
     source.save_with_progress(scratch.path("w.gguf"), observer).unwrap();
     assert!(seen.len() > 1 && seen.is_sorted());
     assert_eq!(seen.last(), Some(&(34 << 14, 34 << 14)));

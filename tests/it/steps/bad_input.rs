@@ -11,7 +11,7 @@ fn assert_refused(recipe: Recipe, data: Option<&Calibration<'_, Net>>, expected:
     let model = Net::new(&device("flex"));
     let before = values(model.output(Linear::forward));
     let rejected = match data {
-        Some(data) => model.quantize_on(&recipe, data).unwrap_err(),
+        Some(data) => model.quantize_calibrated(&recipe, data).unwrap_err(),
         None => model.quantize(&recipe).unwrap_err(),
     };
     assert!(rejected.to_string().contains(expected), "{rejected}");
@@ -77,5 +77,6 @@ fn a_panic_in_the_closure_reaches_the_caller() {
         assert!(index != 1, "the closure's own");
         model.head.qforward(hidden)
     });
-    _ = Net::new(device).quantize_on(&recipe("int4").skip("blocks").step(Step::Importance), &data);
+    _ = Net::new(device)
+        .quantize_calibrated(&recipe("int4").skip("blocks").step(Step::Importance), &data);
 }

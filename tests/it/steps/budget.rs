@@ -53,7 +53,7 @@ fn a_model_stays_within_its_budget_and_keeps_its_skips_and_steps() {
     let run = |budget: Budget| {
         let chosen = budget.recipe(&model, &base, Some(&data)).unwrap();
         let chosen = serde_json::from_str(&serde_json::to_string(&chosen).unwrap()).unwrap();
-        model.clone().quantize_on(&chosen, &data).unwrap()
+        model.clone().quantize_calibrated(&chosen, &data).unwrap()
     };
     let (own, report) = run(Budget::bits(5.0));
     assert!((4.8..=5.0).contains(&report.bits_per_weight()), "{report}");

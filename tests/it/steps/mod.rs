@@ -85,7 +85,7 @@ impl Net {
     }
 
     fn quantized(recipe: &Recipe, call: Call, device: &Device) -> Self {
-        Self::new(device).quantize_on(recipe, &calibration(call, device)).unwrap().0
+        Self::new(device).quantize_calibrated(recipe, &calibration(call, device)).unwrap().0
     }
 
     fn error(&self) -> f32 {

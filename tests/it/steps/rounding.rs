@@ -53,8 +53,13 @@ fn every_format_takes_every_step_and_gains_by_them() {
             Step::Distill(brief),
         ];
         let recipe = steps.into_iter().fold(Recipe::new(scheme.clone()), Recipe::step);
-        let ours =
-            linear(weight.clone()).quantize_on(&recipe, &data).unwrap().0.weight.val().transpose();
+        let ours = linear(weight.clone())
+            .quantize_calibrated(&recipe, &data)
+            .unwrap()
+            .0
+            .weight
+            .val()
+            .transpose();
         let [before, after] =
             [nearest, ours].map(|own| distance(output(own), output(weight.clone())));
         let gain = if scheme.bits() == 16 { 1.0 } else { 0.8 };
@@ -68,7 +73,8 @@ fn importance_clips_a_weight_that_no_input_meets(backend: &str) {
     let device = &device(backend);
     let data = Calibration::new([tensor(&[0., 100.], [1, 2], device)], Linear::qforward);
     let layer = linear(tensor(&[1., 0.55], [1, 2], device));
-    let (layer, _) = layer.quantize_on(&recipe("int2").step(Step::Importance), &data).unwrap();
+    let (layer, _) =
+        layer.quantize_calibrated(&recipe("int2").step(Step::Importance), &data).unwrap();
     assert!(values(layer.weight.val()).iter().all(|own| (own - 0.55).abs() < 1e-6));
 }
 
@@ -122,6 +128,24 @@ fn training_brings_the_output_nearer(backend: &str) {
     );
 }
 
+/// Each batch reaches one group of the weight.
+#[test]
+fn a_step_learns_from_each_of_its_batches() {
+    let device = &device("flex");
+    let weight = tensor(&[1., 0.6, 1., 0.6], [1, 4], device);
+    let batches = [[1., 1., 0., 0.], [0., 0., 1., 1.]].map(|own| tensor(&own, [1, 4], device));
+    let data = Calibration::new(batches, Linear::qforward).features();
+    let trained = |batches| {
+        let step = Step::Distill(Descent::default().steps(1).batches(batches).rate(10.0));
+        let layer =
+            super::linear(weight.clone()).quantize_calibrated(&recipe("int2-g2").step(step), &data);
+        values(layer.unwrap().0.weight.val())
+    };
+    // Each pair rounds to 1 and 1, which is too much, and a step takes 2 / 3 of a tenth off.
+    let moved = half::bf16::from_f32(1.0 - 0.2 / 3.0).to_f32();
+    assert_eq!((trained(1), trained(2)), (vec![moved, moved, 1., 1.], vec![moved; 4]));
+}
+
 #[test]
 fn progress_counts_each_stage_to_its_end_and_a_training_model_stays_one() {
     let (device, seen) = (&device("flex").autodiff(), std::cell::RefCell::new(Vec::new()));
@@ -130,7 +154,7 @@ fn progress_counts_each_stage_to_its_end_and_a_training_model_stays_one() {
     });
     let recipe =
         recipe("int4").step(Step::Distill(Descent::default().steps(2))).step(Step::Importance);
-    let (model, _) = Net::new(device).quantize_on(&recipe, &data).unwrap();
+    let (model, _) = Net::new(device).quantize_calibrated(&recipe, &data).unwrap();
     assert_eq!(
         seen.borrow()[5..],
         ["importance 6/7", "importance 7/7", "distill 1/2", "distill 2/2"]

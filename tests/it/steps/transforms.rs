@@ -60,7 +60,7 @@ fn scaling_spares_the_large_inputs(backend: &str) {
     let (layer, input) = (linear(random(0, [32, 64], device)), inputs(9, [64, 64], device));
     let data = Calibration::new([inputs(0, [256, 64], device)], Linear::qforward);
     let run = |recipe: &Recipe| {
-        let (own, _) = layer.clone().quantize_on(recipe, &data).unwrap();
+        let (own, _) = layer.clone().quantize_calibrated(recipe, &data).unwrap();
         (
             distance(own.qforward(input.clone()), layer.forward(input.clone())),
             own.packed_usage()["weight"].integer,
@@ -80,8 +80,9 @@ fn scaling_spares_the_large_inputs(backend: &str) {
 fn a_transform_is_saved_decoded_and_moved(backend: &str) {
     let (flex, device) = (&device("flex"), &device(backend));
     let recipe = recipe("uint4-g16").step(Step::Awq).step(Step::Hadamard(Hadamard::default()));
-    let (model, report) =
-        Net::new(device).quantize_on(&recipe, &calibration(Linear::qforward, device)).unwrap();
+    let (model, report) = Net::new(device)
+        .quantize_calibrated(&recipe, &calibration(Linear::qforward, device))
+        .unwrap();
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.safetensors");
     model.save_quantized(&path).unwrap();
@@ -109,7 +110,7 @@ fn an_adapter_works_over_a_transform() {
         .step(Step::Hadamard(Hadamard::default()));
     let input = inputs(0, [16, 32], device);
     let data = Calibration::new([input.clone()], Linear::qforward);
-    let (base, _) = linear(random(0, [8, 32], device)).quantize_on(&recipe, &data).unwrap();
+    let (base, _) = linear(random(0, [8, 32], device)).quantize_calibrated(&recipe, &data).unwrap();
     let layer = base.clone().add_adapters(&Lora::new(2, 2.0)).unwrap();
     let grads =
         GradientsParams::from_grads(layer.qforward(input.clone()).mean().backward(), &layer);

@@ -37,7 +37,7 @@ fn a_calibrated_model_runs_in_integers_and_gives_what_fake_quant_gave(backend: &
     assert_eq!(values(next.clone()), values(images(3, device)), "it took a batch too many");
 
     let (model, _) = Net::new(device)
-        .quantize_calibrated(&static_recipe(), (0..3).map(|seed| images(seed, device)), 99, run)
+        .quantize_observed(&static_recipe(), (0..3).map(|seed| images(seed, device)), 99, run)
         .unwrap();
     assert_close(model.forward(next.clone()), prepared.forward(next));
     assert_eq!((usage(&model).integer, usage(&model).decoded), (2, 0));
@@ -101,7 +101,7 @@ fn calibration_that_cannot_work_leaves_the_float_model() {
     let device = &device("flex");
     let expected = values(Net::new(device).forward(images(0, device)));
     let calibrate = |batches: Vec<Tensor<4>>, run: fn(&Net, Tensor<4>) -> usize| {
-        Net::new(device).quantize_calibrated(&static_recipe(), batches, 99, run).unwrap_err()
+        Net::new(device).quantize_observed(&static_recipe(), batches, 99, run).unwrap_err()
     };
     let grouped = recipe("int8")
         .inputs("head", Quantization::observed(scheme("int8-channel"), Observer::MinMax));

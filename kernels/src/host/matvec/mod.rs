@@ -15,7 +15,10 @@ use super::{
     lanes::MAX_LANES,
     pool::{self, Disjoint},
 };
-use crate::{Layout, Packed, element::Element};
+use crate::{
+    Layout, Packed,
+    element::{Element, Minifloat},
+};
 
 /// The words multiplied in one go: few enough to stay in cache for the next input row.
 const PIECE_WORDS: usize = 1 << 12;
@@ -34,7 +37,12 @@ impl Plan {
         let decodes = match layout.format().element {
             Element::Integer(_) | Element::Sign => bits <= 8,
             // What lies past a row's end meets an input of zero, so it must be finite.
-            Element::Float(float) => bits <= 8 && !float.overflows,
+            Element::Float(float) if bits <= 4 => !float.overflows,
+            // The loop is compiled for each of these.
+            Element::Float(float) => matches!(
+                float,
+                Minifloat::E4M3 | Minifloat::E5M2 | Minifloat::E2M3 | Minifloat::E3M2
+            ),
             Element::Table(_) => bits <= 4,
         };
         // A vector's fields must end on a byte.

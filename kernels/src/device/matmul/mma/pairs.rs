@@ -172,7 +172,7 @@ pub(super) fn level_pair<A: Float>(
             Element::Sign => Pair::<A>::reinterpret(
                 masked(moved(word, shift, 15u32), 0x8000u32) ^ comptime![pairing.both(-1.0)],
             ),
-            _ => integer_pair::<A>(
+            Element::Integer(_) | Element::Table(_) => integer_pair::<A>(
                 word,
                 crate::element::zero(origin, pairing.format),
                 shift,
