@@ -68,6 +68,8 @@ mod manual {
     struct Files;
     #[doc = include_str!("../docs/formats.md")]
     struct Formats;
+    #[doc = include_str!("../docs/kernels.md")]
+    struct Kernels;
     #[doc = include_str!("../docs/training.md")]
     struct Training;
     #[doc = include_str!("../docs/models.md")]

@@ -70,7 +70,7 @@ pub fn linear(case: &Case, device: &Device) -> Result<(f64, usize)> {
         let layer =
             Linear { weight: Param::from_tensor(weight), bias: Some(Param::from_tensor(bias)) };
         layer
-            .quantize_calibrated(&recipe, [()], 1, |layer, ()| call(layer).dims()[0])
+            .quantize_observed(&recipe, [()], 1, |layer, ()| call(layer).dims()[0])
             .map(|quantized| quantized.0)
     });
     let layers: Vec<_> = layers.into_iter().collect::<Result<_, _>>()?;

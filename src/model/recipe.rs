@@ -156,6 +156,10 @@ impl Recipe {
         &self.steps
     }
 
+    pub(super) fn with_steps(&self, steps: Vec<Step>) -> Self {
+        Self { steps, ..self.clone() }
+    }
+
     pub(super) fn folds(&self) -> &[Fold] {
         &self.folds
     }

@@ -1,6 +1,7 @@
 //! The kernels as operations of Burn's backends.
 //!
 //! A lazy backend cannot return an error from an operation, so callers run [`check`] first.
+#![cfg_attr(not(feature = "autodiff"), allow(dead_code, reason = "only training takes gradients"))]
 
 #[cfg(feature = "autodiff")]
 mod autodiff;

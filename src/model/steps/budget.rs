@@ -3,7 +3,7 @@
 use burn::{module::Module, tensor::Tensor};
 use cubequant::{Layout, Scheme};
 
-use super::{Calibration, gradients::for_sensitivities, job::Job};
+use super::{Calibration, Step, gradients::for_sensitivities, job::Job};
 use crate::{
     Error, Recipe, Result,
     algorithms::{
@@ -44,6 +44,15 @@ enum Limit {
     Error(f64),
 }
 
+/// How far errors in a weight move the model's output.
+#[cfg_attr(not(feature = "autodiff"), allow(dead_code, reason = "only gradients make one"))]
+pub(super) struct Sensitivity {
+    /// The cost of each value's squared error, if the errors are independent.
+    pub of_values: Tensor<2>,
+    /// The cost of the errors that it has, if it is packed. Those of a row may cancel.
+    pub of_packed: Option<f64>,
+}
+
 /// One weight's offers, and the cost of losing all of it.
 type Measured = (Vec<Offer>, f64);
 
@@ -59,7 +68,8 @@ impl Budget {
     }
 
     /// For each weight, the smallest scheme that leaves `‖decoded - original‖ / ‖original‖` at most
-    /// this when it rounds to nearest. With calibration, each value counts by its sensitivity.
+    /// this when it rounds to nearest. With calibration, each value counts by its sensitivity, and
+    /// the recipe's steps count too.
     pub fn error(error: f64) -> Self {
         Self { limit: Limit::Error(error), schemes: None }
     }
@@ -93,7 +103,8 @@ impl Budget {
     /// steps and the layers that it skips are kept.
     ///
     /// With `calibration`, an error counts by how much it moves the model's output, which chooses
-    /// far better. Without, it counts by its square.
+    /// far better. Without, it counts by its square. Steps that round by the data help some layers
+    /// far more than others, so they are tried once, at the schemes of `base`.
     ///
     /// # Errors
     ///
@@ -110,7 +121,9 @@ impl Budget {
         calibration: Option<&Calibration<'_, M>>,
     ) -> Result<Recipe> {
         let (schemes, plan) = (self.schemes()?, Plan::new(&survey(model), Goal::Follow(base))?);
-        let mut job = Job::new(model.clone(), base, &plan, calibration)?;
+        Step::check_all(base.steps())?;
+        let trial = base.with_steps(base.steps().iter().filter_map(for_trial).collect());
+        let mut job = Job::new(model.clone(), &trial, &plan, calibration)?;
         let shapes =
             Vec::from_iter(job.layers.iter().map(|own| [own.layout.shape()[0], own.inputs()]));
         let mut others = plan.report.clone();
@@ -127,17 +140,26 @@ impl Budget {
         fixed[0] += scaled.into_iter().map(|at| 4 * job.layers[at].inputs()).sum::<usize>();
         let spare = self.spare(&shapes, &schemes, fixed)?;
 
-        job.rotate()?;
+        if calibration.is_some() && trial.steps().iter().any(Step::needs_data) {
+            job.transform()?;
+            job.round()?;
+        } else {
+            job.rotate()?;
+        }
         let mut measured = Vec::new();
-        let mut visit = |at: usize, costs: Option<Tensor<2>>| {
+        let mut visit = |at: usize, sensitivity: Option<Sensitivity>| {
             let layer = &job.layers[at];
-            let own = measure(&job.weight(layer), &layer.transform, costs, &schemes);
+            let (weight, transform) = (job.weight(layer), &layer.transform);
+            let own = match sensitivity {
+                Some(own) => own.measure((&weight, transform), layer.scheme(), &schemes),
+                None => measure(&weight, transform, None, &schemes),
+            };
             measured.push(own.map_err(|error| error.of_weight(layer.name()))?);
             job.report("schemes", at + 1, shapes.len());
             Ok(())
         };
         match calibration {
-            Some(_) => for_sensitivities(&job, |at, costs| visit(at, Some(costs)))?,
+            Some(_) => for_sensitivities(&job, |at, own| visit(at, Some(own)))?,
             None => (0..shapes.len()).try_for_each(|at| visit(at, None))?,
         }
         let chosen =
@@ -229,6 +251,37 @@ impl Budget {
             })
         };
         measured.into_iter().enumerate().map(pick).collect()
+    }
+}
+
+/// A step as it is tried, if it shows in each layer's own errors.
+fn for_trial(step: &Step) -> Option<Step> {
+    match step {
+        // A correction is meant to differ from the weight.
+        Step::Gptq(own) => Some(Step::Gptq(own.clone().correction(0.0))),
+        Step::Hqq | Step::LearnedRounding(_) | Step::Distill(_) => None,
+        _ => Some(step.clone()),
+    }
+}
+
+impl Sensitivity {
+    /// Each scheme is taken to gain as much over rounding to nearest as `tried` did.
+    fn measure(
+        self,
+        (weight, transform): (&Tensor<2>, &Transform),
+        tried: &Scheme,
+        schemes: &[Scheme],
+    ) -> Result<Measured> {
+        let measure = |schemes| measure(weight, transform, Some(self.of_values.clone()), schemes);
+        let (mut offers, whole) = measure(schemes)?;
+        if let Some(cost) = self.of_packed {
+            let share = cost / measure(std::slice::from_ref(tried))?.0[0].cost;
+            // A weight that `tried` holds exactly says nothing of the steps.
+            if share.is_normal() {
+                offers.iter_mut().for_each(|offer| offer.cost *= share);
+            }
+        }
+        Ok((offers, whole))
     }
 }
 

@@ -15,6 +15,7 @@ use rayon::prelude::*;
 
 use super::{
     Calibration, Descent, Step,
+    budget::Sensitivity,
     calibration::spawn,
     job::{Job, Layer, Visit},
 };
@@ -242,18 +243,25 @@ pub(super) fn for_inputs<'a, M: Module>(
     Ok(())
 }
 
-/// Gives `visit` each layer's index, and what the squared error of each of its values costs.
+/// Gives `visit` each layer's index and its sensitivity.
 pub(super) fn for_sensitivities<M: Module>(
     job: &Job<'_, M>,
-    mut visit: impl FnMut(usize, Tensor<2>) -> Result<()>,
+    mut visit: impl FnMut(usize, Sensitivity) -> Result<()>,
 ) -> Result<()> {
     for chunk in job.chunks(&Vec::from_iter(0..job.layers.len()), |[rows, cols]| rows * cols) {
-        let mut sums = vec![None::<Tensor<2>>; chunk.len()];
-        job.sample(&chunk, |at, own| add_to(&mut sums[at], own.square()))?;
-        chunk
-            .into_iter()
-            .zip(sums.into_iter().flatten())
-            .try_for_each(|(at, sum)| visit(at, sum))?;
+        let errors = chunk.iter().map(|&at| job.errors(&job.layers[at]));
+        let errors = errors.collect::<Result<Vec<_>>>()?;
+        let mut sums = vec![[None::<Tensor<2>>, None]; chunk.len()];
+        job.sample(&chunk, |at, own| {
+            if let Some(errors) = errors[at].clone() {
+                add_to(&mut sums[at][1], (errors * own.clone()).sum_dim(1).square());
+            }
+            add_to(&mut sums[at][0], own.square());
+        })?;
+        for (at, [values, rows]) in chunk.into_iter().zip(sums) {
+            let of_packed = rows.map(total).transpose()?;
+            values.map_or(Ok(()), |of_values| visit(at, Sensitivity { of_values, of_packed }))?;
+        }
     }
     Ok(())
 }

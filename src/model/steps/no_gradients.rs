@@ -1,9 +1,10 @@
 //! What a build without the `autodiff` feature has in the place of `gradients.rs`.
 
-use burn::{module::Module, tensor::Tensor};
+use burn::module::Module;
 
 use super::{
     Step,
+    budget::Sensitivity,
     job::{Job, Visit},
 };
 use crate::{Error, Result, algorithms::statistics::Needs};
@@ -24,7 +25,7 @@ pub(super) fn for_inputs<'a, M: Module>(
 
 pub(super) fn for_sensitivities<M: Module>(
     _: &Job<'_, M>,
-    _: impl FnMut(usize, Tensor<2>) -> Result<()>,
+    _: impl FnMut(usize, Sensitivity) -> Result<()>,
 ) -> Result<()> {
     Err(lacking("measuring sensitivity"))
 }

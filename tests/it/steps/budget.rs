@@ -1,7 +1,7 @@
 //! Choosing schemes for a budget.
 
 use burn::{nn::Linear, prelude::*};
-use burn_cubequant::{Budget, Error, prelude::*};
+use burn_cubequant::{Budget, Error, Gptq, prelude::*};
 use rstest_reuse::apply;
 
 use super::{Net, calibration, distance, heavy_tailed, linear};
@@ -43,6 +43,24 @@ fn the_layer_that_moves_the_output_gets_the_bits(backend: &str) {
     let chosen = |data| budget.recipe(&model, &recipe("int4"), data).unwrap();
     assert_eq!(chosen(Some(&data)), recipe("int4").with("0.weight", scheme("int8")));
     assert_eq!(chosen(None), recipe("int4").with("1.weight", scheme("int8")));
+}
+
+/// The first layer's inputs are twice as large, but all equal, so its errors can cancel.
+#[test]
+fn a_layer_whose_errors_gptq_cancels_gives_up_its_bits() {
+    let device = &device("flex");
+    let model = [(); 2].map(|()| linear(random(1, [32, 32], device)));
+    let run = |model: &[Linear; 2], x: Tensor<2>| {
+        let equal = x.clone().slice(s![.., ..1]).repeat_dim(1, 32) * 2.0;
+        model[0].qforward(equal) + model[1].qforward(x)
+    };
+    let data = Calibration::new([random(0, [256, 32], device)], run).features();
+    let budget = Budget::bits(6.1).among(["int4", "int8"].map(scheme));
+    let gptq = recipe("int4").step(Step::Gptq(Gptq::default()));
+    for (base, wider) in [(recipe("int4"), "0.weight"), (gptq, "1.weight")] {
+        let chosen = budget.recipe(&model, &base, Some(&data)).unwrap();
+        assert_eq!(chosen, base.with(wider, scheme("int8")));
+    }
 }
 
 #[test]
