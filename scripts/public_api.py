@@ -32,9 +32,7 @@ def signatures(page: str) -> Iterator[str]:
         if tag == "pre":
             # A trait's methods follow, each with a heading of its own.
             yield text.partition(" {")[0] if text.startswith("pub trait") else text
-        elif tag == "h3" and " for " in text and not UNNAMED.search(text):
-            yield text
-        elif tag == "h4" and text.startswith("pub "):
+        elif re.match(r"pub |impl.* for ", text) and not UNNAMED.search(text):
             yield text
 
 
@@ -55,7 +53,8 @@ def listing(folder: Path) -> Iterator[str]:
     for link, name in re.findall(r'<li><a href="([^"#]*)">(.*?)</a>', items):
         page = (folder / link).read_text(encoding="utf-8")
         yield f"{folder.name}::{plain(name)}"
-        yield from (f"    {line}" for line in [*signatures(page), *trait_methods(page)])
+        # Sorted, so that moving code changes nothing.
+        yield from sorted(f"    {line}" for line in [*signatures(page), *trait_methods(page)])
 
 
 def main() -> None:

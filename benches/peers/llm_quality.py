@@ -102,7 +102,8 @@ def main() -> None:
         load_model(model, args.weights)
         emit({"method": args.weights.stem} | quality(model, text, reference))
     for name, bits, group in args.methods:
-        job = Job(copy.deepcopy(floats), tokenizer, bits, group, calibration, args.ggml, args.iterations)
+        model = copy.deepcopy(floats)
+        job = Job(model, tokenizer, bits, group, calibration, args.ggml, args.iterations)
         peak_bytes()
         held, start = peak_bytes(), time.monotonic()
         figures = {
