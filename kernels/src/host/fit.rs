@@ -13,6 +13,7 @@ use super::{
     known::with_known,
     memory::{Aligned, publish},
     pool::{self, Disjoint},
+    ranges::of_blocks,
     scan,
     tile::Tile,
     tiling::Tiling,
@@ -170,10 +171,12 @@ impl WithSimd for FitTiles<'_> {
         for index in self.tiles {
             let span = tiling.nth(index);
             let blocks = input[tiling.values(span)].chunks(side);
-            let ends = ranges.lows.iter_mut().zip(&mut ranges.highs);
-            for (((low, high), sign), block) in ends.zip(&mut ranges.signs).zip(blocks.clone()) {
-                (*low, *high) = scan::range(simd, block, format.extent_floor());
-                if format.needs_sign() {
+            let ends = [&mut ranges.lows[..], &mut ranges.highs];
+            of_blocks(simd, &input[tiling.values(span)], side, format.extent_floor(), ends);
+            if format.needs_sign() {
+                let ends = ranges.lows.iter().zip(&ranges.highs);
+                for (((low, high), sign), block) in ends.zip(&mut ranges.signs).zip(blocks.clone())
+                {
                     *sign = extent::first_sign(block, -*low, *high, format);
                 }
             }

@@ -18,6 +18,22 @@ macro_rules! with_known {
 
 pub(super) use with_known;
 
+/// Runs `$body` with `$side` a constant, if it is one of these lengths of a block. The body gives
+/// the blocks that it has done, and for any other length none are.
+macro_rules! with_side {
+    ($side:ident in [$($usual:literal),*], $body:expr) => {
+        match $side {
+            $($usual => {
+                let $side: usize = $usual;
+                $body
+            })*
+            _ => 0,
+        }
+    };
+}
+
+pub(super) use with_side;
+
 macro_rules! for_decoders {
     ($format:ident, $body:expr) => {{
         use $crate::{element::Element, format::Origin};

@@ -97,6 +97,20 @@ pub(super) fn look_up<S: Simd, const BITS: usize>(
     from_fn(|index| levels[lane::<_, u32>(&fields, index) as usize % MAX_LANES])
 }
 
+/// Every second lane from `START` on: those of `first`, and then those of `second`.
+#[inline(always)]
+pub(super) fn alternate<S: Simd, const START: usize>(
+    simd: S,
+    first: S::f32s,
+    second: S::f32s,
+) -> S::f32s {
+    let indices = from_fn(|index| (2 * index + START) as u32);
+    let is_first = simd.less_than_u32s(indices, simd.splat_u32s(S::U32_LANES as u32));
+    let (first, second) =
+        (permute(simd, cast(first), indices), permute(simd, cast(second), indices));
+    cast(simd.select_u32s(is_first, first, second))
+}
+
 /// Each lane's two products of `i16` halves, added as an `i32`.
 #[inline(always)]
 pub(super) fn pair_products<S: Simd>(_: S, left: S::u32s, right: S::u32s) -> S::u32s {

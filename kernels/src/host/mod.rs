@@ -10,6 +10,7 @@ mod matmul;
 mod matvec;
 mod memory;
 mod pool;
+mod ranges;
 mod scan;
 mod steps;
 mod tile;

@@ -7,8 +7,12 @@ use std::{
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::lanes::Vectorize;
-use super::{pool, tiling::Tiling};
+use super::{
+    lanes::Vectorize,
+    pool,
+    ranges::{range, widen},
+    tiling::Tiling,
+};
 use crate::fit::{
     extent::Extent,
     mean::{self, Total},
@@ -100,23 +104,4 @@ impl WithSimd for ScanRanges<'_> {
         }
         lows.into_iter().zip(highs).collect()
     }
-}
-
-/// Comparisons skip NaN.
-#[inline(always)]
-fn widen(range: (f32, f32), by: (f32, f32)) -> (f32, f32) {
-    (if by.0 < range.0 { by.0 } else { range.0 }, if by.1 > range.1 { by.1 } else { range.1 })
-}
-
-/// The smallest of `values` and `-floor`, and the largest of `values` and `floor`.
-#[inline(always)]
-pub(super) fn range<S: Simd>(simd: S, values: &[f32], floor: f32) -> (f32, f32) {
-    let (vectors, rest) = S::as_simd_f32s(values);
-    let (mut low, mut high) = (simd.splat_f32s(-floor), simd.splat_f32s(floor));
-    for &vector in vectors {
-        low = simd.select_f32s(simd.less_than_f32s(vector, low), vector, low);
-        high = simd.select_f32s(simd.greater_than_f32s(vector, high), vector, high);
-    }
-    let range = (simd.reduce_min_f32s(low), simd.reduce_max_f32s(high));
-    rest.iter().fold(range, |range, &x| widen(range, (x, x)))
 }

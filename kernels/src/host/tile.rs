@@ -8,7 +8,7 @@ use pulp::Arch;
 
 use super::lanes::Vectorize;
 use super::{
-    known::{for_decoders, for_encoders},
+    known::{for_decoders, for_encoders, with_side},
     memory::{Aligned, prefetch_all},
 };
 use crate::{
@@ -291,12 +291,24 @@ impl Tile {
     }
 }
 
+/// Returns the blocks done.
+#[inline(always)]
+fn spread_whole(blocks: &[f32], side: usize, elements: &mut [f32]) -> usize {
+    for (own, &value) in elements.chunks_exact_mut(side).zip(blocks) {
+        own.fill(value);
+    }
+    elements.len() / side
+}
+
 /// `elements` has a spare [`STRIDE`] at its end.
 #[inline(always)]
 fn spread(blocks: &[f32], [first, side]: [usize; 2], elements: &mut [f32]) {
     let count = elements.len() - STRIDE;
-    let (mut at, mut end) = (0, first);
-    for &value in blocks {
+    let aligned = if first == side { &mut elements[..count] } else { &mut [] };
+    // Blocks of 16 would be compiled to scatters.
+    let whole = with_side!(side in [32, 64, 128], spread_whole(blocks, side, aligned));
+    let (mut at, mut end) = (whole * side, whole * side + first);
+    for &value in &blocks[whole..] {
         let stop = end.min(count);
         while at < stop {
             // SAFETY: `at` is below `count`. A check here would take longer than the stores.

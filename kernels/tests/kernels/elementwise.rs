@@ -1,7 +1,7 @@
 //! Fit, quantize, dequantize, fake-quant and gather.
 
 use cubecl::ir::FloatKind;
-use cubequant::{Layout, Params, reference};
+use cubequant::{Layout, Params, reference, testing};
 use rand::{RngExt, seq::IndexedRandom};
 use rstest_reuse::apply;
 
@@ -51,6 +51,23 @@ fn every_width_equals_the_reference(backend: Backend) {
     }
     for scheme in ["f16", "bf16"] {
         check_on(backend, &Input::random(0, &[9, 35]), scheme);
+    }
+}
+
+/// The host scans up to eight at once, so a row has a whole batch, one more block and a short one.
+#[test]
+fn blocks_that_are_scanned_together_equal_the_reference() {
+    for side in [16, 32, 64, 128] {
+        let cols = 9 * side + 5;
+        let rows = testing::awkward_rows(cols).into_iter().map(|row| row.1);
+        let values = Vec::from_iter(rows.chain([testing::random(0, 3 * cols)]).flatten());
+        let shape = [values.len() / cols, cols];
+        let input = Input::new(values, &shape);
+        for scheme in
+            [format!("int4-g{side}"), format!("uint4-g{side}"), format!("uint4-g{side}-offset")]
+        {
+            check_on(Backend::Host, &input, &scheme);
+        }
     }
 }
 
