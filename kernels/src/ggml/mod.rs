@@ -1,43 +1,10 @@
-//! Packed tensors to and from the bytes of ggml's blocks.
-//!
-//! A packed tensor has the same fields in the one [`Layout`] that every kernel reads, so bytes are
-//! only rearranged, and nothing is rounded.
+//! ggml's block types, and one row of their blocks as fields.
 
 mod plane;
 mod types;
 
-use bytemuck::cast_slice_mut;
-use rayon::prelude::*;
-
 pub(crate) use self::types::{BlockType, MXFP4, TYPES};
-use crate::{
-    Layout, Packed, Result, error::check_capacity, format::Scale, octets, params::pack_stored,
-    step::Stored,
-};
-
-/// The fewest values that are worth a task.
-const TASK_ELEMENTS: usize = 1 << 18;
-
-impl Layout {
-    /// The size of this tensor in ggml's blocks. A row takes whole blocks, and pads its last.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Scheme`](crate::Error::Scheme) if the scheme is neither a ggml type nor `mxfp4`, and
-    /// [`Error::TooLarge`](crate::Error::TooLarge).
-    pub fn ggml_bytes(&self) -> Result<usize> {
-        crate::layout::checked_elements(&[self.rows(), self.row_bytes(self.block_type()?)])
-    }
-
-    fn block_type(&self) -> Result<&'static BlockType> {
-        let scheme = self.scheme();
-        scheme.block_type().ok_or_else(|| scheme.fault("expected a type that ggml has blocks for"))
-    }
-
-    fn row_bytes(&self, kind: &BlockType) -> usize {
-        self.cols().div_ceil(kind.side) * kind.bytes
-    }
-}
+use crate::{format::Scale, step::Stored};
 
 impl BlockType {
     /// How many scales a block has.
@@ -51,11 +18,11 @@ impl BlockType {
     }
 
     /// How many octets hold the codes of a row's blocks.
-    fn row_octets(&self, cols: usize) -> usize {
+    pub(crate) fn row_octets(&self, cols: usize) -> usize {
         cols.next_multiple_of(self.side) / 8
     }
 
-    fn read_row(&self, bytes: &[u8], codes: &mut [u8], stored: &mut [Stored]) {
+    pub(crate) fn read_row(&self, bytes: &[u8], codes: &mut [u8], stored: &mut [Stored]) {
         let widths = self.widths();
         codes.fill(0);
         let outputs = codes.chunks_exact_mut(self.side).zip(stored.chunks_mut(self.scales()));
@@ -76,7 +43,7 @@ impl BlockType {
     }
 
     /// Pads the scales with the field that stands for zero.
-    fn write_row(
+    pub(crate) fn write_row(
         &self,
         codes: &mut [u8],
         mut stored: impl Iterator<Item = Stored>,
@@ -102,58 +69,5 @@ impl BlockType {
             let fields = [codes, scales, origins, outer];
             self.planes.iter().for_each(|plane| plane.write(&fields, block));
         }
-    }
-}
-
-impl Packed {
-    /// Reads ggml's blocks, row after row. The padding of a row's last block, Q8_K's sums and
-    /// anything after the last row are ignored.
-    ///
-    /// # Errors
-    ///
-    /// That of [`Layout::ggml_bytes`], [`Error::Length`](crate::Error::Length) for too few bytes,
-    /// and that of [`Packed::check_finite`].
-    pub fn from_ggml(layout: Layout, bytes: &[u8]) -> Result<Self> {
-        check_capacity("blocks", layout.ggml_bytes()?, bytes.len())?;
-        let (kind, cols) = (layout.block_type()?, layout.cols());
-        let mut codes = vec![0; layout.code_words()];
-        let mut stored = vec![Stored::default(); layout.blocks()];
-        let rows = (codes.par_chunks_mut(layout.row_words().max(1)))
-            .zip(stored.par_chunks_mut(layout.grid_cols().max(1)))
-            .zip(bytes.par_chunks(layout.row_bytes(kind).max(1)))
-            .with_min_len(TASK_ELEMENTS / cols.max(1));
-        rows.for_each_init(Vec::new, |row, ((words, stored), bytes)| {
-            row.resize(kind.row_octets(cols), 0);
-            kind.read_row(bytes, cast_slice_mut(row), stored);
-            cast_slice_mut::<_, u8>(row)[cols..].fill(0);
-            octets::pack(kind.format.bits(), row, words);
-        });
-        let packed = Self { params: pack_stored(&layout, stored.into_iter()), layout, codes };
-        packed.check_finite().map(|()| packed)
-    }
-}
-
-impl<B: AsRef<[u32]>> Packed<B> {
-    /// Writes ggml's blocks, row after row.
-    ///
-    /// # Errors
-    ///
-    /// That of [`Layout::ggml_bytes`].
-    pub fn to_ggml(&self) -> Result<Vec<u8>> {
-        let (layout, steps) = (&self.layout, self.steps());
-        let (kind, cols, grid_cols) = (layout.block_type()?, layout.cols(), layout.grid_cols());
-        let mut bytes = vec![0; layout.ggml_bytes()?];
-        let rows = (bytes.par_chunks_mut(layout.row_bytes(kind).max(1)))
-            .zip(self.codes.as_ref().par_chunks(layout.row_words().max(1)))
-            .with_min_len(TASK_ELEMENTS / cols.max(1));
-        rows.enumerate().for_each_init(Vec::new, |row, (index, (bytes, words))| {
-            row.resize(kind.row_octets(cols), 0);
-            octets::unpack(kind.format.bits(), words, row);
-            let codes = cast_slice_mut::<_, u8>(row);
-            codes[cols..].fill(kind.format.implied_zero() as u8);
-            let stored = (index * grid_cols..).take(grid_cols).map(|block| steps.stored(block));
-            kind.write_row(codes, stored, bytes);
-        });
-        Ok(bytes)
     }
 }

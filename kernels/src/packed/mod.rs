@@ -1,5 +1,6 @@
 //! A quantized tensor: a layout and its two buffers.
 
+mod ggml;
 mod native;
 mod rounder;
 mod view;
