@@ -13,9 +13,13 @@ use super::{
 };
 use crate::{Error, LayerKind, Recipe, Result, model::scheme_or_none};
 
+/// Shorter rows would each pay for a scale and a whole word.
+const LEAST_ROW: usize = 32;
+
 impl Checkpoint {
     /// Gives every float tensor of two or more axes the scheme that the recipe has for its name.
-    /// The first axis is the outputs, and the last the inputs. Other tensors stay as they are.
+    /// The first axis is the outputs, and the last the inputs. A last axis of under 32 is taken for
+    /// a convolution's, whose inputs are all axes but the first. Other tensors stay as they are.
     ///
     /// For a rule's [`LayerKind`], a matrix is an embedding if its name says so, as
     /// `embed_tokens`, `token_embd` and `wte` do, and else linear. More axes make a convolution.
@@ -85,8 +89,17 @@ pub(super) fn kind(entry: &Entry) -> LayerKind {
     }
 }
 
+/// A convolution is a matrix, as in a model. A stack of matrices, such as experts, keeps its rows.
+fn packed_shape(entry: &Entry) -> Vec<usize> {
+    match entry.shape[..] {
+        [rows, _, .., last] if last < LEAST_ROW => vec![rows, entry.elements() / rows],
+        _ => entry.shape.clone(),
+    }
+}
+
 pub(super) fn quantized(entry: &Entry, scheme: &Scheme, device: &Device) -> Result<Entry> {
-    let (layout, device) = (Layout::new(scheme, &entry.shape)?, device.clone().without_autodiff());
+    let (layout, device) =
+        (Layout::new(scheme, &packed_shape(entry))?, device.clone().without_autodiff());
     Ok(entry.derived(|source| Data::Quantized { source, layout, device }))
 }
 

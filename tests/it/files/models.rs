@@ -13,7 +13,7 @@ use burn::{
 use burn_cubequant::{Checkpoint, NameMap, prelude::*};
 use rstest_reuse::apply;
 
-use super::{Scratch, assert_says, checkpoint, floats};
+use super::{Scratch, assert_says, checkpoint, floats, packed, quantized};
 use crate::common::{backends, device, random, recipe, scheme, tensor, tuning_backends, values};
 
 #[derive(Module, Debug)]
@@ -178,6 +178,27 @@ fn a_tensor_that_does_not_suit_the_model_is_named_and_the_model_comes_back() {
     assert_says(error, &["weight `weight`", "expected a plain weight"]);
     let prepared = layer.prepare_qat(&recipe("int4")).unwrap();
     assert_says(Checkpoint::from_model(&prepared, &NameMap::new()).unwrap_err(), &["`convert`"]);
+}
+
+#[test]
+fn a_checkpoint_packs_a_convolution_as_its_model_would() {
+    let (scratch, device) = (Scratch::new(), &device("flex"));
+    let conv = || Conv1dConfig::new(8, 4, 3).with_bias(false).init(device);
+    let model = conv();
+    let weight = values(model.weight.val());
+    let file = quantized(checkpoint(&[("weight", &[4, 8, 3], &weight)]), "int4-g8");
+    let file = scratch.reopened(&file, "conv.safetensors");
+    // 96 codes of half a byte, and 12 scales of two.
+    let info = file.info("weight").unwrap();
+    assert_eq!((info.shape, info.bytes), (vec![4, 8, 3], 72));
+    let loaded = file.load(conv(), &NameMap::new()).unwrap();
+    assert_eq!(loaded.packed_usage().len(), 1);
+    let expected = values(model.quantize(&recipe("int4-g8")).unwrap().0.weight.val());
+    assert_eq!(values(loaded.weight.val()), expected);
+    assert_eq!(floats(&file, "weight"), expected);
+
+    let experts = quantized(checkpoint(&[("weight", &[2, 3, 32], &[1.; 192])]), "int4-g32");
+    assert_eq!(packed(&experts, "weight").layout().shape(), [2, 3, 32]);
 }
 
 pub const FIXTURE: &str = "tests/fixtures/version-1.safetensors";

@@ -47,6 +47,16 @@ fn a_mark_other_line_ends_and_capitals_change_nothing() {
 }
 
 #[test]
+fn the_manuals_recipes_read() {
+    for (page, language) in [("calibration", "toml"), ("files", "toml"), ("models", "json")] {
+        let text = std::fs::read_to_string(format!("docs/{page}.md")).unwrap();
+        let blocks = Vec::from_iter(text.split("```").filter_map(|own| own.strip_prefix(language)));
+        assert!(!blocks.is_empty(), "{page}");
+        assert_eq!(blocks.into_iter().find_map(|own| read(own).err()), None, "{page}");
+    }
+}
+
+#[test]
 fn a_slip_is_named() {
     for text in [TOML, JSON] {
         for (right, wrong) in [("pattern", "patern"), ("default", "defualt"), ("int8", "itn8")] {
