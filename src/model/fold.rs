@@ -9,7 +9,7 @@ use burn::{
     tensor::{DType, Tensor},
 };
 
-use super::{matrix::beside, survey::survey};
+use super::{matrix::leaf_like, survey::survey};
 use crate::{Error, Rejected, Result, ops::check};
 
 /// A layer that can take in the batch norm that follows it. Fold before quantizing.
@@ -62,11 +62,6 @@ fn fold<const D: usize>(
         None => Param::from_tensor(leaf_like(shift, &old)),
     };
     Ok((weight.clone().map(|_| leaf_like(scaled, &old)), bias))
-}
-
-fn leaf_like<const D: usize, const E: usize>(values: Tensor<D>, old: &Tensor<E>) -> Tensor<D> {
-    let values = beside(values.cast(old.dtype()), old);
-    if old.is_require_grad() { values.require_grad() } else { values }
 }
 
 macro_rules! folds {

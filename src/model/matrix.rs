@@ -60,3 +60,12 @@ pub(super) fn beside<const D: usize, const E: usize>(
     }
     values
 }
+
+/// Plain values as a parameter's, in the place of `old`.
+pub(super) fn leaf_like<const D: usize, const E: usize>(
+    values: Tensor<D>,
+    old: &Tensor<E>,
+) -> Tensor<D> {
+    let values = beside(values.cast(old.dtype()), old);
+    if old.is_require_grad() { values.require_grad() } else { values }
+}

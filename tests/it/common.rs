@@ -46,6 +46,7 @@ pub fn tuning_cube_backends(#[case] backend: &str) {}
 #[rstest::rstest]
 #[case::flex("flex")]
 #[cfg_attr(feature = "wgpu", ignore = "slow in software", case::wgpu("wgpu"))]
+#[cfg_attr(feature = "cpu", ignore = "slow in software", case::cpu("cpu"))]
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda("cuda"))]
 pub fn slow_backends(#[case] backend: &str) {}
 

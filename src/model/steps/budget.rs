@@ -3,12 +3,17 @@
 use burn::{module::Module, tensor::Tensor};
 use cubequant::{Layout, Scheme};
 
-use super::{Calibration, Step, gradients::for_sensitivities, job::Job};
+use super::{
+    Calibration, Step,
+    costs::{Measured, Rounding, Sensitivity},
+    gradients::for_sensitivities,
+    job::Job,
+};
 use crate::{
     Error, Recipe, Result,
     algorithms::{
-        allocate::{Offer, allocate, smallest},
-        dense, total,
+        allocate::{allocate, smallest},
+        dense,
         transform::Transform,
     },
     model::{
@@ -17,6 +22,9 @@ use crate::{
         survey,
     },
 };
+
+/// Those of the default schemes.
+const GROUPS: [usize; 3] = [32, 64, 128];
 
 /// A limit on size or on error, from which schemes are chosen.
 ///
@@ -44,18 +52,6 @@ enum Limit {
     Error(f64),
 }
 
-/// How far errors in a weight move the model's output.
-#[cfg_attr(not(feature = "autodiff"), allow(dead_code, reason = "only gradients make one"))]
-pub(super) struct Sensitivity {
-    /// The cost of each value's squared error, if the errors are independent.
-    pub of_values: Tensor<2>,
-    /// The cost of the errors that it has, if it is packed. Those of a row may cancel.
-    pub of_packed: Option<f64>,
-}
-
-/// One weight's offers, and the cost of losing all of it.
-type Measured = (Vec<Offer>, f64);
-
 impl Budget {
     /// At most this many bits a weight, in the mean that [`Report::bits_per_weight`](crate::Report::bits_per_weight) gives.
     pub fn bits(bits: f64) -> Self {
@@ -75,7 +71,8 @@ impl Budget {
     }
 
     /// The schemes to choose from. The default is `uintB-gN` for 2 to 6 and 8 bits, in groups of
-    /// 32, 64 and 128, and `uintB-channel`.
+    /// 32, 64 and 128, and `uintB-channel`. Where a recipe rotates every weight and then runs GPTQ,
+    /// groups do not earn their bits, and the default is the last alone.
     pub fn among(self, schemes: impl IntoIterator<Item = Scheme>) -> Self {
         Self { schemes: Some(schemes.into_iter().collect()), ..self }
     }
@@ -87,7 +84,7 @@ impl Budget {
     /// [`Error::Budget`] if no scheme is within the limit, [`Error::Empty`], [`Error::NonFinite`],
     /// and those of [`QuantizeTensor`](crate::QuantizeTensor).
     pub fn scheme<const D: usize>(&self, tensor: Tensor<D>) -> Result<Scheme> {
-        let (shape, schemes) = (tensor.dims(), self.schemes()?);
+        let (shape, schemes) = (tensor.dims(), self.schemes(&GROUPS)?);
         if shape.contains(&0) {
             return Err(Error::Empty { shape: shape.to_vec() });
         }
@@ -95,12 +92,13 @@ impl Budget {
         let matrix = dense(as_rows(tensor, D - 1));
         check_finite(matrix.clone())?;
         let spare = self.spare(&[matrix.dims()], &schemes, [0, 0])?;
-        let measured = measure(&matrix, &Transform::default(), None, &schemes)?;
+        let rounding = Rounding { weight: matrix, transform: &Transform::default(), clips: false };
+        let measured = rounding.measure(None, &schemes)?;
         Ok(schemes[self.choose(vec![measured], spare, |_, error| error)?[0]].clone())
     }
 
     /// `base` with a rule for each weight that it quantizes, whatever scheme it has for that. Its
-    /// steps and the layers that it skips are kept.
+    /// steps are kept, and so are the layers that it skips or gives 16-bit floats.
     ///
     /// With `calibration`, an error counts by how much it moves the model's output, which chooses
     /// far better. Without, it counts by its square. Steps that round by the data help some layers
@@ -120,10 +118,14 @@ impl Budget {
         base: &Recipe,
         calibration: Option<&Calibration<'_, M>>,
     ) -> Result<Recipe> {
-        let (schemes, plan) = (self.schemes()?, Plan::new(&survey(model), Goal::Follow(base))?);
+        let plan = Plan::new(&survey(model), Goal::Follow(base))?;
         Step::check_all(base.steps())?;
         let trial = base.with_steps(base.steps().iter().filter_map(for_trial).collect());
         let mut job = Job::new(model.clone(), &trial, &plan, calibration)?;
+        job.rotate()?;
+        let is_even =
+            job.gptq().is_some() && job.layers.iter().all(|own| own.transform.rotation.is_some());
+        let schemes = self.schemes(if is_even { &[] } else { &GROUPS })?;
         let shapes =
             Vec::from_iter(job.layers.iter().map(|own| [own.layout.shape()[0], own.inputs()]));
         let mut others = plan.report.clone();
@@ -141,18 +143,20 @@ impl Budget {
         let spare = self.spare(&shapes, &schemes, fixed)?;
 
         if calibration.is_some() && trial.steps().iter().any(Step::needs_data) {
-            job.transform()?;
+            job.fold_scales()?;
             job.round()?;
-        } else {
-            job.rotate()?;
         }
+        let clips = calibration.is_some() && (job.has(&Step::Mse) || job.has(&Step::Importance));
         let mut measured = Vec::new();
         let mut visit = |at: usize, sensitivity: Option<Sensitivity>| {
             let layer = &job.layers[at];
             let (weight, transform) = (job.weight(layer), &layer.transform);
+            // Only after a rotation do all inputs matter alike, as the search here takes them to.
+            let rounding =
+                Rounding { weight, transform, clips: clips && transform.rotation.is_some() };
             let own = match sensitivity {
-                Some(own) => own.measure((&weight, transform), layer.scheme(), &schemes),
-                None => measure(&weight, transform, None, &schemes),
+                Some(own) => rounding.measure_beside(layer.scheme(), &own, &schemes),
+                None => rounding.measure(None, &schemes),
             };
             measured.push(own.map_err(|error| error.of_weight(layer.name()))?);
             job.report("schemes", at + 1, shapes.len());
@@ -182,7 +186,7 @@ impl Budget {
         }))
     }
 
-    fn schemes(&self) -> Result<Vec<Scheme>> {
+    fn schemes(&self, groups: &[usize]) -> Result<Vec<Scheme>> {
         if let Limit::Bits(limit) | Limit::Error(limit) = self.limit
             && !(0.0..f64::INFINITY).contains(&limit)
         {
@@ -195,10 +199,8 @@ impl Budget {
             Some(own) => Ok(own.clone()),
             None => {
                 let usual = |bits| {
-                    let own = || Scheme::unsigned(bits);
-                    let blocks =
-                        [own().group(32), own().group(64), own().group(128), own().axis(0)];
-                    blocks.map(|own| Ok(own.build()?))
+                    let own = groups.iter().map(move |&side| Scheme::unsigned(bits).group(side));
+                    own.chain([Scheme::unsigned(bits).axis(0)]).map(|own| Ok(own.build()?))
                 };
                 [2, 3, 4, 5, 6, 8].into_iter().flat_map(usual).collect()
             }
@@ -262,44 +264,4 @@ fn for_trial(step: &Step) -> Option<Step> {
         Step::Hqq | Step::LearnedRounding(_) | Step::Distill(_) => None,
         _ => Some(step.clone()),
     }
-}
-
-impl Sensitivity {
-    /// Each scheme is taken to gain as much over rounding to nearest as `tried` did.
-    fn measure(
-        self,
-        (weight, transform): (&Tensor<2>, &Transform),
-        tried: &Scheme,
-        schemes: &[Scheme],
-    ) -> Result<Measured> {
-        let measure = |schemes| measure(weight, transform, Some(self.of_values.clone()), schemes);
-        let (mut offers, whole) = measure(schemes)?;
-        if let Some(cost) = self.of_packed {
-            let share = cost / measure(std::slice::from_ref(tried))?.0[0].cost;
-            // A weight that `tried` holds exactly says nothing of the steps.
-            if share.is_normal() {
-                offers.iter_mut().for_each(|offer| offer.cost *= share);
-            }
-        }
-        Ok((offers, whole))
-    }
-}
-
-fn measure(
-    weight: &Tensor<2>,
-    transform: &Transform,
-    costs: Option<Tensor<2>>,
-    schemes: &[Scheme],
-) -> Result<Measured> {
-    let cost = |errors: Tensor<2>| match total(
-        costs.iter().fold(errors.square(), |own, costs| own * costs.clone()),
-    )? {
-        cost if cost.is_nan() => Err(Error::NonFiniteActivations),
-        cost => Ok(cost),
-    };
-    let offer = |scheme| {
-        let bytes = Layout::new(scheme, &weight.dims())?.bytes();
-        Ok(Offer { bytes, cost: cost(transform.errors(weight, scheme)?)? })
-    };
-    Ok((schemes.iter().map(offer).collect::<Result<_>>()?, cost(weight.clone())?))
 }

@@ -1,13 +1,12 @@
 //! What is learned from the gradients of a model's weights, which any layer has however it is called.
 
 use std::{
-    collections::HashMap,
     panic::resume_unwind,
     thread::{self, ScopedJoinHandle},
 };
 
 use burn::{
-    module::{Module, ModuleMapper, Param},
+    module::{Module, Param},
     tensor::{Tensor, activation::softmax},
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -15,8 +14,9 @@ use rayon::prelude::*;
 
 use super::{
     Calibration, Descent, Step,
-    budget::Sensitivity,
     calibration::spawn,
+    changes::{Change, changed},
+    costs::Sensitivity,
     job::{Job, Layer, Visit},
 };
 use crate::{
@@ -36,25 +36,12 @@ const CHUNK: usize = 1 << 27;
 /// Few batches are each run several times, to reach this many backward passes.
 const LEAST_PASSES: usize = 16;
 
-/// Gives parameters the matrices that are listed by their names, and whether each is swapped.
-struct Replacer<'a> {
-    matrices: HashMap<&'a str, (Tensor<2>, bool)>,
-    path: Vec<String>,
-}
+/// A parameter's new values as a matrix, and whether it has its axes swapped.
+struct Replacement(Tensor<2>, bool);
 
-impl ModuleMapper for Replacer<'_> {
-    fn enter_module(&mut self, name: &str, _: &str) {
-        self.path.push(name.into());
-    }
-
-    fn exit_module(&mut self, _: &str, _: &str) {
-        self.path.pop();
-    }
-
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Some((matrix, swapped)) = self.matrices.remove(&self.path.join(".")[..]) else {
-            return param;
-        };
+impl Change for Replacement {
+    fn apply<const D: usize>(self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let Self(matrix, swapped) = self;
         Param::initialized(param.id, from_matrix(matrix.cast(param.dtype()), param.dims(), swapped))
     }
 }
@@ -68,10 +55,12 @@ fn gradients<'a, M: Module>(
 ) -> Result<Vec<Option<Tensor<2>>>> {
     let leaves = Vec::from_iter(weights.map(|(at, own)| (at, own.autodiff().require_grad())));
     let matrices = leaves.iter().flat_map(|(layer, leaf)| {
-        layer.holders.iter().map(|(name, swapped)| (&name[..], (leaf.clone(), *swapped)))
+        layer
+            .holders
+            .iter()
+            .map(|(name, swapped)| (name.clone(), Replacement(leaf.clone(), *swapped)))
     });
-    let mut replacer = Replacer { matrices: matrices.collect(), path: Vec::new() };
-    let output = run(&model.map(&mut replacer));
+    let output = run(&changed(model, matrices.collect()));
     if !output.is_tracked() || output.dims().contains(&0) {
         return Ok(vec![None; leaves.len()]);
     }
@@ -165,7 +154,7 @@ impl<M: Module> Job<'_, M> {
                 let Some(gradient) = gradient else { return Ok(()) };
                 trainee.step(layer.transform.input(gradient, 1), rate, rate / steps as f32)
             })?;
-            if step + 1 == data.batches.div_ceil(batches) {
+            if step + 1 == steps.min(data.batches.div_ceil(batches)) {
                 self.check_reached(reached.iter().copied().enumerate())?;
             }
             self.report(stage, step + 1, steps);

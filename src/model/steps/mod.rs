@@ -2,6 +2,8 @@
 
 mod budget;
 mod calibration;
+mod changes;
+mod costs;
 #[cfg_attr(not(feature = "autodiff"), path = "no_gradients.rs")]
 mod gradients;
 mod job;
@@ -46,7 +48,8 @@ pub(super) fn run<M: Module>(
         return Err(Error::setting(step.name(), "calibration batches", actual));
     }
     let mut job = Job::new(model, recipe, plan, calibration)?;
-    job.transform()?;
+    job.rotate()?;
+    job.fold_scales()?;
     job.round()?;
     job.train()?;
     for layer in &job.layers {

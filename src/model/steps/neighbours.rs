@@ -3,18 +3,19 @@
 use std::collections::{BTreeMap, HashMap};
 
 use burn::{
-    module::{Module, ModuleMapper, Param},
+    module::{Module, Param},
     tensor::Tensor,
 };
 
 use super::{
     Fold,
+    changes::{Change, changed},
     job::{Job, by_name},
 };
 use crate::{
     Error, LayerKind, Layers, Result,
     algorithms::{total, transform::Transform},
-    model::{Found, matrix::beside},
+    model::{Found, matrix::leaf_like},
 };
 
 /// The parameters of a norm or a `Linear` whose last axis runs over its outputs.
@@ -111,21 +112,26 @@ impl<M: Module> Job<'_, M> {
         if folds.is_empty() {
             return Ok(());
         }
-        let mut folder = Folder { changes: HashMap::new(), path: Vec::new() };
+        let mut changes = HashMap::<_, Folded>::new();
         for (Group { sources, readers, .. }, transform) in folds {
             let sources = sources.into_iter().map(|name| (name, true));
             for (name, is_source) in sources.chain(readers.into_iter().map(|name| (name, false))) {
-                folder.changes.entry(name).or_default().push((is_source, transform.clone()));
+                changes.entry(name).or_default().0.push((is_source, transform.clone()));
             }
         }
-        let folded = self.model.clone().map(&mut folder);
+        let folded = changed(self.model.clone(), changes);
         if let Some(data) = self.calibration {
             let [before, after] = [&self.model, &folded].map(|own| (data.run)(&own.valid(), 0));
             let spread = match data.has_logits {
                 true => before.clone() - before.clone().mean_dim(1),
                 false => before.clone(),
             };
-            let change = (total((after - before).square())? / total(spread.square())?).sqrt();
+            let spread = total(spread.square())?;
+            let moved = total((after - before).square())?;
+            if !(moved + spread).is_finite() {
+                return Err(Error::NonFiniteActivations);
+            }
+            let change = (moved / spread).sqrt();
             let is_narrow = self
                 .found
                 .values()
@@ -160,31 +166,19 @@ fn nearest<'a>(name: &str, modules: impl Iterator<Item = &'a str>) -> Result<&'a
     }
 }
 
-struct Folder {
-    /// By name. Each says whether the parameter is the neighbour's.
-    changes: HashMap<String, Vec<(bool, Transform)>>,
-    path: Vec<String>,
-}
+/// The transforms that go into one parameter. Each says whether that is the neighbour's.
+#[derive(Default)]
+struct Folded(Vec<(bool, Transform)>);
 
-impl ModuleMapper for Folder {
-    fn enter_module(&mut self, name: &str, _: &str) {
-        self.path.push(name.into());
-    }
-
-    fn exit_module(&mut self, _: &str, _: &str) {
-        self.path.pop();
-    }
-
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Some(changes) = self.changes.remove(&self.path.join(".")) else { return param };
+impl Change for Folded {
+    fn apply<const D: usize>(self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         param.map(|old| {
             let change = |values, (is_source, own): &(bool, Transform)| match is_source {
                 true => own.input(values, D - 1),
                 false => own.store(values, 0),
             };
-            let values = changes.iter().fold(old.clone().without_autodiff(), change);
-            let values = beside(values.flatten::<1>(0, D - 1).reshape(old.dims()), &old);
-            if old.is_require_grad() { values.require_grad() } else { values }
+            let values = self.0.iter().fold(old.clone().without_autodiff(), change);
+            leaf_like(values.flatten::<1>(0, D - 1).reshape(old.dims()), &old)
         })
     }
 }

@@ -4,7 +4,7 @@ use burn::module::Module;
 
 use super::{
     Step,
-    budget::Sensitivity,
+    costs::Sensitivity,
     job::{Job, Visit},
 };
 use crate::{Error, Result, algorithms::statistics::Needs};

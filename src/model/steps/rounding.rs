@@ -66,7 +66,7 @@ impl<M: Module> Job<'_, M> {
         let start =
             |own: Option<_>| own.map_or_else(|| weight.clone().fit_scales(layer.scheme()), Ok);
         let importance = inputs.filter(|_| self.has(&Step::Importance)).map(Statistics::importance);
-        if self.has(&Step::Mse) || self.has(&Step::Importance) {
+        if self.has(&Step::Mse) || importance.is_some() {
             scales = Some(search::least_error(&weight, start(scales)?, importance)?);
         }
         if self.has(&Step::Hqq) && has_origins(layer.scheme()) {
@@ -88,12 +88,12 @@ impl<M: Module> Job<'_, M> {
         Ok(())
     }
 
-    fn gptq(&self) -> Option<&Gptq> {
+    pub(super) fn gptq(&self) -> Option<&Gptq> {
         let mut steps = self.recipe.steps().iter();
         steps.find_map(|own| if let Step::Gptq(own) = own { Some(own) } else { None })
     }
 
-    fn has(&self, step: &Step) -> bool {
+    pub(super) fn has(&self, step: &Step) -> bool {
         self.recipe.steps().contains(step)
     }
 }

@@ -23,12 +23,6 @@ pub(super) fn scaling_needs(step: &Step) -> Needs {
 }
 
 impl<M: Module> Job<'_, M> {
-    /// All but the scales at run time, which are chosen as each layer is rounded.
-    pub(super) fn transform(&mut self) -> Result<()> {
-        self.rotate()?;
-        scaling_step(self.recipe).map_or(Ok(()), |step| self.fold_scales(step))
-    }
-
     pub(super) fn scaled_at_run_time(&self) -> Result<Vec<usize>> {
         let layers = |_| Ok(self.at_run_time(&self.groups(self.recipe.folds())?));
         scaling_step(self.recipe).map_or(Ok(Vec::new()), layers)
@@ -89,7 +83,9 @@ impl<M: Module> Job<'_, M> {
         }
     }
 
-    fn fold_scales(&mut self, step: &Step) -> Result<()> {
+    /// The scales at run time are chosen later, as each layer is rounded.
+    pub(super) fn fold_scales(&mut self) -> Result<()> {
+        let Some(step) = scaling_step(self.recipe) else { return Ok(()) };
         let indices: HashMap<_, _> =
             self.layers.iter().enumerate().map(|(at, own)| (own.name(), at)).collect();
         // Each group and its layers, by the first of them, whose inputs are those of all.

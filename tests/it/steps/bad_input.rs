@@ -34,12 +34,20 @@ fn data_that_is_missing_not_finite_or_misses_a_layer() {
             let broken = Calibration::new([batch.clone(), batch.clone() / 0.0], run);
             assert_refused(recipe(), Some(&broken), "expected finite activations");
             let partial =
-                Calibration::new([batch.clone()], |model: &Net, own| call(&model.head, own));
+                Calibration::new(vec![batch.clone(); 3], |model: &Net, own| call(&model.head, own));
             let unreached =
                 "weight `blocks.0.gate.weight`: calibration: expected a batch that reaches it";
             assert_refused(recipe(), Some(&partial), unreached);
         }
     }
+}
+
+#[test]
+fn a_fold_is_not_checked_against_an_output_that_is_not_finite() {
+    let batch = inputs(0, [8, WIDTH], &device("flex")) / 0.0;
+    let data = Calibration::new([batch], |model: &Net, own| model.run(own, Linear::forward));
+    let step = Step::Hadamard(Hadamard::default().folds(vec![Fold::new("up", &["down"])]));
+    assert_refused(recipe("int4").step(step), Some(&data), "expected finite activations");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Choosing schemes for a budget.
 
 use burn::{nn::Linear, prelude::*};
-use burn_cubequant::{Budget, Error, Gptq, prelude::*};
+use burn_cubequant::{Budget, Error, Gptq, Hadamard, prelude::*};
 use rstest_reuse::apply;
 
 use super::{Net, calibration, distance, heavy_tailed, linear};
@@ -60,6 +60,22 @@ fn a_layer_whose_errors_gptq_cancels_gives_up_its_bits() {
     for (base, wider) in [(recipe("int4"), "0.weight"), (gptq, "1.weight")] {
         let chosen = budget.recipe(&model, &base, Some(&data)).unwrap();
         assert_eq!(chosen, base.with(wider, scheme("int8")));
+    }
+}
+
+/// Groups would win on these weights, whose two halves a rotation in blocks of 32 does not mix.
+#[test]
+fn after_a_rotation_and_gptq_the_default_schemes_have_no_groups() {
+    let device = &device("flex");
+    let layer =
+        linear(Tensor::cat(vec![random(0, [8, 32], device), random(1, [8, 32], device) * 9.0], 1));
+    let data = Calibration::new([random(2, [128, 64], device)], Linear::qforward).features();
+    let rotated =
+        recipe("int4").step(Step::Hadamard(Hadamard::default().side(32))).step(Step::Importance);
+    let gptq = rotated.clone().step(Step::Gptq(Gptq::default()));
+    for (base, expected) in [(rotated, "uint4-g32"), (gptq, "uint4-channel")] {
+        let chosen = Budget::bits(4.7).recipe(&layer, &base, Some(&data)).unwrap();
+        assert_eq!(chosen, base.with("weight", scheme(expected)));
     }
 }
 

@@ -1,7 +1,11 @@
 //! Clipping, HQQ and the steps that train.
 
-use burn::{nn::Linear, prelude::*};
-use burn_cubequant::{Descent, Gptq, Hadamard, cubequant::testing, prelude::*};
+use burn::{
+    module::Param,
+    nn::{Embedding, Linear},
+    prelude::*,
+};
+use burn_cubequant::{Descent, Gptq, Hadamard, SmoothQuant, cubequant::testing, prelude::*};
 use rstest_reuse::apply;
 
 use super::{Net, calibration, distance, heavy_tailed, inputs, linear};
@@ -35,9 +39,10 @@ fn every_format_takes_every_step_and_gains_by_them() {
         Calibration::new((0..2).map(|seed| inputs(seed, [300, 288], device)), Linear::qforward)
             .features();
     let output = |weight: Tensor<2>| inputs(9, [64, 288], device).matmul(weight.transpose());
-    for scheme in
-        testing::schemes().into_iter().chain(["uint4-5x7", "int4", "int4-axis1"].map(scheme))
-    {
+    let schemes =
+        testing::schemes().into_iter().chain(["uint4-5x7", "int4", "int4-axis1"].map(scheme));
+    let scalings = [Step::Awq, Step::SmoothQuant(SmoothQuant::default())];
+    for (scheme, scaling) in schemes.zip(scalings.into_iter().cycle()) {
         let nearest = decoded(&weight, &Recipe::new(scheme.clone()));
         let clipped = decoded(&weight, &Recipe::new(scheme.clone()).step(Step::Mse));
         let [before, after] = [&nearest, &clipped].map(|own| distance(own.clone(), weight.clone()));
@@ -46,13 +51,14 @@ fn every_format_takes_every_step_and_gains_by_them() {
         let brief = Descent::default().steps(2).rate(0.01);
         let steps = [
             Step::Hadamard(Hadamard::default()),
-            Step::Awq,
+            scaling,
             Step::Importance,
             Step::Gptq(Gptq::default().correction(0.5)),
             Step::LearnedRounding(brief.clone()),
             Step::Distill(brief),
         ];
-        let recipe = steps.into_iter().fold(Recipe::new(scheme.clone()), Recipe::step);
+        let hqq = (scheme.has_offsets() || scheme.has_zero_points()).then_some(Step::Hqq);
+        let recipe = steps.into_iter().chain(hqq).fold(Recipe::new(scheme.clone()), Recipe::step);
         let ours = linear(weight.clone())
             .quantize_calibrated(&recipe, &data)
             .unwrap()
@@ -76,6 +82,17 @@ fn importance_clips_a_weight_that_no_input_meets(backend: &str) {
     let (layer, _) =
         layer.quantize_calibrated(&recipe("int2").step(Step::Importance), &data).unwrap();
     assert!(values(layer.weight.val()).iter().all(|own| (own - 0.55).abs() < 1e-6));
+}
+
+#[test]
+fn importance_leaves_an_embedding_to_round_to_nearest() {
+    let device = &device("flex");
+    let table = Embedding { weight: Param::from_tensor(heavy_tailed([4, 64], device)) };
+    let data = Calibration::new([()], |own: &Embedding, ()| own.weight.val());
+    let decoded =
+        |recipe| values(table.clone().quantize_calibrated(&recipe, &data).unwrap().0.weight.val());
+    assert_eq!(decoded(recipe("int3").step(Step::Importance)), decoded(recipe("int3")));
+    assert_ne!(decoded(recipe("int3").step(Step::Mse)), decoded(recipe("int3")));
 }
 
 /// The paper's iteration, with its zero point as a float.

@@ -4,7 +4,7 @@ use burn::{module::Lora, nn::Linear, prelude::*};
 use burn_cubequant::{Checkpoint, Fold, Hadamard, SmoothQuant, Stored, prelude::*};
 use rstest_reuse::apply;
 
-use super::{Net, WIDTH, calibration, distance, inputs, linear};
+use super::{Block, Net, WIDTH, calibration, distance, inputs, linear};
 use crate::common::{assert_close, device, random, recipe, scheme, slow_backends, tensor, values};
 
 fn folded(recipe: Recipe) -> Recipe {
@@ -52,6 +52,20 @@ fn a_rotation_folds_into_the_linear_before_it(backend: &str) {
     let (model, _) = model.quantize(&recipe("int2").skip("0").step(step)).unwrap();
     assert_eq!(values(model.0.weight.val()), [0.5, 0.5, 0.5, 0.5, 0., 0., 0., 0.]);
     assert_eq!((values(model.1.weight.val()), transformed(&model)), (vec![4.; 4], 0));
+}
+
+#[test]
+fn a_folded_rotation_takes_the_bias_along() {
+    let device = &device("flex");
+    let Block { up, down, .. } = Net::new(device).blocks.remove(0);
+    let run =
+        |model: &[Linear; 2]| model[1].forward(model[0].forward(random(0, [8, WIDTH], device)));
+    let step = Step::Hadamard(Hadamard::default().folds(vec![Fold::new("0", &["1"])]));
+    let floats = [up, down];
+    let (model, _) =
+        floats.clone().quantize(&recipe("int16-channel").skip("0").step(step)).unwrap();
+    assert!(distance(model[0].weight.val(), floats[0].weight.val()) > 0.5);
+    assert!(distance(run(&model), run(&floats)) < 2e-3);
 }
 
 #[apply(slow_backends)]
