@@ -106,7 +106,7 @@ impl Manifest {
             None => {
                 Err(Error::malformed("the manifest", "a version", value["version"].to_string()))
             }
-            Some(found) if found > VERSION.into() => {
+            Some(found) if found > u64::from(VERSION) => {
                 Err(Error::NewerVersion { found, newest: VERSION })
             }
             Some(_) => serde_json::from_value(value).map_err(syntax),
