@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 PAGE = Path(__file__).parents[2] / "docs" / "quality.md"
-MARKERS = "osD^vPX"
+MARKERS = "osD^vPX*"
 
 
 def curves() -> dict[str, list[tuple[float, float]]]:
