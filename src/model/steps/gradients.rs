@@ -77,6 +77,12 @@ fn joined<T>(thread: ScopedJoinHandle<'_, T>) -> T {
 }
 
 impl<M: Module> Job<'_, M> {
+    /// What packing has added to the weight, if it is packed.
+    fn errors(&self, layer: &Layer) -> Result<Option<Tensor<2>>> {
+        let Some(packed) = &layer.packed else { return Ok(None) };
+        Ok(Some(layer.transform.restore(packed.dequantize()?, 1) - self.weight(layer)))
+    }
+
     /// Gives `add` each layer's gradient for each of some passes. Their covariance is the Fisher
     /// information: how fast the output's divergence grows as the weight moves.
     fn sample(&self, layers: &[usize], mut add: impl FnMut(usize, Tensor<2>)) -> Result<()> {

@@ -110,12 +110,6 @@ impl<'a, M: Module> Job<'a, M> {
         dense((self.found[layer.name()].matrix)(layer.holders[0].1))
     }
 
-    /// What packing has added to the weight, if it is packed.
-    pub fn errors(&self, layer: &Layer) -> Result<Option<Tensor<2>>> {
-        let Some(packed) = &layer.packed else { return Ok(None) };
-        Ok(Some(layer.transform.restore(packed.dequantize()?, 1) - self.weight(layer)))
-    }
-
     pub fn data(&self) -> Result<&'a Calibration<'a, M>> {
         self.calibration.ok_or_else(|| Error::setting("calibration", "batches", "none".into()))
     }
