@@ -7,6 +7,7 @@ use super::{
     geometry::Place,
     operand::{bind_tensor, quad_width},
     spread::{Dispatch, Spread, dispatch, dispatch_in},
+    streaming,
     view::{PackedView, bind_view},
     words::{Fields, Quad},
 };
@@ -17,6 +18,7 @@ fn decode_all<F: Float, N: Size>(
     view: &PackedView,
     output: &mut [Vector<F, N>],
     spread: Spread,
+    #[comptime] streams: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let codec = view.codec();
@@ -31,8 +33,15 @@ fn decode_all<F: Float, N: Size>(
         }
         #[unroll]
         for i in 0..spread.batch {
-            store_quad(output, places[i], view.geometry.col_stride, quads[i], 0usize);
+            if streams {
+                streaming::store_quad(output, places[i], quads[i]);
+            } else {
+                store_quad(output, places[i], view.geometry.col_stride, quads[i], 0usize);
+            }
         }
+    }
+    if streams {
+        view.read_ahead();
     }
 }
 
@@ -80,6 +89,7 @@ pub(super) fn launch(
             bind_view(packed, output.strides()),
             bind_tensor(output),
             spread,
+            streaming::is_suited(client, output, width),
             output.dtype,
         );
     }

@@ -6,6 +6,7 @@ use super::{
     codec::RunSteps,
     geometry::Geometry,
     operand::bind_words,
+    streaming::read_ahead,
     words::{align, fetch, write_shared},
 };
 use crate::{
@@ -65,6 +66,10 @@ pub(super) fn bind_source(
 
 #[cube]
 impl ParamSource {
+    pub fn read_scales_ahead(&self) {
+        read_ahead(&self.words, self.origins_start);
+    }
+
     /// Multiples are too few for a bit's index to overflow, and outer fields follow them. That saves
     /// most of the work of finding one that straddles.
     fn fetch_own(&self, start: usize, block: usize, #[comptime] bits: usize) -> (u32, u32) {

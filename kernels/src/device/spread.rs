@@ -75,6 +75,11 @@ pub(super) fn widest_team(client: &Client) -> usize {
     }
 }
 
+/// A GPU's streaming multiprocessors, or a guess.
+pub(super) fn processors(client: &Client) -> usize {
+    client.properties().hardware.num_streaming_multiprocessors.unwrap_or(64) as usize
+}
+
 /// About how many units keep the device busy.
 pub(super) fn busy_units(client: &Client) -> usize {
     let hardware = &client.properties().hardware;

@@ -9,6 +9,7 @@ use super::{
     geometry::{Geometry, geometry},
     operand::{bind_words, check_layout},
     params::{BlockAt, ParamSource, bind_source},
+    streaming::read_ahead,
     words::{Quad, align, fetch, read_quad},
 };
 use crate::{
@@ -96,6 +97,11 @@ impl PackedView {
         let (aim, noise) =
             (step::aim(self.stored(row, col), format), codec.noise(&self.geometry, row, col));
         element::encode(value, aim, noise, &codec.table, format)
+    }
+
+    pub(super) fn read_ahead(&self) {
+        read_ahead(&self.codes, self.row_count * self.geometry.row_words);
+        self.params.read_scales_ahead();
     }
 
     fn stored(&self, row: usize, col: usize) -> Stored {

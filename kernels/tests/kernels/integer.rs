@@ -45,7 +45,7 @@ fn run(
     }
 }
 
-fn check(
+pub fn check(
     backend: Backend,
     turn: usize,
     shapes: [[usize; 2]; 2],

@@ -7,6 +7,8 @@ mod data;
 mod elementwise;
 mod formats;
 mod ggml;
+#[cfg(feature = "cuda")]
+mod hopper;
 mod integer;
 mod matmul;
 mod rules;

@@ -129,7 +129,7 @@ pub(super) fn launch(product: &Product<'_>) {
             TilesLaunch::new(divisor(across), divisor(layer.group_outputs()), layer.groups, passes),
             spread,
             tile,
-            [output.dtype, product.bias_type()],
+            product.types(),
         );
     }
 }

@@ -9,13 +9,15 @@ use cubecl::{cmma::MmaDefinition, features::MmaConfig, ir::IntKind, prelude::*};
 use super::{
     Product,
     operands::{Bytes, Chunk, Finish, ONES, SIGNS},
+    tiling::Tiling,
 };
 use crate::{
     IntegerLayer,
     device::{
         geometry::{Divisor, divisor},
-        operand::{bind_tensor, new_tensor},
-        spread::{Dispatch, Spread, dispatch},
+        operand::bind_tensor,
+        spread::processors,
+        sums::zeroed_sums,
     },
 };
 
@@ -30,8 +32,6 @@ struct Tile {
     planes: usize,
     /// The spans of a step.
     depth: usize,
-    /// Whether cubes share outputs, and so write their sums for a second launch to finish.
-    is_split: bool,
 }
 
 impl Tile {
@@ -128,6 +128,7 @@ fn multiply_tiles<F: Float, B: Float, N: Size, W: Size>(
     tiles_down: Divisor,
     steps: usize,
     #[comptime] tile: Tile,
+    #[comptime] is_split: bool,
     #[define(F, B)] _types: [ElemType; 2],
 ) {
     let (quad, lane) = (UNIT_POS_X as usize / 4, UNIT_POS_X as usize % 4);
@@ -150,14 +151,7 @@ fn multiply_tiles<F: Float, B: Float, N: Size, W: Size>(
     let pitch = comptime![tile.inputs + 1];
     let inputs = comptime![tile.inputs + usize::from(finish.input.has_zeros)];
     let weights = comptime![tile.weights + usize::from(finish.weight.has_zeros)];
-    let mut sums = Sequence::<Array<Two>>::new();
-    #[unroll]
-    for _product in 0..comptime![(tile.weights + 1) * pitch] {
-        let mut sum = Array::<Two>::new(2usize);
-        sum[0usize] = Two::new(0i32);
-        sum[1usize] = Two::new(0i32);
-        sums.push(sum);
-    }
+    let mut sums = zeroed_sums::<i32>(comptime![(tile.weights + 1) * pitch]);
 
     let mut shared = Shared::<[Chunk]>::new_slice(comptime![2 * tile.chunks()]);
     let mut loads = Loads {
@@ -217,33 +211,9 @@ fn multiply_tiles<F: Float, B: Float, N: Size, W: Size>(
             let own = sums.index(comptime![first + rows])[half].extract(side);
             let col_sum = sums.index(comptime![first + tile.inputs])[half].extract(0usize);
             let sum = finish.centred(own, row_sum, col_sum, row, col);
-            if comptime![!tile.is_split] {
-                finish.store(output, sum, row, col);
-            } else if row < finish.rows && col < finish.outputs {
-                layers[(CUBE_POS_Y as usize * finish.rows + row) * finish.outputs + col] = sum;
-            }
+            finish.store_part(output, layers, sum, row, col, is_split);
         }
     }
-}
-
-#[cube(launch_unchecked)]
-fn finish_layers<F: Float, B: Float>(
-    layers: &[i32],
-    finish: &Finish<B>,
-    output: &mut [F],
-    outputs: Divisor,
-    spread: Spread,
-    #[comptime] count: usize,
-    #[define(F, B)] _types: [ElemType; 2],
-) {
-    let index = spread.item_or_last(0usize, 0usize);
-    let mut sum = 0i32;
-    #[unroll]
-    for layer in 0..count {
-        sum += layers[layer * spread.count + index];
-    }
-    let (row, col) = outputs.div_mod(index);
-    finish.store(output, sum, row, col);
 }
 
 pub(super) fn is_suited(client: &Client, layer: &IntegerLayer) -> bool {
@@ -254,37 +224,27 @@ pub(super) fn is_suited(client: &Client, layer: &IntegerLayer) -> bool {
 
 pub(super) fn launch(product: &Product<'_>) {
     let Product { client, layer, input, weight, output, .. } = product;
-    let processors =
-        client.properties().hardware.num_streaming_multiprocessors.unwrap_or(64) as usize;
+    let processors = processors(client);
     let inputs = input.rows.div_ceil(8).next_power_of_two().min(8);
     let cubes =
         |tile: Tile| input.rows.div_ceil(tile.rows()) * weight.rows.div_ceil(tile.outputs());
     // These were the fastest on an H100.
-    let narrow = Tile {
-        weights: 1,
-        inputs,
-        planes: 4,
-        depth: if weight.cols < 1024 { 1 } else { 4 },
-        is_split: false,
-    };
+    let narrow =
+        Tile { weights: 1, inputs, planes: 4, depth: if weight.cols < 1024 { 1 } else { 4 } };
     let wide = Tile { weights: 2, inputs: 16, planes: 8, depth: 2, ..narrow };
     let is_large = input.rows > 64 && weight.rows >= 256 && 4 * cubes(wide) >= 3 * processors;
     // The sums of a weight's zero points would leave the wide one too few registers.
     let tile = if is_large && !layer.weight.scheme().has_zero_points() { wide } else { narrow };
 
     let all_steps = weight.cols.div_ceil(64 * tile.depth);
-    let splits = (8 * processors / (tile.planes * cubes(tile))).min(all_steps / 4).clamp(1, 8);
-    let splits = 1 << splits.ilog2();
-    let (tile, steps) = (Tile { is_split: splits > 1, ..tile }, all_steps.div_ceil(splits));
-    let count = input.rows * weight.rows;
-    let layers =
-        new_tensor(client, &[if tile.is_split { splits * count } else { 1 }], IntKind::I32.into());
-    let (reach, types) = (4 * tile.depth * steps * splits, [output.dtype, product.bias_type()]);
+    let splits = (8 * processors / (tile.planes * cubes(tile))).min(all_steps / 4);
+    let tiling = Tiling::new(product, [tile.rows(), tile.outputs()], all_steps, splits);
+    let reach = 4 * tile.depth * tiling.steps * tiling.splits;
     // SAFETY: the operands were checked against the layer, and the kernel clamps to their edges.
     unsafe {
         multiply_tiles::launch_unchecked(
             client,
-            CubeCount::new_2d(cubes(tile) as u32, splits as u32),
+            tiling.cubes(),
             CubeDim::new_2d(32, tile.planes as u32),
             input.width(),
             weight.width(),
@@ -292,31 +252,13 @@ pub(super) fn launch(product: &Product<'_>) {
             weight.bind(reach),
             product.finish(),
             bind_tensor(output),
-            bind_tensor(&layers),
-            divisor(input.rows.div_ceil(tile.rows())),
-            steps,
+            bind_tensor(&tiling.layers),
+            divisor(tiling.down),
+            tiling.steps,
             tile,
-            types,
+            tiling.splits > 1,
+            product.types(),
         );
     }
-    if tile.is_split {
-        let Dispatch { cubes, units, spread } = dispatch(client, count, 1);
-        let (layers, output, outputs) =
-            (bind_tensor(&layers), bind_tensor(output), divisor(weight.rows));
-        // SAFETY: each unit reads its own place in each layer, and writes that place of the output.
-        unsafe {
-            finish_layers::launch_unchecked(
-                client,
-                cubes,
-                units,
-                layers,
-                product.finish(),
-                output,
-                outputs,
-                spread,
-                splits,
-                types,
-            );
-        }
-    }
+    tiling.finish(product);
 }

@@ -4,9 +4,11 @@
 //! `Σ (a - za)(w - zw) = Σ aw - za Σ w - zw Σ a + K za zw`, in arithmetic that may wrap on the way.
 
 mod dot;
+mod grouped;
 mod mma;
 mod operands;
 mod patches;
+mod tiling;
 
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
@@ -45,7 +47,13 @@ pub(super) fn launch(
         bias,
         output,
     };
-    if mma::is_suited(client, layer) { mma::launch(&product) } else { dot::launch(&product) }
+    if grouped::is_suited(&product) {
+        grouped::launch(&product);
+    } else if mma::is_suited(client, layer) {
+        mma::launch(&product);
+    } else {
+        dot::launch(&product);
+    }
 }
 
 pub(super) use self::patches::words as patch_words;

@@ -8,6 +8,7 @@ use crate::{
     device::{
         floats::narrowed,
         geometry::{Divisor, divisor},
+        hopper,
         operand::{bind_tensor, bind_words},
         params::{BlockAt, ParamSource, bind_source},
     },
@@ -90,6 +91,21 @@ impl<N: Size> Bytes<N> {
         words
     }
 
+    pub fn address(&self) -> u64 {
+        hopper::global_start::<Vector<u32, N>>(&self.vectors)
+    }
+
+    /// The nearest chunk that a row of whole chunks has, and how many of the asked bytes are in it.
+    pub fn within_row(&self, chunk: usize) -> (usize, u32) {
+        let mut nearest = chunk;
+        let mut bytes = 16u32;
+        if comptime![self.ends_early] {
+            nearest = chunk.min(self.row_vectors - 1);
+            bytes = (self.cols - self.cols.min(16 * chunk)).min(16usize) as u32;
+        }
+        (nearest, bytes)
+    }
+
     /// Clears the bytes past a row's end.
     pub fn trimmed(&self, words: Chunk, chunk: usize) -> Chunk {
         let mut kept = words;
@@ -147,7 +163,7 @@ pub(super) struct Finish<B: Float> {
     positions: Divisor,
     pub rows: usize,
     pub outputs: usize,
-    terms: i32,
+    pub terms: i32,
     #[cube(comptime)]
     has_bias: bool,
 }
@@ -157,8 +173,9 @@ impl Product<'_> {
         self.input.rows / self.layer.groups
     }
 
-    pub fn bias_type(&self) -> ElemType {
-        self.bias.unwrap_or(self.output).dtype
+    /// The output's and the bias's.
+    pub fn types(&self) -> [ElemType; 2] {
+        [self.output.dtype, self.bias.unwrap_or(self.output).dtype]
     }
 
     pub fn finish<B: Float>(&self) -> FinishLaunch<B> {
@@ -189,6 +206,23 @@ impl<B: Float> Finish<B> {
             total -= self.weight.zero(output) * inputs;
         }
         total
+    }
+
+    /// Stores a centred sum, in this cube's layer if other cubes have the rest of it.
+    pub fn store_part<F: Float>(
+        &self,
+        outputs: &mut [F],
+        layers: &mut [i32],
+        sum: i32,
+        row: usize,
+        output: usize,
+        #[comptime] is_split: bool,
+    ) {
+        if comptime![!is_split] {
+            self.store(outputs, sum, row, output);
+        } else if row < self.rows && output < self.outputs {
+            layers[(CUBE_POS_Y as usize * self.rows + row) * self.outputs + output] = sum;
+        }
     }
 
     /// `sum` is [centred](Self::centred), and whole.

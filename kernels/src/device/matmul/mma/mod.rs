@@ -3,19 +3,20 @@
 //! The weights are the 16-row operand of a 16x8x16 product, so that few input rows waste the least.
 //! Four lanes share a weight row and take a *span* of it, a run each. A cube works in *steps*: it
 //! puts some spans of the input in shared memory, and multiplies them while the next step's weights
-//! and input are on their way.
+//! and input are on their way. On Hopper, a batch is multiplied by [groups](super::super::hopper).
 
 mod multiply;
 mod output;
 mod pairs;
 mod plan;
 mod stage;
+mod tile;
 
 use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
 
 pub(super) use self::plan::Plan;
 use self::{
-    multiply::{multiply_span, zeroed_sums},
+    multiply::multiply_span,
     output::{add_splits, store_sums},
     pairs::Decoder,
     plan::Kernel,
@@ -30,6 +31,7 @@ use crate::{
     device::{
         geometry::{Divisor, divisor},
         operand::{bind_tensor, new_tensor},
+        sums::zeroed_sums,
     },
 };
 
@@ -70,7 +72,7 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
     }
 
     let decoder = Decoder::new::<A>(kernel.pairing, comptime![32 * tile.planes()]);
-    let mut sums = zeroed_sums(comptime![tile.weights * tile.inputs]);
+    let mut sums = zeroed_sums::<f32>(comptime![tile.weights * tile.inputs]);
     for step in first_step..first_step + steps {
         let first_run = step * step_runs + own_run;
         stage.share::<A>(step);

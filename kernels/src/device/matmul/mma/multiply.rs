@@ -5,48 +5,44 @@ use cubecl::{cmma::MmaDefinition, prelude::*};
 use super::{
     pairs::{Decoder, Pair, level_pair, value_pair},
     plan::{Kernel, Scaling},
-    stage::Stage,
+    stage::{Span, Stage},
 };
-use crate::device::matmul::weight::Arrived;
-
-/// For each tile of weights and each of inputs: a lane's two weight rows by its two input rows.
-pub(super) type Sums = Sequence<Array<Pair<f32>>>;
-
-#[cube]
-pub(super) fn zeroed_sums(#[comptime] products: usize) -> Sums {
-    let mut sums = Sequence::new();
-    #[unroll]
-    for _product in 0..products {
-        let mut sum = Array::<Pair<f32>>::new(2usize);
-        sum[0usize] = Pair::<f32>::new(0.0f32);
-        sum[1usize] = Pair::<f32>::new(0.0f32);
-        sums.push(sum);
-    }
-    sums
-}
+use crate::{
+    device::{
+        hopper,
+        matmul::weight::Arrived,
+        sums::{Sums, zeroed_sums},
+    },
+    element::Minifloat,
+};
 
 #[cube]
 pub(super) fn multiply_span<F: Float, N: Size, A: Float>(
     decoder: &Decoder,
     runs: &Arrived,
     stage: &Stage<F, N>,
-    span: usize,
-    sums: &mut Sums,
+    span: Span,
+    sums: &mut Sums<f32>,
     #[comptime] kernel: Kernel,
 ) {
     let (tile, segments) = (comptime![kernel.tile], comptime![kernel.run.segments]);
     let vectors = comptime![kernel.vectors() / segments];
+    let batch = comptime![tile.batch.clamp(1, vectors)];
     #[unroll]
     for segment in 0..segments {
-        let mut unscaled = zeroed_sums(comptime![kernel.products()]);
+        let mut unscaled = zeroed_sums::<f32>(comptime![kernel.products()]);
         #[unroll]
-        for own in 0..vectors {
-            let vector = comptime![segment * vectors + own];
-            let operands = operands::<A>(decoder, runs, vector, kernel);
+        for own in 0..comptime![vectors / batch] {
+            let first = comptime![segment * vectors + own * batch];
+            let mut all = Sequence::<Operands<A>>::new();
+            #[unroll]
+            for i in 0..batch {
+                all.push(operands::<A>(decoder, runs, comptime![first + i], kernel));
+            }
             if comptime![kernel.scaling.is_in_weights()] {
-                accumulate::<F, N, A>(&operands, stage, span, sums, vector, kernel);
+                accumulate::<F, N, A>(&all, stage, span, sums, first, kernel);
             } else {
-                accumulate::<F, N, A>(&operands, stage, span, &mut unscaled, vector, kernel);
+                accumulate::<F, N, A>(&all, stage, span, &mut unscaled, first, kernel);
             }
         }
         if comptime![!kernel.scaling.is_in_weights()] {
@@ -99,17 +95,24 @@ impl Kernel {
     fn weight_parts(self) -> usize {
         if self.scaling == Scaling::Decoded { self.parts } else { 1 }
     }
+
+    /// Those of a tile of weights with one part of a vector. Two low parts' is too small to count.
+    fn products_with(self, part: usize) -> usize {
+        2 * if part == 0 { self.weight_parts() } else { 1 }
+    }
 }
 
 /// A vector of the input is enough for two products with each tile of weights. These are their
 /// operands, by part, product and tile.
+type Operands<A> = Sequence<Array<Pair<A>>>;
+
 #[cube]
 fn operands<A: Float>(
     decoder: &Decoder,
     runs: &Arrived,
     #[comptime] vector: usize,
     #[comptime] kernel: Kernel,
-) -> Sequence<Array<Pair<A>>> {
+) -> Operands<A> {
     let (tiles, run) = (comptime![kernel.tile.weights], comptime![kernel.run]);
     let mut operands = Sequence::<Array<Pair<A>>>::new();
     #[unroll]
@@ -141,12 +144,72 @@ fn operands<A: Float>(
     operands
 }
 
+/// Adds the products of a batch of vectors, from `first`.
 #[cube]
 fn accumulate<F: Float, N: Size, A: Float>(
-    operands: &Sequence<Array<Pair<A>>>,
+    batch: &Sequence<Operands<A>>,
     stage: &Stage<F, N>,
-    span: usize,
-    sums: &mut Sums,
+    span: Span,
+    sums: &mut Sums<f32>,
+    #[comptime] first: usize,
+    #[comptime] kernel: Kernel,
+) {
+    if comptime![kernel.tile.is_grouped()] {
+        accumulate_in_groups::<F, N, A>(batch, stage, span, sums, first, kernel);
+    } else {
+        accumulate_in_planes::<F, N, A>(batch.index(0usize), stage, span, sums, first, kernel);
+    }
+}
+
+#[cube]
+fn accumulate_in_groups<F: Float, N: Size, A: Float>(
+    batch: &Sequence<Operands<A>>,
+    stage: &Stage<F, N>,
+    span: Span,
+    sums: &mut Sums<f32>,
+    #[comptime] first: usize,
+    #[comptime] kernel: Kernel,
+) {
+    let tile = comptime![kernel.tile];
+    let kind = comptime![if kernel.pairing.half == Minifloat::F16 {
+        "k16.f32.f16.f16"
+    } else {
+        "k16.f32.bf16.bf16"
+    }];
+    #[unroll]
+    for weights in 0..tile.weights {
+        let (mut words, mut slices) = (Sequence::<u32>::new(), Sequence::<usize>::new());
+        #[unroll]
+        for i in 0..batch.len() {
+            #[unroll]
+            for part in 0..kernel.parts {
+                #[unroll]
+                for product in 0..comptime![kernel.products_with(part)] {
+                    let operand = batch.index(i).index(comptime![product * tile.weights + weights]);
+                    #[unroll]
+                    for register in 0..4usize {
+                        words.push(u32::reinterpret(operand[register]));
+                    }
+                    slices.push(stage.slice(
+                        span,
+                        part,
+                        comptime![first + i],
+                        comptime![product % 2],
+                    ));
+                }
+            }
+        }
+        let tiles = comptime![weights * tile.inputs..(weights + 1) * tile.inputs];
+        hopper::multiply::<f32>(sums, &words, &slices, tiles, kind);
+    }
+}
+
+#[cube]
+fn accumulate_in_planes<F: Float, N: Size, A: Float>(
+    operands: &Operands<A>,
+    stage: &Stage<F, N>,
+    span: Span,
+    sums: &mut Sums<f32>,
     #[comptime] vector: usize,
     #[comptime] kernel: Kernel,
 ) {
@@ -161,11 +224,8 @@ fn accumulate<F: Float, N: Size, A: Float>(
     for i in 0..comptime![kernel.parts * tile.inputs] {
         let (inputs, part) = (comptime![i % tile.inputs], comptime![i / tile.inputs]);
         let words = stage.read(span, inputs, part, vector);
-        // The product of the two low parts is too small to count.
         #[unroll]
-        for operand in
-            0..comptime![2 * tile.weights * if part == 0 { kernel.weight_parts() } else { 1 }]
-        {
+        for operand in 0..comptime![tile.weights * kernel.products_with(part)] {
             let first = comptime![operand / tile.weights % 2 * 2];
             let mut b = Array::<Pair<A>>::new(2usize);
             b[0usize] = Pair::<A>::reinterpret(words.extract(first));

@@ -2,13 +2,11 @@
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use super::{
-    multiply::Sums,
-    plan::{Kernel, Tile},
-};
+use super::{plan::Kernel, tile::Tile};
 use crate::device::{
     operand::{bind_tensor, quad_width},
     spread::{Dispatch, Spread, dispatch, team_sum},
+    sums::Sums,
 };
 
 impl Tile {
@@ -27,7 +25,7 @@ impl Tile {
 #[cube]
 pub(super) fn store_sums<O: Float>(
     output: &mut [O],
-    sums: &Sums,
+    sums: &Sums<f32>,
     first_weight: usize,
     weight_rows: usize,
     first_input: usize,

@@ -2,10 +2,17 @@
 
 use cubecl::{features::MmaConfig, ir::FloatKind, prelude::*};
 
-use super::pairs::Pairing;
+use super::{
+    pairs::Pairing,
+    tile::{SPLIT_STEPS, Tile},
+};
 use crate::{
     Layout, ScaleType,
-    device::matmul::{Matrix, weight::RunShape},
+    device::{
+        hopper,
+        matmul::{Matrix, weight::RunShape},
+        spread::processors,
+    },
     element::{Element, Minifloat},
 };
 
@@ -30,78 +37,6 @@ impl Scaling {
 
     pub fn is_diagonal(self) -> bool {
         matches!(self, Self::Runs { .. })
-    }
-}
-
-/// The work of a plane, and how the planes of a cube are arranged. Each is a power of two.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(super) struct Tile {
-    /// A plane's tiles of 16 weight rows.
-    pub weights: usize,
-    /// A plane's tiles of 8 input rows.
-    pub inputs: usize,
-    /// A plane's spans in a step.
-    pub depth: usize,
-    /// Planes with their own weight rows.
-    pub across: usize,
-    /// Planes with their own spans.
-    pub along: usize,
-}
-
-impl Tile {
-    /// The tile that was fastest on an H100. Few input rows are bound by memory, so their planes
-    /// split the columns to have more loads in flight. A batch shares its input among more weights.
-    fn choose(kernel: Kernel, input_rows: usize, weight_rows: usize, processors: usize) -> Self {
-        let Kernel { scaling, parts, pairing, run, .. } = kernel;
-        let inputs = input_rows.div_ceil(8).next_power_of_two().min(8);
-        let tile = |weights, across, along, depth| Self { weights, inputs, depth, across, along };
-        // The first, if there are this many quarters of a cube of it for each processor.
-        let if_fills = |first: Self, quarters: usize, second: Self| {
-            if 4 * first.cubes(input_rows, weight_rows) >= quarters * processors {
-                first
-            } else {
-                second
-            }
-        };
-        // A list of pairs, or the sums of many segments, are worth sharing among more weights.
-        let shares = pairing.listed() > 0 || (pairing.format.has_offset() && run.segments > 2);
-        match (scaling, inputs) {
-            (Scaling::Runs { .. }, _) if run.cols >= 64 => {
-                let weights = 1 + usize::from(shares);
-                if_fills(tile(weights, 1, 4, 1), 12 / weights, tile(1, 1, 8, 1))
-            }
-            (Scaling::Runs { .. }, _) => if_fills(tile(1, 1, 4, 2), 12, tile(1, 1, 8, 2)),
-            (Scaling::Decoded, 1 | 2) if parts > 1 => {
-                if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1))
-            }
-            (Scaling::Spans, 1 | 2) => {
-                if_fills(tile(2, 2, 4, 2 / parts), 3, tile(1, 2, 8 / parts, 1))
-            }
-            (_, 1 | 2) => if_fills(tile(2, 2, 8, 1), 3, tile(1, 2, 8, 1)),
-            (_, 4) => if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1)),
-            (Scaling::Weights, _) => if_fills(tile(2, 4, 1, 1), 6, tile(2, 8, 1, 1)),
-            _ => tile(2, 8, 1, 1),
-        }
-    }
-
-    pub fn cubes(self, input_rows: usize, weight_rows: usize) -> usize {
-        input_rows.div_ceil(self.input_rows()) * weight_rows.div_ceil(self.weight_rows())
-    }
-
-    pub fn planes(self) -> usize {
-        self.across * self.along
-    }
-
-    pub fn weight_rows(self) -> usize {
-        16 * self.weights * self.across
-    }
-
-    pub fn input_rows(self) -> usize {
-        8 * self.inputs
-    }
-
-    pub fn spans(self) -> usize {
-        self.depth * self.along
     }
 }
 
@@ -138,6 +73,12 @@ impl Plan {
             Some(ScaleType::Bf16 | ScaleType::E8M0 | ScaleType::PlainE4M3)
         );
         let scales_levels = input.rows > 2 && is_exact && !format.has_offset();
+        // Groups stage their input four vectors at a time, which narrow ones leave no registers for.
+        let has_groups =
+            hopper::is_present(client) && input.rows > 32 && input.width(8) * dtype.size() == 16;
+        // Small blocks make short spans, and groups do better to round the weights to bf16.
+        let prefers_values =
+            has_groups && dtype == FloatKind::BF16.into() && !layout.keeps_together(64);
         let options = [
             (Scaling::Runs { rows: input.rows }, levels, input.rows <= 2 && (is_exact || is_close)),
             (
@@ -145,7 +86,7 @@ impl Plan {
                 levels,
                 scales_levels && has_short_scales && !is_f16 && parts(levels) == 1,
             ),
-            (Scaling::Spans, levels, scales_levels),
+            (Scaling::Spans, levels, scales_levels && !prefers_values),
             (Scaling::Decoded, Pairing::scaled(format), input.rows > 2),
         ];
         let (scaling, pairing, run) =
@@ -162,9 +103,11 @@ impl Plan {
         let (parts, table) =
             (parts(pairing), format.element.table().len() + 32 * pairing.listed() + 8);
         let hardware = &client.properties().hardware;
-        let processors = hardware.num_streaming_multiprocessors.unwrap_or(64) as usize;
+        let processors = processors(client);
         let mut kernel = Kernel { pairing, scaling, tile: Tile::default(), run, parts };
-        kernel.tile = Tile::choose(kernel, input.rows, layout.rows(), processors);
+        let grouped = Tile::for_groups(kernel, input.rows, layout, processors);
+        kernel.tile = (grouped.filter(|_| has_groups))
+            .unwrap_or_else(|| Tile::choose(kernel, input.rows, layout.rows(), processors));
         while 2 * 16 * kernel.buffer_size() + 4 * (kernel.tile.sums_size() + table)
             > hardware.max_shared_memory_size
         {
@@ -173,9 +116,11 @@ impl Plan {
 
         // Splitting the columns costs a second launch, which only a batch's long steps repay.
         let tile = kernel.tile;
-        let steps = layout.cols().div_ceil(4 * run.cols * tile.spans());
+        let steps = tile.steps(run, layout);
         let splits = match tile.along {
-            1 => (processors / tile.cubes(input.rows, layout.rows())).min(steps / 4).max(1),
+            1 => {
+                (processors / tile.cubes(input.rows, layout.rows())).min(steps / SPLIT_STEPS).max(1)
+            }
             _ => 1,
         };
         let steps_each = steps.div_ceil(splits);

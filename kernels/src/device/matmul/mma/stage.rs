@@ -6,6 +6,9 @@
 //! [buffer][tile of 8 rows][span][part][vector of the run][lane] -> 4 pairs
 //! ```
 //!
+//! For Hopper's groups it lies in [panels](hopper) instead, where a chunk has one pair of each of a
+//! span's four runs. So a unit moves the same columns of four runs.
+//!
 //! An input that is not of the product's type has two parts, bf16 values whose sum is within 2^-16 of it.
 
 use cubecl::prelude::*;
@@ -14,7 +17,7 @@ use super::{
     pairs::{Pair, first_of},
     plan::{Kernel, Scaling},
 };
-use crate::device::{matmul::Input, words::Fields};
+use crate::device::{hopper, matmul::Input, words::Fields};
 
 impl Kernel {
     /// The columns that a unit pairs up at a time.
@@ -35,7 +38,13 @@ impl Kernel {
 
     /// The chunks that each unit moves in a step.
     fn turns(self) -> usize {
-        (self.staged_rows() * self.row_chunks()).div_ceil(32 * self.tile.planes())
+        let units = 32 * self.tile.planes();
+        (self.staged_rows() * self.row_chunks()).div_ceil(units * self.runs()) * self.runs()
+    }
+
+    /// The neighbouring runs from which a unit moves the same chunk.
+    fn runs(self) -> usize {
+        if self.tile.is_grouped() { 4 } else { 1 }
     }
 
     pub(super) fn vectors(self) -> usize {
@@ -57,7 +66,11 @@ impl Kernel {
 
     /// In vectors of 16 bytes.
     pub(super) fn buffer_size(self) -> usize {
-        self.staged_rows().div_ceil(8) * self.tile_size()
+        if self.tile.is_grouped() {
+            (self.tile.spans() * self.parts * self.vectors()).div_ceil(2) * 8 * self.staged_rows()
+        } else {
+            self.staged_rows().div_ceil(8) * self.tile_size()
+        }
     }
 }
 
@@ -65,23 +78,62 @@ impl Kernel {
 pub(super) struct Stage<F: Float, N: Size> {
     loaded: Array<Vector<F, N>>,
     shared: Shared<[Fields]>,
+    /// The address of panels.
+    start: usize,
     #[cube(comptime)]
     kernel: Kernel,
+}
+
+/// Where a span is in shared memory.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(super) struct Span {
+    buffer: usize,
+    index: usize,
 }
 
 /// The row and the chunk of it that this unit moves in a turn. Spare units repeat others' work.
 #[cube]
 fn own_chunk(#[comptime] turn: usize, #[comptime] kernel: Kernel) -> (usize, usize) {
-    let index = UNIT_POS as usize + comptime![turn * 32 * kernel.tile.planes()];
-    let chunks = comptime![kernel.row_chunks()];
-    (index / chunks % comptime![kernel.staged_rows()], index % chunks)
+    let runs = comptime![kernel.runs()];
+    let index = UNIT_POS as usize + comptime![turn / runs * 32 * kernel.tile.planes()];
+    let chunks = comptime![kernel.row_chunks() / runs];
+    let mut chunk = index % chunks;
+    if comptime![runs > 1] {
+        let each = comptime![kernel.run.cols / kernel.chunk()];
+        chunk = (chunk / each * runs + comptime![turn % runs]) * each + chunk % each;
+    }
+    (index / chunks % comptime![kernel.staged_rows()], chunk)
+}
+
+/// The first chunk, in a row of panels, of the slice for one of a vector's two products.
+/// Neighbouring vectors get neighbouring slices, and so different banks.
+#[cube]
+fn slice_chunk(
+    span: usize,
+    vector: usize,
+    #[comptime] part: usize,
+    #[comptime] product: usize,
+    #[comptime] kernel: Kernel,
+) -> usize {
+    let first = 2 * (span * kernel.parts + part) + product;
+    2 * (first * comptime![kernel.vectors()] + vector)
 }
 
 #[cube]
 impl<F: Float, N: Size> Stage<F, N> {
     pub fn new(#[comptime] kernel: Kernel) -> Stage<F, N> {
         let width = N::value().comptime();
-        let mut shared = Shared::<[Fields]>::new_slice(comptime![2 * kernel.buffer_size()]);
+        let size = comptime![2 * kernel.buffer_size()];
+        let mut shared = if comptime![kernel.tile.is_grouped()] {
+            hopper::new_panels(size)
+        } else {
+            Shared::<[Fields]>::new_slice(size)
+        };
+        let mut start = 0usize;
+        if comptime![kernel.tile.is_grouped()] {
+            start = hopper::shared_start(&shared);
+        }
         if comptime![kernel.scaling.is_diagonal()] {
             // The lanes off the diagonal read each gap's first vector.
             let gaps = comptime![2 * kernel.buffer_size() / kernel.pitch()];
@@ -94,7 +146,7 @@ impl<F: Float, N: Size> Stage<F, N> {
             }
         }
         let loaded = Array::new(comptime![kernel.turns() * kernel.chunk() / width]);
-        Stage::<F, N> { loaded, shared, kernel }
+        Stage::<F, N> { loaded, shared, start, kernel }
     }
 
     pub fn load(&mut self, input: &Input<F, N>, first_row: usize, step: usize) {
@@ -113,17 +165,44 @@ impl<F: Float, N: Size> Stage<F, N> {
         }
     }
 
+    /// Pair `index` of the chunk that was loaded in a turn.
+    fn pair<A: Float>(
+        &self,
+        #[comptime] turn: usize,
+        #[comptime] index: usize,
+        #[comptime] part: usize,
+    ) -> u32 {
+        let (kernel, width) = (comptime![self.kernel], N::value().comptime());
+        let gap = comptime![kernel.pairing.gap()];
+        let mut pair = Pair::<A>::empty();
+        #[unroll]
+        for side in 0..2usize {
+            let at = comptime![turn * kernel.chunk() + first_of(index, gap) + side * gap];
+            let value = self.loaded[comptime![at / width]].extract(comptime![at % width]);
+            pair.insert(side, part_of::<F, A>(value, part, kernel.parts));
+        }
+        u32::reinterpret(pair)
+    }
+
     /// Stores what was loaded, in pairs. A barrier must follow.
     pub fn share<A: Float>(&mut self, step: usize) {
+        let buffer = step % 2 * comptime![self.kernel.buffer_size()];
+        if comptime![self.kernel.tile.is_grouped()] {
+            self.share_in_panels::<A>(buffer);
+            hopper::publish_panels();
+        } else {
+            self.share_by_lane::<A>(buffer);
+        }
+    }
+
+    fn share_by_lane<A: Float>(&mut self, buffer: usize) {
         let kernel = comptime![self.kernel];
-        let width = N::value().comptime();
-        let (count, gap) = (comptime![kernel.chunk() / 8], comptime![kernel.pairing.gap()]);
-        let vectors = comptime![kernel.vectors()];
+        let (count, vectors) = (comptime![kernel.chunk() / 8], comptime![kernel.vectors()]);
         #[unroll]
         for turn in 0..comptime![kernel.turns()] {
             let (row, chunk) = own_chunk(turn, kernel);
             let (run, vector) = (chunk * count / vectors, chunk * count % vectors);
-            let first = step % 2 * comptime![kernel.buffer_size()]
+            let first = buffer
                 + row / 8 * comptime![kernel.tile_size()]
                 + run / 4 * comptime![kernel.span_size()]
                 + vector * comptime![kernel.pitch()]
@@ -134,28 +213,70 @@ impl<F: Float, N: Size> Stage<F, N> {
                 let mut words = Fields::empty();
                 #[unroll]
                 for word in 0..4usize {
-                    let mut pair = Pair::<A>::empty();
-                    #[unroll]
-                    for side in 0..2usize {
-                        let at = comptime![
-                            turn * kernel.chunk() + first_of(4 * own + word, gap) + side * gap
-                        ];
-                        let value =
-                            self.loaded[comptime![at / width]].extract(comptime![at % width]);
-                        pair.insert(side, part_of::<F, A>(value, part, kernel.parts));
-                    }
-                    words.insert(word, u32::reinterpret(pair));
+                    words.insert(word, self.pair::<A>(turn, comptime![4 * own + word], part));
                 }
                 self.shared[first + comptime![(part * vectors + own) * kernel.pitch()]] = words;
             }
         }
     }
 
-    /// Where this lane's share of a span starts.
-    pub fn span(&self, step: usize, #[comptime] slot: usize) -> usize {
+    fn share_in_panels<A: Float>(&mut self, buffer: usize) {
         let kernel = comptime![self.kernel];
-        let tile = comptime![kernel.tile];
-        let (lane, plane) = (UNIT_POS_X as usize, UNIT_POS_Y as usize);
+        let (pairs, vectors) = (comptime![kernel.chunk() / 2], comptime![kernel.vectors()]);
+        #[unroll]
+        for round in 0..comptime![kernel.turns() / 4] {
+            let (row, chunk) = own_chunk(comptime![4 * round], kernel);
+            let first = chunk * comptime![pairs / 4];
+            let (span, vector) = (first / comptime![4 * vectors], first % vectors);
+            #[unroll]
+            for i in 0..comptime![kernel.parts * pairs] {
+                let (part, pair) = (comptime![i / pairs], comptime![i % pairs]);
+                let mut words = Fields::empty();
+                #[unroll]
+                for run in 0..4usize {
+                    words.insert(run, self.pair::<A>(comptime![4 * round + run], pair, part));
+                }
+                let own = vector + comptime![pair / 4];
+                let slice = slice_chunk(span, own, part, comptime![pair / 2 % 2], kernel);
+                let rows = comptime![kernel.staged_rows()];
+                self.shared[buffer + hopper::place(row, slice + comptime![pair % 2], rows)] = words;
+            }
+        }
+    }
+
+    /// One of this plane's spans.
+    pub fn span(&self, step: usize, #[comptime] slot: usize) -> Span {
+        let tile = comptime![self.kernel.tile];
+        Span {
+            buffer: step % 2 * comptime![self.kernel.buffer_size()],
+            index: UNIT_POS_Y as usize / tile.across + comptime![slot * tile.along],
+        }
+    }
+
+    /// The address of a slice of a group's span.
+    pub fn slice(
+        &self,
+        span: Span,
+        #[comptime] part: usize,
+        #[comptime] vector: usize,
+        #[comptime] product: usize,
+    ) -> usize {
+        let chunk = slice_chunk(span.index, vector, part, product, self.kernel);
+        self.start
+            + span.buffer
+            + hopper::place(0usize, chunk, comptime![self.kernel.staged_rows()])
+    }
+
+    /// Four pairs of one of this plane's tiles.
+    pub fn read(
+        &self,
+        span: Span,
+        #[comptime] tile: usize,
+        #[comptime] part: usize,
+        #[comptime] vector: usize,
+    ) -> Fields {
+        let kernel = comptime![self.kernel];
+        let lane = UNIT_POS_X as usize;
         let own = if comptime![kernel.scaling.is_diagonal()] {
             let (run, row) = (lane % 4, lane / 4 % 2);
             let rows = comptime![kernel.staged_rows()];
@@ -163,20 +284,9 @@ impl<F: Float, N: Size> Stage<F, N> {
         } else {
             lane
         };
-        let span = plane / tile.across + comptime![slot * tile.along];
-        own + span * comptime![kernel.span_size()] + step % 2 * comptime![kernel.buffer_size()]
-    }
-
-    /// Four pairs of one of this plane's tiles.
-    pub fn read(
-        &self,
-        span: usize,
-        #[comptime] tile: usize,
-        #[comptime] part: usize,
-        #[comptime] vector: usize,
-    ) -> Fields {
-        let kernel = comptime![self.kernel];
-        self.shared[span
+        self.shared[own
+            + span.index * comptime![kernel.span_size()]
+            + span.buffer
             + comptime![
                 tile * kernel.tile_size() + (part * kernel.vectors() + vector) * kernel.pitch()
             ]]

@@ -1,0 +1,79 @@
+//! Operands in shared memory, and copying to it.
+//!
+//! It is measured in *chunks* of 16 bytes, and holds an operand as *panels*:
+//!
+//! ```text
+//! [panel][row][chunk ^ row % 8], with 8 chunks in a row; a product takes a *slice* of two
+//! ```
+
+use cubecl::prelude::*;
+
+use super::{emit, pointer};
+use crate::device::words::Fields;
+
+#[cube]
+pub(in crate::device) fn new_panels(#[comptime] chunks: usize) -> Shared<[Fields]> {
+    Shared::<[Fields]>::new_aligned_slice(chunks, 1024usize)
+}
+
+/// Where a row's chunk is, in panels of this many rows.
+#[cube]
+pub(in crate::device) fn place(row: usize, chunk: usize, #[comptime] rows: usize) -> usize {
+    8 * (chunk / 8 * rows + row) + ((chunk % 8) ^ (row % 8))
+}
+
+#[cube]
+fn address<E: CubePrimitive>(values: &[E], zero: u64, #[comptime] space: &str) -> u64 {
+    intrinsic!(|scope| {
+        let text = format!("cvta.to.{space}.u64 $0, $1;");
+        emit(scope, &text, &[zero.read_value(scope)], &[pointer(scope, values)])[0].into()
+    })
+}
+
+/// Where panels start, in chunks.
+#[cube]
+pub(in crate::device) fn shared_start(panels: &[Fields]) -> usize {
+    address::<Fields>(panels, 0u64, "shared") as usize / 16
+}
+
+/// Where a buffer starts, in bytes.
+#[cube]
+pub(in crate::device) fn global_start<E: CubePrimitive>(buffer: &[E]) -> u64 {
+    address::<E>(buffer, 0u64, "global")
+}
+
+#[cube]
+fn instruction(#[comptime] text: String) {
+    intrinsic!(|scope| {
+        emit(scope, &text, &[], &[]);
+    })
+}
+
+/// Starts to copy a chunk, of which all but the first `bytes` become zero.
+#[cube]
+pub(in crate::device) fn start_copy(from: u64, to: usize, bytes: u32) {
+    let to = 16 * to as u32;
+    intrinsic!(|scope| {
+        let operands = [to.read_value(scope), from.read_value(scope), bytes.read_value(scope)];
+        emit(scope, "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", &[], &operands);
+    })
+}
+
+/// Makes one batch of the copies that this unit has started since the last.
+#[cube]
+pub(in crate::device) fn end_copies() {
+    instruction(comptime!["cp.async.commit_group;".to_owned()]);
+}
+
+/// Waits for all but this unit's newest batches.
+#[cube]
+pub(in crate::device) fn await_copies(#[comptime] newest: usize) {
+    instruction(comptime![format!("cp.async.wait_group {newest};")]);
+}
+
+/// Lets the tensor cores see, after the next barrier, what this unit has written to panels.
+/// It waits for the unit's loads too, so new ones should start after it.
+#[cube]
+pub(in crate::device) fn publish_panels() {
+    instruction(comptime!["fence.proxy.async.shared::cta;".to_owned()]);
+}

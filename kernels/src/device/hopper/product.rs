@@ -1,0 +1,92 @@
+//! Products by *groups* of four neighbouring planes.
+//!
+//! A group multiplies 64 rows of weights, held in registers as for `mma.sync`, by an input that the
+//! tensor cores read from [panels](super::panels) themselves.
+
+use cubecl::prelude::*;
+
+use super::{emit, registers, sequence, values};
+use crate::device::sums::Sums;
+
+/// A slice of 16 rows as a product's weights. A lane gives row `lane % 16` at chunk `lane / 16`.
+#[cube]
+pub(in crate::device) fn load_weights(at: usize) -> Sequence<u32> {
+    let (at, zero) = (16 * at as u32, 0u32.runtime());
+    intrinsic!(|scope| {
+        let text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];";
+        sequence(scope, emit(scope, text, &[zero.read_value(scope); 4], &[at.read_value(scope)]))
+    })
+}
+
+/// Adds a word's four unsigned bytes to a sum.
+#[cube]
+pub(in crate::device) fn add_bytes(sum: i32, word: u32) -> i32 {
+    intrinsic!(|scope| {
+        let text = "dp4a.u32.u32 $0, $1, 0x01010101, $0;";
+        emit(scope, text, &[sum.read_value(scope)], &[word.read_value(scope)])[0].into()
+    })
+}
+
+/// Adds a group's products to its sums, and waits for them. A product has four words of `weights`,
+/// and the place of its slice's first row in `slices`. `kind` is the end of the instruction's name.
+#[cube]
+pub(in crate::device) fn multiply<C: Scalar>(
+    sums: &mut Sums<C>,
+    weights: &Sequence<u32>,
+    slices: &Sequence<usize>,
+    #[comptime] tiles: std::ops::Range<usize>,
+    #[comptime] kind: &str,
+) {
+    let (first, count) = (comptime![tiles.start], comptime![tiles.len()]);
+    let mut before = Sequence::<C>::new();
+    #[unroll]
+    for i in 0..comptime![4 * count] {
+        let pair = sums.index(comptime![first + i / 4])[comptime![i / 2 % 2]];
+        before.push(pair.extract(comptime![i % 2]));
+    }
+    let mut descriptors = Sequence::<u64>::new();
+    #[unroll]
+    for i in 0..slices.len() {
+        descriptors.push(slices[i] as u64 | PANEL_DESCRIPTOR);
+    }
+    let after = products::<C>(&before, weights, &descriptors, kind);
+    #[unroll]
+    for i in 0..comptime![2 * count] {
+        let mut pair = Vector::<C, Const<2>>::empty();
+        pair.insert(0usize, after[comptime![2 * i]]);
+        pair.insert(1usize, after[comptime![2 * i + 1]]);
+        let sum = sums.index_mut(comptime![first + i / 2]);
+        sum[comptime![i % 2]] = pair;
+    }
+}
+
+/// Rows of 128 swizzled bytes, and 64 chunks from eight rows to the next eight.
+const PANEL_DESCRIPTOR: u64 = (1 << 62) | (64 << 32) | (1 << 16);
+
+/// One piece of PTX, so that the compiler cannot touch a register while the tensor cores have it.
+#[cube]
+fn products<C: Scalar>(
+    sums: &Sequence<C>,
+    weights: &Sequence<u32>,
+    descriptors: &Sequence<u64>,
+    #[comptime] kind: &str,
+) -> Sequence<C> {
+    intrinsic!(|scope| {
+        let sums = values(scope, sums);
+        let inputs = [values(scope, weights), values(scope, descriptors)].concat();
+        // Floats also take a sign for each operand, and whether the input is transposed.
+        let options = if kind.contains("f32") { "1, 1, 1, 0" } else { "1" };
+        let mut text = "wgmma.fence.sync.aligned;\n".to_owned();
+        for i in 0..descriptors.len() {
+            text += &format!(
+                "wgmma.mma_async.sync.aligned.m64n{}{kind} {}, {}, ${}, {options};\n",
+                2 * sums.len(),
+                registers(0, sums.len()),
+                registers(sums.len() + 4 * i, 4),
+                sums.len() + weights.len() + i,
+            );
+        }
+        text += "wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;";
+        sequence(scope, emit(scope, &text, &sums, &inputs))
+    })
+}
