@@ -9,7 +9,7 @@ use super::{
     geometry::{Geometry, geometry},
     operand::{bind_tensor, new_words, pitch, quad_width},
     params::{ParamSink, ParamSource, bind_sink, bind_source},
-    spread::{Dispatch, Spread, busy_units, dispatch, widest_team},
+    spread::{Dispatch, Spread, busy_units, cube_team, dispatch, widest_team},
     words::Quad,
 };
 use crate::{
@@ -234,18 +234,26 @@ impl Encoding<'_> {
         let runs = layout.block_rows() * layout.block_cols().div_ceil(run);
         let batch = self.batch().min(runs.next_power_of_two());
         let lanes = runs.div_ceil(batch).next_power_of_two().min(widest_team(self.client));
-        let passes = runs.div_ceil(lanes * batch);
+        let team = |lanes: usize| {
+            let passes = runs.div_ceil(lanes * batch);
+            (Team { lanes, batch, resident: passes == 1 }, passes)
+        };
         let fills_device = layout.blocks() * lanes >= busy_units(self.client);
         // A small tensor gets one launch even where that leaves the device idle.
         let most_passes = if layout.elements() <= 1 << 17 { 32 } else { 4 };
-        let is_suited = match layout.format().rule {
-            _ if layout.format().scale == Scale::None => false,
-            Rule::Search { .. } => false,
+        match layout.format().rule {
+            _ if layout.format().scale == Scale::None => None,
+            Rule::Search { .. } => None,
             // These encode by a scale that is never stored.
-            Rule::Ggml(_) => true,
-            _ => layout.keeps_together(run) && (fills_device || passes <= most_passes),
-        };
-        is_suited.then_some((Team { lanes, batch, resident: passes == 1 }, passes))
+            Rule::Ggml(_) => Some(team(lanes)),
+            _ if !layout.keeps_together(run) => None,
+            _ if fills_device || team(lanes).1 <= most_passes => Some(team(lanes)),
+            // A few long blocks, such as a batch's tokens, get a cube each.
+            _ if layout.format().fits_extent() => {
+                cube_team(self.client).map(team).filter(|(_, passes)| *passes <= most_passes)
+            }
+            _ => None,
+        }
     }
 
     fn with_given(&self, params: &Handle, has_thresholds: bool) {

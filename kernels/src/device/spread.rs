@@ -1,6 +1,6 @@
 //! Dealing items of work to units.
 
-use cubecl::{calculate_cube_count_elemwise, features::Plane, prelude::*};
+use cubecl::{calculate_cube_count_elemwise, features::Plane, ir::HardwareProperties, prelude::*};
 
 const GPU_CUBE: usize = 256;
 
@@ -70,9 +70,20 @@ pub(super) fn dispatch_in(client: &Client, count: usize, batch: usize, cube: usi
 /// The most units that can reduce together without a barrier: 1 where there are no planes.
 pub(super) fn widest_team(client: &Client) -> usize {
     match client.features().plane.contains(Plane::Ops) {
-        true => client.properties().hardware.plane_size_min.clamp(1, 32) as usize,
+        true => plane_team(&client.properties().hardware),
         false => 1,
     }
+}
+
+fn plane_team(hardware: &HardwareProperties) -> usize {
+    hardware.plane_size_min.clamp(1, 32) as usize
+}
+
+/// The units of a cube of [`dispatch`], on a device where they can be one team.
+pub(super) fn cube_team(client: &Client) -> Option<usize> {
+    let hardware = &client.properties().hardware;
+    let has_room = hardware.max_units_per_cube as usize >= GPU_CUBE;
+    (hardware.num_cpu_cores.is_none() && widest_team(client) > 1 && has_room).then_some(GPU_CUBE)
 }
 
 /// A GPU's streaming multiprocessors, or a guess.
@@ -91,13 +102,27 @@ pub(super) fn busy_units(client: &Client) -> usize {
     }
 }
 
-/// Gives each of `lanes` neighbouring units their largest value.
+/// Gives each of `lanes` neighbouring units their largest value. More than [`widest_team`] must be
+/// the whole cube.
 #[cube]
 pub(super) fn team_max(value: f32, #[comptime] lanes: usize) -> f32 {
+    let hardware = cubecl::frontend::comptime::hardware_properties();
+    let shuffled = comptime![lanes.min(plane_team(&hardware))];
     let mut largest = value;
     #[unroll]
-    for level in 0..comptime![lanes.ilog2()] {
+    for level in 0..comptime![shuffled.ilog2()] {
         largest = largest.max(plane_shuffle_xor(largest, comptime![1u32 << level]));
+    }
+    if comptime![shuffled < lanes] {
+        let mut parts = Shared::<[f32]>::new_slice(comptime![lanes / shuffled]);
+        if (UNIT_POS_X as usize).is_multiple_of(shuffled) {
+            parts[UNIT_POS_X as usize / shuffled] = largest;
+        }
+        sync_cube();
+        #[unroll]
+        for part in 0..comptime![lanes / shuffled] {
+            largest = largest.max(parts[part]);
+        }
     }
     largest
 }
