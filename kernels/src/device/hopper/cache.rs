@@ -9,7 +9,7 @@ use crate::device::words::Fields;
 #[cube]
 pub(in crate::device) fn prefetch(words: &[u32], start: usize, end: usize) {
     let buffer = global_start::<u32>(words);
-    let from = (buffer + 4 * start as u64 + 15) / 16 * 16;
+    let from = (buffer + 4 * start as u64).div_ceil(16) * 16;
     let to = (buffer + 4 * end as u64) / 16 * 16;
     if from < to {
         prefetch_bytes(from, (to - from) as u32);

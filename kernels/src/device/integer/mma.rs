@@ -231,7 +231,7 @@ pub(super) fn launch(product: &Product<'_>) {
     // These were the fastest on an H100.
     let narrow =
         Tile { weights: 1, inputs, planes: 4, depth: if weight.cols < 1024 { 1 } else { 4 } };
-    let wide = Tile { weights: 2, inputs: 16, planes: 8, depth: 2, ..narrow };
+    let wide = Tile { weights: 2, inputs: 16, planes: 8, depth: 2 };
     let is_large = input.rows > 64 && weight.rows >= 256 && 4 * cubes(wide) >= 3 * processors;
     // The sums of a weight's zero points would leave the wide one too few registers.
     let tile = if is_large && !layer.weight.scheme().has_zero_points() { wide } else { narrow };
