@@ -109,7 +109,7 @@ fn main() -> Result<()> {
     let model = Llama::new(&config, device, DType::BF16)?.map(&mut Randomizer { is_linear: false });
     let past = |_| Some([0, 1].map(|_| random([1, 8, CONTEXT - 1, 128], 0.0, device)));
     let layers = (0..options.layers).map(past).collect();
-    let cache = Cache { position: CONTEXT - 1, layers, is_last: false };
+    let cache = Cache { position: CONTEXT - 1, layers, is_whole: false };
 
     let float = measure(&model, &cache, device)?;
     let (model, _) = model.quantize(&Recipe::new(options.scheme.clone()))?;

@@ -1,8 +1,7 @@
 //! Runs a small stock transformer for long, and at ten times its depth. It fails if memory grows
-//! with time, or time much faster than depth.
+//! with time or with calibration's depth, or time much faster than depth.
 
 #[path = "../examples/common/memory.rs"]
-#[expect(dead_code, reason = "only what is held counts here")]
 mod memory;
 
 use std::time::Instant;
@@ -14,13 +13,15 @@ use burn::{
     prelude::*,
     tensor::Distribution,
 };
-use burn_cubequant::{BackendKind, prelude::*};
+use burn_cubequant::{BackendKind, BlockCall, Descent, Gptq, prelude::*};
 use clap::Parser;
 
 const WIDTH: usize = 64;
 /// Less than a leak of one small allocation a round.
 const MOST_BYTES_A_ROUND: usize = 16;
 const MOST_TIME_RATIO: f64 = 13.0;
+/// Ten times the blocks have ten times the names and packed weights, but nothing else.
+const MOST_HEAP_RATIO: f64 = 1.5;
 
 #[derive(Parser)]
 struct Options {
@@ -77,6 +78,27 @@ fn stage_seconds(layers: usize, recipe: &Recipe, input: &Tensor<3>) -> Result<[f
     Ok(least)
 }
 
+/// How far the heap rises while GPTQ and both steps that train go through the blocks, on Flex.
+fn calibration_bytes(layers: usize) -> Result<usize> {
+    let (device, descent) = (&BackendKind::Flex.device()?, Descent::default().steps(4));
+    let recipe = Recipe::new("uint4-g32".parse()?)
+        .step(Step::Gptq(Gptq::default()))
+        .step(Step::LearnedRounding(descent.clone()))
+        .step(Step::Distill(descent));
+    let batches = (0..8).map(|_| Tensor::random([8, 64, WIDTH], Distribution::Default, device));
+    let run = |model: &TransformerEncoder, call: BlockCall, hidden| {
+        model.layers[call.block].forward(hidden, None, None)
+    };
+    let data = Calibration::by_blocks((0..layers).map(|at| format!("layers.{at}")), batches, run);
+    // Weights are made when they are first read.
+    let float = encoder(layers, device);
+    drop(forward(&float, &Tensor::zeros([1, 1, WIDTH], device)));
+    let (quantized, rise) =
+        memory::with_heap_rise(|| float.clone().quantize_calibrated(&recipe, &data));
+    quantized?;
+    Ok(rise)
+}
+
 fn main() -> Result<()> {
     let device = &Options::parse().backend.unwrap_or_else(BackendKind::best).device()?;
     let recipe = Recipe::new("uint4-g32".parse()?);
@@ -101,5 +123,9 @@ fn main() -> Result<()> {
         println!("{stage}: {few:.1} ms for 20 blocks and {many:.1} for 200, or {ratio:.1}x");
         ensure!(ratio <= MOST_TIME_RATIO, "time grew faster than depth");
     }
+
+    let [few, many] = [calibration_bytes(4)?, calibration_bytes(40)?].map(|own| own as f64 / 1e6);
+    println!("calibrating by blocks: {few:.1} MB more heap for 4 blocks and {many:.1} for 40");
+    ensure!(many <= MOST_HEAP_RATIO * few, "memory grew with depth");
     Ok(())
 }

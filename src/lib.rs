@@ -41,9 +41,9 @@ pub use files::{
     Checkpoint, Decoder, Metadata, NameMap, QuantizedFile, SaveProgress, Saved, Stored, TensorInfo,
 };
 pub use model::{
-    Budget, Calibration, Descent, Fold, FoldBatchNorm, Gptq, Hadamard, LayerKind, Layers,
-    PackedConv, PackedEmbedding, PackedLinear, QuantizeModule, Recipe, Report, SmoothQuant, Step,
-    StepProgress, WeightReport,
+    BlockCall, Budget, Calibration, Descent, Fold, FoldBatchNorm, Gptq, Hadamard, LayerKind,
+    Layers, PackedConv, PackedEmbedding, PackedLinear, QuantizeModule, Recipe, Report, SmoothQuant,
+    Step, StepProgress, WeightReport,
 };
 pub use ops::Usage;
 pub use quantizer::{FakeQuant, Learned, Observer, Quantization};

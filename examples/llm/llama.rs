@@ -78,8 +78,8 @@ struct Block {
 pub struct Cache {
     pub position: usize,
     pub layers: Vec<Option<[Tensor<4>; 2]>>,
-    /// Whether nothing is kept, as no token will follow.
-    pub is_last: bool,
+    /// Whether these tokens are the whole text, so that nothing is kept.
+    pub is_whole: bool,
 }
 
 impl Llama {
@@ -120,28 +120,42 @@ impl Llama {
     /// The last hidden states, `[1, tokens, width]`. After its first call a cache takes one token
     /// at a time.
     pub fn forward(&self, tokens: Tensor<2, Int>, cache: &mut Cache, calls: Calls) -> Tensor<3> {
-        let ([_, count], [_, _, head_size]) = (tokens.dims(), self.rotations.dims());
-        let rotation = [0, 1].map(|part| {
-            let rows =
-                self.rotations.clone().slice(s![cache.position..cache.position + count, part]);
-            rows.reshape([1, count, 1, head_size])
-        });
-        let rotate = |heads: Tensor<4>| {
-            let [cos, sin] = rotation.clone();
-            heads.clone() * cos + self.partners(heads) * sin
-        };
-        cache.position += count;
+        let rotate = self.rotation(cache.position, tokens.dims()[1]);
+        cache.position += tokens.dims()[1];
         cache.layers.resize(self.layers.len(), None);
-        let mut hidden = match calls {
-            Calls::Stock => self.embedding.forward(tokens),
-            Calls::Explicit => self.embedding.qforward(tokens),
-        };
+        let mut hidden = self.embed(tokens, calls);
         for (block, past) in self.layers.iter().zip(&mut cache.layers) {
-            hidden = block.attend(hidden.clone(), (&rotate, head_size), past, calls) + hidden;
-            past.take_if(|_| cache.is_last);
-            hidden = block.feed_forward(hidden.clone(), calls) + hidden;
+            let past = (!cache.is_whole).then_some(past);
+            hidden = block.forward(hidden, (&rotate, self.rotations.dims()[2]), past, calls);
         }
         self.norm.forward(hidden)
+    }
+
+    pub fn embed(&self, tokens: Tensor<2, Int>, calls: Calls) -> Tensor<3> {
+        match calls {
+            Calls::Stock => self.embedding.forward(tokens),
+            Calls::Explicit => self.embedding.qforward(tokens),
+        }
+    }
+
+    /// What each block's layers are named under.
+    pub fn block_names(&self) -> impl Iterator<Item = String> + use<> {
+        (0..self.layers.len()).map(|index| format!("layers.{index}"))
+    }
+
+    /// One block alone, on a whole text.
+    pub fn block(&self, index: usize, hidden: Tensor<3>, calls: Calls) -> Tensor<3> {
+        let rotate = self.rotation(0, hidden.dims()[1]);
+        self.layers[index].forward(hidden, (&rotate, self.rotations.dims()[2]), None, calls)
+    }
+
+    /// Turns the heads of `count` tokens from `position` on.
+    fn rotation(&self, position: usize, count: usize) -> impl Fn(Tensor<4>) -> Tensor<4> {
+        let [cos, sin] = [0, 1].map(|part| {
+            let rows = self.rotations.clone().slice(s![position..position + count, part]);
+            rows.reshape([1, count, 1, self.rotations.dims()[2]])
+        });
+        move |heads| heads.clone() * cos.clone() + self.partners(heads) * sin.clone()
     }
 
     /// Each value's partner, in its place.
@@ -178,11 +192,22 @@ fn rotations(config: &LlamaConfig) -> TensorData {
 }
 
 impl Block {
+    fn forward(
+        &self,
+        input: Tensor<3>,
+        heads: (&impl Fn(Tensor<4>) -> Tensor<4>, usize),
+        past: Option<&mut Option<[Tensor<4>; 2]>>,
+        calls: Calls,
+    ) -> Tensor<3> {
+        let hidden = self.attend(input.clone(), heads, past, calls) + input;
+        self.feed_forward(hidden.clone(), calls) + hidden
+    }
+
     fn attend(
         &self,
         input: Tensor<3>,
         (rotate, size): (&impl Fn(Tensor<4>) -> Tensor<4>, usize),
-        past: &mut Option<[Tensor<4>; 2]>,
+        past: Option<&mut Option<[Tensor<4>; 2]>>,
         calls: Calls,
     ) -> Tensor<3> {
         let [_, count, width] = input.dims();
@@ -194,10 +219,13 @@ impl Block {
         });
         let [query, mut key, mut value] =
             [rotate(query), rotate(key), value].map(|heads| heads.swap_dims(1, 2));
-        if let Some([keys, values]) = past.take() {
-            (key, value) = (Tensor::cat(vec![keys, key], 2), Tensor::cat(vec![values, value], 2));
+        if let Some(past) = past {
+            if let Some([keys, values]) = past.take() {
+                key = Tensor::cat(vec![keys, key], 2);
+                value = Tensor::cat(vec![values, value], 2);
+            }
+            *past = Some([key.clone(), value.clone()]);
         }
-        *past = Some([key.clone(), value.clone()]);
 
         let (heads, shared) = (width / size, key.dims()[1]);
         let options = AttentionModuleOptions { is_causal: count > 1, ..Default::default() };

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
-use burn_cubequant::{Budget, Error, Fold, Report, prelude::*};
+use burn_cubequant::{BlockCall, Budget, Error, Fold, Report, prelude::*};
 use clap::builder::RangedU64ValueParser;
 
 use crate::{
@@ -32,6 +32,9 @@ pub struct Methods {
     /// How many of its windows of 512 tokens to use.
     #[arg(long, default_value_t = 64, value_parser = RangedU64ValueParser::<usize>::new().range(1..=2048))]
     calibration_windows: usize,
+    /// Calibrate one block at a time, toward its own output, in memory that does not grow with depth.
+    #[arg(long, requires = "calibrate")]
+    by_blocks: bool,
     /// Choose each weight's scheme, for this many bits a weight in the blocks.
     #[arg(long, value_name = "BITS")]
     budget: Option<f64>,
@@ -99,7 +102,12 @@ impl Methods {
             let text = serde_json::to_string_pretty(&recipe)?;
             std::fs::write(path, text).with_context(|| path.display().to_string())?;
         }
-        let quantized = match data(usize::MAX) {
+        let data = if self.by_blocks {
+            Some(by_blocks(&model, &windows, calls))
+        } else {
+            data(usize::MAX)
+        };
+        let quantized = match data {
             Some(calibration) => model.quantize_calibrated(&recipe, &calibration),
             None => model.quantize(&recipe),
         };
@@ -117,8 +125,18 @@ impl Methods {
 
 fn calibration(windows: &[Tensor<2, Int>], calls: Calls) -> Calibration<'static, Llama> {
     let run = move |model: &Llama, window| {
-        let mut cache = Cache { is_last: true, ..Cache::default() };
+        let mut cache = Cache { is_whole: true, ..Cache::default() };
         model.logits(model.forward(window, &mut cache, calls), calls)
     };
     Calibration::new(windows.to_vec(), run).on_progress(show_progress())
+}
+
+fn by_blocks(
+    model: &Llama,
+    windows: &[Tensor<2, Int>],
+    calls: Calls,
+) -> Calibration<'static, Llama> {
+    let inputs = windows.iter().map(|own| model.embed(own.clone(), calls));
+    let run = move |model: &Llama, call: BlockCall, hidden| model.block(call.block, hidden, calls);
+    Calibration::by_blocks(model.block_names(), inputs, run).on_progress(show_progress())
 }

@@ -36,7 +36,10 @@ pub use self::{
     recipe::Recipe,
     report::{Report, WeightReport},
     selection::{LayerKind, Layers},
-    steps::{Budget, Calibration, Descent, Fold, Gptq, Hadamard, SmoothQuant, Step, StepProgress},
+    steps::{
+        BlockCall, Budget, Calibration, Descent, Fold, Gptq, Hadamard, SmoothQuant, Step,
+        StepProgress,
+    },
 };
 use self::{
     pack::{pack, settled},

@@ -1,7 +1,7 @@
 //! Choosing each weight's scheme by its measured error and its real size.
 
 use burn::{module::Module, tensor::Tensor};
-use cubequant::{Layout, Scheme};
+use cubequant::{Layout, Mapping, Scheme};
 
 use super::{
     Calibration, Step,
@@ -72,7 +72,8 @@ impl Budget {
 
     /// The schemes to choose from. The default is `uintB-gN` for 2 to 6 and 8 bits, in groups of
     /// 32, 64 and 128, and `uintB-channel`. Where a recipe rotates every weight and then runs GPTQ,
-    /// groups do not earn their bits, and the default is the last alone.
+    /// groups do not earn their bits, and the default is the last alone. Where it has
+    /// [`Step::Hqq`], each has offsets for that to move.
     pub fn among(self, schemes: impl IntoIterator<Item = Scheme>) -> Self {
         Self { schemes: Some(schemes.into_iter().collect()), ..self }
     }
@@ -84,7 +85,7 @@ impl Budget {
     /// [`Error::Budget`] if no scheme is within the limit, [`Error::Empty`], [`Error::NonFinite`],
     /// and those of [`QuantizeTensor`](crate::QuantizeTensor).
     pub fn scheme<const D: usize>(&self, tensor: Tensor<D>) -> Result<Scheme> {
-        let (shape, schemes) = (tensor.dims(), self.schemes(&GROUPS)?);
+        let (shape, schemes) = (tensor.dims(), self.schemes(&GROUPS, Mapping::Affine)?);
         if shape.contains(&0) {
             return Err(Error::Empty { shape: shape.to_vec() });
         }
@@ -125,7 +126,9 @@ impl Budget {
         job.rotate()?;
         let is_even =
             job.gptq().is_some() && job.layers.iter().all(|own| own.transform.rotation.is_some());
-        let schemes = self.schemes(if is_even { &[] } else { &GROUPS })?;
+        let mapping =
+            if base.steps().contains(&Step::Hqq) { Mapping::Offset } else { Mapping::Affine };
+        let schemes = self.schemes(if is_even { &[] } else { &GROUPS }, mapping)?;
         let shapes =
             Vec::from_iter(job.layers.iter().map(|own| [own.layout.shape()[0], own.inputs()]));
         let mut others = plan.report.clone();
@@ -186,7 +189,7 @@ impl Budget {
         }))
     }
 
-    fn schemes(&self, groups: &[usize]) -> Result<Vec<Scheme>> {
+    fn schemes(&self, groups: &[usize], mapping: Mapping) -> Result<Vec<Scheme>> {
         if let Limit::Bits(limit) | Limit::Error(limit) = self.limit
             && !(0.0..f64::INFINITY).contains(&limit)
         {
@@ -200,7 +203,8 @@ impl Budget {
             None => {
                 let usual = |bits| {
                     let own = groups.iter().map(move |&side| Scheme::unsigned(bits).group(side));
-                    own.chain([Scheme::unsigned(bits).axis(0)]).map(|own| Ok(own.build()?))
+                    own.chain([Scheme::unsigned(bits).axis(0)])
+                        .map(|own| Ok(own.mapping(mapping).build()?))
                 };
                 [2, 3, 4, 5, 6, 8].into_iter().flat_map(usual).collect()
             }

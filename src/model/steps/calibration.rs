@@ -2,12 +2,14 @@
 
 use std::{
     fmt,
+    sync::Arc,
     thread::{Builder, Scope, ScopedJoinHandle},
 };
 
 use burn::tensor::{DType, Tensor};
 
-use crate::{Error, Result, model::matrix::as_rows};
+use super::blocks::{BlockCall, Blocks};
+use crate::{Error, Layers, Result, model::matrix::as_rows};
 
 /// Each batch takes a thread, and two under [`Gptq::correction`](crate::Gptq::correction).
 const MOST_BATCHES: usize = 2048;
@@ -17,6 +19,9 @@ const MOST_BATCHES: usize = 2048;
 pub struct Calibration<'a, M> {
     pub(super) batches: usize,
     pub(super) run: Run<'a, M>,
+    /// For the float model, if its inputs are not the packed one's.
+    run_floats: Option<Run<'a, M>>,
+    pub(super) blocks: Option<Arc<Blocks<'a, M>>>,
     pub(super) has_logits: bool,
     observer: Box<dyn Fn(StepProgress<'_>) + 'a>,
 }
@@ -38,7 +43,7 @@ pub(super) fn spawn<'scope, T: Send + 'scope>(
 pub struct StepProgress<'a> {
     /// Such as `gptq` or `distill`.
     pub stage: &'a str,
-    /// The layers or the batches so far.
+    /// The layers, the batches or the blocks so far.
     pub done: usize,
     /// All that there will be.
     pub total: usize,
@@ -52,14 +57,55 @@ impl<'a, M> Calibration<'a, M> {
         run: impl Fn(&M, B) -> Tensor<D> + Sync + 'a,
     ) -> Self {
         let batches = Vec::from_iter(batches.into_iter().take(MOST_BATCHES + 1));
-        Self {
-            batches: batches.len(),
-            run: Box::new(move |model, index| {
-                as_rows(run(model, batches[index].clone()).dequantize().cast(DType::F32), D - 1)
-            }),
-            has_logits: true,
-            observer: Box::new(|_| {}),
-        }
+        let count = batches.len();
+        let run = move |model: &M, index: usize| run(model, batches[index].clone());
+        Self::of(count, Self::in_floats(run))
+    }
+
+    /// Takes one block of the model through all the steps before the next, so that what they hold
+    /// does not grow with depth, however the layers are called. Steps that train then aim at each
+    /// block's own output.
+    ///
+    /// `blocks` names the layers of each, in the order in which they run, and `batches` are the
+    /// first one's inputs. `run` returns one block's output, which is the next one's input. An
+    /// `Embedding` that is in no block gets only the steps that need no data.
+    pub fn by_blocks<const D: usize>(
+        blocks: impl IntoIterator<Item = impl Into<Layers>>,
+        batches: impl IntoIterator<Item = Tensor<D>>,
+        run: impl Fn(&M, BlockCall, Tensor<D>) -> Tensor<D> + Send + Sync + 'a,
+    ) -> Self
+    where
+        M: 'a,
+    {
+        let batches = Vec::from_iter(batches.into_iter().take(MOST_BATCHES + 1));
+        let count = batches.len();
+        let blocks = Blocks::new(blocks.into_iter().map(Into::into).collect(), batches, run);
+        let all = blocks.clone();
+        let run = Self::in_floats(move |model, batch| all.output(model, batch));
+        Self { blocks: Some(blocks), ..Self::of(count, run).features() }
+    }
+
+    /// A block's runs on what the packed blocks before it give, and on what the float ones do.
+    pub(super) fn of_block(batches: usize, [run, floats]: [Run<'a, M>; 2]) -> Self {
+        Self { run_floats: Some(floats), ..Self::of(batches, run).features() }
+    }
+
+    fn of(batches: usize, run: Run<'a, M>) -> Self {
+        let observer = Box::new(|_: StepProgress<'_>| {});
+        Self { batches, run, run_floats: None, blocks: None, has_logits: true, observer }
+    }
+
+    pub(super) fn in_floats<const D: usize>(
+        run: impl Fn(&M, usize) -> Tensor<D> + Sync + 'a,
+    ) -> Run<'a, M> {
+        Box::new(move |model, batch| {
+            as_rows(run(model, batch).dequantize().cast(DType::F32), D - 1)
+        })
+    }
+
+    /// Gives the float model's output.
+    pub(super) fn run_floats(&self) -> &Run<'a, M> {
+        self.run_floats.as_ref().unwrap_or(&self.run)
     }
 
     /// Says that `run` returns other values than logits. They are then judged by their squared
@@ -68,7 +114,7 @@ impl<'a, M> Calibration<'a, M> {
         Self { has_logits: false, ..self }
     }
 
-    /// Calls `observer` after each layer or batch.
+    /// Calls `observer` after each layer, batch or block.
     pub fn on_progress(self, observer: impl Fn(StepProgress<'_>) + 'a) -> Self {
         Self { observer: Box::new(observer), ..self }
     }

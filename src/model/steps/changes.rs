@@ -7,6 +7,9 @@ use burn::{
     tensor::Tensor,
 };
 
+use super::job::Layer;
+use crate::model::matrix::from_matrix;
+
 /// A closure could not take a parameter of any rank.
 pub(super) trait Change {
     fn apply<const D: usize>(self, param: Param<Tensor<D>>) -> Param<Tensor<D>>;
@@ -14,6 +17,28 @@ pub(super) trait Change {
 
 pub(super) fn changed<M: Module>(model: M, changes: HashMap<String, impl Change>) -> M {
     model.map(&mut Walk { changes, path: Vec::new() })
+}
+
+/// The model with these matrices as some layers' weights.
+pub(super) fn with_weights<'a, M: Module>(
+    model: M,
+    weights: impl IntoIterator<Item = (&'a Layer, Tensor<2>)>,
+) -> M {
+    let changes = weights.into_iter().flat_map(|(layer, matrix)| {
+        let holders = layer.holders.iter().cloned();
+        holders.map(move |(name, swapped)| (name, Replacement(matrix.clone(), swapped)))
+    });
+    changed(model, changes.collect())
+}
+
+/// A parameter's new values as a matrix, and whether it has its axes swapped.
+struct Replacement(Tensor<2>, bool);
+
+impl Change for Replacement {
+    fn apply<const D: usize>(self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let Self(matrix, swapped) = self;
+        Param::initialized(param.id, from_matrix(matrix.cast(param.dtype()), param.dims(), swapped))
+    }
 }
 
 struct Walk<C> {

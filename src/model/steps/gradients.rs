@@ -6,7 +6,7 @@ use std::{
 };
 
 use burn::{
-    module::{Module, Param},
+    module::Module,
     tensor::{Tensor, activation::softmax},
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use super::{
     Calibration, Descent, Step,
     calibration::spawn,
-    changes::{Change, changed},
+    changes::with_weights,
     costs::Sensitivity,
     job::{Job, Layer, Visit},
 };
@@ -27,7 +27,7 @@ use crate::{
         statistics::{Needs, Statistics, add_to},
         total, upload,
     },
-    model::matrix::{from_matrix, matrix_shape},
+    model::matrix::matrix_shape,
     ops::check::is_host,
 };
 
@@ -35,16 +35,6 @@ use crate::{
 const CHUNK: usize = 1 << 27;
 /// Few batches are each run several times, to reach this many backward passes.
 const LEAST_PASSES: usize = 16;
-
-/// A parameter's new values as a matrix, and whether it has its axes swapped.
-struct Replacement(Tensor<2>, bool);
-
-impl Change for Replacement {
-    fn apply<const D: usize>(self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Self(matrix, swapped) = self;
-        Param::initialized(param.id, from_matrix(matrix.cast(param.dtype()), param.dims(), swapped))
-    }
-}
 
 /// Runs a model with these values for some layers, and gives the gradient of each that it reached.
 /// `upstream` makes the output's gradient from the output.
@@ -54,13 +44,7 @@ fn gradients<'a, M: Module>(
     upstream: impl FnOnce(Tensor<2>) -> Tensor<2>,
 ) -> Result<Vec<Option<Tensor<2>>>> {
     let leaves = Vec::from_iter(weights.map(|(at, own)| (at, own.autodiff().require_grad())));
-    let matrices = leaves.iter().flat_map(|(layer, leaf)| {
-        layer
-            .holders
-            .iter()
-            .map(|(name, swapped)| (name.clone(), Replacement(leaf.clone(), *swapped)))
-    });
-    let output = run(&changed(model, matrices.collect()));
+    let output = run(&with_weights(model, leaves.iter().cloned()));
     if !output.is_tracked() || output.dims().contains(&0) {
         return Ok(vec![None; leaves.len()]);
     }
@@ -80,7 +64,7 @@ impl<M: Module> Job<'_, M> {
     /// What packing has added to the weight, if it is packed.
     fn errors(&self, layer: &Layer) -> Result<Option<Tensor<2>>> {
         let Some(packed) = &layer.packed else { return Ok(None) };
-        Ok(Some(layer.transform.restore(packed.dequantize()?, 1) - self.weight(layer)))
+        Ok(Some(layer.decoded(packed)? - self.weight(layer)))
     }
 
     /// Gives `add` each layer's gradient for each of some passes. Their covariance is the Fisher
@@ -148,8 +132,7 @@ impl<M: Module> Job<'_, M> {
         let mut reached = vec![false; trainees.len()];
         for step in 0..steps {
             let weights = (&self.layers, &trainees).into_par_iter().with_min_len(grain);
-            let weights = weights
-                .map(|(layer, own)| Ok(layer.transform.restore(own.packed()?.dequantize()?, 1)));
+            let weights = weights.map(|(layer, own)| layer.decoded(&own.packed()?));
             let own = (step * batches..).take(batches).map(|batch| batch % data.batches);
             let sums = self.toward_floats(&weights.collect::<Result<Vec<_>>>()?, own)?;
             reached.iter_mut().zip(&sums).for_each(|(all, own)| *all |= own.is_some());
@@ -178,13 +161,15 @@ impl<M: Module> Job<'_, M> {
         weights: &[Tensor<2>],
         batches: impl Iterator<Item = usize>,
     ) -> Result<Vec<Option<Tensor<2>>>> {
-        let Calibration { run, has_logits, .. } = self.data()?;
+        let data @ Calibration { run, has_logits, .. } = self.data()?;
+        let run_floats = data.run_floats();
         let judged = |output| if *has_logits { softmax(output, 1) } else { output };
         thread::scope(|scope| {
             let start = |batch| {
                 let run = move |model: &M| run(model, batch);
                 let [teacher, student] = [(); 2].map(|()| self.model.valid());
-                let expected = spawn(scope, move || judged(run(&teacher).without_autodiff()))?;
+                let expected = move || judged(run_floats(&teacher, batch).without_autodiff());
+                let expected = spawn(scope, expected)?;
                 let weights = self.layers.iter().zip(weights.iter().cloned());
                 let upstream = move |output| judged(output) - joined(expected);
                 spawn(scope, move || gradients((student, run), weights, upstream))

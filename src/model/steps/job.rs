@@ -48,6 +48,11 @@ impl Layer {
     pub fn inputs(&self) -> usize {
         self.layout.shape()[1]
     }
+
+    /// The weight that `packed` stands for.
+    pub fn decoded(&self, packed: &PackedTensor<2>) -> Result<Tensor<2>> {
+        Ok(self.transform.restore(packed.dequantize()?, 1))
+    }
 }
 
 pub(super) struct Job<'a, M> {
@@ -104,6 +109,16 @@ impl<'a, M: Module> Job<'a, M> {
             }
         }
         Ok(Self { model, found, layers, recipe, calibration })
+    }
+
+    /// The steps after the rotation.
+    pub fn finish(mut self) -> Result<Self> {
+        if !self.layers.is_empty() {
+            self.fold_scales()?;
+            self.round()?;
+            self.train()?;
+        }
+        Ok(self)
     }
 
     pub fn weight(&self, layer: &Layer) -> Tensor<2> {

@@ -1,5 +1,6 @@
 //! Carrying out a recipe's steps on a model.
 
+mod blocks;
 mod budget;
 mod calibration;
 mod changes;
@@ -17,6 +18,7 @@ use burn::module::Module;
 
 use self::job::Job;
 pub use self::{
+    blocks::BlockCall,
     budget::Budget,
     calibration::{Calibration, StepProgress},
     options::{Descent, Fold, Gptq, Hadamard, SmoothQuant, Step},
@@ -48,10 +50,13 @@ pub(super) fn run<M: Module>(
         return Err(Error::setting(step.name(), "calibration batches", actual));
     }
     let mut job = Job::new(model, recipe, plan, calibration)?;
+    job.check_origins()?;
     job.rotate()?;
-    job.fold_scales()?;
-    job.round()?;
-    job.train()?;
+    let blocks = calibration.and_then(|own| own.blocks.as_ref());
+    let job = match blocks.filter(|_| recipe.steps().iter().any(Step::needs_data)) {
+        Some(blocks) => job.finish_by_blocks(blocks)?,
+        None => job.finish()?,
+    };
     for layer in &job.layers {
         let Some(packed) = layer.packed.clone() else { continue };
         let weight = PackedWeight::new(packed).transformed(layer.transform.clone());

@@ -143,6 +143,12 @@ impl Step {
         !matches!(self, Self::Hadamard(_) | Self::Mse | Self::Hqq)
     }
 
+    /// Whether it compares what the packed layers give with what the float ones do.
+    pub(super) fn heeds_floats(&self) -> bool {
+        matches!(self, Self::LearnedRounding(_) | Self::Distill(_))
+            || matches!(self, Self::Gptq(own) if own.correction > 0.0)
+    }
+
     pub(super) fn scales_inputs(&self) -> bool {
         matches!(self, Self::Awq | Self::SmoothQuant(_))
     }

@@ -23,11 +23,15 @@ fn has_origins(scheme: &Scheme) -> bool {
 }
 
 impl<M: Module> Job<'_, M> {
-    pub(super) fn round(&mut self) -> Result<()> {
+    pub(super) fn check_origins(&self) -> Result<()> {
         if self.has(&Step::Hqq) && !self.layers.iter().any(|layer| has_origins(layer.scheme())) {
             let expected = "a scheme with offsets or zero points, such as `uint4-g64-offset`";
             return Err(Error::setting("hqq", expected, "none".into()));
         }
+        Ok(())
+    }
+
+    pub(super) fn round(&mut self) -> Result<()> {
         let scaled = HashSet::<_>::from_iter(self.scaled_at_run_time()?);
         let scaling = scaling_step(self.recipe).filter(|_| !scaled.is_empty());
         let weighs_inputs = self.gptq().is_some() || self.has(&Step::Importance);

@@ -158,11 +158,11 @@ pub(super) fn for_inputs<'a, M: Module>(
     let ids = Vec::from_iter(layers.iter().filter_map(|&own| Some((own, job.layers[own].own_id?))));
     let mut waiting: HashSet<_> = ids.iter().map(|own| own.1).collect();
     thread::scope(|scope| {
-        let start = |count: usize| -> Result<Vec<_>> {
-            (0..count).map(|batch| Lane::start(scope, (model.clone(), &data.run), batch)).collect()
+        let start = |count: usize, run| -> Result<Vec<_>> {
+            (0..count).map(|batch| Lane::start(scope, (model.clone(), run), batch)).collect()
         };
-        let (mut lanes, mut floats) =
-            (start(data.batches)?, start(data.batches * usize::from(needs.drift))?);
+        let mut lanes = start(data.batches, &data.run)?;
+        let mut floats = start(data.batches * usize::from(needs.drift), data.run_floats())?;
         let mut last = None::<(Vec<_>, _)>;
         for (place, &(index, id)) in ids.iter().enumerate() {
             let stops = |id: &ParamId| waiting.contains(id);

@@ -7,7 +7,7 @@ use super::{Call, Net, WIDTH, calibration, inputs};
 use crate::common::{device, recipe, values};
 
 #[track_caller]
-fn assert_refused(recipe: Recipe, data: Option<&Calibration<'_, Net>>, expected: &str) {
+pub(super) fn assert_refused(recipe: Recipe, data: Option<&Calibration<'_, Net>>, expected: &str) {
     let model = Net::new(&device("flex"));
     let before = values(model.output(Linear::forward));
     let rejected = match data {

@@ -80,6 +80,14 @@ fn after_a_rotation_and_gptq_the_default_schemes_have_no_groups() {
 }
 
 #[test]
+fn with_hqq_the_default_schemes_have_offsets_for_it_to_move() {
+    let layer = linear(random(0, [8, 256], &device("flex")));
+    let base = recipe("uint4-g32").step(Step::Hqq);
+    let chosen = Budget::bits(4.25).recipe(&layer, &base, None).unwrap();
+    assert_eq!(chosen, base.with("weight", scheme("uint4-g128-offset")));
+}
+
+#[test]
 fn a_model_stays_within_its_budget_and_keeps_its_skips_and_steps() {
     let device = &device("flex");
     let (model, data) = (Net::new(device), calibration(Linear::qforward, device));

@@ -1,6 +1,7 @@
 //! The steps of a recipe, and budgets.
 
 mod bad_input;
+mod blocks;
 mod budget;
 mod gptq;
 mod rounding;
@@ -48,6 +49,13 @@ struct Net {
 
 type Call = fn(&Linear, Tensor<2>) -> Tensor<2>;
 
+impl Block {
+    fn run(&self, hidden: Tensor<2>, call: Call) -> Tensor<2> {
+        let normed = self.norm.forward(hidden.clone());
+        hidden + call(&self.down, relu(call(&self.gate, normed.clone())) * call(&self.up, normed))
+    }
+}
+
 impl Net {
     fn new(device: &Device) -> Self {
         let layer = |seed, outputs| Linear {
@@ -72,10 +80,7 @@ impl Net {
     }
 
     fn run(&self, input: Tensor<2>, call: Call) -> Tensor<2> {
-        let hidden = self.blocks.iter().fold(input * 0.2, |hidden, own| {
-            let normed = own.norm.forward(hidden.clone());
-            hidden + call(&own.down, relu(call(&own.gate, normed.clone())) * call(&own.up, normed))
-        });
+        let hidden = self.blocks.iter().fold(input * 0.2, |hidden, own| own.run(hidden, call));
         call(&self.head, hidden)
     }
 
