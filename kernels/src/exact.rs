@@ -14,7 +14,7 @@ pub(crate) const INFINITY: u32 = 0x7f80_0000;
 pub(crate) const MANTISSA: u32 = 0x007f_ffff;
 pub(crate) const LEADING_ONE: u32 = 0x0080_0000;
 /// Within 2^22 of this, floats are the integers.
-const ROUNDER: f32 = 12_582_912.0;
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
 /// Makes kernels call `$device` where they name the plain function `$host`.
 macro_rules! in_kernels {

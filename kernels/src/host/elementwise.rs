@@ -27,6 +27,7 @@ impl Work<'_> {
         Uses {
             steps: matches!(self, Self::RoundTrip(_) | Self::Decode(..)),
             aims: matches!(self, Self::Encode(_) | Self::RoundTrip(_) | Self::Gradient(..)),
+            only_rounds: matches!(self, Self::Encode(_) | Self::RoundTrip(_)),
         }
     }
 
@@ -47,24 +48,27 @@ impl Work<'_> {
         let [own, ahead] =
             [at.clone(), tiling.values(coming)].map(|at| input.get(at).unwrap_or_default());
         let values = Values { own, ahead, first: at.start };
-        match self {
+        let sink = match self {
             Self::Encode(codes) => {
                 let packed = bytemuck::cast_slice_mut(&mut floats[..words.len()]);
                 tile.encode(values, packed);
                 // SAFETY: each span is given to one task, which publishes, and spans share no words.
-                unsafe { codes.write(words.start, packed) };
+                return unsafe { codes.write(words.start, packed) };
             }
-            Self::RoundTrip(_) => tile.round_trip(values, floats),
-            Self::Gradient(upstream, _) => tile.gradient(values, &upstream[at.clone()], floats),
+            Self::Nothing => return,
+            Self::RoundTrip(sink) | Self::Gradient(_, sink) | Self::Decode(_, sink) => sink,
+        };
+        // SAFETY: each span is given to one task, which publishes.
+        let output = unsafe { sink.output(at.start, floats) };
+        match self {
+            Self::Gradient(upstream, _) => {
+                output.at_once(|floats| tile.gradient(values, &upstream[at], floats));
+            }
             Self::Decode(codes, _) => {
                 prefetch_all(&codes[tiling.words(coming)]);
-                tile.decode(&codes[words], floats);
+                tile.decode(&codes[words], output);
             }
-            Self::Nothing => {}
-        }
-        if let Self::RoundTrip(sink) | Self::Gradient(_, sink) | Self::Decode(_, sink) = self {
-            // SAFETY: each span is given to one task, which publishes.
-            unsafe { sink.write(at.start, floats) };
+            _ => tile.round_trip(values, output),
         }
     }
 }

@@ -26,7 +26,7 @@ use crate::{
         extent::{self, Extent},
         mean, search,
     },
-    format::{Format, Origin, Rounding, Rule, Scale},
+    format::{Anchor, Format, Origin, Rounding, Rule, Scale},
     params::pack_stored,
     reference,
     step::{self, Stored},
@@ -206,7 +206,7 @@ impl WithSimd for FitTiles<'_> {
                 }
             }
             done += blocks.len();
-            tile.spread(span.len, [side; 2]);
+            tile.spread(simd, span.len, [side; 2]);
             self.work.run(&tiling, index, &mut tile, input, &mut floats);
         }
         if let Some(params) = self.params {
@@ -249,6 +249,9 @@ fn by_extents(
         },
         [element: Integer(kind), scale: Scale::Float(Bf16), origin: Implied, rounding: Quotient, rule: Range(Symmetric)],
         [element: Integer(kind), scale: Scale::Float(Bf16), origin: ZeroPoint, rounding: Quotient, rule: Range(Affine)],
+        [element: Integer(kind), scale: Scale::Float(Bf16), origin: Origin::Offset, rounding: Even, rule: Range(Mapping::Offset)],
+        [element: Integer(kind), scale: Scale::Float(F16), origin: Origin::Offset, rounding: TiesUp, rule: Ggml(Anchor::Minimum)],
+        [element: Table(kind), scale: Scale::Float(Bf16), origin: Implied, rounding: Even, rule: Range(Symmetric)],
         [element: Integer(kind), scale: Scale::Float(F16), origin: Implied, rounding: TiesAway, rule: Ggml(anchor)],
         [element: Integer(kind), scale: Scale::Float(F16), origin: Implied, rounding: TiesUp, rule: Ggml(anchor)],
         [element: Float(kind), scale: Scale::Float(E8M0), origin: Implied, rounding: Even, rule: Power(power)],

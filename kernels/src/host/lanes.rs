@@ -111,6 +111,48 @@ pub(super) fn alternate<S: Simd, const START: usize>(
     cast(simd.select_u32s(is_first, first, second))
 }
 
+/// Each lane's range with its value in it. NaN is skipped.
+#[inline(always)]
+pub(super) fn widen_lanes<S: Simd>(
+    simd: S,
+    (low, high): (S::f32s, S::f32s),
+    values: S::f32s,
+) -> (S::f32s, S::f32s) {
+    // Only x86's vectors give their second operand for NaN.
+    if cfg!(target_arch = "x86_64") && S::F32_LANES > 1 {
+        return (simd.min_f32s(values, low), simd.max_f32s(values, high));
+    }
+    (
+        simd.select_f32s(simd.less_than_f32s(values, low), values, low),
+        simd.select_f32s(simd.greater_than_f32s(values, high), values, high),
+    )
+}
+
+/// Writes each lane's low byte.
+#[inline(always)]
+pub(super) fn store_low_bytes<S: Simd>(simd: S, values: S::u32s, bytes: &mut [u8]) {
+    let bytes = &mut bytes[..S::U32_LANES];
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_mm256_set1_epi32, _mm256_shuffle_epi8, _mm512_cvtepi32_epi8};
+        if S::U32_LANES == 16 {
+            // SAFETY: as in `permute`.
+            let low = unsafe { _mm512_cvtepi32_epi8(cast(values)) };
+            return bytes.copy_from_slice(cast_slice(&[low]));
+        } else if S::U32_LANES == 8 {
+            // SAFETY: as in `permute`.
+            let halves =
+                unsafe { _mm256_shuffle_epi8(cast(values), _mm256_set1_epi32(0x0c08_0400)) };
+            let low = permute(simd, cast(halves), from_fn(|index| 4 * index as u32));
+            return bytes.copy_from_slice(&cast_slice(&[low])[..8]);
+        }
+    }
+    let _ = simd;
+    for (index, byte) in bytes.iter_mut().enumerate() {
+        *byte = lane::<_, u32>(&values, index) as u8;
+    }
+}
+
 /// Each lane's two products of `i16` halves, added as an `i32`.
 #[inline(always)]
 pub(super) fn pair_products<S: Simd>(_: S, left: S::u32s, right: S::u32s) -> S::u32s {

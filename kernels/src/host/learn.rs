@@ -29,7 +29,7 @@ pub(super) fn backward(
         let first = spans.clone().map(|span| tiling.first_block(span)).min().unwrap_or(0);
         let mut sums =
             vec![vec![0.0; spans.clone().map(last).max().unwrap_or(0) + 1 - first]; kinds];
-        let mut tile = SteppedTile::new(arch, tiling, steps, Uses { steps: true, aims: true });
+        let mut tile = SteppedTile::new(arch, tiling, steps, Uses { aims: true, ..Uses::DECODING });
         let mut buffers = [tiling.cols; 3].map(Aligned::new);
         for span in spans {
             let at = tiling.values(span);

@@ -11,6 +11,8 @@ use bytemuck::Pod;
 use super::pool::Disjoint;
 
 const LINE: usize = 64;
+/// The bytes of a store that bypasses the cache.
+const QUAD: usize = 16;
 /// An output this large would only push other data out of the cache.
 const UNCACHED_BYTES: usize = 16 << 20;
 
@@ -82,8 +84,7 @@ impl<'a, T: Pod> Sink<'a, T> {
     }
 
     pub fn over(values: &'a mut [T]) -> Self {
-        // SAFETY: the types have one layout, and a sink writes only initialized values.
-        Self::new(unsafe { &mut *(std::ptr::from_mut(values) as *mut [MaybeUninit<T>]) })
+        Self::new(unwritten(values))
     }
 
     /// A new buffer, which is not cleared first.
@@ -110,33 +111,128 @@ impl<'a, T: Pod> Sink<'a, T> {
     pub unsafe fn write(&self, start: usize, values: &[T]) {
         // SAFETY: the caller's promise.
         let place = unsafe { self.values.part(start, values.len()) };
-        if self.bypasses_cache {
-            stream(values, place);
-        } else {
-            place.write_copy_of_slice(values);
+        store(values, place, self.bypasses_cache);
+    }
+}
+
+impl Sink<'_, f32> {
+    /// The place for as many values as `staging` has.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::write`].
+    #[inline(always)]
+    pub unsafe fn output<'a>(&'a self, start: usize, staging: &'a mut [f32]) -> Output<'a> {
+        // SAFETY: the caller's promise.
+        let place = unsafe { self.values.part(start, staging.len()) };
+        Output { staging, outlet: Some(Outlet { place, bypasses_cache: self.bypasses_cache }) }
+    }
+}
+
+/// Where a tile's floats go: to a slice, or by way of it to a [`Sink`].
+pub(super) struct Output<'a> {
+    staging: &'a mut [f32],
+    outlet: Option<Outlet<'a>>,
+}
+
+impl<'a> Output<'a> {
+    pub fn over(values: &'a mut [f32]) -> Self {
+        Self { staging: values, outlet: None }
+    }
+
+    pub fn len(&self) -> usize {
+        self.staging.len()
+    }
+
+    pub fn at_once(self, fill: impl FnOnce(&mut [f32])) {
+        fill(self.staging);
+        if let Some(Outlet { place, bypasses_cache }) = self.outlet {
+            store(self.staging, place, bypasses_cache);
+        }
+    }
+
+    pub fn by_vectors(mut self, fill: impl FnOnce(Outlet<'_>)) {
+        // A vector that began inside a quad would mix both kinds of store in a line.
+        let is_direct = |own: &mut Outlet<'_>| {
+            !own.bypasses_cache || own.place.as_ptr().addr().is_multiple_of(QUAD)
+        };
+        match self.outlet.take_if(is_direct) {
+            Some(outlet) => fill(outlet),
+            None => self
+                .at_once(|values| fill(Outlet { place: unwritten(values), bypasses_cache: false })),
         }
     }
 }
 
-/// An ordinary store would first read the line that it is about to overwrite.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-fn stream<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>]) {
-    use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
-    const { assert!(size_of::<T>() == 4) };
-    let head = place.as_ptr().align_offset(16).min(values.len());
-    let (quads, tail) = values[head..].as_chunks::<4>();
-    place[..head].write_copy_of_slice(&values[..head]);
-    place[values.len() - tail.len()..].write_copy_of_slice(tail);
-    for (to, from) in place[head..].as_chunks_mut::<4>().0.iter_mut().zip(quads) {
-        // SAFETY: both are 16 bytes, and `to` is aligned.
-        unsafe { _mm_stream_si128(to.as_mut_ptr().cast(), _mm_loadu_si128(from.as_ptr().cast())) };
+/// Takes a tile's floats a vector at a time. It starts on a quad if it bypasses the cache.
+pub(super) struct Outlet<'a> {
+    place: &'a mut [MaybeUninit<f32>],
+    bypasses_cache: bool,
+}
+
+impl Outlet<'_> {
+    /// What is past the tile's end is dropped.
+    #[inline(always)]
+    pub fn put<V: Pod>(&mut self, start: usize, vector: V) {
+        let values: &[f32] = bytemuck::cast_slice(slice::from_ref(&vector));
+        match self.place.get_mut(start..start + values.len()) {
+            // SAFETY: the outlet starts on a quad, and so does this place.
+            Some(place) if self.bypasses_cache && (start | values.len()).is_multiple_of(4) => unsafe {
+                stream_quads(values, place)
+            },
+            Some(place) => _ = place.write_copy_of_slice(values),
+            None => put_last(self.place.get_mut(start..).unwrap_or_default(), vector),
+        }
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+/// As a call, it also keeps the compiler from vectorizing across vectors, by gathers and scatters.
+#[cold]
+#[inline(never)]
+fn put_last<V: Pod>(place: &mut [MaybeUninit<f32>], vector: V) {
+    place.write_copy_of_slice(&bytemuck::cast_slice(&[vector])[..place.len()]);
+}
+
+/// For a writer of initialized values only.
+fn unwritten<T: Pod>(values: &mut [T]) -> &mut [MaybeUninit<T>] {
+    // SAFETY: the types have one layout, and nothing in this module writes any other values.
+    unsafe { &mut *(std::ptr::from_mut(values) as *mut [MaybeUninit<T>]) }
+}
+
+#[inline(always)]
+fn store<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>], bypasses_cache: bool) {
+    if bypasses_cache {
+        stream(values, place);
+    } else {
+        place.write_copy_of_slice(values);
+    }
+}
+
 #[inline(always)]
 fn stream<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>]) {
+    const { assert!(size_of::<T>() == 4) };
+    let head = (place.as_ptr().addr().wrapping_neg() % QUAD / 4).min(values.len());
+    let tail = values.len() - (values.len() - head) % 4;
+    place[..head].write_copy_of_slice(&values[..head]);
+    place[tail..].write_copy_of_slice(&values[tail..]);
+    // SAFETY: the head ends on a quad.
+    unsafe { stream_quads(&values[head..tail], &mut place[head..tail]) };
+}
+
+/// Writes whole quads. An ordinary store would first read the line that it is about to overwrite.
+///
+/// # Safety
+///
+/// `T` has 4 bytes, and `place` is empty or starts on a quad.
+#[inline(always)]
+unsafe fn stream_quads<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>]) {
+    #[cfg(target_arch = "x86_64")]
+    for (to, from) in place.as_chunks_mut::<4>().0.iter_mut().zip(values.as_chunks::<4>().0) {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+        // SAFETY: the caller's promise.
+        unsafe { _mm_stream_si128(to.as_mut_ptr().cast(), _mm_loadu_si128(from.as_ptr().cast())) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
     place.write_copy_of_slice(values);
 }
 

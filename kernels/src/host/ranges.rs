@@ -4,7 +4,7 @@ use pulp::Simd;
 
 use super::{
     known::with_side,
-    lanes::{MAX_LANES, alternate, lane},
+    lanes::{MAX_LANES, alternate, lane, widen_lanes},
 };
 
 /// Comparisons skip NaN.
@@ -26,8 +26,7 @@ pub(super) fn range<S: Simd>(simd: S, values: &[f32], floor: f32) -> (f32, f32) 
 fn lane_ranges<S: Simd>(simd: S, vectors: &[S::f32s], floor: f32) -> (S::f32s, S::f32s) {
     let (mut low, mut high) = (simd.splat_f32s(-floor), simd.splat_f32s(floor));
     for &vector in vectors {
-        low = simd.select_f32s(simd.less_than_f32s(vector, low), vector, low);
-        high = simd.select_f32s(simd.greater_than_f32s(vector, high), vector, high);
+        (low, high) = widen_lanes(simd, (low, high), vector);
     }
     (low, high)
 }

@@ -2,17 +2,15 @@
 
 use std::ops::Range;
 
-use pulp::Arch;
+use pulp::{Arch, Simd, WithSimd};
 
-use super::lanes::Vectorize;
 use super::{
+    memory::Output,
     steps,
-    tile::{Tile, Uses},
+    tile::{TILE_COLS, Tile, Uses},
 };
 use crate::{Layout, bits, params::StepReader, step};
 
-/// A tile's values and steps fit in a 32 KiB cache.
-const TILE_COLS: usize = 1024;
 /// Blocks up to this long are fitted and encoded while they are still in cache.
 const LONGEST_FITTED: usize = 1 << 15;
 /// Enough work to hide the cost of handing out a task.
@@ -153,10 +151,7 @@ impl<'a> SteppedTile<'a> {
                     &mut steps.origins[..count],
                 );
             }
-            tile.arch.vectorize(
-                #[inline(always)]
-                || tile.spread(span.len, [side - inset, side]),
-            );
+            tile.arch.dispatch(Spread { tile, count: span.len, sides: [side - inset, side] });
         }
         &mut self.tile
     }
@@ -166,7 +161,22 @@ impl<'a> SteppedTile<'a> {
         let tiling = self.tiling;
         for span in tiling.row(row) {
             let words = &codes[tiling.words(span)];
-            self.at(span).decode(words, &mut output[span.col..][..span.len]);
+            self.at(span).decode(words, Output::over(&mut output[span.col..][..span.len]));
         }
+    }
+}
+
+struct Spread<'a> {
+    tile: &'a mut Tile,
+    count: usize,
+    sides: [usize; 2],
+}
+
+impl WithSimd for Spread<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        self.tile.spread(simd, self.count, self.sides);
     }
 }

@@ -71,6 +71,29 @@ fn blocks_that_are_scanned_together_equal_the_reference() {
     }
 }
 
+/// With scales that they did not choose, infinities and NaN meet the host's loops for whole vectors.
+#[test]
+fn awkward_values_with_ordinary_scales_equal_the_reference() {
+    let cols = 141;
+    let values = Vec::from_iter(testing::awkward_rows(cols).into_iter().flat_map(|row| row.1));
+    let shape = [values.len() / cols, cols];
+    for scheme in ["int4-g16", "uint3-g64", "uint8-channel", "int8-full", "nf4-g64", "e2m1-g32"] {
+        let layout = layout(scheme, &shape);
+        let params = reference::fit(&testing::random(0, values.len()), &layout).unwrap();
+        for executor in Backend::Host.executors() {
+            check(&executor, &Input::new(values.clone(), &shape), &layout, Some(&params));
+        }
+    }
+}
+
+/// From 16 MB the host's stores bypass the cache. Rows of this length start at every alignment.
+#[test]
+fn a_large_ragged_output_equals_the_reference() {
+    for scheme in ["uint4-g32", "nf4-g64"] {
+        check_on(Backend::Host, &Input::random(8, &[1031, 4099]), scheme);
+    }
+}
+
 #[apply(sweeps)]
 fn random_schemes_shapes_strides_and_types_equal_the_reference(backend: Backend, stride: usize) {
     for executor in backend.executors() {

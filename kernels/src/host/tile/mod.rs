@@ -1,56 +1,45 @@
 //! Encoding and decoding one piece of a row.
 //!
 //! A tile's steps are first written out for each element. Every granularity is then the same
-//! flat loop, which the compiler vectorizes for each instruction set.
+//! flat loop, which the compiler vectorizes for each instruction set. [`Blockwise`] has faster loops
+//! for the usual blocks.
+
+mod blockwise;
+mod spread;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use pulp::Arch;
+use pulp::{Arch, Simd};
 
-use super::lanes::Vectorize;
+use self::{blockwise::Blockwise, spread::Steps};
 use super::{
-    known::{for_decoders, for_encoders, with_side},
-    memory::{Aligned, prefetch_all},
+    known::{for_decoders, for_encoders},
+    lanes::Vectorize,
+    memory::{Output, prefetch_all},
 };
 use crate::{
-    Layout, element,
-    format::{Format, Origin, Rounding},
+    Layout,
+    element::{self, Element},
+    format::{Format, Rounding},
     learned, noise, octets,
     step::Step,
 };
 
-/// Steps are written this many at a time, past the block's end if need be.
-const STRIDE: usize = 16;
+/// A tile's values and steps fit in a 32 KiB cache.
+pub(super) const TILE_COLS: usize = 1024;
 /// The values between two rounds of prefetching.
 const BURST: usize = 256;
 
-/// Steps side by side.
-pub(super) struct Steps {
-    pub scales: Aligned,
-    pub origins: Aligned,
-}
-
-impl Steps {
-    fn new(count: usize, format: Format) -> Self {
-        let [scales, mut origins] = [count + STRIDE; 2].map(Aligned::new);
-        origins.fill(format.implied_zero());
-        Self { scales, origins }
-    }
-
-    #[inline(always)]
-    pub fn set(&mut self, index: usize, step: Step) {
-        (self.scales[index], self.origins[index]) = (step.scale, step.origin);
-    }
-}
-
 /// Whether a tile will decode, and whether it will encode.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Uses {
     pub steps: bool,
     pub aims: bool,
+    /// Whether it encodes for no gradient.
+    pub only_rounds: bool,
 }
 
 impl Uses {
-    pub const DECODING: Self = Self { steps: true, aims: false };
+    pub const DECODING: Self = Self { steps: true, aims: false, only_rounds: false };
 }
 
 /// The values of a tile, those to ask memory for meanwhile, and the index of the first.
@@ -70,32 +59,50 @@ pub(super) struct Tile {
     /// The steps and the aims of its blocks, for [`Self::spread`].
     pub blocks: [Steps; 2],
     elements: [Steps; 2],
+    blockwise: Option<Blockwise>,
+    /// Whether `blockwise` has the steps, and not `elements`.
+    is_blockwise: bool,
     octets: Vec<u64>,
 }
 
 impl Tile {
     pub fn new(arch: Arch, layout: &Layout, cols: usize, uses: Uses) -> Self {
         let format = layout.format();
+        let blockwise = Blockwise::new(arch, layout, uses);
         let uses = if format.rounding == Rounding::Quotient { Uses::DECODING } else { uses };
         let blocks = [(); 2].map(|()| Steps::new(cols.div_ceil(layout.block_cols()) + 1, format));
         let elements =
             [uses.steps, uses.aims].map(|used| Steps::new(usize::from(used) * cols, format));
         let (noise_key, octets) = (layout.scheme().noise_key(), vec![0; cols.div_ceil(32) * 4 + 1]);
-        Self { arch, format, noise_key, uses, blocks, elements, octets }
+        Self {
+            arch,
+            format,
+            noise_key,
+            uses,
+            blocks,
+            elements,
+            blockwise,
+            is_blockwise: false,
+            octets,
+        }
     }
 
     /// Gives the first `count` elements their blocks' steps. The first block is `sides[0]` long.
     #[inline(always)]
-    pub fn spread(&mut self, count: usize, sides: [usize; 2]) {
+    pub fn spread<S: Simd>(&mut self, simd: S, count: usize, sides: [usize; 2]) {
+        if let Some(blockwise) = &mut self.blockwise {
+            self.is_blockwise = blockwise.set(simd, &self.blocks[0], count);
+        }
         let kinds = self.blocks.iter().zip(&mut self.elements);
         for ((blocks, elements), used) in kinds.zip([self.uses.steps, self.uses.aims]) {
-            if used {
-                spread(&blocks.scales, sides, &mut elements.scales[..count + STRIDE]);
-            }
-            if used && self.format.origin != Origin::Implied {
-                spread(&blocks.origins, sides, &mut elements.origins[..count + STRIDE]);
+            if used && !self.is_blockwise {
+                elements.spread(blocks, count, sides, self.format);
             }
         }
+    }
+
+    fn blockwise(&self) -> Option<&Blockwise> {
+        self.blockwise.as_ref().filter(|_| self.is_blockwise)
     }
 
     /// Calls `rule` with each value's index, the value, its step, its aim and its noise.
@@ -158,13 +165,20 @@ impl Tile {
         }
         let mut octets = std::mem::take(&mut self.octets);
         let bytes: &mut [u8] = cast_slice_mut(&mut octets);
-        self.encode_as(values, bytes, |field| field as u8);
+        match self.blockwise() {
+            Some(blockwise) => blockwise.encode(values, bytes),
+            None => self.encode_bytes(values, bytes),
+        }
         bytes[count..count.next_multiple_of(32)].fill(0);
         self.arch.vectorize(
             #[inline(always)]
             || octets::pack(format.bits(), &octets, words),
         );
         self.octets = octets;
+    }
+
+    fn encode_bytes(&self, values: Values<'_>, bytes: &mut [u8]) {
+        self.encode_as(values, bytes, |field| field as u8);
     }
 
     fn encode_as<T: Copy>(&self, values: Values<'_>, fields: &mut [T], narrow: impl Fn(u32) -> T) {
@@ -185,7 +199,28 @@ impl Tile {
         );
     }
 
-    pub fn round_trip(&self, values: Values<'_>, output: &mut [f32]) {
+    pub fn round_trip(&mut self, values: Values<'_>, output: Output<'_>) {
+        if let Some(blockwise) = self.blockwise() {
+            output.by_vectors(|outlet| blockwise.round_trip(values, outlet));
+        } else if let Element::Table(_) = self.format.element {
+            output.at_once(|floats| self.round_trip_by_fields(values, floats));
+        } else {
+            output.at_once(|floats| self.round_trip_fused(values, floats));
+        }
+    }
+
+    /// One loop that searched a table and then looked in it would not vectorize.
+    fn round_trip_by_fields(&mut self, values: Values<'_>, output: &mut [f32]) {
+        let mut octets = std::mem::take(&mut self.octets);
+        self.encode_bytes(values, cast_slice_mut(&mut octets));
+        self.decode_to::<u8>(cast_slice(&octets), Output::over(output));
+        self.octets = octets;
+        for (own, &value) in output.iter_mut().zip(values.own) {
+            *own = element::unless_nan(value, *own);
+        }
+    }
+
+    fn round_trip_fused(&self, values: Values<'_>, output: &mut [f32]) {
         let (format, table) = (self.format, self.format.element.table());
         self.arch.vectorize(
             #[inline(always)]
@@ -265,18 +300,31 @@ impl Tile {
         );
     }
 
-    pub fn decode(&mut self, words: &[u32], values: &mut [f32]) {
-        self.arch.vectorize(
-            #[inline(always)]
-            || match self.format.bits() {
-                16 => self.decode_from::<u16>(cast_slice(words), values),
-                8 => self.decode_from::<u8>(cast_slice(words), values),
-                bits => {
-                    octets::unpack(bits, words, &mut self.octets);
-                    self.decode_from::<u8>(cast_slice(&self.octets), values);
-                }
-            },
-        );
+    pub fn decode(&mut self, words: &[u32], output: Output<'_>) {
+        match self.format.bits() {
+            16 => self.decode_to::<u16>(cast_slice(words), output),
+            8 => self.decode_to::<u8>(cast_slice(words), output),
+            bits => {
+                self.arch.vectorize(
+                    #[inline(always)]
+                    || octets::unpack(bits, words, &mut self.octets),
+                );
+                self.decode_to::<u8>(cast_slice(&self.octets), output);
+            }
+        }
+    }
+
+    fn decode_to<T: Pod + Into<u32>>(&self, fields: &[T], output: Output<'_>) {
+        let fields = &fields[..output.len()];
+        match self.blockwise() {
+            Some(blockwise) => output.by_vectors(|outlet| blockwise.decode(fields, outlet)),
+            None => output.at_once(|values| {
+                self.arch.vectorize(
+                    #[inline(always)]
+                    || self.decode_from(fields, values),
+                )
+            }),
+        }
     }
 
     #[inline(always)]
@@ -288,36 +336,5 @@ impl Tile {
                 *value = element::decode(field.into(), Step { scale, origin }, table, format);
             }
         });
-    }
-}
-
-/// Returns the blocks done.
-#[inline(always)]
-fn spread_whole(blocks: &[f32], side: usize, elements: &mut [f32]) -> usize {
-    for (own, &value) in elements.chunks_exact_mut(side).zip(blocks) {
-        own.fill(value);
-    }
-    elements.len() / side
-}
-
-/// `elements` has a spare [`STRIDE`] at its end.
-#[inline(always)]
-fn spread(blocks: &[f32], [first, side]: [usize; 2], elements: &mut [f32]) {
-    let count = elements.len() - STRIDE;
-    let aligned = if first == side { &mut elements[..count] } else { &mut [] };
-    // Blocks of 16 would be compiled to scatters.
-    let whole = with_side!(side in [32, 64, 128], spread_whole(blocks, side, aligned));
-    let (mut at, mut end) = (whole * side, whole * side + first);
-    for &value in &blocks[whole..] {
-        let stop = end.min(count);
-        while at < stop {
-            // SAFETY: `at` is below `count`. A check here would take longer than the stores.
-            unsafe { elements.get_unchecked_mut(at..at + STRIDE).fill(value) };
-            at += STRIDE;
-        }
-        if stop == count {
-            break;
-        }
-        (at, end) = (stop, end + side);
     }
 }
