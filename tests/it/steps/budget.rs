@@ -63,12 +63,16 @@ fn a_layer_whose_errors_gptq_cancels_gives_up_its_bits() {
     }
 }
 
-/// Groups would win on these weights, whose two halves a rotation in blocks of 32 does not mix.
+/// A layer on which groups of `side` beat a scale for each row.
+fn unlike_halves(side: usize, device: &Device) -> Linear {
+    linear(Tensor::cat(vec![random(0, [8, side], device), random(1, [8, side], device) * 9.0], 1))
+}
+
+/// A rotation in blocks of 32 does not mix the two halves.
 #[test]
 fn after_a_rotation_and_gptq_the_default_schemes_have_no_groups() {
     let device = &device("flex");
-    let layer =
-        linear(Tensor::cat(vec![random(0, [8, 32], device), random(1, [8, 32], device) * 9.0], 1));
+    let layer = unlike_halves(32, device);
     let data = Calibration::new([random(2, [128, 64], device)], Linear::qforward).features();
     let rotated =
         recipe("int4").step(Step::Hadamard(Hadamard::default().side(32))).step(Step::Importance);
@@ -81,7 +85,7 @@ fn after_a_rotation_and_gptq_the_default_schemes_have_no_groups() {
 
 #[test]
 fn with_hqq_the_default_schemes_have_offsets_for_it_to_move() {
-    let layer = linear(random(0, [8, 256], &device("flex")));
+    let layer = unlike_halves(128, &device("flex"));
     let base = recipe("uint4-g32").step(Step::Hqq);
     let chosen = Budget::bits(4.25).recipe(&layer, &base, None).unwrap();
     assert_eq!(chosen, base.with("weight", scheme("uint4-g128-offset")));
