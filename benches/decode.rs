@@ -1,6 +1,7 @@
 //! Times one decoding step of a Llama-8B-shaped model of stock layers, in bf16 and packed.
 
 #[path = "../examples/llm/llama.rs"]
+#[expect(dead_code, reason = "nothing is calibrated here")]
 mod llama;
 
 use std::time::Instant;
