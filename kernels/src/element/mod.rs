@@ -177,6 +177,13 @@ pub(crate) fn level(
     }
 }
 
+/// The [`level`] of each field in turn, where the origin is implied. They repeat to fill the list.
+#[inline(always)]
+pub(crate) fn listed_levels<const COUNT: usize>(format: Format) -> [f32; COUNT] {
+    let (origin, table) = (format.implied_zero(), format.element.table());
+    std::array::from_fn(|field| level(field as u32, origin, table, 0, format))
+}
+
 /// Decodes the lowest field of `word`.
 #[cube]
 #[inline(always)]

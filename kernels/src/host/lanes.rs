@@ -50,6 +50,12 @@ pub(super) fn load<V: Pod, T: Pod>(values: &[T]) -> V {
     bytemuck::pod_read_unaligned(&cast_slice(values)[..size_of::<V>()])
 }
 
+/// Writes a vector at the start of `values`, which need not be aligned.
+#[inline(always)]
+pub(super) fn store<V: Pod, T: Pod>(vector: V, values: &mut [T]) {
+    values[..size_of::<V>() / size_of::<T>()].copy_from_slice(cast_slice(&[vector]));
+}
+
 /// Each lane takes the one that the low bits of its index name.
 #[inline(always)]
 pub(super) fn permute<S: Simd>(_: S, values: S::u32s, indices: S::u32s) -> S::u32s {
@@ -138,7 +144,7 @@ pub(super) fn store_low_bytes<S: Simd>(simd: S, values: S::u32s, bytes: &mut [u8
         if S::U32_LANES == 16 {
             // SAFETY: as in `permute`.
             let low = unsafe { _mm512_cvtepi32_epi8(cast(values)) };
-            return bytes.copy_from_slice(cast_slice(&[low]));
+            return store(low, bytes);
         } else if S::U32_LANES == 8 {
             // SAFETY: as in `permute`.
             let halves =

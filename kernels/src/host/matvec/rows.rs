@@ -45,10 +45,6 @@ impl<V: Pod> WithSimd for Rows<'_, V> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let format = self.weight.layout.format();
-        let level = |field| {
-            let (origin, table) = (format.implied_zero(), format.element.table());
-            element::level(field as u32, origin, table, 0, format)
-        };
         macro_rules! by_width {
             ($($bits:literal)*, $levels:expr) => {
                 match format.bits() {
@@ -72,7 +68,7 @@ impl<V: Pod> WithSimd for Rows<'_, V> {
             Element::Float(Minifloat::E5M2) => self.run(simd, Floats::<8>(Minifloat::E5M2)),
             Element::Float(Minifloat::E2M3) => self.run(simd, Floats::<6>(Minifloat::E2M3)),
             Element::Float(Minifloat::E3M2) => self.run(simd, Floats::<6>(Minifloat::E3M2)),
-            _ => by_width!(1 2 3 4, Listed::<BITS>(&std::array::from_fn(level))),
+            _ => by_width!(1 2 3 4, Listed::<BITS>(&element::listed_levels(format))),
         }
     }
 }

@@ -3,7 +3,7 @@
 //! They read one step for each vector, where a [`Tile`](super::Tile) writes one out for each
 //! element. They also ask for and store a line at a time, so that memory works while the core does.
 
-use bytemuck::{Pod, cast_slice};
+use bytemuck::Pod;
 use pulp::{Arch, Simd, WithSimd};
 
 use super::{TILE_COLS, Uses, Values, spread::Steps};
@@ -14,7 +14,7 @@ use crate::{
     format::{Format, Origin, Rounding},
     host::{
         known::with_known,
-        lanes::{MAX_LANES, from_fn, lane, load, look_up, store_low_bytes},
+        lanes::{MAX_LANES, from_fn, lane, load, look_up, store, store_low_bytes},
         memory::{Outlet, prefetch},
     },
     step::Step,
@@ -56,10 +56,8 @@ impl Blockwise {
             uses.only_rounds && format.rounding == Rounding::Quotient && format.bits() <= 8;
         let integer = format.integer().filter(|_| rounds);
         let is_small = format.bits() <= 4 && format.origin == Origin::Implied;
-        let levels = (is_small && format.integer().is_none()).then(|| {
-            let level = |field| element::level(field, 0.0, format.element.table(), 0, format);
-            std::array::from_fn(|field| level(field as u32 % (1 << format.bits())))
-        });
+        let levels =
+            (is_small && format.integer().is_none()).then(|| element::listed_levels(format));
         let decodes = uses == Uses::DECODING && (format.integer().is_some() || levels.is_some());
         let [scales, origins, inverses, lows, highs] = [[0.0; MOST_BLOCKS]; 5];
         let own =
@@ -242,9 +240,4 @@ impl<T: Pod + Into<u32>> WithSimd for Decode<'_, '_, T> {
             [element: Element::Integer(kind), origin: Origin::Offset],
         );
     }
-}
-
-#[inline(always)]
-fn store<V: Pod>(vector: V, values: &mut [f32]) {
-    values[..size_of::<V>() / 4].copy_from_slice(cast_slice(&[vector]));
 }
