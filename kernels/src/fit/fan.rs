@@ -70,6 +70,20 @@ pub(super) fn nearest_level(ratio: f32, #[comptime] format: Format) -> f32 {
     }
 }
 
+/// The turns of a loop that kernels must not unroll. LLVM would, into megabytes of code.
+#[inline(always)]
+pub(super) fn rolled(turns: usize) -> usize {
+    turns
+}
+
+exact::in_kernels!(rolled => hidden);
+
+/// No compiler knows that the quotient is zero.
+#[cube]
+pub(crate) fn hidden(#[comptime] turns: usize) -> usize {
+    turns + (CUBE_POS_X / CUBE_COUNT_X) as usize
+}
+
 /// Adds up a block's 16 or 32 terms from `start`, by halves. As whole arrays, they stay in registers.
 #[inline(always)]
 pub(super) fn total(terms: &mut [f32], start: usize, side: usize) -> f32 {
@@ -198,7 +212,7 @@ pub(crate) fn best_in_turn(
     let mut gain = 0.0f32;
     let mut scale = 0.0f32;
     let mut shift = 0.0f32;
-    for trial in 0..comptime![2 * format.fan().0].runtime() {
+    for trial in 0..rolled(comptime![2 * format.fan().0 as usize]) as u32 {
         let own = grid(trial, span.reach, format);
         #[unroll]
         for i in 0..side {

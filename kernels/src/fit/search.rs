@@ -8,7 +8,7 @@
 
 use cubecl::prelude::*;
 
-use super::fan::{Span, best_of_fan, nearest_level, total};
+use super::fan::{Span, best_of_fan, nearest_level, rolled, total};
 use crate::{
     ScaleType,
     exact::{self, add, mul, quotient, sub, within},
@@ -171,7 +171,7 @@ pub(crate) fn search(
     let blocks = comptime![span / side];
     let mut largest_scale = 0.0f32;
     let mut largest_offset = 0.0f32;
-    for block in 0..blocks.runtime() {
+    for block in 0..rolled(blocks) {
         let ideal = ideal(values, block * side, terms, format);
         wanted[2 * block] = ideal.scale;
         wanted[2 * block + 1] = ideal.origin.abs();
@@ -180,7 +180,7 @@ pub(crate) fn search(
     }
     let largest = Step { scale: largest_scale, origin: largest_offset };
     let mut unlike = 0u32;
-    for i in 0..span.runtime() {
+    for i in 0..rolled(span) {
         unlike |= values[i].to_bits() ^ values[0usize].to_bits();
     }
 
@@ -194,9 +194,9 @@ pub(crate) fn search(
         let flat_unit = quotient(largest_scale, comptime![format.largest_multiple()]);
         let unit = select(trial == 0, units.scale, flat_unit);
         let mut sum = 0.0f32;
-        for block in 0..blocks.runtime() {
+        for block in 0..rolled(blocks) {
             let mut best = exact::constant(WORST);
-            for near in 0..tries.runtime() {
+            for near in 0..rolled(comptime![tries as usize]) as u32 {
                 let mut scale = outer;
                 let mut origin = 0u32;
                 if comptime![format.has_super_blocks()] {
