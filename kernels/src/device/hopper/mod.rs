@@ -16,7 +16,7 @@ pub(super) use self::{
         await_copies, end_copies, global_start, new_panels, place, publish_panels, shared_start,
         start_copy,
     },
-    product::{add_bytes, load_weights, multiply},
+    product::{add_bytes, load_weights, multiply, product_now},
 };
 
 /// Whether kernels on this device may call the functions here.

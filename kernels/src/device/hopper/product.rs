@@ -27,6 +27,15 @@ pub(in crate::device) fn add_bytes(sum: i32, word: u32) -> i32 {
     })
 }
 
+/// A product that LLVM neither moves nor drops.
+#[cube]
+pub(in crate::device) fn product_now(left: u32, right: u32) -> u32 {
+    intrinsic!(|scope| {
+        let text = "mul.lo.u32 $0, $0, $1;";
+        emit(scope, text, &[left.read_value(scope)], &[right.read_value(scope)])[0].into()
+    })
+}
+
 /// Adds a group's products to its sums, and waits for them. A product has four words of `weights`,
 /// and the place of its slice's first row in `slices`. `kind` is the end of the instruction's name.
 #[cube]

@@ -7,6 +7,7 @@ use crate::{
     device::{
         codec::Codec,
         geometry::{Divisor, divisor},
+        hopper,
         operand::{self, bind_words},
         params::{BlockAt, ParamSource, StepWords, bind_source},
     },
@@ -17,6 +18,14 @@ use crate::{
 
 /// The words of a [`StepWords`].
 const STEP_WORDS: usize = 5;
+
+impl Format {
+    /// Whether its steps need this one of those words.
+    fn reads(self, word: usize) -> bool {
+        let bits = [self.scale_bits(), self.origin_bits(), self.outer_bits()][word / 2];
+        bits > 0 && (word.is_multiple_of(2) || !bits.is_power_of_two())
+    }
+}
 
 /// The codes that a unit loads at a time. They fill whole vectors.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -79,6 +88,8 @@ pub(super) struct Weight<W: Size, S: Int> {
     pub format: Format,
     #[cube(comptime)]
     pub run: RunShape,
+    #[cube(comptime)]
+    on_hopper: bool,
 }
 
 pub(super) fn bind<W: Size, S: Int>(
@@ -99,6 +110,7 @@ pub(super) fn bind<W: Size, S: Int>(
         layout.cols(),
         layout.format(),
         run,
+        hopper::is_present(client),
     )
 }
 
@@ -191,15 +203,14 @@ impl Runs {
         index: usize,
     ) -> Arrived {
         let mut copy = Runs::new(weight, self.count);
-        // A compiler would drop a plain copy, and later wait for the next load to make its own.
-        let one = CUBE_POS_Z + 1;
         #[unroll]
         for i in 0..comptime![self.count * weight.run.cols * weight.format.bits() / 32] {
-            copy.codes[i] = self.codes[i] * one;
+            copy.codes[i] = copied(self.codes[i], weight.on_hopper);
         }
         #[unroll]
         for i in 0..comptime![STEP_WORDS * self.count] {
-            copy.steps[i] = self.steps[i] * one;
+            let is_pinned = comptime![weight.on_hopper && weight.format.reads(i % STEP_WORDS)];
+            copy.steps[i] = copied(self.steps[i], is_pinned);
         }
         Arrived { steps: copy.steps(weight, rows, index), codes: copy.codes }
     }
@@ -286,6 +297,13 @@ impl Runs {
         }
         steps
     }
+}
+
+/// A compiler would drop a plain copy, or put it off, and later wait for the next load to make its own.
+#[cube]
+fn copied(word: u32, #[comptime] is_pinned: bool) -> u32 {
+    let one = CUBE_POS_Z + 1;
+    if comptime![is_pinned] { hopper::product_now(word, one) } else { word * one }
 }
 
 /// Where the bits begin in the word that [`word_with`] gives.
