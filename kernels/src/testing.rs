@@ -5,10 +5,8 @@
 use cubecl::ir::FloatKind;
 
 use crate::{
-    Error, Packed, Result, Scheme,
-    element::{Element, Minifloat, minifloat},
-    error::check_length,
-    noise, reference,
+    Error, Packed, Result, Scheme, element::Element, error::check_length, exact::INFINITY, noise,
+    reference,
 };
 
 const FORMATS: &str = "int8-channel int4-g32 uint4-g32 int3-g64 uint4-g32-offset int4-g32-seed=1 \
@@ -90,8 +88,7 @@ pub fn compare_within(
 /// Checks `input · weightᵀ`, computed for an input of `dtype`, against the product in `f64`.
 ///
 /// The budget is one rounding of the result to `dtype`, and 2^-16 of the sum of the terms'
-/// magnitudes. In bf16 the weights may be those that dequantizing to bf16 gives, and in either
-/// 16-bit type a codebook's levels may be rounded to it.
+/// magnitudes. In a 16-bit type the weights, or a codebook's levels, may be rounded to its precision.
 ///
 /// # Errors
 ///
@@ -127,10 +124,12 @@ pub fn compare_matmul<B: AsRef<[u32]>>(
         })
     };
     within(&expected).or_else(|error| {
-        let short =
-            |w| minifloat::decode(minifloat::nearest(w, Minifloat::BF16), 0, Minifloat::BF16);
-        let product = |index| sum(index, &|x, w| f64::from(x) * f64::from(short(w))) as f32;
-        let is_close = || within(&(0..expected.len()).map(product).collect::<Vec<_>>()).is_ok();
-        if dtype == FloatKind::BF16 && is_close() { Ok(()) } else { Err(error) }
+        let short = |w: f32| {
+            let leading = f32::from_bits(w.to_bits() & INFINITY).max(f32::MIN_POSITIVE);
+            let unit = 2.0 * rounding * f64::from(leading);
+            (f64::from(w) / unit).round_ties_even() * unit
+        };
+        let product = |index| sum(index, &|x, w| f64::from(x) * short(w)) as f32;
+        within(&(0..expected.len()).map(product).collect::<Vec<_>>()).or(Err(error))
     })
 }

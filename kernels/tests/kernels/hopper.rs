@@ -23,7 +23,9 @@ fn cuda() -> Executor {
 #[case::codebook("nf4-g64", BF16)]
 #[case::small_blocks("q4_0", BF16)]
 #[case::offsets("q4_k", BF16)]
-#[case::scaled_sums("int4-g128", F16)]
+#[case::gains("int4-g128", F16)]
+#[case::f16_scales("q4_0", F16)]
+#[case::scaled_sums("int4-channel", F16)]
 #[case::input_in_parts("int4-g128", F32)]
 #[case::both_in_parts("q4_1", F32)]
 #[ignore = "needs an NVIDIA GPU"]
@@ -33,6 +35,16 @@ fn batches_on_cuda_are_within_budget(
     #[values([33, 51_456], [65, 25_856], [70, 768])] shape: [usize; 2],
 ) {
     matmul::check(&cuda(), &Input::random(4, &shape).held_as(dtype, Storage::Dense), scheme, 261);
+}
+
+#[rstest]
+#[case(BF16, Storage::Dense)]
+#[case(F16, Storage::Transposed)]
+#[case(F32, Storage::Sliced)]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_padded_batch_on_cuda_is_within_budget(#[case] dtype: FloatKind, #[case] storage: Storage) {
+    let input = Input::random(6, &[37, 4099]).held_as(dtype, storage);
+    matmul::check(&cuda(), &input, "uint4-g128", 2051);
 }
 
 #[rstest]

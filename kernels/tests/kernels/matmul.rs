@@ -6,15 +6,19 @@ use rand::{RngExt, seq::IndexedRandom};
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, Executor, backends, sweeps},
+    backend::{Backend, Executor, backends, slow_backends, sweeps},
     data::{Input, STORAGES, Storage, assert_same, layout, rng},
 };
 
 pub fn check(executor: &Executor, input: &Input, scheme: &str, outputs: usize) {
-    let Input { values, shape, dtype, storage } = input;
-    let cols = *shape.last().unwrap();
-    let weights = Input::random(outputs as u64, &[outputs, cols]).values;
-    let weight = Host::new().quantize(&weights, &layout(scheme, &[outputs, cols]), None).unwrap();
+    let cols = *input.shape.last().unwrap();
+    check_with(executor, input, scheme, &Input::random(outputs as u64, &[outputs, cols]));
+}
+
+fn check_with(executor: &Executor, input: &Input, scheme: &str, weights: &Input) {
+    let (Input { values, shape, dtype, storage }, outputs) = (input, weights.shape[0]);
+    let weight =
+        Host::new().quantize(&weights.values, &layout(scheme, &weights.shape), None).unwrap();
     if let Err(error) =
         testing::compare_matmul(&executor.matmul(input, &weight), values, &weight, *dtype)
     {
@@ -127,6 +131,30 @@ fn sums_do_not_pass_through_a_half_float(backend: Backend) {
                 let input = Input::new(vec![4096.0; rows * 128], &[rows, 128])
                     .held_as(dtype, Storage::Dense);
                 assert_same(&executor.matmul(&input, &weight), &vec![3584.0; rows * 3], "sum");
+            }
+        }
+    }
+}
+
+#[apply(slow_backends)]
+fn weights_may_be_far_outside_the_range_of_a_half_float(backend: Backend) {
+    let scaled = |mut input: Input, power: &dyn Fn(usize) -> i32| {
+        (0..).zip(&mut input.values).for_each(|(at, value)| *value *= 2f32.powi(power(at)));
+        input
+    };
+    for executor in backend.executors() {
+        let dtype = *executor.dtypes().get(1).unwrap_or(&FloatKind::F32);
+        for (scheme, rows) in [("int4-g128", 5), ("uint4-g32", 40), ("int8-g32", 70), ("mxfp4", 19)]
+        {
+            for (least, input_power) in [(6, -12), (-30, 11)] {
+                // Along a row they rise or fall by 2^12, each row from its own column.
+                let power = |at: usize| {
+                    let (row, height) = (at / 1664, (at + at / 1664 * 32) % 1664 / 128);
+                    least + if row % 2 == 0 { height } else { 12 - height } as i32
+                };
+                let weights = scaled(Input::random(6, &[70, 1664]), &power);
+                let input = scaled(Input::random(7, &[rows, 1664]), &|_| input_power);
+                check_with(&executor, &input.held_as(dtype, Storage::Dense), scheme, &weights);
             }
         }
     }

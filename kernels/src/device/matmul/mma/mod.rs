@@ -5,6 +5,7 @@
 //! puts some spans of the input in shared memory, and multiplies them while the next step's weights
 //! and input are on their way. On Hopper, a batch is multiplied by [groups](super::super::hopper).
 
+mod gains;
 mod multiply;
 mod output;
 mod pairs;
@@ -14,8 +15,9 @@ mod tile;
 
 use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
 
-pub(super) use self::plan::Plan;
+pub(super) use self::plan::{Plan, repays_padding};
 use self::{
+    gains::Gains,
     multiply::multiply_span,
     output::{add_splits, store_sums},
     pairs::Decoder,
@@ -73,6 +75,7 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
 
     let decoder = Decoder::new::<A>(kernel.pairing, comptime![32 * tile.planes()]);
     let mut sums = zeroed_sums::<f32>(comptime![tile.weights * tile.inputs]);
+    let mut gains = Gains::new(kernel);
     for step in first_step..first_step + steps {
         let first_run = step * step_runs + own_run;
         stage.share::<A>(step);
@@ -90,13 +93,15 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
             }
             stage.load(input, first_input, step + 1);
         }
+        gains.admit(&current, &mut sums);
         sync_cube();
         #[unroll]
         for slot in 0..tile.depth {
-            let span = stage.span(step, slot);
-            multiply_span::<F, N, A>(&decoder, &current[slot], &stage, span, &mut sums, kernel);
+            let (runs, span) = (gains.applied(&current[slot]), stage.span(step, slot));
+            multiply_span::<F, N, A>(&decoder, &runs, &stage, span, &mut sums, kernel);
         }
     }
+    gains.remove_from(&mut sums);
     store_sums(output, &sums, first_weight, weight.rows, first_input, input.rows, kernel);
 }
 

@@ -24,7 +24,7 @@ pub(super) enum Scaling {
     Runs { rows: usize },
     /// To each span's sum, which takes a second set of sums.
     Spans,
-    /// To the weights, where that gives the very bf16 values that dequantizing would.
+    /// To the weights, where the input's type holds a scale exactly. f16 takes [gains](super::gains).
     Weights,
     /// To the weights in `f32`, which are then split into as many parts as the input.
     Decoded,
@@ -68,24 +68,21 @@ impl Plan {
         // A codebook's levels may be rounded as the input was.
         let is_close =
             parts(levels) == 1 && levels.level_error() <= 1.0 / (2 << levels.half.mantissa) as f32;
-        let has_short_scales = matches!(
-            format.scale_type(),
-            Some(ScaleType::Bf16 | ScaleType::E8M0 | ScaleType::PlainE4M3)
-        );
+        let has_short_scales = match format.scale_type() {
+            Some(ScaleType::Bf16 | ScaleType::E8M0 | ScaleType::PlainE4M3) => true,
+            Some(ScaleType::F16) => is_f16,
+            _ => false,
+        };
         let scales_levels = input.rows > 2 && is_exact && !format.has_offset();
         // Groups stage their input four vectors at a time, which narrow ones leave no registers for.
         let has_groups =
-            hopper::is_present(client) && input.rows > 32 && input.width(8) * dtype.size() == 16;
+            hopper::is_present(client) && input.rows > 32 && input.has_widest_vectors();
         // Small blocks make short spans, and groups do better to round the weights to bf16.
         let prefers_values =
             has_groups && dtype == FloatKind::BF16.into() && !layout.keeps_together(64);
         let options = [
             (Scaling::Runs { rows: input.rows }, levels, input.rows <= 2 && (is_exact || is_close)),
-            (
-                Scaling::Weights,
-                levels,
-                scales_levels && has_short_scales && !is_f16 && parts(levels) == 1,
-            ),
+            (Scaling::Weights, levels, scales_levels && has_short_scales && parts(levels) == 1),
             (Scaling::Spans, levels, scales_levels && !prefers_values),
             (Scaling::Decoded, Pairing::scaled(format), input.rows > 2),
         ];
@@ -126,6 +123,16 @@ impl Plan {
         let steps_each = steps.div_ceil(splits);
         Some(Self { kernel, splits: steps.div_ceil(steps_each), steps: steps_each })
     }
+}
+
+/// Whether a launch that pads the input's rows would save more time than it takes.
+pub(in crate::device::matmul) fn repays_padding(
+    client: &Client,
+    input: &Matrix,
+    layout: &Layout,
+) -> bool {
+    let is_large = input.rows > 8 && layout.elements() >= 1 << 23;
+    is_large && !input.has_widest_vectors() && hopper::is_present(client)
 }
 
 fn longest_run(

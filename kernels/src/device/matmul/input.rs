@@ -1,0 +1,168 @@
+//! The input as the matmul kernels read it.
+
+use cubecl::{prelude::*, std::tensor::TensorHandle};
+
+use crate::device::{
+    geometry::{Divisor, divisor},
+    operand::{bind_tensor, check_floats, dense, has_vectors, new_tensor},
+    spread::{Dispatch, Spread, dispatch},
+    words::Quad,
+};
+
+/// The input, with its leading axes as one.
+pub(super) struct Matrix {
+    pub tensor: TensorHandle,
+    pub rows: usize,
+    row_stride: usize,
+    col_stride: usize,
+}
+
+impl Matrix {
+    /// Copies the tensor only if no single stride leads from row to row.
+    pub fn new(client: &Client, tensor: &TensorHandle) -> Self {
+        let axes = tensor.shape().iter().copied().zip(tensor.strides().iter().copied());
+        let mut axes = axes.rev();
+        let (_, col_stride) = axes.next().unwrap_or((1, 1));
+        let (mut rows, mut row_stride) = (1, 0);
+        for (size, stride) in axes.filter(|axis| axis.0 != 1) {
+            if rows == 1 {
+                row_stride = stride;
+            } else if stride != rows * row_stride {
+                return Self::new(client, &dense(client, tensor));
+            }
+            rows *= size;
+        }
+        Self { tensor: tensor.clone(), rows, row_stride, col_stride }
+    }
+
+    /// The longest vectors, of at most 16 bytes and `most` values, that its rows are made of.
+    pub fn width(&self, most: usize) -> usize {
+        let fits = |&width: &usize| width <= most && width * self.tensor.dtype.size() <= 16;
+        [8, 4, 2]
+            .into_iter()
+            .filter(fits)
+            .find(|&width| has_vectors(&self.tensor, width))
+            .unwrap_or(1)
+    }
+
+    pub fn has_widest_vectors(&self) -> bool {
+        self.width(8) * self.tensor.dtype.size() == 16
+    }
+
+    /// A copy whose rows are filled up with zeros to the widest vectors, if a buffer can hold it.
+    pub fn padded(&self, client: &Client) -> Option<Self> {
+        let (cols, dtype) = (self.cols().next_multiple_of(8), self.tensor.dtype);
+        check_floats(client, "input", &[self.rows, cols], dtype).ok()?;
+        let (copy, width) = (new_tensor(client, &[self.rows, cols], dtype), self.width(4));
+        let Dispatch { cubes, units, spread } = dispatch(client, self.rows * cols / 4, 1);
+        let (input, output) = (self.bind(width, cols), bind_tensor(&copy));
+        // SAFETY: there is an item for each quad of the copy, and the input keeps to its edges.
+        unsafe {
+            let quads = divisor(cols / 4);
+            pad_rows::launch_unchecked(
+                client, cubes, units, width, input, output, spread, quads, dtype,
+            );
+        }
+        Some(Self::new(client, &copy))
+    }
+
+    fn cols(&self) -> usize {
+        self.tensor.shape().last().map_or(1, |&cols| cols)
+    }
+
+    /// `reach` is how many columns the kernel will ask for.
+    pub fn bind<F: Float, N: Size>(&self, width: usize, reach: usize) -> InputLaunch<F, N> {
+        let cols = self.cols();
+        InputLaunch::new(
+            bind_tensor(&self.tensor),
+            self.rows,
+            cols / width,
+            self.row_stride / width,
+            self.col_stride,
+            cols < reach,
+        )
+    }
+}
+
+/// A [`Matrix`] in a kernel, measured in vectors.
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct Input<F: Float, N: Size> {
+    vectors: Box<[Vector<F, N>]>,
+    pub rows: usize,
+    row_vectors: usize,
+    row_stride: usize,
+    col_stride: usize,
+    /// Whether the kernel asks for columns past the last.
+    #[cube(comptime)]
+    ends_early: bool,
+}
+
+#[cube]
+impl<F: Float, N: Size> Input<F, N> {
+    /// The vector at `index` of a row. Past the row's end it is zero; past the last row, that row's.
+    pub fn vector(&self, row: usize, index: usize) -> Vector<F, N> {
+        let width = N::value().comptime();
+        let offset = if comptime![width == 1] { index * self.col_stride } else { index };
+        let start = row.min(self.rows - 1) * self.row_stride;
+        if comptime![self.ends_early] {
+            let mut vector = Vector::new(F::from_int(0));
+            if index < self.row_vectors {
+                vector = self.vectors[start + offset];
+            }
+            vector
+        } else {
+            self.vectors[start + offset]
+        }
+    }
+
+    /// The same for four values, where vectors are no longer than that.
+    pub fn quad(&self, row: usize, index: usize) -> Vector<F, Const<4>> {
+        let width = N::value().comptime();
+        let mut quad = Vector::<F, Const<4>>::empty();
+        #[unroll]
+        for i in 0..comptime![4 / width] {
+            let vector = self.vector(row, index * comptime![4 / width] + i);
+            #[unroll]
+            for lane in 0..width {
+                quad.insert(comptime![i * width + lane], vector.extract(lane));
+            }
+        }
+        quad
+    }
+
+    /// The same in `f32`. It converts before it chooses, as the CPU runtime may lack the function
+    /// that choosing between two bf16s takes.
+    pub fn floats(&self, row: usize, index: usize) -> Quad {
+        let width = N::value().comptime();
+        let start = row.min(self.rows - 1) * self.row_stride;
+        let mut quad = Quad::empty();
+        #[unroll]
+        for i in 0..comptime![4 / width] {
+            let own = index * comptime![4 / width] + i;
+            let at = if comptime![self.ends_early] { own.min(self.row_vectors - 1) } else { own };
+            let offset = if comptime![width == 1] { at * self.col_stride } else { at };
+            let values = Vector::<f32, N>::cast_from(self.vectors[start + offset]);
+            #[unroll]
+            for lane in 0..width {
+                quad.insert(
+                    comptime![i * width + lane],
+                    select(at == own, values.extract(lane), 0.0f32),
+                );
+            }
+        }
+        quad
+    }
+}
+
+#[cube(launch_unchecked)]
+fn pad_rows<F: Float, N: Size>(
+    input: &Input<F, N>,
+    output: &mut [Vector<F, Const<4>>],
+    spread: Spread,
+    row_quads: Divisor,
+    #[define(F)] _dtype: ElemType,
+) {
+    let index = spread.item_or_last(0usize, 0usize);
+    let (row, quad) = row_quads.div_mod(index);
+    output[index] = input.quad(row, quad);
+}

@@ -1,0 +1,125 @@
+//! Keeping scaled weights within the range of f16.
+//!
+//! Each row's scales are multiplied by a power of two, its *gain*, which is taken out of its sums
+//! at the end. When a scale outgrows the gain, the gain falls, and the sums so far with it.
+
+use cubecl::prelude::*;
+
+use super::{
+    pairs::Pair,
+    plan::{Kernel, Scaling},
+};
+use crate::{
+    device::{matmul::weight::Arrived, spread::team_max, sums::Sums},
+    element::Minifloat,
+    step::Step,
+};
+
+/// A weight that this leaves subnormal is too small to show in an f16 result.
+const FIRST_GAIN: f32 = (1u64 << 40) as f32;
+/// A new gain leaves scales room to double this often, so that it seldom changes again.
+const HEADROOM: i32 = 4;
+
+impl Kernel {
+    fn gained_rows(self) -> usize {
+        let has_gains = self.scaling == Scaling::Weights && self.pairing.half == Minifloat::F16;
+        if has_gains { 2 * self.tile.weights } else { 0 }
+    }
+
+    /// The power of two that scales must stay under. A zero point can double a level.
+    fn scale_ceiling(self) -> i32 {
+        14 - self.pairing.format.element.reach().max(1.0).log2().ceil() as i32
+    }
+}
+
+#[derive(CubeType)]
+pub(super) struct Gains {
+    rows: Array<f32>,
+    #[cube(comptime)]
+    kernel: Kernel,
+}
+
+/// `2^power` over the largest power of two in `size`, and no less than the least normal float.
+#[cube]
+fn power_over(#[comptime] power: i32, size: f32) -> f32 {
+    let exponent = comptime![254 + power] - i32::reinterpret(size.to_bits() >> 23);
+    f32::reinterpret(exponent.clamp(1, 254) << 23)
+}
+
+#[cube]
+impl Gains {
+    pub fn new(#[comptime] kernel: Kernel) -> Gains {
+        let mut rows = Array::<f32>::new(comptime![kernel.gained_rows().max(1)]);
+        #[unroll]
+        for row in 0..comptime![kernel.gained_rows()] {
+            rows[row] = FIRST_GAIN;
+        }
+        Gains { rows, kernel }
+    }
+
+    /// Lowers the gains as far as a step's runs need.
+    pub fn admit(&mut self, step: &Sequence<Arrived>, sums: &mut Sums<f32>) {
+        let kernel = comptime![self.kernel];
+        let (ceiling, segments) =
+            (comptime![kernel.scale_ceiling()], comptime![kernel.run.segments]);
+        if comptime![kernel.gained_rows() > 0] {
+            let mut largest = Sequence::<f32>::new();
+            let mut overflows = false;
+            #[unroll]
+            for row in 0..comptime![kernel.gained_rows()] {
+                let mut size = 0.0f32;
+                #[unroll]
+                for i in 0..comptime![kernel.tile.depth * segments] {
+                    let runs = step.index(comptime![i / segments]);
+                    size =
+                        size.max(runs.steps[comptime![row * segments + i % segments]].scale.abs());
+                }
+                overflows |= size * self.rows[row] >= comptime![2f32.powi(ceiling)];
+                largest.push(size);
+            }
+            if plane_any(overflows) {
+                #[unroll]
+                for row in 0..comptime![kernel.gained_rows()] {
+                    let size = team_max(largest[row], 4usize);
+                    let gain = power_over(comptime![ceiling - HEADROOM], size).min(self.rows[row]);
+                    self.scale_sums(sums, gain, row);
+                    self.rows[row] = gain;
+                }
+            }
+        }
+    }
+
+    /// The runs with the gains in their scales.
+    pub fn applied(&self, runs: &Arrived) -> Arrived {
+        let mut steps = Sequence::<Step>::new();
+        #[unroll]
+        for i in 0..runs.steps.len() {
+            let step = runs.steps[i];
+            let scale = if comptime![self.kernel.gained_rows() > 0] {
+                step.scale * self.rows[comptime![i / self.kernel.run.segments]]
+            } else {
+                step.scale
+            };
+            steps.push(Step { scale, origin: step.origin });
+        }
+        Arrived { codes: runs.codes.clone(), steps }
+    }
+
+    pub fn remove_from(&self, sums: &mut Sums<f32>) {
+        #[unroll]
+        for row in 0..comptime![self.kernel.gained_rows()] {
+            self.scale_sums(sums, 1.0f32, row);
+        }
+    }
+
+    /// Takes a row's sums from its present gain to another.
+    fn scale_sums(&self, sums: &mut Sums<f32>, gain: f32, #[comptime] row: usize) {
+        let factor = Pair::<f32>::cast_from(gain * power_over(0i32, self.rows[row]));
+        let inputs = comptime![self.kernel.tile.inputs];
+        #[unroll]
+        for tile in 0..inputs {
+            let sum = sums.index_mut(comptime![row / 2 * inputs + tile]);
+            sum[comptime![row % 2]] *= factor;
+        }
+    }
+}
