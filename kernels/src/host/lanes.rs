@@ -6,6 +6,9 @@ use pulp::{Arch, Simd, WithSimd};
 /// The most lanes that any instruction set has.
 pub(super) const MAX_LANES: usize = 16;
 
+/// Whole vectors on every instruction set.
+pub(super) type Line<T> = [T; MAX_LANES];
+
 pub(super) trait Vectorize {
     /// Compiles an `#[inline(always)]` closure for this instruction set. `dispatch` would call one
     /// that is not `FnOnce` alone through a shim, in which a large body stays on the baseline's.
@@ -134,29 +137,46 @@ pub(super) fn widen_lanes<S: Simd>(
     )
 }
 
-/// Writes each lane's low byte.
+/// Each lane within its bounds. NaN stays.
 #[inline(always)]
-pub(super) fn store_low_bytes<S: Simd>(simd: S, values: S::u32s, bytes: &mut [u8]) {
-    let bytes = &mut bytes[..S::U32_LANES];
+pub(super) fn clamp_numbers<S: Simd>(simd: S, values: S::f32s, [low, high]: [S::f32s; 2]) -> S::f32s {
+    // As in `widen_lanes`.
+    if cfg!(target_arch = "x86_64") && S::F32_LANES > 1 {
+        return simd.min_f32s(high, simd.max_f32s(low, values));
+    }
+    let raised = simd.select_f32s(simd.less_than_f32s(values, low), low, values);
+    simd.select_f32s(simd.greater_than_f32s(raised, high), high, raised)
+}
+
+/// A line of what `vector` gives for each start.
+#[inline(always)]
+pub(super) fn line_of<S: Simd>(vector: impl Fn(usize) -> S::f32s) -> Line<f32> {
+    let mut line = [0.0; MAX_LANES];
+    for start in (0..MAX_LANES).step_by(S::F32_LANES) {
+        store(vector(start), &mut line[start..]);
+    }
+    line
+}
+
+/// The low bytes of the nearest integers, for values that an `i16` holds. NaN gives zero.
+#[inline(always)]
+pub(super) fn nearest_bytes<S: Simd>(_: S, values: Line<f32>) -> Line<u8> {
     #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::x86_64::{_mm256_set1_epi32, _mm256_shuffle_epi8, _mm512_cvtepi32_epi8};
-        if S::U32_LANES == 16 {
-            // SAFETY: as in `permute`.
-            let low = unsafe { _mm512_cvtepi32_epi8(cast(values)) };
-            return store(low, bytes);
-        } else if S::U32_LANES == 8 {
-            // SAFETY: as in `permute`.
-            let halves =
-                unsafe { _mm256_shuffle_epi8(cast(values), _mm256_set1_epi32(0x0c08_0400)) };
-            let low = permute(simd, cast(halves), from_fn(|index| 4 * index as u32));
-            return bytes.copy_from_slice(&cast_slice(&[low])[..8]);
+    // SAFETY: as in `permute`.
+    unsafe {
+        use std::arch::x86_64::*;
+        if S::F32_LANES == 16 {
+            return cast(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(cast(values))));
+        } else if S::F32_LANES == 8 {
+            let [first, second]: [__m256; 2] = cast(values);
+            let shorts = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
+            let bytes = _mm256_shuffle_epi8(shorts, _mm256_set1_epi64x(0x0e0c_0a08_0604_0200));
+            // Each half has four values of each vector.
+            let [low, high]: [__m128i; 2] = cast(bytes);
+            return cast(_mm_unpacklo_epi32(low, high));
         }
     }
-    let _ = simd;
-    for (index, byte) in bytes.iter_mut().enumerate() {
-        *byte = lane::<_, u32>(&values, index) as u8;
-    }
+    std::array::from_fn(|index| values[index].round_ties_even() as i32 as u8)
 }
 
 /// Each lane's two products of `i16` halves, added as an `i32`.

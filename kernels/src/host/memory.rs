@@ -8,7 +8,10 @@ use std::{
 
 use bytemuck::Pod;
 
-use super::pool::Disjoint;
+use super::{
+    lanes::{Line, MAX_LANES},
+    pool::Disjoint,
+};
 
 const LINE: usize = 64;
 /// The bytes of a store that bypasses the cache.
@@ -39,15 +42,15 @@ pub(super) fn prefetch_all<T>(values: &[T]) {
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-struct Line([f32; LINE / 4]);
+struct CacheLine([f32; LINE / 4]);
 
 /// Zeroed floats that start on a cache line, so that no vector of them straddles two.
-pub(super) struct Aligned(Vec<Line>);
+pub(super) struct Aligned(Vec<CacheLine>);
 
 impl Aligned {
     /// At least `count` of them.
     pub fn new(count: usize) -> Self {
-        Self(vec![Line([0.0; LINE / 4]); count.div_ceil(LINE / 4)])
+        Self(vec![CacheLine([0.0; LINE / 4]); count.div_ceil(LINE / 4)])
     }
 }
 
@@ -132,7 +135,7 @@ impl Sink<'_, f32> {
 /// Where a tile's floats go: to a slice, or by way of it to a [`Sink`].
 pub(super) struct Output<'a> {
     staging: &'a mut [f32],
-    outlet: Option<Outlet<'a>>,
+    outlet: Option<Outlet<'a, f32>>,
 }
 
 impl<'a> Output<'a> {
@@ -151,46 +154,62 @@ impl<'a> Output<'a> {
         }
     }
 
-    pub fn by_vectors(mut self, fill: impl FnOnce(Outlet<'_>)) {
+    pub fn by_vectors(mut self, fill: impl FnOnce(Outlet<'_, f32>)) {
         // A vector that began inside a quad would mix both kinds of store in a line.
-        let is_direct = |own: &mut Outlet<'_>| {
+        let is_direct = |own: &mut Outlet<'_, f32>| {
             !own.bypasses_cache || own.place.as_ptr().addr().is_multiple_of(QUAD)
         };
         match self.outlet.take_if(is_direct) {
             Some(outlet) => fill(outlet),
-            None => self
-                .at_once(|values| fill(Outlet { place: unwritten(values), bypasses_cache: false })),
+            None => self.at_once(|values| fill(Outlet::over(values))),
         }
     }
 }
 
-/// Takes a tile's floats a vector at a time. It starts on a quad if it bypasses the cache.
-pub(super) struct Outlet<'a> {
-    place: &'a mut [MaybeUninit<f32>],
+/// Takes a tile's values a line at a time. It starts on a quad if it bypasses the cache.
+pub(super) struct Outlet<'a, T> {
+    place: &'a mut [MaybeUninit<T>],
     bypasses_cache: bool,
 }
 
-impl Outlet<'_> {
-    /// What is past the tile's end is dropped.
+impl<'a, T: Pod> Outlet<'a, T> {
     #[inline(always)]
-    pub fn put<V: Pod>(&mut self, start: usize, vector: V) {
-        let values: &[f32] = bytemuck::cast_slice(slice::from_ref(&vector));
-        match self.place.get_mut(start..start + values.len()) {
-            // SAFETY: the outlet starts on a quad, and so does this place.
-            Some(place) if self.bypasses_cache && (start | values.len()).is_multiple_of(4) => unsafe {
-                stream_quads(values, place)
-            },
-            Some(place) => _ = place.write_copy_of_slice(values),
-            None => put_last(self.place.get_mut(start..).unwrap_or_default(), vector),
+    pub fn over(values: &'a mut [T]) -> Self {
+        Self { place: unwritten(values), bypasses_cache: false }
+    }
+
+    /// Writes `rule` of each line of as many `values`, the last filled up with zeros. Each block
+    /// of `lines` shares what `begin` gives for its index.
+    #[inline(always)]
+    pub fn map_lines<V: Pod, B>(
+        self,
+        values: &[V],
+        lines: usize,
+        begin: impl Fn(usize) -> B,
+        rule: impl Fn(&B, &Line<V>) -> Line<T>,
+    ) {
+        let (whole, rest) = values.as_chunks();
+        let (places, end) = self.place[..values.len()].as_chunks_mut::<MAX_LANES>();
+        let (mut block, mut at) = (0, 0);
+        while at < whole.len() {
+            let (shared, stop) = (begin(block), whole.len().min(at + lines));
+            for (line, place) in whole[at..stop].iter().zip(&mut places[at..stop]) {
+                let line = rule(&shared, line);
+                if self.bypasses_cache {
+                    // SAFETY: the outlet starts on a quad, and a line is whole quads.
+                    unsafe { stream_quads(&line, place) };
+                } else {
+                    place.write_copy_of_slice(&line);
+                }
+            }
+            (block, at) = (block + 1, stop);
+        }
+        if !rest.is_empty() {
+            let mut last = [V::zeroed(); MAX_LANES];
+            last[..rest.len()].copy_from_slice(rest);
+            end.write_copy_of_slice(&rule(&begin(whole.len() / lines), &last)[..rest.len()]);
         }
     }
-}
-
-/// As a call, it also keeps the compiler from vectorizing across vectors, by gathers and scatters.
-#[cold]
-#[inline(never)]
-fn put_last<V: Pod>(place: &mut [MaybeUninit<f32>], vector: V) {
-    place.write_copy_of_slice(&bytemuck::cast_slice(&[vector])[..place.len()]);
 }
 
 /// For a writer of initialized values only.
@@ -223,14 +242,15 @@ fn stream<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>]) {
 ///
 /// # Safety
 ///
-/// `T` has 4 bytes, and `place` is empty or starts on a quad.
+/// `place` is as long as `values`, and is empty or starts on a quad.
 #[inline(always)]
 unsafe fn stream_quads<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>]) {
     #[cfg(target_arch = "x86_64")]
-    for (to, from) in place.as_chunks_mut::<4>().0.iter_mut().zip(values.as_chunks::<4>().0) {
-        use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+    for quad in 0..size_of_val(values) / QUAD {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
+        let (from, to) = (values.as_ptr().cast::<__m128i>(), place.as_mut_ptr().cast::<__m128i>());
         // SAFETY: the caller's promise.
-        unsafe { _mm_stream_si128(to.as_mut_ptr().cast(), _mm_loadu_si128(from.as_ptr().cast())) };
+        unsafe { _mm_stream_si128(to.add(quad), _mm_loadu_si128(from.add(quad))) };
     }
     #[cfg(not(target_arch = "x86_64"))]
     place.write_copy_of_slice(values);

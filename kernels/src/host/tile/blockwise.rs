@@ -1,6 +1,6 @@
 //! The loops for tiles whose blocks are whole vectors.
 //!
-//! They read one step for each vector, where a [`Tile`](super::Tile) writes one out for each
+//! They read one step for each block, where a [`Tile`](super::Tile) writes one out for each
 //! element. They also ask for and store a line at a time, so that memory works while the core does.
 
 use bytemuck::Pod;
@@ -9,15 +9,15 @@ use pulp::{Arch, Simd, WithSimd};
 use super::{TILE_COLS, Uses, Values, spread::Steps};
 use crate::{
     Layout,
-    element::{self, Element, Integer},
+    element::{self, Integer},
     exact::ROUNDER,
     format::{Format, Origin, Rounding},
     host::{
-        known::with_known,
-        lanes::{MAX_LANES, from_fn, lane, load, look_up, store, store_low_bytes},
+        lanes::{
+            Line, MAX_LANES, clamp_numbers, from_fn, line_of, load, look_up, nearest_bytes, store,
+        },
         memory::{Outlet, prefetch},
     },
-    step::Step,
 };
 
 const MOST_BLOCKS: usize = TILE_COLS / MAX_LANES;
@@ -86,61 +86,58 @@ impl Blockwise {
         self.integer.is_none() || blocks.scales[..count].iter().fold(true, is_tame)
     }
 
-    /// `fields` must have room for whole vectors.
     pub fn encode(&self, values: Values<'_>, fields: &mut [u8]) {
         self.arch.dispatch(Round { blocks: self, values, target: Target::Fields(fields) });
     }
 
-    pub fn round_trip(&self, values: Values<'_>, outlet: Outlet<'_>) {
+    pub fn round_trip(&self, values: Values<'_>, outlet: Outlet<'_, f32>) {
         self.arch.dispatch(Round { blocks: self, values, target: Target::Floats(outlet) });
     }
 
-    pub fn decode<T: Pod + Into<u32>>(&self, fields: &[T], outlet: Outlet<'_>) {
+    pub fn decode<T: Pod + Into<u32>>(&self, fields: &[T], outlet: Outlet<'_, f32>) {
         self.arch.dispatch(Decode { blocks: self, fields, outlet });
     }
 
-    /// Calls `work` with each vector's start, its block and its values. The last is filled up with zeros.
+    /// Those of a block.
     #[inline(always)]
-    fn for_vectors<S: Simd, T: Pod>(&self, values: &[T], mut work: impl FnMut(usize, usize, &[T])) {
-        let ((whole, rest), mut last) = (values.as_chunks(), [T::zeroed(); MAX_LANES]);
-        if !rest.is_empty() {
-            last[..rest.len()].copy_from_slice(rest);
-        }
-        let shift = self.shift;
-        for (first, lines) in
-            [(0, whole), (values.len() - rest.len(), &[last][..rest.len().min(1)])]
-        {
-            for (index, line) in lines.iter().enumerate() {
-                let start = first + index * MAX_LANES;
-                // The remainder only spares a check.
-                let block = (start >> shift) % MOST_BLOCKS;
-                for lane in (0..MAX_LANES).step_by(S::F32_LANES) {
-                    work(start + lane, block, &line[lane..]);
-                }
-            }
-        }
+    fn lines(&self) -> usize {
+        (1 << self.shift) / MAX_LANES
     }
 
-    /// The nearest levels, plus [`ROUNDER`].
+    #[inline(always)]
+    fn divisor<S: Simd>(&self, simd: S, block: usize) -> Divisor<S> {
+        Divisor {
+            scale: simd.splat_f32s(self.scales[block]),
+            inverse: simd.splat_f32s(self.inverses[block]),
+            bounds: [simd.splat_f32s(self.lows[block]), simd.splat_f32s(self.highs[block])],
+        }
+    }
+}
+
+/// A block's scale, in every lane.
+struct Divisor<S: Simd> {
+    scale: S::f32s,
+    inverse: S::f32s,
+    bounds: [S::f32s; 2],
+}
+
+impl<S: Simd> Divisor<S> {
+    /// The quotients, within the codes. NaN stays.
     ///
     /// Dividing would take longer than memory does. One correction of `value * (1 / scale)` by its
     /// exact remainder gives the quotient as IEEE 754 rounds it (Brisebarre, Muller and Raina, 2004).
     #[inline(always)]
-    fn nearest<S: Simd>(&self, simd: S, values: S::f32s, block: usize) -> S::f32s {
-        let own = |all: &ForBlocks| simd.splat_f32s(all[block]);
-        let is_number = simd.equal_f32s(values, values);
-        let numbers = simd.select_f32s(is_number, values, simd.splat_f32s(0.0));
-        let numbers = simd.min_f32s(simd.max_f32s(numbers, own(&self.lows)), own(&self.highs));
-        let near = simd.mul_f32s(numbers, own(&self.inverses));
-        let remainders = simd.mul_add_f32s(simd.neg_f32s(near), own(&self.scales), numbers);
-        let quotients = simd.mul_add_f32s(remainders, own(&self.inverses), near);
-        simd.add_f32s(quotients, simd.splat_f32s(ROUNDER))
+    fn divide(&self, simd: S, values: &[f32]) -> S::f32s {
+        let values = clamp_numbers(simd, load(values), self.bounds);
+        let near = simd.mul_f32s(values, self.inverse);
+        let remainders = simd.mul_add_f32s(simd.neg_f32s(near), self.scale, values);
+        simd.mul_add_f32s(remainders, self.inverse, near)
     }
 }
 
 enum Target<'a> {
     Fields(&'a mut [u8]),
-    Floats(Outlet<'a>),
+    Floats(Outlet<'a, f32>),
 }
 
 struct Round<'a, 'b> {
@@ -155,31 +152,46 @@ impl WithSimd for Round<'_, '_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { blocks, values: Values { own, ahead, .. }, target } = self;
+        let lead = ahead.as_ptr().addr().wrapping_sub(own.as_ptr().addr());
+        let ask_ahead = |line: &Line<f32>| prefetch(line.as_ptr().wrapping_byte_add(lead));
         match target {
-            Target::Fields(fields) => blocks.for_vectors::<S, _>(
+            Target::Fields(fields) => Outlet::over(fields).map_lines(
                 own,
+                blocks.lines(),
                 #[inline(always)]
-                |start, block, values| {
-                    prefetch(ahead.as_ptr().wrapping_add(start));
-                    let levels = blocks.nearest(simd, load(values), block);
-                    // The sum is exact, and its mantissa counts the field.
-                    let sums = simd.add_f32s(levels, simd.splat_f32s(blocks.origins[block]));
-                    store_low_bytes(simd, bytemuck::cast(sums), &mut fields[start..]);
+                |block| {
+                    // The mantissa counts the origin.
+                    let zero = (blocks.origins[block] + ROUNDER).to_bits() as u8;
+                    (blocks.divisor(simd, block), zero)
+                },
+                #[inline(always)]
+                |(divisor, zero), line| {
+                    ask_ahead(line);
+                    let quotients = line_of::<S>(
+                        #[inline(always)]
+                        |at| divisor.divide(simd, &line[at..]),
+                    );
+                    let mut fields = nearest_bytes(simd, quotients);
+                    fields.iter_mut().for_each(|field| *field = field.wrapping_add(*zero));
+                    fields
                 },
             ),
-            Target::Floats(mut outlet) => blocks.for_vectors::<S, _>(
+            Target::Floats(outlet) => outlet.map_lines(
                 own,
+                blocks.lines(),
                 #[inline(always)]
-                |start, block, values| {
-                    prefetch(ahead.as_ptr().wrapping_add(start));
-                    let values = load(values);
-                    let levels = blocks.nearest(simd, values, block);
-                    let levels = simd.sub_f32s(levels, simd.splat_f32s(ROUNDER));
-                    let decoded = simd.mul_f32s(levels, simd.splat_f32s(blocks.scales[block]));
-                    outlet.put(
-                        start,
-                        simd.select_f32s(simd.equal_f32s(values, values), decoded, values),
-                    );
+                |block| blocks.divisor(simd, block),
+                #[inline(always)]
+                |divisor, line| {
+                    ask_ahead(line);
+                    line_of::<S>(
+                        #[inline(always)]
+                        |at| {
+                            let rounder = simd.splat_f32s(ROUNDER);
+                            let sums = simd.add_f32s(divisor.divide(simd, &line[at..]), rounder);
+                            simd.mul_f32s(simd.sub_f32s(sums, rounder), divisor.scale)
+                        },
+                    )
                 },
             ),
         }
@@ -189,20 +201,25 @@ impl WithSimd for Round<'_, '_> {
 struct Decode<'a, 'b, T> {
     blocks: &'a Blockwise,
     fields: &'a [T],
-    outlet: Outlet<'b>,
+    outlet: Outlet<'b, f32>,
 }
 
 impl<T: Pod + Into<u32>> Decode<'_, '_, T> {
-    /// Writes `rule` of each vector of fields, and their step.
+    /// Writes `rule` of each vector of fields, their scale and their origin.
     #[inline(always)]
-    fn by<S: Simd>(self, rule: impl Fn(S::u32s, Step) -> S::f32s) {
-        let Self { blocks, fields, mut outlet } = self;
-        blocks.for_vectors::<S, _>(
+    fn by<S: Simd>(self, simd: S, rule: impl Fn(S::u32s, S::f32s, S::f32s) -> S::f32s) {
+        let Self { blocks, fields, outlet } = self;
+        outlet.map_lines(
             fields,
+            blocks.lines(),
             #[inline(always)]
-            |start, block, fields| {
-                let step = Step { scale: blocks.scales[block], origin: blocks.origins[block] };
-                outlet.put(start, rule(from_fn(|lane| -> u32 { fields[lane].into() }), step));
+            |block| (simd.splat_f32s(blocks.scales[block]), simd.splat_f32s(blocks.origins[block])),
+            #[inline(always)]
+            |&(scale, origin), line| {
+                line_of::<S>(
+                    #[inline(always)]
+                    |at| rule(from_fn(|lane| -> u32 { line[at + lane].into() }), scale, origin),
+                )
             },
         );
     }
@@ -213,31 +230,37 @@ impl<T: Pod + Into<u32>> WithSimd for Decode<'_, '_, T> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
+        let (format, rounder) = (self.blocks.format, simd.splat_f32s(ROUNDER));
         if let Some(levels) = self.blocks.levels {
             // The compiler would gather, which some processors take several times as long for.
-            return self.by::<S>(
+            self.by(
+                simd,
                 #[inline(always)]
-                |fields, step| {
-                    simd.mul_f32s(
-                        look_up::<S, 4>(simd, &levels, fields),
-                        simd.splat_f32s(step.scale),
-                    )
+                |fields, scale, _| simd.mul_f32s(look_up::<S, 4>(simd, &levels, fields), scale),
+            );
+        } else if format.has_offset() {
+            let zero = simd.splat_f32s(format.implied_zero() + ROUNDER);
+            self.by(
+                simd,
+                #[inline(always)]
+                |fields, scale, offset| {
+                    simd.add_f32s(simd.mul_f32s(levels(simd, fields, zero), scale), offset)
+                },
+            );
+        } else {
+            self.by(
+                simd,
+                #[inline(always)]
+                |fields, scale, zero| {
+                    simd.mul_f32s(levels(simd, fields, simd.add_f32s(zero, rounder)), scale)
                 },
             );
         }
-        let format = self.blocks.format;
-        with_known!(
-            format,
-            self.by::<S>(
-                #[inline(always)]
-                |fields, step| from_fn(
-                    #[inline(always)]
-                    |at| element::decode(lane(&fields, at), step, &[], format)
-                )
-            ),
-            [element: Element::Integer(kind), origin: Origin::Implied],
-            [element: Element::Integer(kind), origin: Origin::ZeroPoint],
-            [element: Element::Integer(kind), origin: Origin::Offset],
-        );
     }
+}
+
+/// `zero` is the field of level zero, plus [`ROUNDER`].
+#[inline(always)]
+fn levels<S: Simd>(simd: S, fields: S::u32s, zero: S::f32s) -> S::f32s {
+    simd.sub_f32s(bytemuck::cast(simd.or_u32s(fields, simd.splat_u32s(ROUNDER.to_bits()))), zero)
 }
