@@ -49,6 +49,13 @@ fn spread<const BITS: usize>(mut octet: u64) -> u64 {
 
 #[inline(always)]
 fn pack_width<const BITS: usize>(octets: &Octets, bytes: &mut [u8]) {
+    if BITS == 4 {
+        // A third of the instructions, for the usual width.
+        for (byte, &pair) in bytes.iter_mut().zip(cast_slice::<_, u16>(octets)) {
+            *byte = ((pair & 0x0f) | ((pair >> 4) & 0xf0)) as u8;
+        }
+        return;
+    }
     let (whole, rest) = bytes.as_chunks_mut::<BITS>();
     for (bytes, &octet) in whole.iter_mut().zip(octets) {
         bytes.copy_from_slice(&squeeze::<BITS>(octet).to_le_bytes()[..BITS]);

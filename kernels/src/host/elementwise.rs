@@ -19,8 +19,8 @@ pub(super) enum Work<'a> {
     Nothing,
 }
 
-/// How many tiles ahead memory is asked for.
-const AHEAD: usize = 2;
+/// How many values ahead memory is asked for, in whole tiles.
+const AHEAD: usize = 2048;
 
 impl Work<'_> {
     pub fn uses(&self) -> Uses {
@@ -40,8 +40,8 @@ impl Work<'_> {
         input: &[f32],
         floats: &mut [f32],
     ) {
-        let (span, coming) =
-            (tiling.nth(index), tiling.nth((index + AHEAD).min(tiling.count() - 1)));
+        let coming = (index + AHEAD.div_ceil(tiling.cols)).min(tiling.count() - 1);
+        let (span, coming) = (tiling.nth(index), tiling.nth(coming));
         let (at, words, floats) =
             (tiling.values(span), tiling.words(span), &mut floats[..span.len]);
         // Decoding has no input.
@@ -81,7 +81,7 @@ pub(super) fn with_given(
     (params, thresholds): (&[u32], &[f32]),
     work: &Work<'_>,
 ) {
-    let (tiling, steps) = (Tiling::new(layout), StepReader::new(layout, params));
+    let (tiling, steps) = (Tiling::for_uses(layout, work.uses()), StepReader::new(layout, params));
     pool::for_ranges(tiling.count(), tiling.per_task(), |tiles| {
         let mut tile =
             SteppedTile::new(arch, tiling, steps, work.uses()).with_thresholds(thresholds);

@@ -39,7 +39,7 @@ const SEARCH_TASK: usize = 1 << 12;
 
 /// Does `work` with parameters fitted to the input. Returns them, unless the work writes floats.
 pub(super) fn with_fitted(arch: Arch, input: &[f32], layout: &Layout, work: &Work<'_>) -> Vec<u32> {
-    let (tiling, format) = (Tiling::new(layout), layout.format());
+    let (tiling, format) = (Tiling::for_uses(layout, work.uses()), layout.format());
     let mut thresholds = Vec::new();
     let params = if input.is_empty() || layout.param_words() == 0 {
         reference::fit(input, layout).unwrap_or_default()

@@ -139,7 +139,11 @@ pub(super) fn widen_lanes<S: Simd>(
 
 /// Each lane within its bounds. NaN stays.
 #[inline(always)]
-pub(super) fn clamp_numbers<S: Simd>(simd: S, values: S::f32s, [low, high]: [S::f32s; 2]) -> S::f32s {
+pub(super) fn clamp_numbers<S: Simd>(
+    simd: S,
+    values: S::f32s,
+    [low, high]: [S::f32s; 2],
+) -> S::f32s {
     // As in `widen_lanes`.
     if cfg!(target_arch = "x86_64") && S::F32_LANES > 1 {
         return simd.min_f32s(high, simd.max_f32s(low, values));

@@ -35,11 +35,20 @@ pub(super) struct Tiling<'a> {
 
 impl<'a> Tiling<'a> {
     pub fn new(layout: &'a Layout) -> Self {
+        Self::with_cols(layout, TILE_COLS)
+    }
+
+    /// With the tiles that these uses are fastest in.
+    pub fn for_uses(layout: &'a Layout, uses: Uses) -> Self {
+        Self::with_cols(layout, uses.tile_cols(layout))
+    }
+
+    fn with_cols(layout: &'a Layout, cols: usize) -> Self {
         let side = layout.block_cols();
         let whole_words = side << 5u32.saturating_sub(side.trailing_zeros());
         let unit = whole_words.min(layout.cols()).max(1);
         let holds_blocks = layout.block_rows() == 1 && unit <= LONGEST_FITTED;
-        let cols = if holds_blocks { TILE_COLS.next_multiple_of(unit) } else { TILE_COLS };
+        let cols = if holds_blocks { cols.next_multiple_of(unit) } else { cols };
         let cols = cols.min(layout.cols()).max(1);
         Self { layout, cols, per_row: layout.cols().div_ceil(cols), holds_blocks }
     }

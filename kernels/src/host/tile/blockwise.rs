@@ -6,7 +6,7 @@
 use bytemuck::Pod;
 use pulp::{Arch, Simd, WithSimd};
 
-use super::{TILE_COLS, Uses, Values, spread::Steps};
+use super::{LONG_TILE_COLS, Uses, Values, spread::Steps};
 use crate::{
     Layout,
     element::{self, Integer},
@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-const MOST_BLOCKS: usize = TILE_COLS / MAX_LANES;
+const MOST_BLOCKS: usize = LONG_TILE_COLS / MAX_LANES;
 /// Between these scales no remainder that matters is subnormal, and nothing overflows.
 const TAME: (f32, f32) = (1e-20, 1e20);
 
@@ -44,26 +44,34 @@ pub(super) struct Blockwise {
 }
 
 impl Blockwise {
+    pub fn suits(layout: &Layout, uses: Uses) -> bool {
+        let (format, side) = (layout.format(), layout.block_cols());
+        let has_lines = layout.grid_cols() == 1 || (side >= MAX_LANES && side.is_power_of_two());
+        let rounds = format.rounding == Rounding::Quotient && format.bits() <= 8;
+        has_lines
+            && match format.integer() {
+                Some(_) => uses == Uses::DECODING || (uses.only_rounds && rounds),
+                None => {
+                    uses == Uses::DECODING && format.bits() <= 4 && format.origin == Origin::Implied
+                }
+            }
+    }
+
     /// For a tile, if its blocks and its uses allow.
     pub fn new(arch: Arch, layout: &Layout, uses: Uses) -> Option<Self> {
-        let (format, side) = (layout.format(), layout.block_cols());
+        // The baseline has no vectors here, and may have no fused multiply-add.
+        if matches!(arch, Arch::Scalar) || !Self::suits(layout, uses) {
+            return None;
+        }
+        let format = layout.format();
         let shift = match layout.grid_cols() {
             1 => usize::BITS - 1,
-            _ if side >= MAX_LANES && side.is_power_of_two() => side.ilog2(),
-            _ => return None,
+            _ => layout.block_cols().ilog2(),
         };
-        let rounds =
-            uses.only_rounds && format.rounding == Rounding::Quotient && format.bits() <= 8;
-        let integer = format.integer().filter(|_| rounds);
-        let is_small = format.bits() <= 4 && format.origin == Origin::Implied;
-        let levels =
-            (is_small && format.integer().is_none()).then(|| element::listed_levels(format));
-        let decodes = uses == Uses::DECODING && (format.integer().is_some() || levels.is_some());
+        let integer = format.integer().filter(|_| uses.only_rounds);
+        let levels = format.integer().is_none().then(|| element::listed_levels(format));
         let [scales, origins, inverses, lows, highs] = [[0.0; MOST_BLOCKS]; 5];
-        let own =
-            Self { arch, format, shift, integer, levels, scales, origins, inverses, lows, highs };
-        // The baseline has no vectors here, and may have no fused multiply-add.
-        ((integer.is_some() || decodes) && !matches!(arch, Arch::Scalar)).then_some(own)
+        Some(Self { arch, format, shift, integer, levels, scales, origins, inverses, lows, highs })
     }
 
     /// Takes the steps of a tile of `cols` values. Says whether it can work with them.

@@ -26,6 +26,8 @@ use crate::{
 
 /// A tile's values and steps fit in a 32 KiB cache.
 pub(super) const TILE_COLS: usize = 1024;
+/// [`Blockwise`] has few steps, which leaves room for more values.
+const LONG_TILE_COLS: usize = 2048;
 /// The values between two rounds of prefetching.
 const BURST: usize = 256;
 
@@ -40,6 +42,10 @@ pub(super) struct Uses {
 
 impl Uses {
     pub const DECODING: Self = Self { steps: true, aims: false, only_rounds: false };
+
+    pub fn tile_cols(self, layout: &Layout) -> usize {
+        if Blockwise::suits(layout, self) { LONG_TILE_COLS } else { TILE_COLS }
+    }
 }
 
 /// The values of a tile, those to ask memory for meanwhile, and the index of the first.
