@@ -39,25 +39,38 @@ pub(super) fn load_quad<F: Numeric, N: Size>(
     }
 }
 
+/// `2^power` over the largest power of two in `size`, and no less than the least normal float.
+#[cube]
+pub(super) fn power_over(#[comptime] power: i32, size: f32) -> f32 {
+    let exponent = comptime![254 + power] - i32::reinterpret(size.to_bits() >> 23);
+    f32::reinterpret(exponent.clamp(1, 254) << 23)
+}
+
 /// Rounds to the type of a tensor.
 #[cube]
 pub(super) fn narrowed<F: Numeric, N: Size>(values: Vector<f32, N>) -> Vector<F, N> {
     let (dtype, hardware) = (elem_type_of::<F>(), hardware_properties());
-    // Without the instruction, the CPU runtime calls a function that many systems lack.
-    if comptime![dtype == FloatKind::BF16.into() && hardware.num_cpu_cores.is_some()] {
-        let bits = Vector::<u32, N>::reinterpret(values);
-        let high = bits >> Vector::new(16u32);
-        let rounded =
-            (bits + Vector::new(0x7fffu32) + (high & Vector::new(1u32))) >> Vector::new(16u32);
-        let is_nan = (bits & Vector::new(MAGNITUDE)).greater_than(&Vector::new(INFINITY));
-        Vector::reinterpret(Vector::<u16, N>::cast_from(select_many(
-            is_nan,
-            Vector::new(0x7fc0u32),
-            rounded,
-        )))
+    let is_bf16 = comptime![dtype == FloatKind::BF16.into()];
+    if comptime![is_bf16 && hardware.num_cpu_cores.is_some()] {
+        // Without the instruction, the CPU runtime calls a function that many systems lack.
+        Vector::reinterpret(Vector::<u16, N>::cast_from(nearest_bf16::<N>(values)))
+    } else if comptime![is_bf16 && hardware.num_streaming_multiprocessors.is_none()] {
+        // Vulkan lets a conversion cut, and NVIDIA's does.
+        let bits = nearest_bf16::<N>(values) << Vector::new(16u32);
+        Vector::cast_from(Vector::<f32, N>::reinterpret(bits))
     } else {
         Vector::cast_from(values)
     }
+}
+
+#[cube]
+fn nearest_bf16<N: Size>(values: Vector<f32, N>) -> Vector<u32, N> {
+    let bits = Vector::<u32, N>::reinterpret(values);
+    let high = bits >> Vector::new(16u32);
+    let rounded =
+        (bits + Vector::new(0x7fffu32) + (high & Vector::new(1u32))) >> Vector::new(16u32);
+    let is_nan = (bits & Vector::new(MAGNITUDE)).greater_than(&Vector::new(INFINITY));
+    select_many(is_nan, Vector::new(0x7fc0u32), rounded)
 }
 
 #[cube]

@@ -78,12 +78,14 @@ pub(crate) const fn position(shift: u32, bits: u32) -> u32 {
 }
 
 /// `field - zero`, without an integer conversion, which is slow on GPUs: the field is masked in
-/// place into the mantissa of a float that counts it exactly.
+/// place into the mantissa of a float that counts it exactly. `blank` is 0, from a register if
+/// the mask and the float are to take one instruction.
 #[cube]
 #[inline(always)]
-pub(super) fn level(
+pub(crate) fn level(
     word: u32,
     zero: f32,
+    blank: u32,
     #[comptime] shift: u32,
     #[comptime] integer: Integer,
 ) -> f32 {
@@ -91,5 +93,5 @@ pub(super) fn level(
     let own = comptime![mask(integer.bits as usize) << position];
     let field = (word >> comptime![shift - position]) & own;
     let carrier = comptime![carrier(position)];
-    f32::from_bits(field | comptime![carrier.to_bits()]) - (zero + carrier)
+    f32::from_bits(field | (blank ^ comptime![carrier.to_bits()])) - (zero + carrier)
 }

@@ -170,7 +170,7 @@ pub(crate) fn level(
     #[comptime] format: Format,
 ) -> f32 {
     match comptime![format.element] {
-        Element::Integer(kind) => integer::level(word, zero(origin, format), shift, kind),
+        Element::Integer(kind) => integer::level(word, zero(origin, format), 0u32, shift, kind),
         Element::Float(kind) => minifloat::decode(word, shift, kind),
         Element::Table(kind) => table::level(word >> shift, table, kind),
         Element::Sign => sign::level(word, shift),

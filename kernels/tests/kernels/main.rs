@@ -3,6 +3,8 @@
 #[macro_use]
 mod backend;
 mod bad_input;
+#[cfg(feature = "vulkan")]
+mod cooperative;
 mod data;
 mod elementwise;
 mod formats;

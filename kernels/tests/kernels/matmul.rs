@@ -136,25 +136,34 @@ fn sums_do_not_pass_through_a_half_float(backend: Backend) {
     }
 }
 
+/// The weights start at one power of two and the input is at another. Along a row the weights rise
+/// or fall by 2^12, each row from its own column.
+pub fn check_far_weights(
+    executor: &Executor,
+    scheme: &str,
+    [rows, outputs]: [usize; 2],
+    dtype: FloatKind,
+    [weight_power, input_power]: [i32; 2],
+) {
+    let cols = 13 * 128;
+    let (mut weights, mut input) =
+        (Input::random(6, &[outputs, cols]), Input::random(7, &[rows, cols]));
+    for (at, value) in weights.values.iter_mut().enumerate() {
+        let (row, height) = (at / cols, ((at + at / cols * 32) % cols / 128) as i32);
+        *value *= 2f32.powi(weight_power + if row % 2 == 0 { height } else { 12 - height });
+    }
+    input.values.iter_mut().for_each(|value| *value *= 2f32.powi(input_power));
+    check_with(executor, &input.held_as(dtype, Storage::Dense), scheme, &weights);
+}
+
 #[apply(slow_backends)]
 fn weights_may_be_far_outside_the_range_of_a_half_float(backend: Backend) {
-    let scaled = |mut input: Input, power: &dyn Fn(usize) -> i32| {
-        (0..).zip(&mut input.values).for_each(|(at, value)| *value *= 2f32.powi(power(at)));
-        input
-    };
     for executor in backend.executors() {
         let dtype = *executor.dtypes().get(1).unwrap_or(&FloatKind::F32);
         for (scheme, rows) in [("int4-g128", 5), ("uint4-g32", 40), ("int8-g32", 70), ("mxfp4", 19)]
         {
-            for (least, input_power) in [(6, -12), (-30, 11)] {
-                // Along a row they rise or fall by 2^12, each row from its own column.
-                let power = |at: usize| {
-                    let (row, height) = (at / 1664, (at + at / 1664 * 32) % 1664 / 128);
-                    least + if row % 2 == 0 { height } else { 12 - height } as i32
-                };
-                let weights = scaled(Input::random(6, &[70, 1664]), &power);
-                let input = scaled(Input::random(7, &[rows, 1664]), &|_| input_power);
-                check_with(&executor, &input.held_as(dtype, Storage::Dense), scheme, &weights);
+            for powers in [[6, -12], [-30, 11]] {
+                check_far_weights(&executor, scheme, [rows, 70], dtype, powers);
             }
         }
     }

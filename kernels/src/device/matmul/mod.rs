@@ -1,5 +1,6 @@
 //! `input · weightᵀ`, decoding the weight in registers.
 
+mod cmma;
 mod fma;
 mod input;
 mod mma;
@@ -27,8 +28,11 @@ pub(super) fn launch(
     if mma::repays_padding(client, &input, &weight.layout) {
         input = input.padded(client).unwrap_or(input);
     }
-    match mma::Plan::new(client, &input, &weight.layout) {
-        Some(plan) => mma::launch(client, &input, weight, output, plan),
-        None => fma::launch(client, &input, weight, output),
+    if let Some(plan) = mma::Plan::new(client, &input, &weight.layout) {
+        mma::launch(client, &input, weight, output, plan);
+    } else if let Some(plan) = cmma::Plan::new(client, &input, &weight.layout) {
+        cmma::launch(client, &input, weight, output, plan);
+    } else {
+        fma::launch(client, &input, weight, output);
     }
 }

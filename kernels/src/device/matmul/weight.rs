@@ -11,7 +11,7 @@ use crate::{
         operand::{self, bind_words},
         params::{BlockAt, ParamSource, StepWords, bind_source},
     },
-    element,
+    element::{self, Element, integer},
     format::Format,
     step::{self, Step, Stored},
 };
@@ -79,8 +79,8 @@ pub(super) struct Weight<W: Size, S: Int> {
     /// The same buffer, in [`RunShape::scale_unit`]s.
     narrow: Box<[S]>,
     block_rows: Divisor,
-    block_cols: Divisor,
-    grid_cols: usize,
+    pub block_cols: Divisor,
+    pub grid_cols: usize,
     row_vectors: usize,
     pub rows: usize,
     pub cols: usize,
@@ -205,12 +205,12 @@ impl Runs {
         let mut copy = Runs::new(weight, self.count);
         #[unroll]
         for i in 0..comptime![self.count * weight.run.cols * weight.format.bits() / 32] {
-            copy.codes[i] = copied(self.codes[i], weight.on_hopper);
+            copy.codes[i] = copied(self.codes[i], index, weight.on_hopper);
         }
         #[unroll]
         for i in 0..comptime![STEP_WORDS * self.count] {
             let is_pinned = comptime![weight.on_hopper && weight.format.reads(i % STEP_WORDS)];
-            copy.steps[i] = copied(self.steps[i], is_pinned);
+            copy.steps[i] = copied(self.steps[i], index, is_pinned);
         }
         Arrived { steps: copy.steps(weight, rows, index), codes: copy.codes }
     }
@@ -301,9 +301,13 @@ impl Runs {
 
 /// A compiler would drop a plain copy, or put it off, and later wait for the next load to make its own.
 #[cube]
-fn copied(word: u32, #[comptime] is_pinned: bool) -> u32 {
-    let one = CUBE_POS_Z + 1;
-    if comptime![is_pinned] { hopper::product_now(word, one) } else { word * one }
+fn copied(word: u32, index: usize, #[comptime] is_pinned: bool) -> u32 {
+    if comptime![is_pinned] {
+        hopper::product_now(word, CUBE_POS_Z + 1)
+    } else {
+        // With the same factor for each index, it would decode a run where it is loaded.
+        word * ((CUBE_POS_Z & index as u32) + 1)
+    }
 }
 
 /// Where the bits begin in the word that [`word_with`] gives.
@@ -326,6 +330,13 @@ pub(super) fn word_with(
     }
 }
 
+/// `value` in a lane's own register, as `CUBE_POS_Z` is 0. An instruction takes only one operand
+/// that is constant or the same for all lanes.
+#[cube]
+pub(super) fn opaque(#[comptime] value: u32) -> u32 {
+    (CUBE_POS_Z & UNIT_POS_X) ^ value
+}
+
 /// The unscaled value of field `index` of the loaded words.
 #[cube]
 pub(super) fn level(
@@ -336,7 +347,13 @@ pub(super) fn level(
 ) -> f32 {
     let (start, bits) = (comptime![index * codec.format.bits()], comptime![codec.format.bits()]);
     let shift = comptime![shift_of(start, bits)];
-    element::level(word_with(words, start, bits), origin, &codec.table, shift, codec.format)
+    let word = word_with(words, start, bits);
+    match comptime![codec.format.element] {
+        Element::Integer(kind) => {
+            integer::level(word, element::zero(origin, codec.format), opaque(0u32), shift, kind)
+        }
+        _ => element::level(word, origin, &codec.table, shift, codec.format),
+    }
 }
 
 /// Its scaled value, which a fused multiply-add may round differently from dequantizing.

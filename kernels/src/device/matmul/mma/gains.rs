@@ -10,7 +10,7 @@ use super::{
     plan::{Kernel, Scaling},
 };
 use crate::{
-    device::{matmul::weight::Arrived, spread::team_max, sums::Sums},
+    device::{floats::power_over, matmul::weight::Arrived, spread::team_max, sums::Sums},
     element::Minifloat,
     step::Step,
 };
@@ -37,13 +37,6 @@ pub(super) struct Gains {
     rows: Array<f32>,
     #[cube(comptime)]
     kernel: Kernel,
-}
-
-/// `2^power` over the largest power of two in `size`, and no less than the least normal float.
-#[cube]
-fn power_over(#[comptime] power: i32, size: f32) -> f32 {
-    let exponent = comptime![254 + power] - i32::reinterpret(size.to_bits() >> 23);
-    f32::reinterpret(exponent.clamp(1, 254) << 23)
 }
 
 #[cube]

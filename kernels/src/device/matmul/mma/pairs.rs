@@ -9,7 +9,7 @@ use crate::{
     bits::mask,
     device::{
         codec::Codec,
-        matmul::weight::{level, shift_of, value, word_with},
+        matmul::weight::{level, opaque, shift_of, value, word_with},
     },
     element::{Element, Minifloat, minifloat},
     format::Format,
@@ -141,13 +141,6 @@ fn halves(words: &Array<u32>, #[comptime] index: usize, #[comptime] pairing: Pai
 #[cube]
 fn moved(word: u32, #[comptime] from: u32, #[comptime] to: u32) -> u32 {
     if comptime![from > to] { word >> comptime![from - to] } else { word << comptime![to - from] }
-}
-
-/// `value` in a lane's own register, as `CUBE_POS_Z` is 0. An instruction takes only one operand
-/// that is constant or the same for all lanes.
-#[cube]
-fn opaque(#[comptime] value: u32) -> u32 {
-    (CUBE_POS_Z & UNIT_POS_X) ^ value
 }
 
 #[cube]

@@ -1,0 +1,31 @@
+//! Floats as f16 *parts*. A row is first multiplied by its *gain*, a power of two that brings its
+//! largest value near the largest f16. Two parts then hold 21 bits of a value.
+
+use cubecl::prelude::*;
+use half::f16;
+
+use crate::device::{
+    floats::power_over,
+    words::{Fields, Quad},
+};
+
+pub(super) type Halves = Vector<f16, Const<4>>;
+
+#[cube]
+pub(super) fn gain_for(largest: f32) -> f32 {
+    power_over(14i32, largest)
+}
+
+/// The nearest values, or one of two `parts` that add up to them.
+#[cube]
+pub(super) fn part_of(values: Quad, #[comptime] part: usize, #[comptime] parts: usize) -> Halves {
+    // Cut by bits, as a compiler may drop a conversion to f16 and back.
+    let high = Quad::reinterpret(Fields::reinterpret(values) & Fields::new(0xffff_e000u32));
+    Halves::cast_from(if comptime![parts == 1] {
+        values
+    } else if comptime![part == 0] {
+        high
+    } else {
+        values - high
+    })
+}

@@ -1,0 +1,159 @@
+//! A plane's products, and writing them out.
+
+use cubecl::{
+    cmma::{self, Matrix, MatrixIdent, MatrixLayout},
+    prelude::*,
+};
+use half::f16;
+
+use super::{
+    halves::Halves,
+    input::Prepared,
+    plan::{PLANES, Plan},
+};
+use crate::device::floats::{narrowed, power_over};
+
+/// A matrix for each of a plane's tiles of inputs, by each of its tiles of weights.
+#[derive(CubeType)]
+pub(super) struct Sums {
+    matrices: Sequence<Matrix<f32>>,
+    #[cube(comptime)]
+    plan: Plan,
+}
+
+/// A plane's first input row and first weight row, in its cube's.
+#[cube]
+fn corner(plane: usize, #[comptime] plan: Plan) -> (usize, usize) {
+    let tile = comptime![plan.tile];
+    (
+        plane / tile.across % tile.down * comptime![plan.side * tile.inputs],
+        plane % tile.across * comptime![plan.side * tile.weights],
+    )
+}
+
+/// Each part of the matrix at a row and a quad.
+#[cube]
+fn operand(
+    shared: &[Halves],
+    row: usize,
+    quad: usize,
+    #[comptime] ident: MatrixIdent,
+    #[comptime] plan: Plan,
+) -> Sequence<Matrix<f16>> {
+    let layout = comptime![if ident == MatrixIdent::A {
+        MatrixLayout::RowMajor
+    } else {
+        MatrixLayout::ColMajor
+    }];
+    let pitch = comptime![plan.pitch()];
+    let mut parts = Sequence::<Matrix<f16>>::new();
+    #[unroll]
+    for part in 0..plan.parts {
+        let start = comptime![part * plan.part_size()] + row * pitch + quad;
+        // SAFETY: it is loaded at once.
+        let mut matrix =
+            unsafe { Matrix::<f16>::uninitialized(ident, plan.side, plan.side, plan.side, layout) };
+        cmma::load(&mut matrix, &shared[start..], comptime![4 * pitch as u32]);
+        parts.push(matrix);
+    }
+    parts
+}
+
+#[cube]
+impl Sums {
+    pub fn new(#[comptime] plan: Plan) -> Sums {
+        let mut matrices = Sequence::<Matrix<f32>>::new();
+        #[unroll]
+        for _product in 0..comptime![plan.tile.inputs * plan.tile.weights] {
+            matrices.push(Matrix::<f32>::from_value(
+                MatrixIdent::Accumulator,
+                plan.side,
+                plan.side,
+                plan.side,
+                MatrixLayout::Undefined,
+                0.0f32,
+            ));
+        }
+        Sums { matrices, plan }
+    }
+
+    /// Adds this plane's share of a step.
+    pub fn add(&mut self, shared: &[Halves]) {
+        let (plan, tile, plane) =
+            (comptime![self.plan], comptime![self.plan.tile], UNIT_POS_Y as usize);
+        let (first_input, first_weight) = corner(plane, plan);
+        #[unroll]
+        for slice in 0..comptime![4 * plan.quads() / plan.side / tile.along()] {
+            let own = plane / comptime![tile.across * tile.down] + comptime![slice * tile.along()];
+            let quad = own * comptime![plan.side / 4];
+            let mut weights = Sequence::<Sequence<Matrix<f16>>>::new();
+            #[unroll]
+            for i in 0..comptime![tile.weights] {
+                let row = first_weight + comptime![plan.side * i];
+                weights.push(operand(shared, row, quad, MatrixIdent::B, plan));
+            }
+            #[unroll]
+            for i in 0..comptime![tile.inputs] {
+                let row = first_input + comptime![plan.weight_rows() + plan.side * i];
+                let inputs = operand(shared, row, quad, MatrixIdent::A, plan);
+                // Two low parts' product is too small to count.
+                #[unroll]
+                for product in 0..comptime![(2 * plan.parts - 1) * tile.weights] {
+                    let (own, pair) =
+                        (comptime![product % tile.weights], comptime![product / tile.weights]);
+                    let sum = self.matrices.index(comptime![i * tile.weights + own]);
+                    let weight = weights.index(own).index(comptime![pair / 2]);
+                    cmma::execute(inputs.index(comptime![pair % 2]), weight, sum, sum);
+                }
+            }
+        }
+    }
+
+    /// Passes one matrix of each plane at a time through shared memory, and takes out the gains.
+    pub fn store<F: Float>(
+        &self,
+        output: &mut [F],
+        input: &Prepared,
+        gains: &[f32],
+        first_input: usize,
+        first_weight: usize,
+        weight_rows: usize,
+    ) {
+        let (plan, tile, unit) =
+            (comptime![self.plan], comptime![self.plan.tile], UNIT_POS as usize);
+        let mut shared =
+            Shared::<[f32]>::new_aligned_slice(comptime![PLANES * plan.units()], 32usize);
+        #[unroll]
+        for product in 0..self.matrices.len() {
+            let own = &mut shared[UNIT_POS_Y as usize * comptime![plan.units()]..];
+            cmma::store(
+                own,
+                self.matrices.index(product),
+                comptime![plan.side as u32],
+                MatrixLayout::RowMajor,
+            );
+            sync_cube();
+            for plane in 0..comptime![tile.across * tile.down].runtime() {
+                let mut sum = 0.0f32;
+                #[unroll]
+                for layer in 0..comptime![tile.along()] {
+                    sum += shared[(plane + comptime![layer * tile.across * tile.down])
+                        * comptime![plan.units()]
+                        + unit];
+                }
+                let (row, col) = corner(plane, plan);
+                let row = first_input
+                    + row
+                    + comptime![product / tile.weights * plan.side]
+                    + unit / plan.side;
+                let col = col + comptime![product % tile.weights * plan.side] + unit % plan.side;
+                if row < input.rows && first_weight + col < weight_rows {
+                    let factor = power_over(0i32, gains[col]) * power_over(0i32, input.gains[row]);
+                    output[row * weight_rows + first_weight + col] =
+                        narrowed::<F, Const<1>>(Vector::new(sum * factor)).extract(0usize);
+                }
+            }
+            sync_cube();
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Whether cooperative matrices can take a matmul, and in which tiles.
+
+use cubecl::{features::MmaConfig, ir::FloatKind, prelude::*};
+
+use crate::{
+    Layout,
+    device::{
+        matmul::{Matrix, weight::RunShape},
+        operand::check_size,
+        spread::widest_team,
+    },
+    element::Element,
+};
+
+/// Those of a cube. It has a unit for each value of a matrix.
+pub(super) const PLANES: usize = 8;
+
+/// The work of a plane, and how the planes of a cube are arranged. Each is a power of two.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Tile {
+    /// A plane's matrices of weights.
+    pub weights: usize,
+    /// A plane's matrices of inputs.
+    pub inputs: usize,
+    /// Planes with their own weight rows.
+    pub across: usize,
+    /// Planes with their own input rows.
+    pub down: usize,
+}
+
+impl Tile {
+    /// Planes with their own columns.
+    pub fn along(self) -> usize {
+        PLANES / (self.across * self.down)
+    }
+
+    /// The fastest on an H100, and then those that take less shared memory.
+    fn choices(input_rows: usize, is_crowded: bool) -> impl Iterator<Item = Self> {
+        let tile = |weights, inputs, across, down| Self { weights, inputs, across, down };
+        let all = [
+            (tile(2, 4, 4, 2), input_rows > 64 && is_crowded),
+            (tile(2, 2, 2, 2), input_rows > 32),
+            (tile(2, 2, 2, 1), input_rows > 16),
+            (tile(1, 1, 4, 1), true),
+            (tile(1, 1, 8, 1), true),
+        ];
+        all.into_iter().filter_map(|(tile, suits)| suits.then_some(tile))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::device::matmul) struct Plan {
+    /// That of every matrix.
+    pub(super) side: usize,
+    pub(super) tile: Tile,
+    pub(super) run: RunShape,
+    /// The f16s that a value is split into.
+    pub(super) parts: usize,
+}
+
+/// The side of the device's matrices, if they suit its planes.
+fn matrix_side(client: &Client) -> Option<usize> {
+    let (hardware, units) = (&client.properties().hardware, PLANES * widest_team(client));
+    let (a_type, cd_type, side) =
+        (FloatKind::F16.into(), FloatKind::F32.into(), units.isqrt() as u32);
+    let config = MmaConfig { a_type, b_type: a_type, cd_type, m: side, n: side, k: side };
+    let suits = (side * side) as usize == units
+        && hardware.plane_size_max as usize == widest_team(client)
+        && hardware.max_units_per_cube as usize >= units;
+    (suits && client.features().matmul.cmma.contains(&config)).then_some(side as usize)
+}
+
+impl Plan {
+    pub fn new(client: &Client, input: &Matrix, layout: &Layout) -> Option<Self> {
+        let (format, side) = (layout.format(), matrix_side(client)?);
+        let overflows = matches!(format.element, Element::Float(float) if float.overflows);
+        let parts = if input.tensor.dtype == FloatKind::F16.into() { 1 } else { 2 };
+        // A cube's steps are slow, so with few cubes plain arithmetic is faster.
+        let (outputs, many) = (input.rows * layout.rows(), 2 * side.pow(4));
+        let is_faster =
+            input.rows > 8 && outputs >= many * parts * parts && layout.cols() >= side * side;
+        if !is_faster || overflows || format.bits() > 8 {
+            return None;
+        }
+        let lengths = [32, 16, 8].into_iter().filter(|&run| run >= format.run());
+        let runs = lengths.filter_map(|run| RunShape::new(layout, run));
+        let plans = |tile| runs.clone().map(move |run| Self { side, tile, run, parts });
+        Tile::choices(input.rows, outputs >= 16 * many).flat_map(plans).find(|plan| {
+            let row = parts * 4 * plan.quads() * plan.steps(layout);
+            plan.shared_bytes(layout) <= client.properties().hardware.max_shared_memory_size
+                && 4 * plan.quads() >= side * plan.tile.along()
+                && check_size(client, "input", input.rows as u128 * row as u128, 2).is_ok()
+        })
+    }
+
+    fn shared_bytes(self, layout: &Layout) -> usize {
+        let floats =
+            PLANES * self.units() + self.weight_rows() + layout.format().element.table().len();
+        // With room to align each array.
+        8 * self.parts * self.part_size() + 4 * floats + 128
+    }
+
+    pub(super) fn units(self) -> usize {
+        self.side * self.side
+    }
+
+    pub(super) fn weight_rows(self) -> usize {
+        self.side * self.tile.weights * self.tile.across
+    }
+
+    pub(super) fn input_rows(self) -> usize {
+        self.side * self.tile.inputs * self.tile.down
+    }
+
+    /// Those of a weight row in a step.
+    pub(super) fn runs(self) -> usize {
+        self.units() / self.weight_rows()
+    }
+
+    pub(super) fn quads(self) -> usize {
+        self.runs() * self.run.cols / 4
+    }
+
+    pub(super) fn steps(self, layout: &Layout) -> usize {
+        layout.cols().div_ceil(4 * self.quads())
+    }
+
+    /// The quads of each part of the input that a unit moves in a step.
+    pub(super) fn turns(self) -> usize {
+        (self.input_rows() * self.quads()).div_ceil(self.units())
+    }
+
+    /// In quads, with a gap that keeps a matrix's rows in different banks.
+    pub(super) fn pitch(self) -> usize {
+        self.quads() + 2
+    }
+
+    /// A part has the rows of the weights, and then those of the input.
+    pub(super) fn part_size(self) -> usize {
+        (self.weight_rows() + self.input_rows()) * self.pitch()
+    }
+}
