@@ -12,6 +12,8 @@ const CALLS: usize = 16;
 const MOST_OUTPUT_BYTES: usize = 1 << 30;
 /// Long enough that the wait at the end of a sample does not count.
 const SAMPLE_SECONDS: f64 = 0.01;
+/// Under Vulkan an idle GPU lowers its clock, and takes a while to raise it.
+const WARM_SECONDS: f64 = 0.1;
 
 /// The first value is the largest, so that a sample of rows has the scale of the whole tensor.
 pub fn random(shape: [usize; 2], dtype: DType, device: &Device) -> Tensor<2> {
@@ -42,7 +44,10 @@ fn median(mut work: impl FnMut(), wait: impl Fn()) -> f64 {
         wait();
         start.elapsed().as_secs_f64() / repeats as f64
     };
-    let first = sample(1);
+    let (start, mut first) = (Instant::now(), sample(1));
+    while start.elapsed().as_secs_f64() < WARM_SECONDS {
+        first = sample(1);
+    }
     let (repeats, count) = ((SAMPLE_SECONDS / first).ceil(), if first > 0.5 { 3 } else { 9 });
     let mut samples: Vec<_> = (0..count).map(|_| sample(repeats as usize)).collect();
     samples.sort_by(f64::total_cmp);
