@@ -54,7 +54,7 @@ pub(super) fn launch(
     // Eight lanes already read whole memory sectors. More are for filling the device.
     let (lanes, units) = match input.rows {
         ..=2 => (32, 256),
-        3..=32 => (16, 128),
+        3..=8 => (16, 128),
         _ => (8, 128),
     };
     let lanes = widest_team(client).min(lanes);
