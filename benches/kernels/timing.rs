@@ -13,7 +13,7 @@ const MOST_OUTPUT_BYTES: usize = 1 << 30;
 /// Long enough that the wait at the end of a sample does not count.
 const SAMPLE_SECONDS: f64 = 0.01;
 /// Under Vulkan an idle GPU lowers its clock, and takes a while to raise it.
-const WARM_SECONDS: f64 = 0.1;
+const WARM_SECONDS: f64 = 0.5;
 
 /// The first value is the largest, so that a sample of rows has the scale of the whole tensor.
 pub fn random(shape: [usize; 2], dtype: DType, device: &Device) -> Tensor<2> {

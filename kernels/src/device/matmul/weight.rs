@@ -202,15 +202,27 @@ impl Runs {
         rows: &Sequence<Row>,
         index: usize,
     ) -> Arrived {
+        self.arrived_times(weight, rows, index, CUBE_POS_Z + 1)
+    }
+
+    /// They are multiplied by `one`, which a compiler must not know. It would drop a plain copy,
+    /// and later wait for the next load to make its own.
+    pub fn arrived_times<W: Size, S: Int>(
+        &self,
+        weight: &Weight<W, S>,
+        rows: &Sequence<Row>,
+        index: usize,
+        one: u32,
+    ) -> Arrived {
         let mut copy = Runs::new(weight, self.count);
         #[unroll]
         for i in 0..comptime![self.count * weight.run.cols * weight.format.bits() / 32] {
-            copy.codes[i] = copied(self.codes[i], index, weight.on_hopper);
+            copy.codes[i] = times(self.codes[i], one, weight.on_hopper);
         }
         #[unroll]
         for i in 0..comptime![STEP_WORDS * self.count] {
             let is_pinned = comptime![weight.on_hopper && weight.format.reads(i % STEP_WORDS)];
-            copy.steps[i] = copied(self.steps[i], index, is_pinned);
+            copy.steps[i] = times(self.steps[i], one, is_pinned);
         }
         Arrived { steps: copy.steps(weight, rows, index), codes: copy.codes }
     }
@@ -299,15 +311,9 @@ impl Runs {
     }
 }
 
-/// A compiler would drop a plain copy, or put it off, and later wait for the next load to make its own.
 #[cube]
-fn copied(word: u32, index: usize, #[comptime] is_pinned: bool) -> u32 {
-    if comptime![is_pinned] {
-        hopper::product_now(word, CUBE_POS_Z + 1)
-    } else {
-        // With the same factor for each index, it would decode a run where it is loaded.
-        word * ((CUBE_POS_Z & index as u32) + 1)
-    }
+fn times(word: u32, factor: u32, #[comptime] is_pinned: bool) -> u32 {
+    if comptime![is_pinned] { hopper::product_now(word, factor) } else { word * factor }
 }
 
 /// Where the bits begin in the word that [`word_with`] gives.

@@ -117,7 +117,8 @@ fn matmul_cmma<F: Float, W: Size, S: Int>(
     let mut step = 0usize;
     while step < steps {
         let index = step * runs + unit % runs;
-        let run = next.arrived(weight, &rows, index);
+        // With the same factor in each step, a compiler would decode a run where it is loaded.
+        let run = next.arrived_times(weight, &rows, index, (CUBE_POS_Z & index as u32) + 1);
         input::share(&mut shared, &next_input, plan);
         if step + 1 < steps {
             next.load(weight, &rows, index + runs);
