@@ -70,14 +70,14 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
             shared[(row * quads + quad % quads) * pitch + quad / quads] =
                 Quad::cast_from(next_input[turn]);
         }
-        if pass + 1 < passes {
-            next.load(weight, &rows, index + tile.lanes);
-            #[unroll]
-            for turn in 0..turns {
-                let (row, quad) = own_quad(turn, quads, units, tile);
-                next_input[turn] = input
-                    .quad(first_input + row, (pass + 1) * comptime![tile.lanes * quads] + quad);
-            }
+        // The last pass loads itself again. After a branch, a GPU would wait for these at once.
+        let coming = (pass + 1).min(passes - 1);
+        next.load(weight, &rows, coming * tile.lanes + lane);
+        #[unroll]
+        for turn in 0..turns {
+            let (row, quad) = own_quad(turn, quads, units, tile);
+            next_input[turn] =
+                input.quad(first_input + row, coming * comptime![tile.lanes * quads] + quad);
         }
         sync_cube();
         let mut run_sums = RunSums::new(weight, index, tile);
