@@ -95,7 +95,7 @@ impl Gains {
             };
             steps.push(Step { scale, origin: step.origin });
         }
-        Arrived { codes: runs.codes.clone(), steps }
+        Arrived { codes: runs.codes, steps }
     }
 
     pub fn remove_from(&self, sums: &mut Sums<f32>) {
