@@ -209,6 +209,6 @@ pub(crate) fn slopes(
     let is_flat = saturates | (exact::finite_magnitude(step.scale) == 0.0f32);
     let ratio = select(is_flat, 0.0f32, distance / step.scale);
     // A level is a difference of two large floats, and the ratio must not join one of them.
-    let level = exact::settled(element::level(field, step.origin, table, 0u32, format));
+    let level = exact::settled(element::level(field, step.origin, 0u32, table, 0u32, format));
     Step { scale: level - ratio, origin: select(saturates, outside, 0.0f32) }
 }

@@ -64,6 +64,11 @@ pub(super) fn narrowed<F: Numeric, N: Size>(values: Vector<f32, N>) -> Vector<F,
 }
 
 #[cube]
+pub(super) fn narrowed_one<F: Numeric>(value: f32) -> F {
+    narrowed::<F, Const<1>>(Vector::new(value)).extract(0usize)
+}
+
+#[cube]
 fn nearest_bf16<N: Size>(values: Vector<f32, N>) -> Vector<u32, N> {
     let bits = Vector::<u32, N>::reinterpret(values);
     let high = bits >> Vector::new(16u32);

@@ -82,7 +82,7 @@ pub(crate) const fn position(shift: u32, bits: u32) -> u32 {
 /// the mask and the float are to take one instruction.
 #[cube]
 #[inline(always)]
-pub(crate) fn level(
+pub(super) fn level(
     word: u32,
     zero: f32,
     blank: u32,

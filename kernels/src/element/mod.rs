@@ -65,6 +65,11 @@ impl Element {
         self.ends().1.max(-self.ends().0)
     }
 
+    /// Whether encoding may give a code that is not finite.
+    pub fn overflows(self) -> bool {
+        matches!(self, Self::Float(float) if float.overflows)
+    }
+
     /// What is added to a user's code to give its field.
     pub fn code_offset(self) -> i32 {
         match self {
@@ -159,18 +164,20 @@ pub(crate) fn saturates(value: f32, aim: Step, noise: f32, #[comptime] format: F
     }
 }
 
-/// The value of the field at `shift` in `word`, before its scale and any offset.
+/// The value of the field at `shift` in `word`, before its scale and any offset. `blank` is 0, as
+/// for an integer.
 #[cube]
 #[inline(always)]
 pub(crate) fn level(
     word: u32,
     origin: f32,
+    blank: u32,
     table: &[f32],
     #[comptime] shift: u32,
     #[comptime] format: Format,
 ) -> f32 {
     match comptime![format.element] {
-        Element::Integer(kind) => integer::level(word, zero(origin, format), 0u32, shift, kind),
+        Element::Integer(kind) => integer::level(word, zero(origin, format), blank, shift, kind),
         Element::Float(kind) => minifloat::decode(word, shift, kind),
         Element::Table(kind) => table::level(word >> shift, table, kind),
         Element::Sign => sign::level(word, shift),
@@ -181,14 +188,14 @@ pub(crate) fn level(
 #[inline(always)]
 pub(crate) fn listed_levels<const COUNT: usize>(format: Format) -> [f32; COUNT] {
     let (origin, table) = (format.implied_zero(), format.element.table());
-    std::array::from_fn(|field| level(field as u32, origin, table, 0, format))
+    std::array::from_fn(|field| level(field as u32, origin, 0, table, 0, format))
 }
 
 /// Decodes the lowest field of `word`.
 #[cube]
 #[inline(always)]
 pub(crate) fn decode(word: u32, step: Step, table: &[f32], #[comptime] format: Format) -> f32 {
-    let scaled = level(word, step.origin, table, 0u32, format) * step.scale;
+    let scaled = level(word, step.origin, 0u32, table, 0u32, format) * step.scale;
     if comptime![format.has_offset()] { exact::settled(scaled) + step.origin } else { scaled }
 }
 

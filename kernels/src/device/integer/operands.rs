@@ -6,7 +6,7 @@ use super::Product;
 use crate::{
     Layout, Packed,
     device::{
-        floats::narrowed,
+        floats::narrowed_one,
         geometry::{Divisor, divisor},
         hopper,
         operand::{bind_tensor, bind_words},
@@ -239,7 +239,7 @@ impl<B: Float> Finish<B> {
         let (sample, position) = self.positions.div_mod(row);
         if row < self.rows && output < self.outputs {
             let index = (sample * self.outputs + output) * self.positions.value + position;
-            outputs[index] = narrowed::<F, Const<1>>(Vector::new(value)).extract(0usize);
+            outputs[index] = narrowed_one::<F>(value);
         }
     }
 }

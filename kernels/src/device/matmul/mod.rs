@@ -1,4 +1,4 @@
-//! `input · weightᵀ`, decoding the weight in registers.
+//! `input · weightᵀ`, decoding the weight on the way.
 
 mod cmma;
 mod fma;

@@ -11,7 +11,7 @@ use crate::{
         operand::{self, bind_words},
         params::{BlockAt, ParamSource, StepWords, bind_source},
     },
-    element::{self, Element, integer},
+    element,
     format::Format,
     step::{self, Step, Stored},
 };
@@ -354,12 +354,7 @@ pub(super) fn level(
     let (start, bits) = (comptime![index * codec.format.bits()], comptime![codec.format.bits()]);
     let shift = comptime![shift_of(start, bits)];
     let word = word_with(words, start, bits);
-    match comptime![codec.format.element] {
-        Element::Integer(kind) => {
-            integer::level(word, element::zero(origin, codec.format), opaque(0u32), shift, kind)
-        }
-        _ => element::level(word, origin, &codec.table, shift, codec.format),
-    }
+    element::level(word, origin, opaque(0u32), &codec.table, shift, codec.format)
 }
 
 /// Its scaled value, which a fused multiply-add may round differently from dequantizing.

@@ -11,7 +11,7 @@ use super::{
     input::Prepared,
     plan::{PLANES, Plan},
 };
-use crate::device::floats::{narrowed, power_over};
+use crate::device::floats::{narrowed_one, power_over};
 
 /// A matrix for each of a plane's tiles of inputs, by each of its tiles of weights.
 #[derive(CubeType)]
@@ -150,7 +150,7 @@ impl Sums {
                 if row < input.rows && first_weight + col < weight_rows {
                     let factor = power_over(0i32, gains[col]) * power_over(0i32, input.gains[row]);
                     output[row * weight_rows + first_weight + col] =
-                        narrowed::<F, Const<1>>(Vector::new(sum * factor)).extract(0usize);
+                        narrowed_one::<F>(sum * factor);
                 }
             }
             sync_cube();

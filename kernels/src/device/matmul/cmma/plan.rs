@@ -9,7 +9,6 @@ use crate::{
         operand::check_size,
         spread::widest_team,
     },
-    element::Element,
 };
 
 /// Those of a cube. It has a unit for each value of a matrix.
@@ -73,13 +72,12 @@ fn matrix_side(client: &Client) -> Option<usize> {
 impl Plan {
     pub fn new(client: &Client, input: &Matrix, layout: &Layout) -> Option<Self> {
         let (format, side) = (layout.format(), matrix_side(client)?);
-        let overflows = matches!(format.element, Element::Float(float) if float.overflows);
         let parts = if input.tensor.dtype == FloatKind::F16.into() { 1 } else { 2 };
         // A cube's steps are slow, so with few cubes plain arithmetic is faster.
         let (outputs, many) = (input.rows * layout.rows(), 2 * side.pow(4));
         let is_faster =
             input.rows > 8 && outputs >= many * parts * parts && layout.cols() >= side * side;
-        if !is_faster || overflows || format.bits() > 8 {
+        if !is_faster || format.element.overflows() || format.bits() > 8 {
             return None;
         }
         let lengths = [32, 16, 8].into_iter().filter(|&run| run >= format.run());

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use super::Tile;
 use crate::device::{
     codec::Codec,
-    floats::narrowed,
+    floats::narrowed_one,
     matmul::weight::{Arrived, Row, Weight, level, value},
     spread::team_sum,
     words::Quad,
@@ -121,8 +121,7 @@ pub(super) fn store<F: Float>(
         let input_row = first_input + comptime![i % tile.input_rows];
         let is_own = UNIT_POS_X as usize % tile.lanes == comptime![i % tile.lanes];
         if is_own && weight_row < weight_rows && input_row < input_rows {
-            output[input_row * weight_rows + weight_row] =
-                narrowed::<F, Const<1>>(Vector::new(sum)).extract(0usize);
+            output[input_row * weight_rows + weight_row] = narrowed_one::<F>(sum);
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::{
         matmul::{Matrix, weight::RunShape},
         spread::processors,
     },
-    element::{Element, Minifloat},
+    element::Minifloat,
 };
 
 /// Where scales are applied. Unscaled levels have few bits, so their products are exact.
@@ -92,8 +92,7 @@ impl Plan {
             })?;
         let (a_type, cd_type) = (pairing.dtype(), ElemType::Float(FloatKind::F32));
         let config = MmaConfig { a_type, b_type: a_type, cd_type, m: 16, n: 8, k: 16 };
-        let overflows = matches!(format.element, Element::Float(float) if float.overflows);
-        if overflows || !client.features().matmul.mma.contains(&config) {
+        if format.element.overflows() || !client.features().matmul.mma.contains(&config) {
             return None;
         }
 
