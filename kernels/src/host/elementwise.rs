@@ -3,10 +3,10 @@
 use pulp::Arch;
 
 use super::{
-    memory::{Aligned, Sink, prefetch_all, publish},
+    memory::{Ahead, Aligned, Sink, prefetch_all, publish},
     pool,
     tile::{Tile, Uses, Values},
-    tiling::{SteppedTile, Tiling},
+    tiling::{Span, SteppedTile, Tiling},
 };
 use crate::{Layout, params::StepReader};
 
@@ -19,9 +19,6 @@ pub(super) enum Work<'a> {
     Nothing,
 }
 
-/// How many values ahead memory is asked for, in whole tiles.
-const AHEAD: usize = 2048;
-
 impl Work<'_> {
     pub fn uses(&self) -> Uses {
         Uses {
@@ -31,23 +28,17 @@ impl Work<'_> {
         }
     }
 
-    /// Does the tile at `index`, whose steps `tile` has. `floats` has room for a tile.
+    /// Does a span, whose steps `tile` has. `floats` has room for a tile.
     pub fn run(
         &self,
         tiling: &Tiling<'_>,
-        index: usize,
+        span: Span,
         tile: &mut Tile,
-        input: &[f32],
+        values: Values<'_>,
         floats: &mut [f32],
     ) {
-        let coming = (index + AHEAD.div_ceil(tiling.cols)).min(tiling.count() - 1);
-        let (span, coming) = (tiling.nth(index), tiling.nth(coming));
         let (at, words, floats) =
             (tiling.values(span), tiling.words(span), &mut floats[..span.len]);
-        // Decoding has no input.
-        let [own, ahead] =
-            [at.clone(), tiling.values(coming)].map(|at| input.get(at).unwrap_or_default());
-        let values = Values { own, ahead, first: at.start };
         let sink = match self {
             Self::Encode(codes) => {
                 let packed = bytemuck::cast_slice_mut(&mut floats[..words.len()]);
@@ -64,10 +55,7 @@ impl Work<'_> {
             Self::Gradient(upstream, _) => {
                 output.at_once(|floats| tile.gradient(values, &upstream[at], floats));
             }
-            Self::Decode(codes, _) => {
-                prefetch_all(&codes[tiling.words(coming)]);
-                tile.decode(&codes[words], output);
-            }
+            Self::Decode(codes, _) => tile.decode(&codes[words], output),
             _ => tile.round_trip(values, output),
         }
     }
@@ -86,8 +74,16 @@ pub(super) fn with_given(
         let mut tile =
             SteppedTile::new(arch, tiling, steps, work.uses()).with_thresholds(thresholds);
         let mut floats = Aligned::new(tiling.cols);
+        let lead = Ahead::DISTANCE.div_ceil(tiling.cols);
         for index in tiles {
-            work.run(&tiling, index, tile.at(tiling.nth(index)), input, &mut floats);
+            let (span, coming) =
+                (tiling.nth(index), tiling.nth((index + lead).min(tiling.count() - 1)));
+            if let Work::Decode(codes, _) = work {
+                prefetch_all(&codes[tiling.words(coming)]);
+            }
+            let ahead = Ahead::new(input, tiling.values(coming).start);
+            let values = Values { ahead, ..Values::new(input, tiling.values(span)) };
+            work.run(&tiling, span, tile.at(span), values, &mut floats);
         }
         publish();
     });

@@ -13,9 +13,9 @@ use super::{
     known::with_known,
     memory::{Aligned, publish},
     pool::{self, Disjoint},
-    ranges::of_blocks,
+    ranges::Ranges,
     scan,
-    tile::Tile,
+    tile::{Tile, Values},
     tiling::Tiling,
 };
 use crate::{
@@ -142,13 +142,6 @@ struct FitTiles<'a> {
     work: &'a Work<'a>,
 }
 
-/// A tile's ranges, and the signs of their anchors.
-struct Ranges {
-    lows: Vec<f32>,
-    highs: Vec<f32>,
-    signs: Vec<u32>,
-}
-
 /// A task's scale fields and origin fields.
 type Fields = [Vec<u32>; 2];
 
@@ -162,28 +155,27 @@ impl WithSimd for FitTiles<'_> {
         let (mut tile, mut floats) =
             (tiling.tile(self.arch, self.work.uses()), Aligned::new(tiling.cols));
         let most = tiling.cols.div_ceil(side).next_multiple_of(BATCH);
-        let mut ranges =
-            Ranges { lows: vec![0.0; most], highs: vec![0.0; most], signs: vec![0; most] };
+        let (mut ranges, mut signs) = (Ranges::new(most, format), vec![0; most]);
         // Fields of zero lead up to the first block from where words of both kinds start.
         let first = tiling.first_block(tiling.nth(self.tiles.start));
         let mut done = first % 32;
         let mut fields = [(); 2].map(|()| vec![0; done + self.tiles.len() * most]);
         for index in self.tiles {
             let span = tiling.nth(index);
-            let blocks = input[tiling.values(span)].chunks(side);
-            let ends = [&mut ranges.lows[..], &mut ranges.highs];
-            of_blocks(simd, &input[tiling.values(span)], side, format.extent_floor(), ends);
+            let values = Values::new(input, tiling.values(span));
+            let (blocks, [scanning, ahead]) =
+                (values.own.chunks(side), values.ahead.shared(span.len));
+            ranges.scan(simd, values.own, side, scanning);
             if format.needs_sign() {
-                let ends = ranges.lows.iter().zip(&ranges.highs);
-                for (((low, high), sign), block) in ends.zip(&mut ranges.signs).zip(blocks.clone())
-                {
+                let ends = ranges.lows.iter().zip(ranges.highs.iter());
+                for (((low, high), sign), block) in ends.zip(&mut signs).zip(blocks.clone()) {
                     *sign = extent::first_sign(block, -*low, *high, format);
                 }
             }
             if format.fits_extent() {
-                by_extents(&ranges, outer, &mut tile, &mut fields, done, format);
+                by_extents((&ranges, &signs), outer, &mut tile, &mut fields, done, format);
             } else {
-                let ends = ranges.lows.iter().zip(&ranges.highs).take(blocks.len());
+                let ends = ranges.lows.iter().zip(ranges.highs.iter()).take(blocks.len());
                 let peaks: Vec<_> = ends.map(|(&low, &high)| peak((low, high))).collect();
                 let totals = |least: &[u32]| {
                     let mut totals = Vec::with_capacity(least.len());
@@ -206,8 +198,8 @@ impl WithSimd for FitTiles<'_> {
                 }
             }
             done += blocks.len();
-            tile.spread(simd, span.len, [side; 2]);
-            self.work.run(&tiling, index, &mut tile, input, &mut floats);
+            tile.spread(simd, span.len, [side; 2], Some(&ranges));
+            self.work.run(&tiling, span, &mut tile, Values { ahead, ..values }, &mut floats);
         }
         if let Some(params) = self.params {
             merge(tiling.layout, first / 32, fields.each_ref().map(|own| &own[..done]), params);
@@ -218,7 +210,7 @@ impl WithSimd for FitTiles<'_> {
 /// Sets the tile's blocks, and the fields from `first` on.
 #[inline(always)]
 fn by_extents(
-    ranges: &Ranges,
+    (ranges, signs): (&Ranges, &[u32]),
     outer: u32,
     tile: &mut Tile,
     fields: &mut Fields,
@@ -228,10 +220,10 @@ fn by_extents(
     use {Element::*, Mapping::*, Origin::*, Rounding::*, Rule::*, ScaleType::*};
     with_known!(
         format,
-        for start in (0..ranges.lows.len()).step_by(BATCH) {
+        for start in (0..signs.len()).step_by(BATCH) {
             let own = start..start + BATCH;
             let (lows, highs) = (&ranges.lows[own.clone()], &ranges.highs[own.clone()]);
-            let signs = &ranges.signs[own.clone()];
+            let signs = &signs[own.clone()];
             let (mut stored, mut steps) = ([[0; BATCH]; 2], [[[0.0; BATCH]; 2]; 2]);
             for i in 0..BATCH {
                 let extent = Extent { below: -lows[i], above: highs[i], sign: signs[i] };

@@ -106,18 +106,33 @@ pub(super) fn look_up<S: Simd, const BITS: usize>(
     from_fn(|index| levels[lane::<_, u32>(&fields, index) as usize % MAX_LANES])
 }
 
-/// Every second lane from `START` on: those of `first`, and then those of `second`.
+/// The even runs of `run` lanes, and the odd. Each `span` of lanes takes those of the same span of
+/// the first vector, and then of the second.
 #[inline(always)]
-pub(super) fn alternate<S: Simd, const START: usize>(
+pub(super) fn alternate<S: Simd>(
     simd: S,
-    first: S::f32s,
-    second: S::f32s,
-) -> S::f32s {
-    let indices = from_fn(|index| (2 * index + START) as u32);
-    let is_first = simd.less_than_u32s(indices, simd.splat_u32s(S::U32_LANES as u32));
-    let (first, second) =
-        (permute(simd, cast(first), indices), permute(simd, cast(second), indices));
-    cast(simd.select_u32s(is_first, first, second))
+    [first, second]: [S::f32s; 2],
+    run: usize,
+    span: usize,
+) -> [S::f32s; 2] {
+    let mut both = [first; 2];
+    for (parity, taken) in both.iter_mut().enumerate() {
+        let among_both = |lane: usize| (lane % span / run * 2 + parity) * run + lane % run;
+        let indices = from_fn(|lane| (lane / span * span + among_both(lane) % span) as u32);
+        let sources = from_fn(|lane| (among_both(lane) / span) as u32);
+        *taken = cast(simd.select_u32s(
+            simd.equal_u32s(sources, simd.splat_u32s(0)),
+            permute(simd, cast(first), indices),
+            permute(simd, cast(second), indices),
+        ));
+    }
+    both
+}
+
+/// Whether the mask is set in the first `count` lanes, or in all if there are fewer.
+#[inline(always)]
+pub(super) fn every<S: Simd>(simd: S, count: usize, mask: S::m32s) -> bool {
+    simd.first_true_m32s(simd.not_m32s(mask)) >= count.min(S::F32_LANES)
 }
 
 /// Each lane's range with its value in it. NaN is skipped.
@@ -127,14 +142,30 @@ pub(super) fn widen_lanes<S: Simd>(
     (low, high): (S::f32s, S::f32s),
     values: S::f32s,
 ) -> (S::f32s, S::f32s) {
-    // Only x86's vectors give their second operand for NaN.
-    if cfg!(target_arch = "x86_64") && S::F32_LANES > 1 {
-        return (simd.min_f32s(values, low), simd.max_f32s(values, high));
+    (lower_lanes(simd, low, values), raise_lanes(simd, high, values))
+}
+
+/// Only x86's vectors have a minimum and a maximum that give their second operand for NaN.
+const fn keeps_second<S: Simd>() -> bool {
+    cfg!(target_arch = "x86_64") && S::F32_LANES > 1
+}
+
+/// Each lane of `own`, or of `to` where that is larger.
+#[inline(always)]
+pub(super) fn raise_lanes<S: Simd>(simd: S, own: S::f32s, to: S::f32s) -> S::f32s {
+    match keeps_second::<S>() {
+        true => simd.max_f32s(to, own),
+        false => simd.select_f32s(simd.greater_than_f32s(to, own), to, own),
     }
-    (
-        simd.select_f32s(simd.less_than_f32s(values, low), values, low),
-        simd.select_f32s(simd.greater_than_f32s(values, high), values, high),
-    )
+}
+
+/// The same where it is smaller.
+#[inline(always)]
+fn lower_lanes<S: Simd>(simd: S, own: S::f32s, to: S::f32s) -> S::f32s {
+    match keeps_second::<S>() {
+        true => simd.min_f32s(to, own),
+        false => simd.select_f32s(simd.less_than_f32s(to, own), to, own),
+    }
 }
 
 /// Each lane within its bounds. NaN stays.
@@ -144,12 +175,7 @@ pub(super) fn clamp_numbers<S: Simd>(
     values: S::f32s,
     [low, high]: [S::f32s; 2],
 ) -> S::f32s {
-    // As in `widen_lanes`.
-    if cfg!(target_arch = "x86_64") && S::F32_LANES > 1 {
-        return simd.min_f32s(high, simd.max_f32s(low, values));
-    }
-    let raised = simd.select_f32s(simd.less_than_f32s(values, low), low, values);
-    simd.select_f32s(simd.greater_than_f32s(raised, high), high, raised)
+    lower_lanes(simd, raise_lanes(simd, values, low), high)
 }
 
 /// A line of what `vector` gives for each start.
@@ -160,27 +186,6 @@ pub(super) fn line_of<S: Simd>(vector: impl Fn(usize) -> S::f32s) -> Line<f32> {
         store(vector(start), &mut line[start..]);
     }
     line
-}
-
-/// The low bytes of the nearest integers, for values that an `i16` holds. NaN gives zero.
-#[inline(always)]
-pub(super) fn nearest_bytes<S: Simd>(_: S, values: Line<f32>) -> Line<u8> {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: as in `permute`.
-    unsafe {
-        use std::arch::x86_64::*;
-        if S::F32_LANES == 16 {
-            return cast(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(cast(values))));
-        } else if S::F32_LANES == 8 {
-            let [first, second]: [__m256; 2] = cast(values);
-            let shorts = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
-            let bytes = _mm256_shuffle_epi8(shorts, _mm256_set1_epi64x(0x0e0c_0a08_0604_0200));
-            // Each half has four values of each vector.
-            let [low, high]: [__m128i; 2] = cast(bytes);
-            return cast(_mm_unpacklo_epi32(low, high));
-        }
-    }
-    std::array::from_fn(|index| values[index].round_ties_even() as i32 as u8)
 }
 
 /// Each lane's two products of `i16` halves, added as an `i32`.

@@ -33,7 +33,7 @@ pub(super) fn backward(
         let mut buffers = [tiling.cols; 3].map(Aligned::new);
         for span in spans {
             let at = tiling.values(span);
-            let values = Values { own: &input[at.clone()], ahead: &[], first: at.start };
+            let values = Values::new(input, at.clone());
             let [passed, scales, origins] =
                 buffers.each_mut().map(|buffer| &mut buffer[..span.len]);
             tile.at(span).slopes(values, &upstream[at.clone()], [passed, scales, origins]);

@@ -8,10 +8,7 @@ use std::{
 
 use bytemuck::Pod;
 
-use super::{
-    lanes::{Line, MAX_LANES},
-    pool::Disjoint,
-};
+use super::{lanes::MAX_LANES, pool::Disjoint};
 
 const LINE: usize = 64;
 /// The bytes of a store that bypasses the cache.
@@ -37,6 +34,45 @@ pub(super) fn prefetch<T>(address: *const T) {
 pub(super) fn prefetch_all<T>(values: &[T]) {
     for line in 0..size_of_val(values).div_ceil(LINE) {
         prefetch(values.as_ptr().wrapping_byte_add(line * LINE));
+    }
+}
+
+/// Asks memory for coming values while a loop goes through its own. A processor drops prefetches
+/// that come all at once.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    next: *const f32,
+    step: usize,
+}
+
+impl Ahead {
+    /// The fewest values that are enough to be ahead by.
+    pub const DISTANCE: usize = 2048;
+
+    /// For the values from `start` on, which need not be there.
+    #[inline(always)]
+    pub fn new(values: &[f32], start: usize) -> Self {
+        Self { next: values.as_ptr().wrapping_add(start), step: MAX_LANES }
+    }
+
+    /// For as many that come later.
+    #[inline(always)]
+    pub fn after(values: &[f32]) -> Self {
+        Self::new(values, values.len().max(Self::DISTANCE))
+    }
+
+    /// For two loops through the same `count` values, so that memory rests in neither.
+    #[inline(always)]
+    pub fn shared(self, count: usize) -> [Self; 2] {
+        let step = self.step / 2;
+        [Self { step, ..self }, Self { next: self.next.wrapping_add(count / 2), step }]
+    }
+
+    /// A loop calls this for each of its lines.
+    #[inline(always)]
+    pub fn ask(&mut self) {
+        prefetch(self.next);
+        self.next = self.next.wrapping_add(self.step);
     }
 }
 
@@ -166,7 +202,7 @@ impl<'a> Output<'a> {
     }
 }
 
-/// Takes a tile's values a line at a time. It starts on a quad if it bypasses the cache.
+/// Takes a tile's values a chunk at a time. It starts on a quad if it bypasses the cache.
 pub(super) struct Outlet<'a, T> {
     place: &'a mut [MaybeUninit<T>],
     bypasses_cache: bool,
@@ -178,36 +214,39 @@ impl<'a, T: Pod> Outlet<'a, T> {
         Self { place: unwritten(values), bypasses_cache: false }
     }
 
-    /// Writes `rule` of each line of as many `values`, the last filled up with zeros. Each block
-    /// of `lines` shares what `begin` gives for its index.
+    /// Fills itself with `rule` of each chunk of `values`, the last filled up with zeros. Each block
+    /// of `chunks` shares what `begin` gives for its index.
     #[inline(always)]
-    pub fn map_lines<V: Pod, B>(
+    pub fn map_chunks<V: Pod, B, const IN: usize, const OUT: usize>(
         self,
         values: &[V],
-        lines: usize,
+        chunks: usize,
         begin: impl Fn(usize) -> B,
-        rule: impl Fn(&B, &Line<V>) -> Line<T>,
+        mut rule: impl FnMut(&B, &[V; IN]) -> [T; OUT],
     ) {
-        let (whole, rest) = values.as_chunks();
-        let (places, end) = self.place[..values.len()].as_chunks_mut::<MAX_LANES>();
+        const { assert!(size_of::<[T; OUT]>().is_multiple_of(QUAD)) };
+        let count = (values.len() / IN).min(self.place.len() / OUT);
+        let ((whole, rest), (places, end)) =
+            (values.split_at(count * IN), self.place.split_at_mut(count * OUT));
+        let (whole, places) = (whole.as_chunks().0, places.as_chunks_mut::<OUT>().0);
         let (mut block, mut at) = (0, 0);
-        while at < whole.len() {
-            let (shared, stop) = (begin(block), whole.len().min(at + lines));
-            for (line, place) in whole[at..stop].iter().zip(&mut places[at..stop]) {
-                let line = rule(&shared, line);
+        while at < count {
+            let (shared, stop) = (begin(block), count.min(at + chunks));
+            for (chunk, place) in whole[at..stop].iter().zip(&mut places[at..stop]) {
+                let chunk = rule(&shared, chunk);
                 if self.bypasses_cache {
-                    // SAFETY: the outlet starts on a quad, and a line is whole quads.
-                    unsafe { stream_quads(&line, place) };
+                    // SAFETY: the outlet starts on a quad, and a chunk is whole quads.
+                    unsafe { stream_quads(&chunk, place) };
                 } else {
-                    place.write_copy_of_slice(&line);
+                    place.write_copy_of_slice(&chunk);
                 }
             }
             (block, at) = (block + 1, stop);
         }
-        if !rest.is_empty() {
-            let mut last = [V::zeroed(); MAX_LANES];
+        if !end.is_empty() {
+            let (mut last, rest) = ([V::zeroed(); IN], &rest[..rest.len().min(IN)]);
             last[..rest.len()].copy_from_slice(rest);
-            end.write_copy_of_slice(&rule(&begin(whole.len() / lines), &last)[..rest.len()]);
+            end.write_copy_of_slice(&rule(&begin(count / chunks), &last)[..end.len()]);
         }
     }
 }

@@ -9,6 +9,7 @@ mod learn;
 mod matmul;
 mod matvec;
 mod memory;
+mod narrow;
 mod pool;
 mod ranges;
 mod scan;

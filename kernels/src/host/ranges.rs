@@ -4,8 +4,10 @@ use pulp::Simd;
 
 use super::{
     known::with_side,
-    lanes::{MAX_LANES, alternate, lane, widen_lanes},
+    lanes::{MAX_LANES, alternate, raise_lanes, store, widen_lanes},
+    memory::{Ahead, Aligned},
 };
+use crate::format::Format;
 
 /// Comparisons skip NaN.
 #[inline(always)]
@@ -15,84 +17,112 @@ pub(super) fn widen(range: (f32, f32), by: (f32, f32)) -> (f32, f32) {
 
 /// The smallest of `values` and `-floor`, and the largest of `values` and `floor`.
 #[inline(always)]
-pub(super) fn range<S: Simd>(simd: S, values: &[f32], floor: f32) -> (f32, f32) {
-    let (vectors, rest) = S::as_simd_f32s(values);
-    let (low, high) = lane_ranges(simd, vectors, floor);
+pub(super) fn range<S: Simd>(simd: S, values: &[f32], floor: f32, ahead: &mut Ahead) -> (f32, f32) {
+    let (lines, rest) = values.split_at(values.len() / MAX_LANES * MAX_LANES);
+    let (low, high) = lane_ranges::<S, true>(simd, lines, floor, ahead);
     let range = (simd.reduce_min_f32s(low), simd.reduce_max_f32s(high));
     rest.iter().fold(range, |range, &x| widen(range, (x, x)))
 }
 
+/// That of each lane of whole lines. Without `BOTH` ends, it is only their largest size.
 #[inline(always)]
-fn lane_ranges<S: Simd>(simd: S, vectors: &[S::f32s], floor: f32) -> (S::f32s, S::f32s) {
+fn lane_ranges<S: Simd, const BOTH: bool>(
+    simd: S,
+    lines: &[f32],
+    floor: f32,
+    ahead: &mut Ahead,
+) -> (S::f32s, S::f32s) {
     let (mut low, mut high) = (simd.splat_f32s(-floor), simd.splat_f32s(floor));
-    for &vector in vectors {
-        (low, high) = widen_lanes(simd, (low, high), vector);
+    for line in lines.as_chunks::<MAX_LANES>().0 {
+        ahead.ask();
+        for &vector in S::as_simd_f32s(line).0 {
+            if BOTH {
+                (low, high) = widen_lanes(simd, (low, high), vector);
+            } else {
+                high = raise_lanes(simd, high, simd.abs_f32s(vector));
+            }
+        }
     }
     (low, high)
 }
 
-/// Writes the [`range`] of each block of `side` values.
-#[inline(always)]
-pub(super) fn of_blocks<S: Simd>(
-    simd: S,
-    values: &[f32],
-    side: usize,
-    floor: f32,
-    [lows, highs]: [&mut [f32]; 2],
-) {
-    let ends = [&mut *lows, &mut *highs];
-    // These are whole vectors on every instruction set.
-    let done = with_side!(side in [16, 32, 64, 128], by_batches(simd, values, side, floor, ends));
-    let ends = lows[done..].iter_mut().zip(&mut highs[done..]);
-    for ((low, high), block) in ends.zip(values[done * side..].chunks(side)) {
-        (*low, *high) = range(simd, block, floor);
+/// Those of a tile's blocks. Where the format's rule needs only their sizes, they may be the
+/// narrowest that are the same on both sides of zero.
+pub(super) struct Ranges {
+    pub lows: Aligned,
+    pub highs: Aligned,
+    format: Format,
+}
+
+impl Ranges {
+    pub fn new(blocks: usize, format: Format) -> Self {
+        Self { lows: Aligned::new(blocks), highs: Aligned::new(blocks), format }
+    }
+
+    /// Finds that of each block of `side` values.
+    #[inline(always)]
+    pub fn scan<S: Simd>(&mut self, simd: S, values: &[f32], side: usize, mut ahead: Ahead) {
+        let (format, ahead) = (self.format, &mut ahead);
+        // These are whole vectors on every instruction set.
+        let done = with_side!(
+            side in [16, 32, 64, 128],
+            match format.needs_both_ends() || format.needs_sign() {
+                true => self.by_batches::<S, true>(simd, values, side, ahead),
+                false => self.by_batches::<S, false>(simd, values, side, ahead),
+            }
+        );
+        let ends = self.lows[done..].iter_mut().zip(&mut self.highs[done..]);
+        for ((low, high), block) in ends.zip(values[done * side..].chunks(side)) {
+            (*low, *high) = range(simd, block, format.extent_floor(), ahead);
+        }
+    }
+
+    /// Reducing a vector alone takes longer than reading a short block, so a batch has a block for
+    /// each lane. Returns the blocks done.
+    #[inline(always)]
+    fn by_batches<S: Simd, const BOTH: bool>(
+        &mut self,
+        simd: S,
+        values: &[f32],
+        side: usize,
+        ahead: &mut Ahead,
+    ) -> usize {
+        let (floor, count) = (self.format.extent_floor(), values.len() / side);
+        // Lanes past the last block get what is left here.
+        let [mut belows, mut aboves] = [[simd.splat_f32s(0.0); MAX_LANES]; 2];
+        for first in (0..count).step_by(S::F32_LANES) {
+            let blocks = values[first * side..].chunks_exact(side).take(S::F32_LANES);
+            for ((below, above), block) in belows.iter_mut().zip(&mut aboves).zip(blocks) {
+                let (low, high) = lane_ranges::<S, BOTH>(simd, block, floor, ahead);
+                (*below, *above) = (simd.neg_f32s(low), high);
+            }
+            let above = maxima(simd, aboves);
+            let below = if BOTH { maxima(simd, belows) } else { above };
+            store(simd.neg_f32s(below), &mut self.lows[first..]);
+            store(above, &mut self.highs[first..]);
+        }
+        count
     }
 }
 
-/// Reducing a vector alone takes longer than reading a short block. Here each step halves the lanes
-/// of two vectors at once, until one holds both ends of several blocks. Returns the blocks done.
+/// Each lane gets the largest of one of the first vectors, of which none has NaN.
 #[inline(always)]
-fn by_batches<S: Simd>(
-    simd: S,
-    values: &[f32],
-    side: usize,
-    floor: f32,
-    [lows, highs]: [&mut [f32]; 2],
-) -> usize {
-    let batch = S::F32_LANES / 2;
-    if batch == 0 {
-        return 0;
-    }
-    let ends = lows.chunks_exact_mut(batch).zip(highs.chunks_exact_mut(batch));
-    for ((lows, highs), values) in ends.zip(values.chunks_exact(batch * side)) {
-        let mut sizes = [simd.splat_f32s(0.0); MAX_LANES / 2];
-        for (size, block) in sizes.iter_mut().zip(values.chunks_exact(side)) {
-            let (low, high) = lane_ranges(simd, S::as_simd_f32s(block).0, floor);
-            *size = pair_maxima(simd, simd.neg_f32s(low), high);
-        }
-        halve::<S, 4>(simd, &mut sizes);
-        halve::<S, 2>(simd, &mut sizes);
-        halve::<S, 1>(simd, &mut sizes);
-        for at in 0..batch {
-            (lows[at], highs[at]) =
-                (-lane::<_, f32>(&sizes[0], 2 * at), lane(&sizes[0], 2 * at + 1));
-        }
-    }
-    values.len() / (batch * side) * batch
+fn maxima<S: Simd>(simd: S, mut vectors: [S::f32s; MAX_LANES]) -> S::f32s {
+    halve::<S, 1>(simd, &mut vectors);
+    halve::<S, 2>(simd, &mut vectors);
+    halve::<S, 3>(simd, &mut vectors);
+    halve::<S, 4>(simd, &mut vectors);
+    vectors[0]
 }
 
-/// Joins the first vectors into `COUNT`, if a batch has more. A loop over `COUNT` would not unroll.
+/// Joins the vectors that are left in pairs. A loop over `ROUND` would not unroll.
 #[inline(always)]
-fn halve<S: Simd, const COUNT: usize>(simd: S, sizes: &mut [S::f32s; MAX_LANES / 2]) {
-    if COUNT < S::F32_LANES / 2 {
-        for at in 0..COUNT {
-            sizes[at] = pair_maxima(simd, sizes[2 * at], sizes[2 * at + 1]);
-        }
+fn halve<S: Simd, const ROUND: usize>(simd: S, vectors: &mut [S::f32s; MAX_LANES]) {
+    // Moving lanes is fastest within their quads, and then by whole quads.
+    let (run, span) = if ROUND <= 2 { (1, S::F32_LANES.min(4)) } else { (4, S::F32_LANES) };
+    for at in 0..S::F32_LANES >> ROUND {
+        let pair = [vectors[2 * at], vectors[2 * at + 1]];
+        let [even, odd] = alternate(simd, pair, run, span);
+        vectors[at] = simd.max_f32s(even, odd);
     }
-}
-
-/// The larger of each two neighbours, of which none is NaN.
-#[inline(always)]
-fn pair_maxima<S: Simd>(simd: S, first: S::f32s, second: S::f32s) -> S::f32s {
-    simd.max_f32s(alternate::<S, 0>(simd, first, second), alternate::<S, 1>(simd, first, second))
 }

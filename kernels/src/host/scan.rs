@@ -9,6 +9,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::{
     lanes::Vectorize,
+    memory::Ahead,
     pool,
     ranges::{range, widen},
     tiling::Tiling,
@@ -97,8 +98,9 @@ impl WithSimd for ScanRanges<'_> {
                 }
                 continue;
             }
+            let mut ahead = Ahead::after(values);
             for (block, part) in tiling.blocks(span) {
-                let found = range(simd, &values[part], floor);
+                let found = range(simd, &values[part], floor, &mut ahead);
                 (lows[block], highs[block]) = widen((lows[block], highs[block]), found);
             }
         }

@@ -6,7 +6,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::{
     memory::Output,
-    steps,
+    pool, steps,
     tile::{TILE_COLS, Tile, Uses},
 };
 use crate::{Layout, bits, params::StepReader, step};
@@ -15,6 +15,8 @@ use crate::{Layout, bits, params::StepReader, step};
 const LONGEST_FITTED: usize = 1 << 15;
 /// Enough work to hide the cost of handing out a task.
 const TASK_ELEMENTS: usize = 1 << 17;
+/// Enough tasks for a thread that all end at about the same time.
+const TASKS_EACH: usize = 32;
 
 /// Columns of one row. They start on a word.
 #[derive(Clone, Copy)]
@@ -58,7 +60,7 @@ impl<'a> Tiling<'a> {
     }
 
     pub fn per_task(&self) -> usize {
-        TASK_ELEMENTS.div_ceil(self.cols)
+        TASK_ELEMENTS.div_ceil(self.cols).max(self.count() / (TASKS_EACH * pool::threads()))
     }
 
     pub fn tile(&self, arch: Arch, uses: Uses) -> Tile {
@@ -186,6 +188,6 @@ impl WithSimd for Spread<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        self.tile.spread(simd, self.count, self.sides);
+        self.tile.spread(simd, self.count, self.sides, None);
     }
 }

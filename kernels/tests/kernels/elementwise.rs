@@ -3,6 +3,7 @@
 use cubecl::ir::FloatKind;
 use cubequant::{Layout, Params, reference, testing};
 use rand::{RngExt, seq::IndexedRandom};
+use rstest::rstest;
 use rstest_reuse::apply;
 
 use crate::{
@@ -54,11 +55,11 @@ fn every_width_equals_the_reference(backend: Backend) {
     }
 }
 
-/// The host scans up to eight at once, so a row has a whole batch, one more block and a short one.
+/// The host scans up to 16 at once, so a row has a whole batch, one more block and a short one.
 #[test]
 fn blocks_that_are_scanned_together_equal_the_reference() {
     for side in [16, 32, 64, 128] {
-        let cols = 9 * side + 5;
+        let cols = 17 * side + 5;
         let rows = testing::awkward_rows(cols).into_iter().map(|row| row.1);
         let values = Vec::from_iter(rows.chain([testing::random(0, 3 * cols)]).flatten());
         let shape = [values.len() / cols, cols];
@@ -77,7 +78,9 @@ fn awkward_values_with_ordinary_scales_equal_the_reference() {
     let cols = 141;
     let values = Vec::from_iter(testing::awkward_rows(cols).into_iter().flat_map(|row| row.1));
     let shape = [values.len() / cols, cols];
-    for scheme in ["int4-g16", "uint3-g64", "uint8-channel", "int8-full", "nf4-g64", "e2m1-g32"] {
+    for scheme in
+        ["int4-g16", "uint4-g32", "uint3-g64", "uint8-channel", "int8-full", "nf4-g64", "e2m1-g32"]
+    {
         let layout = layout(scheme, &shape);
         let params = reference::fit(&testing::random(0, values.len()), &layout).unwrap();
         for executor in Backend::Host.executors() {
@@ -159,6 +162,39 @@ fn ties_and_their_neighbours_round_as_ieee_division_does(backend: Backend) {
             check(&executor, &Input::new(values.clone(), &[rows, cols]), &layout, Some(&params));
         }
     }
+}
+
+/// The host divides by a 16-bit scale in two operations. Each row has every tie of one such scale.
+#[rstest]
+fn ties_of_every_short_scale_round_as_ieee_division_does(
+    #[values(("bf16", 128), ("f16", 1024))] (scale_type, count): (&str, usize),
+    #[values(("int4", -7, 7), ("int8", -127, 127), ("uint8", 0, 255))] codes: (&str, i32, i32),
+) {
+    let (element, bottom, top) = codes;
+    let scales = Vec::from_iter((0..count).map(|index| 1.0 + index as f32 / count as f32));
+    let ties = |&scale: &f32| {
+        let ties = (bottom..top).map(move |code| (code as f32 + 0.5) * scale);
+        // The last value makes the scale the one that is fitted.
+        ties.flat_map(|tie| [tie.next_down(), tie, tie.next_up()]).chain([top as f32 * scale])
+    };
+    let values = Vec::from_iter(scales.iter().flat_map(ties));
+    let shape = [count, values.len() / count];
+    let (input, layout) =
+        (Input::new(values, &shape), layout(&format!("{element}-channel-{scale_type}"), &shape));
+    let params = reference::fit(&input.values, &layout).unwrap();
+    let fitted = reference::quantize(&input.values, &layout, None).unwrap().params();
+    assert_eq!(fitted.scales, scales);
+    for executor in Backend::Host.executors() {
+        check(&executor, &input, &layout, None);
+        check(&executor, &input, &layout, Some(&params));
+    }
+}
+
+/// Both ends are ties that round up, so the top is past the codes of the scale fitted to it.
+#[apply(backends)]
+fn a_fitted_range_may_still_saturate(backend: Backend) {
+    let values = [-3.5, 11.5, 0.0, f32::NAN].repeat(24);
+    check_on(backend, &Input::new(values, &[3, 32]), "uint4-g32");
 }
 
 #[apply(backends)]

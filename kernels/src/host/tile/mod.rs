@@ -7,17 +7,23 @@
 mod blockwise;
 mod spread;
 
+use std::ops::Range;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use pulp::{Arch, Simd};
 
-use self::{blockwise::Blockwise, spread::Steps};
+use self::{
+    blockwise::{Blockwise, Fields},
+    spread::Steps,
+};
 use super::{
     known::{for_decoders, for_encoders},
-    lanes::Vectorize,
-    memory::{Output, prefetch_all},
+    lanes::{MAX_LANES, Vectorize},
+    memory::{Ahead, Output},
+    ranges::Ranges,
 };
 use crate::{
-    Layout,
+    Layout, bits,
     element::{self, Element},
     format::{Format, Rounding},
     learned, noise, octets,
@@ -52,8 +58,17 @@ impl Uses {
 #[derive(Clone, Copy)]
 pub(super) struct Values<'a> {
     pub own: &'a [f32],
-    pub ahead: &'a [f32],
+    pub ahead: Ahead,
     pub first: usize,
+}
+
+impl<'a> Values<'a> {
+    /// Those `at` this place, if there is an input.
+    #[inline(always)]
+    pub fn new(input: &'a [f32], at: Range<usize>) -> Self {
+        let own = input.get(at.clone()).unwrap_or_default();
+        Self { own, ahead: Ahead::after(own), first: at.start }
+    }
 }
 
 pub(super) struct Tile {
@@ -95,9 +110,15 @@ impl Tile {
 
     /// Gives the first `count` elements their blocks' steps. The first block is `sides[0]` long.
     #[inline(always)]
-    pub fn spread<S: Simd>(&mut self, simd: S, count: usize, sides: [usize; 2]) {
+    pub fn spread<S: Simd>(
+        &mut self,
+        simd: S,
+        count: usize,
+        sides: [usize; 2],
+        ranges: Option<&Ranges>,
+    ) {
         if let Some(blockwise) = &mut self.blockwise {
-            self.is_blockwise = blockwise.set(simd, &self.blocks[0], count);
+            self.is_blockwise = blockwise.set(simd, &self.blocks[0], count, ranges);
         }
         let kinds = self.blocks.iter().zip(&mut self.elements);
         for ((blocks, elements), used) in kinds.zip([self.uses.steps, self.uses.aims]) {
@@ -116,10 +137,9 @@ impl Tile {
     fn each(&self, values: Values<'_>, mut rule: impl FnMut(usize, f32, Step, Step, f32)) {
         let steps = &self.elements[usize::from(!self.uses.steps)];
         let aims = &self.elements[usize::from(self.uses.aims)];
-        let key = self.noise_key;
+        let (key, mut ahead) = (self.noise_key, values.ahead);
         for (start, input) in (0..).step_by(BURST).zip(values.own.chunks(BURST)) {
-            // A processor drops prefetches that come all at once.
-            prefetch_all(values.ahead.get(start..start + BURST).unwrap_or_default());
+            (0..input.len().div_ceil(MAX_LANES)).for_each(|_| ahead.ask());
             let (own, first) = (start..start + input.len(), (values.first + start) as u32);
             let (scales, origins) = (&steps.scales[own.clone()], &steps.origins[own.clone()]);
             let (aim_scales, aim_origins) = (&aims.scales[own.clone()], &aims.origins[own]);
@@ -163,28 +183,34 @@ impl Tile {
     }
 
     pub fn encode(&mut self, values: Values<'_>, words: &mut [u32]) {
-        let (format, count) = (self.format, values.own.len());
-        if format.bits() > 8 {
-            let shorts: &mut [u16] = cast_slice_mut(words);
-            shorts[count..].fill(0);
-            return self.encode_as(values, shorts, |field| field as u16);
+        let (bits, count) = (self.format.bits(), values.own.len());
+        match (bits, self.blockwise()) {
+            (16, _) => self.encode_as(values, cast_slice_mut(words), |field| field as u16),
+            (8, _) => self.encode_bytes(values, cast_slice_mut(words)),
+            (_, Some(blockwise)) if blockwise.has_nibbles() => {
+                blockwise.encode_nibbles(values, words);
+            }
+            _ => {
+                let mut octets = std::mem::take(&mut self.octets);
+                self.encode_bytes(values, cast_slice_mut(&mut octets));
+                self.arch.vectorize(
+                    #[inline(always)]
+                    || octets::pack(bits, &octets, words),
+                );
+                self.octets = octets;
+            }
         }
-        let mut octets = std::mem::take(&mut self.octets);
-        let bytes: &mut [u8] = cast_slice_mut(&mut octets);
-        match self.blockwise() {
-            Some(blockwise) => blockwise.encode(values, bytes),
-            None => self.encode_bytes(values, bytes),
+        // A row is padded with zeros.
+        if let (Some(last), used @ 1..) = (words.last_mut(), count * bits % 32) {
+            *last &= bits::mask(used);
         }
-        bytes[count..count.next_multiple_of(32)].fill(0);
-        self.arch.vectorize(
-            #[inline(always)]
-            || octets::pack(format.bits(), &octets, words),
-        );
-        self.octets = octets;
     }
 
     fn encode_bytes(&self, values: Values<'_>, bytes: &mut [u8]) {
-        self.encode_as(values, bytes, |field| field as u8);
+        match self.blockwise() {
+            Some(blockwise) => blockwise.encode_bytes(values, &mut bytes[..values.own.len()]),
+            None => self.encode_as(values, bytes, |field| field as u8),
+        }
     }
 
     fn encode_as<T: Copy>(&self, values: Values<'_>, fields: &mut [T], narrow: impl Fn(u32) -> T) {
@@ -219,7 +245,7 @@ impl Tile {
     fn round_trip_by_fields(&mut self, values: Values<'_>, output: &mut [f32]) {
         let mut octets = std::mem::take(&mut self.octets);
         self.encode_bytes(values, cast_slice_mut(&mut octets));
-        self.decode_to::<u8>(cast_slice(&octets), Output::over(output));
+        self.decode_to(cast_slice(&octets), Fields::Bytes, Output::over(output));
         self.octets = octets;
         for (own, &value) in output.iter_mut().zip(values.own) {
             *own = element::unless_nan(value, *own);
@@ -307,23 +333,31 @@ impl Tile {
     }
 
     pub fn decode(&mut self, words: &[u32], output: Output<'_>) {
-        match self.format.bits() {
-            16 => self.decode_to::<u16>(cast_slice(words), output),
-            8 => self.decode_to::<u8>(cast_slice(words), output),
-            bits => {
+        match (self.format.bits(), self.blockwise()) {
+            (16, _) => self.decode_to(cast_slice(words), Fields::Shorts, output),
+            (8, _) => self.decode_to(cast_slice(words), Fields::Bytes, output),
+            (4, Some(blockwise)) => {
+                output.by_vectors(|outlet| blockwise.decode(Fields::Nibbles(words), outlet));
+            }
+            (bits, _) => {
                 self.arch.vectorize(
                     #[inline(always)]
                     || octets::unpack(bits, words, &mut self.octets),
                 );
-                self.decode_to::<u8>(cast_slice(&self.octets), output);
+                self.decode_to(cast_slice(&self.octets), Fields::Bytes, output);
             }
         }
     }
 
-    fn decode_to<T: Pod + Into<u32>>(&self, fields: &[T], output: Output<'_>) {
+    fn decode_to<'a, T: Pod + Into<u32>>(
+        &self,
+        fields: &'a [T],
+        kind: fn(&'a [T]) -> Fields<'a>,
+        output: Output<'_>,
+    ) {
         let fields = &fields[..output.len()];
         match self.blockwise() {
-            Some(blockwise) => output.by_vectors(|outlet| blockwise.decode(fields, outlet)),
+            Some(blockwise) => output.by_vectors(|outlet| blockwise.decode(kind(fields), outlet)),
             None => output.at_once(|values| {
                 self.arch.vectorize(
                     #[inline(always)]

@@ -1,0 +1,127 @@
+//! Decoding fields to floats.
+
+use bytemuck::{Pod, cast};
+use pulp::{Simd, WithSimd};
+
+use super::Blockwise;
+use crate::{
+    exact::ROUNDER,
+    host::{
+        lanes::{Line, MAX_LANES, from_fn, line_of, look_up},
+        memory::Outlet,
+    },
+};
+
+/// A tile's fields, by the room that each has.
+#[derive(Clone, Copy)]
+pub(in crate::host::tile) enum Fields<'a> {
+    Nibbles(&'a [u32]),
+    Bytes(&'a [u8]),
+    Shorts(&'a [u16]),
+}
+
+impl Blockwise {
+    /// Decodes as many fields as the outlet takes.
+    pub fn decode(&self, fields: Fields<'_>, outlet: Outlet<'_, f32>) {
+        self.arch.dispatch(Decode { blocks: self, fields, outlet });
+    }
+
+    /// Writes `rule` of each vector of fields, their scale and their origin. A line's fields are in
+    /// `COUNT` of the `units`, and `vector` finds some.
+    #[inline(always)]
+    fn map_fields<S: Simd, T: Pod, const COUNT: usize>(
+        &self,
+        simd: S,
+        (units, outlet): (&[T], Outlet<'_, f32>),
+        vector: impl Fn(S, &[T; COUNT], usize) -> S::u32s,
+        rule: impl Fn(S::u32s, S::f32s, S::f32s) -> S::f32s,
+    ) {
+        outlet.map_chunks(
+            units,
+            self.side() / MAX_LANES,
+            #[inline(always)]
+            |block| (simd.splat_f32s(self.scales[block]), simd.splat_f32s(self.origins[block])),
+            #[inline(always)]
+            |&(scale, origin), line| {
+                line_of::<S>(
+                    #[inline(always)]
+                    |at| rule(vector(simd, line, at), scale, origin),
+                )
+            },
+        );
+    }
+}
+
+struct Decode<'a, 'b> {
+    blocks: &'a Blockwise,
+    fields: Fields<'a>,
+    outlet: Outlet<'b, f32>,
+}
+
+impl Decode<'_, '_> {
+    #[inline(always)]
+    fn by<S: Simd>(self, simd: S, rule: impl Fn(S::u32s, S::f32s, S::f32s) -> S::f32s) {
+        let Self { blocks, fields, outlet } = self;
+        match fields {
+            Fields::Nibbles(words) => blocks.map_fields(simd, (words, outlet), nibbles::<S>, rule),
+            Fields::Bytes(bytes) => blocks.map_fields(simd, (bytes, outlet), widened::<S, _>, rule),
+            Fields::Shorts(shorts) => {
+                blocks.map_fields(simd, (shorts, outlet), widened::<S, _>, rule);
+            }
+        }
+    }
+}
+
+impl WithSimd for Decode<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let (format, rounder) = (self.blocks.format, simd.splat_f32s(ROUNDER));
+        if let Some(levels) = self.blocks.levels {
+            // The compiler would gather, which some processors take several times as long for.
+            self.by(
+                simd,
+                #[inline(always)]
+                |fields, scale, _| simd.mul_f32s(look_up::<S, 4>(simd, &levels, fields), scale),
+            );
+        } else if format.has_offset() {
+            let zero = simd.splat_f32s(format.implied_zero() + ROUNDER);
+            self.by(
+                simd,
+                #[inline(always)]
+                |fields, scale, offset| {
+                    simd.add_f32s(simd.mul_f32s(levels(simd, fields, zero), scale), offset)
+                },
+            );
+        } else {
+            self.by(
+                simd,
+                #[inline(always)]
+                |fields, scale, zero| {
+                    simd.mul_f32s(levels(simd, fields, simd.add_f32s(zero, rounder)), scale)
+                },
+            );
+        }
+    }
+}
+
+/// The vector of a line's fields from `at` on.
+#[inline(always)]
+fn widened<S: Simd, T: Copy + Into<u32>>(_: S, line: &Line<T>, at: usize) -> S::u32s {
+    from_fn(|lane| -> u32 { line[at + lane].into() })
+}
+
+/// The same where eight share a word.
+#[inline(always)]
+fn nibbles<S: Simd>(simd: S, line: &[u32; MAX_LANES / 8], at: usize) -> S::u32s {
+    let words = from_fn(|lane| line[(at + lane) / 8]);
+    let shifts = from_fn(|lane| ((at + lane) % 8 * 4) as u32);
+    simd.and_u32s(simd.wrapping_dyn_shr_u32s(words, shifts), simd.splat_u32s(15))
+}
+
+/// `zero` is the field of level zero, plus [`ROUNDER`].
+#[inline(always)]
+fn levels<S: Simd>(simd: S, fields: S::u32s, zero: S::f32s) -> S::f32s {
+    simd.sub_f32s(cast(simd.or_u32s(fields, simd.splat_u32s(ROUNDER.to_bits()))), zero)
+}

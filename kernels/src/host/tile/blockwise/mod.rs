@@ -1,0 +1,95 @@
+//! The loops for tiles whose blocks are whole vectors.
+//!
+//! They read one step for each block, where a [`Tile`](super::Tile) writes one out for each
+//! element. They also ask for and store a line at a time, so that memory works while the core does.
+
+mod decode;
+mod round;
+
+use pulp::{Arch, Simd};
+
+pub(super) use self::decode::Fields;
+use self::round::Divisors;
+use super::{LONG_TILE_COLS, Uses, spread::Steps};
+use crate::{
+    Layout, element,
+    format::{Format, Origin, Rounding},
+    host::{
+        lanes::{MAX_LANES, load, store},
+        ranges::Ranges,
+    },
+};
+
+type ForBlocks = [f32; LONG_TILE_COLS / MAX_LANES];
+
+pub(super) struct Blockwise {
+    arch: Arch,
+    format: Format,
+    /// From a column of a tile to its block.
+    shift: u32,
+    /// Each field's level, if those are few and no integers.
+    levels: Option<[f32; MAX_LANES]>,
+    scales: ForBlocks,
+    origins: ForBlocks,
+    /// Those of the scales, if it rounds.
+    divisors: Option<Divisors>,
+}
+
+impl Blockwise {
+    pub fn suits(layout: &Layout, uses: Uses) -> bool {
+        let (format, side) = (layout.format(), layout.block_cols());
+        let has_lines = layout.grid_cols() == 1 || (side >= MAX_LANES && side.is_power_of_two());
+        let rounds = format.rounding == Rounding::Quotient && format.bits() <= 8;
+        has_lines
+            && match format.integer() {
+                Some(_) => uses == Uses::DECODING || (uses.only_rounds && rounds),
+                None => {
+                    uses == Uses::DECODING && format.bits() <= 4 && format.origin == Origin::Implied
+                }
+            }
+    }
+
+    /// For a tile, if its blocks and its uses allow.
+    pub fn new(arch: Arch, layout: &Layout, uses: Uses) -> Option<Self> {
+        // The baseline has no vectors here, and may have no fused multiply-add.
+        if matches!(arch, Arch::Scalar) || !Self::suits(layout, uses) {
+            return None;
+        }
+        let format = layout.format();
+        let shift = match layout.grid_cols() {
+            1 => usize::BITS - 1,
+            _ => layout.block_cols().ilog2(),
+        };
+        let divisors = Divisors::new(format).filter(|_| uses.only_rounds);
+        let levels = format.integer().is_none().then(|| element::listed_levels(format));
+        let [scales, origins] = [[0.0; _]; 2];
+        Some(Self { arch, format, shift, levels, scales, origins, divisors })
+    }
+
+    /// Takes the steps of a tile of `cols` values, and their ranges if those are known. Says
+    /// whether it can work with them.
+    #[inline(always)]
+    pub fn set<S: Simd>(
+        &mut self,
+        simd: S,
+        blocks: &Steps,
+        cols: usize,
+        ranges: Option<&Ranges>,
+    ) -> bool {
+        let count = (cols.saturating_sub(1) >> self.shift) + 1;
+        for at in (0..count).step_by(S::F32_LANES) {
+            store::<S::f32s, _>(load(&blocks.scales[at..]), &mut self.scales[at..]);
+            store::<S::f32s, _>(load(&blocks.origins[at..]), &mut self.origins[at..]);
+        }
+        match &mut self.divisors {
+            Some(divisors) => divisors.set(simd, blocks, count, ranges),
+            None => true,
+        }
+    }
+
+    /// The values of a block.
+    #[inline(always)]
+    fn side(&self) -> usize {
+        1 << self.shift
+    }
+}

@@ -1,0 +1,258 @@
+//! Rounding values to integer codes.
+
+use bytemuck::cast_slice_mut;
+use pulp::{Simd, WithSimd};
+
+use super::{Blockwise, ForBlocks};
+use crate::{
+    element::Integer,
+    exact::ROUNDER,
+    format::Format,
+    host::{
+        lanes::{Line, MAX_LANES, clamp_numbers, every, line_of, load, store},
+        memory::Outlet,
+        narrow::{nearest_bytes, nearest_nibbles},
+        ranges::Ranges,
+        tile::{Values, spread::Steps},
+    },
+};
+
+/// Between these scales no remainder that matters is subnormal, and nothing overflows.
+const TAME: (f32, f32) = (1e-20, 1e20);
+/// A value this many steps past the last code still rounds to it.
+const SLACK: f32 = 0.49;
+
+/// What dividing by a tile's scales takes.
+pub(super) struct Divisors {
+    integer: Integer,
+    /// Whether the scales have at most 11 significant bits.
+    are_short: bool,
+    /// Whether a value may lie past the codes.
+    clamps: bool,
+    inverses: ForBlocks,
+    /// What the inverses lack, or for long scales those negated.
+    corrections: ForBlocks,
+    /// The values at which the codes saturate.
+    lows: ForBlocks,
+    highs: ForBlocks,
+}
+
+impl Divisors {
+    pub fn new(format: Format) -> Option<Self> {
+        let are_short = format.scale_bits() <= 16 && format.outer_bits() == 0;
+        let [inverses, corrections, lows, highs] = [[0.0; _]; 4];
+        let integer = format.integer()?;
+        Some(Self { integer, are_short, clamps: true, inverses, corrections, lows, highs })
+    }
+
+    /// Says whether it can divide by the first `count` scales.
+    #[inline(always)]
+    pub fn set<S: Simd>(
+        &mut self,
+        simd: S,
+        blocks: &Steps,
+        count: usize,
+        ranges: Option<&Ranges>,
+    ) -> bool {
+        let [one, slack] = [simd.splat_f32s(1.0), simd.splat_f32s(SLACK)];
+        let bottom = simd.splat_f32s(self.integer.bottom as f32);
+        let top = simd.splat_f32s(self.integer.top as f32);
+        let (mut are_tame, mut are_within) = (true, ranges.is_some());
+        for at in (0..count).step_by(S::F32_LANES) {
+            let (scale, origin) = (load(&blocks.scales[at..]), load(&blocks.origins[at..]));
+            let (inverse, negated) = (simd.div_f32s(one, scale), simd.neg_f32s(scale));
+            let lacking = simd.mul_f32s(simd.mul_add_f32s(negated, inverse, one), inverse);
+            let low = simd.mul_f32s(simd.sub_f32s(bottom, origin), scale);
+            let high = simd.mul_f32s(simd.sub_f32s(top, origin), scale);
+            store(inverse, &mut self.inverses[at..]);
+            store(if self.are_short { lacking } else { negated }, &mut self.corrections[at..]);
+            store(low, &mut self.lows[at..]);
+            store(high, &mut self.highs[at..]);
+
+            let tame = [simd.splat_f32s(TAME.0), simd.splat_f32s(TAME.1)];
+            are_tame &= every(simd, count - at, lie_within(simd, [scale; 2], tame));
+            if let Some(ranges) = ranges {
+                let reach = [load(&ranges.lows[at..]), load(&ranges.highs[at..])];
+                let bounds =
+                    [simd.mul_add_f32s(negated, slack, low), simd.mul_add_f32s(scale, slack, high)];
+                are_within &= every(simd, count - at, lie_within(simd, reach, bounds));
+            }
+        }
+        self.clamps = !are_within;
+        are_tame
+    }
+
+    #[inline(always)]
+    fn of<S: Simd, const IS_SHORT: bool, const CLAMPS: bool>(
+        &self,
+        simd: S,
+        block: usize,
+    ) -> Divisor<S, IS_SHORT, CLAMPS> {
+        Divisor {
+            inverse: simd.splat_f32s(self.inverses[block]),
+            correction: simd.splat_f32s(self.corrections[block]),
+            bounds: [simd.splat_f32s(self.lows[block]), simd.splat_f32s(self.highs[block])],
+        }
+    }
+}
+
+#[inline(always)]
+fn lie_within<S: Simd>(simd: S, ranges: [S::f32s; 2], bounds: [S::f32s; 2]) -> S::m32s {
+    simd.and_m32s(
+        simd.less_than_or_equal_f32s(bounds[0], ranges[0]),
+        simd.less_than_or_equal_f32s(ranges[1], bounds[1]),
+    )
+}
+
+/// One block's [`Divisors`], in every lane.
+struct Divisor<S: Simd, const IS_SHORT: bool, const CLAMPS: bool> {
+    inverse: S::f32s,
+    correction: S::f32s,
+    bounds: [S::f32s; 2],
+}
+
+impl<S: Simd, const IS_SHORT: bool, const CLAMPS: bool> Divisor<S, IS_SHORT, CLAMPS> {
+    /// Floats that round to the codes, as the quotients do. NaN stays.
+    ///
+    /// Dividing would take longer than memory does. One correction of `value * (1 / scale)` by its
+    /// exact remainder gives the quotient as IEEE 754 rounds it (Brisebarre, Muller and Raina, 2004).
+    ///
+    /// An inverse in two floats saves an operation, and is off by less than 2^-46. That is enough
+    /// for a short scale: each tie times it is a float, and the quotient of any other float is
+    /// 2^-44 further from the tie than those that round to it.
+    #[inline(always)]
+    fn divide(&self, simd: S, values: &[f32]) -> S::f32s {
+        let mut values = load(values);
+        if CLAMPS {
+            values = clamp_numbers(simd, values, self.bounds);
+        }
+        if IS_SHORT {
+            return simd.mul_add_f32s(values, self.inverse, simd.mul_f32s(values, self.correction));
+        }
+        let near = simd.mul_f32s(values, self.inverse);
+        simd.mul_add_f32s(simd.mul_add_f32s(near, self.correction, values), self.inverse, near)
+    }
+
+    #[inline(always)]
+    fn divide_line(&self, simd: S, values: &[f32]) -> Line<f32> {
+        line_of::<S>(
+            #[inline(always)]
+            |at| self.divide(simd, &values[at..]),
+        )
+    }
+}
+
+impl Blockwise {
+    /// Writes a field to each byte.
+    pub fn encode_bytes(&self, values: Values<'_>, fields: &mut [u8]) {
+        self.round(values, Target::Bytes(fields));
+    }
+
+    /// Whether [`Self::encode_nibbles`] suits it.
+    pub fn has_nibbles(&self) -> bool {
+        self.format.bits() == 4 && self.side() >= 2 * MAX_LANES
+    }
+
+    pub fn encode_nibbles(&self, values: Values<'_>, words: &mut [u32]) {
+        self.round(values, Target::Nibbles(cast_slice_mut(words)));
+    }
+
+    pub fn round_trip(&self, values: Values<'_>, outlet: Outlet<'_, f32>) {
+        self.round(values, Target::Floats(outlet));
+    }
+
+    fn round(&self, values: Values<'_>, target: Target<'_>) {
+        let divisors = self.divisors.as_ref().expect("its uses said that it would round");
+        self.arch.dispatch(Round { blocks: self, divisors, values, target });
+    }
+
+    /// The field that stands for zero. A mantissa counts it.
+    #[inline(always)]
+    fn zero(&self, block: usize) -> u8 {
+        (self.origins[block] + ROUNDER).to_bits() as u8
+    }
+}
+
+enum Target<'a> {
+    Bytes(&'a mut [u8]),
+    Nibbles(&'a mut [u8]),
+    Floats(Outlet<'a, f32>),
+}
+
+struct Round<'a, 'b> {
+    blocks: &'a Blockwise,
+    divisors: &'a Divisors,
+    values: Values<'a>,
+    target: Target<'b>,
+}
+
+impl WithSimd for Round<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        match (self.divisors.are_short, self.divisors.clamps) {
+            (true, false) => self.run::<S, true, false>(simd),
+            (true, true) => self.run::<S, true, true>(simd),
+            (false, false) => self.run::<S, false, false>(simd),
+            (false, true) => self.run::<S, false, true>(simd),
+        }
+    }
+}
+
+impl Round<'_, '_> {
+    #[inline(always)]
+    fn run<S: Simd, const IS_SHORT: bool, const CLAMPS: bool>(self, simd: S) {
+        let Self { blocks, divisors, values: Values { own, mut ahead, .. }, target } = self;
+        let lines = blocks.side() / MAX_LANES;
+        match target {
+            Target::Bytes(fields) => Outlet::over(fields).map_chunks(
+                own,
+                lines,
+                #[inline(always)]
+                |block| (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), blocks.zero(block)),
+                #[inline(always)]
+                |(divisor, zero), line: &Line<f32>| {
+                    ahead.ask();
+                    nearest_bytes(simd, divisor.divide_line(simd, line), *zero)
+                },
+            ),
+            Target::Nibbles(fields) => Outlet::over(fields).map_chunks(
+                own,
+                lines / 2,
+                #[inline(always)]
+                |block| (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), blocks.zero(block)),
+                #[inline(always)]
+                |(divisor, zero), values: &[f32; 2 * MAX_LANES]| {
+                    ahead.ask();
+                    ahead.ask();
+                    let (first, second) = values.split_at(MAX_LANES);
+                    let lines =
+                        [divisor.divide_line(simd, first), divisor.divide_line(simd, second)];
+                    nearest_nibbles(simd, lines, *zero)
+                },
+            ),
+            Target::Floats(outlet) => outlet.map_chunks(
+                own,
+                lines,
+                #[inline(always)]
+                |block| {
+                    let scale = simd.splat_f32s(blocks.scales[block]);
+                    (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), scale)
+                },
+                #[inline(always)]
+                |(divisor, scale), line: &Line<f32>| {
+                    ahead.ask();
+                    line_of::<S>(
+                        #[inline(always)]
+                        |at| {
+                            let rounder = simd.splat_f32s(ROUNDER);
+                            let sums = simd.add_f32s(divisor.divide(simd, &line[at..]), rounder);
+                            simd.mul_f32s(simd.sub_f32s(sums, rounder), *scale)
+                        },
+                    )
+                },
+            ),
+        }
+    }
+}
