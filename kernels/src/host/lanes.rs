@@ -129,10 +129,32 @@ pub(super) fn alternate<S: Simd>(
     both
 }
 
-/// Whether the mask is set in the first `count` lanes, or in all if there are fewer.
-#[inline(always)]
-pub(super) fn every<S: Simd>(simd: S, count: usize, mask: S::m32s) -> bool {
-    simd.first_true_m32s(simd.not_m32s(mask)) >= count.min(S::F32_LANES)
+/// Whether some masks are set in every lane that counts. It looks at single lanes only at the end.
+pub(super) struct Every<S: Simd> {
+    simd: S,
+    /// 1 in each lane that has failed.
+    failed: S::f32s,
+}
+
+impl<S: Simd> Every<S> {
+    #[inline(always)]
+    pub fn new(simd: S) -> Self {
+        Self { simd, failed: simd.splat_f32s(0.0) }
+    }
+
+    /// Only the first `count` lanes count.
+    #[inline(always)]
+    pub fn add(&mut self, count: usize, mask: S::m32s) {
+        let (simd, lanes) = (self.simd, from_fn(|lane| lane as i32));
+        let is_spare = simd.greater_than_or_equal_i32s(lanes, simd.splat_i32s(count as i32));
+        self.failed =
+            simd.select_f32s(simd.or_m32s(mask, is_spare), self.failed, simd.splat_f32s(1.0));
+    }
+
+    #[inline(always)]
+    pub fn holds(self) -> bool {
+        self.simd.reduce_max_f32s(self.failed) == 0.0
+    }
 }
 
 /// Each lane's range with its value in it. NaN is skipped.

@@ -229,10 +229,11 @@ impl<'a, T: Pod> Outlet<'a, T> {
         let ((whole, rest), (places, end)) =
             (values.split_at(count * IN), self.place.split_at_mut(count * OUT));
         let (whole, places) = (whole.as_chunks().0, places.as_chunks_mut::<OUT>().0);
-        let (mut block, mut at) = (0, 0);
-        while at < count {
-            let (shared, stop) = (begin(block), count.min(at + chunks));
-            for (chunk, place) in whole[at..stop].iter().zip(&mut places[at..stop]) {
+        for (block, (whole, places)) in
+            whole.chunks(chunks).zip(places.chunks_mut(chunks)).enumerate()
+        {
+            let shared = begin(block);
+            for (chunk, place) in whole.iter().zip(places) {
                 let chunk = rule(&shared, chunk);
                 if self.bypasses_cache {
                     // SAFETY: the outlet starts on a quad, and a chunk is whole quads.
@@ -241,7 +242,6 @@ impl<'a, T: Pod> Outlet<'a, T> {
                     place.write_copy_of_slice(&chunk);
                 }
             }
-            (block, at) = (block + 1, stop);
         }
         if !end.is_empty() {
             let (mut last, rest) = ([V::zeroed(); IN], &rest[..rest.len().min(IN)]);

@@ -5,20 +5,20 @@ use pulp::Simd;
 
 use super::lanes::{Line, MAX_LANES};
 
-/// The low byte of the nearest integer plus `zero`. NaN counts as 0.
+/// The low byte of the nearest integer plus any byte of `zeros`. NaN counts as 0.
 #[inline(always)]
-fn nearest_byte(value: f32, zero: u8) -> u8 {
-    (value.round_ties_even() as i32 as u8).wrapping_add(zero)
+fn nearest_byte(value: f32, zeros: u32) -> u8 {
+    (value.round_ties_even() as i32 as u8).wrapping_add(zeros as u8)
 }
 
 /// [`nearest_byte`] of values that an `i16` holds.
 #[inline(always)]
-pub(super) fn nearest_bytes<S: Simd>(_: S, values: Line<f32>, zero: u8) -> Line<u8> {
+pub(super) fn nearest_bytes<S: Simd>(_: S, values: Line<f32>, zeros: u32) -> Line<u8> {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: `Arch` gives vectors of 8 lanes only with AVX2, and of 16 only with AVX-512.
     unsafe {
         use std::arch::x86_64::*;
-        let zero = _mm_set1_epi8(zero as i8);
+        let zero = _mm_set1_epi32(zeros as i32);
         if S::F32_LANES == 16 {
             let bytes = _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(cast(values)));
             return cast(_mm_add_epi8(bytes, zero));
@@ -28,19 +28,19 @@ pub(super) fn nearest_bytes<S: Simd>(_: S, values: Line<f32>, zero: u8) -> Line<
             return cast(_mm_add_epi8(_mm_unpacklo_epi32(low, high), zero));
         }
     }
-    std::array::from_fn(|index| nearest_byte(values[index], zero))
+    std::array::from_fn(|index| nearest_byte(values[index], zeros))
 }
 
 /// Its low four bits, two to a byte, for values that an `i8` holds.
 #[inline(always)]
-pub(super) fn nearest_nibbles<S: Simd>(_: S, lines: [Line<f32>; 2], zero: u8) -> Line<u8> {
+pub(super) fn nearest_nibbles<S: Simd>(_: S, lines: [Line<f32>; 2], zeros: u32) -> Line<u8> {
     #[cfg(target_arch = "x86_64")]
     if S::F32_LANES >= 8 {
         use std::arch::x86_64::*;
         // SAFETY: as above, and AVX-512 comes with AVX2.
         unsafe {
             let bytes = _mm256_packs_epi16(shorts(lines[0]), shorts(lines[1]));
-            let fields = _mm256_add_epi8(bytes, _mm256_set1_epi8(zero as i8));
+            let fields = _mm256_add_epi8(bytes, _mm256_set1_epi32(zeros as i32));
             let fields = _mm256_and_si256(fields, _mm256_set1_epi8(15));
             let pairs = _mm256_maddubs_epi16(fields, _mm256_set1_epi16(0x1001));
             let [low, high]: [__m128i; 2] = cast(pairs);
@@ -51,7 +51,7 @@ pub(super) fn nearest_nibbles<S: Simd>(_: S, lines: [Line<f32>; 2], zero: u8) ->
     let values: [[f32; 2]; MAX_LANES] = cast(lines);
     std::array::from_fn(|index| {
         let [low, high] = values[index];
-        (nearest_byte(low, zero) & 15) | (nearest_byte(high, zero) << 4)
+        (nearest_byte(low, zeros) & 15) | (nearest_byte(high, zeros) << 4)
     })
 }
 

@@ -60,7 +60,8 @@ impl<'a> Tiling<'a> {
     }
 
     pub fn per_task(&self) -> usize {
-        TASK_ELEMENTS.div_ceil(self.cols).max(self.count() / (TASKS_EACH * pool::threads()))
+        let share = self.layout.elements() / (TASKS_EACH * pool::threads());
+        share.clamp(TASK_ELEMENTS, 4 * TASK_ELEMENTS).div_ceil(self.cols)
     }
 
     pub fn tile(&self, arch: Arch, uses: Uses) -> Tile {

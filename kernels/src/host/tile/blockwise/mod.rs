@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-type ForBlocks = [f32; LONG_TILE_COLS / MAX_LANES];
+type ForBlocks<T = f32> = [T; LONG_TILE_COLS / MAX_LANES];
 
 pub(super) struct Blockwise {
     arch: Arch,

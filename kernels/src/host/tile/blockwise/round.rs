@@ -1,6 +1,6 @@
 //! Rounding values to integer codes.
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast, cast_slice_mut};
 use pulp::{Simd, WithSimd};
 
 use super::{Blockwise, ForBlocks};
@@ -9,7 +9,7 @@ use crate::{
     exact::ROUNDER,
     format::Format,
     host::{
-        lanes::{Line, MAX_LANES, clamp_numbers, every, line_of, load, store},
+        lanes::{Every, Line, MAX_LANES, clamp_numbers, line_of, load, store},
         memory::Outlet,
         narrow::{nearest_bytes, nearest_nibbles},
         ranges::Ranges,
@@ -20,7 +20,7 @@ use crate::{
 /// Between these scales no remainder that matters is subnormal, and nothing overflows.
 const TAME: (f32, f32) = (1e-20, 1e20);
 /// A value this many steps past the last code still rounds to it.
-const SLACK: f32 = 0.49;
+const SLACK: f32 = 0.4999;
 
 /// What dividing by a tile's scales takes.
 pub(super) struct Divisors {
@@ -35,6 +35,8 @@ pub(super) struct Divisors {
     /// The values at which the codes saturate.
     lows: ForBlocks,
     highs: ForBlocks,
+    /// The field that stands for zero, in each of four bytes.
+    zeros: ForBlocks<u32>,
 }
 
 impl Divisors {
@@ -42,7 +44,16 @@ impl Divisors {
         let are_short = format.scale_bits() <= 16 && format.outer_bits() == 0;
         let [inverses, corrections, lows, highs] = [[0.0; _]; 4];
         let integer = format.integer()?;
-        Some(Self { integer, are_short, clamps: true, inverses, corrections, lows, highs })
+        Some(Self {
+            integer,
+            are_short,
+            clamps: true,
+            inverses,
+            corrections,
+            lows,
+            highs,
+            zeros: [0; _],
+        })
     }
 
     /// Says whether it can divide by the first `count` scales.
@@ -57,7 +68,7 @@ impl Divisors {
         let [one, slack] = [simd.splat_f32s(1.0), simd.splat_f32s(SLACK)];
         let bottom = simd.splat_f32s(self.integer.bottom as f32);
         let top = simd.splat_f32s(self.integer.top as f32);
-        let (mut are_tame, mut are_within) = (true, ranges.is_some());
+        let (mut are_tame, mut are_within) = (Every::new(simd), Every::new(simd));
         for at in (0..count).step_by(S::F32_LANES) {
             let (scale, origin) = (load(&blocks.scales[at..]), load(&blocks.origins[at..]));
             let (inverse, negated) = (simd.div_f32s(one, scale), simd.neg_f32s(scale));
@@ -66,20 +77,24 @@ impl Divisors {
             let high = simd.mul_f32s(simd.sub_f32s(top, origin), scale);
             store(inverse, &mut self.inverses[at..]);
             store(if self.are_short { lacking } else { negated }, &mut self.corrections[at..]);
+            // A mantissa counts the origin.
+            let counted = cast(simd.add_f32s(origin, simd.splat_f32s(ROUNDER)));
+            let zero = simd.and_u32s(counted, simd.splat_u32s(0xff));
+            store(simd.mul_u32s(zero, simd.splat_u32s(0x0101_0101)), &mut self.zeros[at..]);
             store(low, &mut self.lows[at..]);
             store(high, &mut self.highs[at..]);
 
             let tame = [simd.splat_f32s(TAME.0), simd.splat_f32s(TAME.1)];
-            are_tame &= every(simd, count - at, lie_within(simd, [scale; 2], tame));
+            are_tame.add(count - at, lie_within(simd, [scale; 2], tame));
             if let Some(ranges) = ranges {
                 let reach = [load(&ranges.lows[at..]), load(&ranges.highs[at..])];
                 let bounds =
                     [simd.mul_add_f32s(negated, slack, low), simd.mul_add_f32s(scale, slack, high)];
-                are_within &= every(simd, count - at, lie_within(simd, reach, bounds));
+                are_within.add(count - at, lie_within(simd, reach, bounds));
             }
         }
-        self.clamps = !are_within;
-        are_tame
+        self.clamps = ranges.is_none() || !are_within.holds();
+        are_tame.holds()
     }
 
     #[inline(always)]
@@ -165,12 +180,6 @@ impl Blockwise {
         let divisors = self.divisors.as_ref().expect("its uses said that it would round");
         self.arch.dispatch(Round { blocks: self, divisors, values, target });
     }
-
-    /// The field that stands for zero. A mantissa counts it.
-    #[inline(always)]
-    fn zero(&self, block: usize) -> u8 {
-        (self.origins[block] + ROUNDER).to_bits() as u8
-    }
 }
 
 enum Target<'a> {
@@ -210,7 +219,7 @@ impl Round<'_, '_> {
                 own,
                 lines,
                 #[inline(always)]
-                |block| (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), blocks.zero(block)),
+                |block| (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), divisors.zeros[block]),
                 #[inline(always)]
                 |(divisor, zero), line: &Line<f32>| {
                     ahead.ask();
@@ -221,7 +230,7 @@ impl Round<'_, '_> {
                 own,
                 lines / 2,
                 #[inline(always)]
-                |block| (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), blocks.zero(block)),
+                |block| (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), divisors.zeros[block]),
                 #[inline(always)]
                 |(divisor, zero), values: &[f32; 2 * MAX_LANES]| {
                     ahead.ask();
