@@ -78,7 +78,10 @@ pub(super) fn with_given(
         for index in tiles {
             let (span, coming) =
                 (tiling.nth(index), tiling.nth((index + lead).min(tiling.count() - 1)));
-            if let Work::Decode(codes, _) = work {
+            // A longer tile asks for its codes as it goes.
+            if let Work::Decode(codes, _) = work
+                && tiling.cols <= Ahead::DISTANCE
+            {
                 prefetch_all(&codes[tiling.words(coming)]);
             }
             let ahead = Ahead::new(input, tiling.values(coming).start);

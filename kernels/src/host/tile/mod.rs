@@ -32,8 +32,6 @@ use crate::{
 
 /// A tile's values and steps fit in a 32 KiB cache.
 pub(super) const TILE_COLS: usize = 1024;
-/// [`Blockwise`] has few steps, which leaves room for more values.
-const LONG_TILE_COLS: usize = 2048;
 /// The values between two rounds of prefetching.
 const BURST: usize = 256;
 
@@ -50,7 +48,7 @@ impl Uses {
     pub const DECODING: Self = Self { steps: true, aims: false, only_rounds: false };
 
     pub fn tile_cols(self, layout: &Layout) -> usize {
-        if Blockwise::suits(layout, self) { LONG_TILE_COLS } else { TILE_COLS }
+        if Blockwise::suits(layout, self) { Blockwise::tile_cols(layout, self) } else { TILE_COLS }
     }
 }
 
@@ -92,8 +90,7 @@ impl Tile {
         let blockwise = Blockwise::new(arch, layout, uses);
         let uses = if format.rounding == Rounding::Quotient { Uses::DECODING } else { uses };
         let blocks = [(); 2].map(|()| Steps::new(cols.div_ceil(layout.block_cols()) + 1, format));
-        let elements =
-            [uses.steps, uses.aims].map(|used| Steps::new(usize::from(used) * cols, format));
+        let elements = [(); 2].map(|()| Steps::new(0, format));
         let (noise_key, octets) = (layout.scheme().noise_key(), vec![0; cols.div_ceil(32) * 4 + 1]);
         Self {
             arch,
@@ -109,6 +106,7 @@ impl Tile {
     }
 
     /// Gives the first `count` elements their blocks' steps. The first block is `sides[0]` long.
+    /// The blocks' `ranges`, if known, may show that no value saturates.
     #[inline(always)]
     pub fn spread<S: Simd>(
         &mut self,

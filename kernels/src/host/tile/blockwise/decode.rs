@@ -8,9 +8,12 @@ use crate::{
     exact::ROUNDER,
     host::{
         lanes::{Line, MAX_LANES, from_fn, line_of, look_up},
-        memory::Outlet,
+        memory::{Outlet, prefetch},
     },
 };
+
+/// How many bytes ahead memory is asked for fields.
+const LEAD: usize = 1024;
 
 /// A tile's fields, by the room that each has.
 #[derive(Clone, Copy)]
@@ -43,6 +46,7 @@ impl Blockwise {
             |block| (simd.splat_f32s(self.scales[block]), simd.splat_f32s(self.origins[block])),
             #[inline(always)]
             |&(scale, origin), line| {
+                prefetch(line.as_ptr().wrapping_byte_add(LEAD));
                 line_of::<S>(
                     #[inline(always)]
                     |at| rule(vector(simd, line, at), scale, origin),

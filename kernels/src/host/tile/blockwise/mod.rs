@@ -10,7 +10,7 @@ use pulp::{Arch, Simd};
 
 pub(super) use self::decode::Fields;
 use self::round::Divisors;
-use super::{LONG_TILE_COLS, Uses, spread::Steps};
+use super::{Uses, spread::Steps};
 use crate::{
     Layout, element,
     format::{Format, Origin, Rounding},
@@ -20,7 +20,13 @@ use crate::{
     },
 };
 
-type ForBlocks<T = f32> = [T; LONG_TILE_COLS / MAX_LANES];
+/// With few steps, the cache has room for a longer tile.
+const CACHED_COLS: usize = 2048;
+/// Decoding straight from the words keeps nothing in the cache.
+const STREAMED_COLS: usize = 8192;
+const MOST_BLOCKS: usize = 256;
+
+type ForBlocks<T = f32> = [T; MOST_BLOCKS];
 
 pub(super) struct Blockwise {
     arch: Arch,
@@ -47,6 +53,14 @@ impl Blockwise {
                     uses == Uses::DECODING && format.bits() <= 4 && format.origin == Origin::Implied
                 }
             }
+    }
+
+    pub fn tile_cols(layout: &Layout, uses: Uses) -> usize {
+        if uses == Uses::DECODING && matches!(layout.format().bits(), 4 | 8 | 16) {
+            STREAMED_COLS.min(MOST_BLOCKS.saturating_mul(layout.block_cols()))
+        } else {
+            CACHED_COLS
+        }
     }
 
     /// For a tile, if its blocks and its uses allow.
