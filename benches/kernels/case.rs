@@ -82,7 +82,7 @@ pub fn all(device: &Device, side: usize) -> Vec<Case> {
             add(Op::Matmul, scheme, short.unwrap_or(DType::F32), &[rows, outputs, inputs]);
         }
     }
-    for dtype in [DType::F16, DType::F32].into_iter().filter(|_| short == Some(DType::BF16)) {
+    for dtype in [DType::F16, DType::F32].into_iter().filter(|_| short.is_some()) {
         ROWS.iter().for_each(|&rows| add(Op::Matmul, "int4-g128", dtype, &[rows, side, side]));
     }
     for scheme in ["uint8-channel", "uint8-axis1", "uint8", "int4-g128"] {

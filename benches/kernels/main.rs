@@ -44,7 +44,8 @@ struct Options {
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    let backend = options.backend.unwrap_or_else(BackendKind::best);
+    let backend =
+        *timing::BACKEND.get_or_init(|| options.backend.unwrap_or_else(BackendKind::best));
     let (device, side) = (&backend.device()?, options.side as usize);
     let peers = options.peers.as_deref().map(Peers::read).transpose()?.unwrap_or_default();
     let mut cases = case::all(device, side);

@@ -1,6 +1,6 @@
 //! Timing a call over more buffers than any cache holds.
 
-use std::time::Instant;
+use std::{sync::OnceLock, time::Instant};
 
 use burn::tensor::{DType, Device, Distribution, Int, Tensor, capture};
 use burn_cubequant::BackendKind;
@@ -10,10 +10,16 @@ const WORKING_SET: usize = 256 << 20;
 /// A sweep has this many calls where their outputs fit in `MOST_OUTPUT_BYTES`.
 const CALLS: usize = 16;
 const MOST_OUTPUT_BYTES: usize = 1 << 30;
-/// Long enough that the wait at the end of a sample does not count.
-const SAMPLE_SECONDS: f64 = 0.01;
-/// Under Vulkan an idle GPU lowers its clock, and takes a while to raise it.
-const WARM_SECONDS: f64 = 0.5;
+
+/// The backend that is timed.
+pub static BACKEND: OnceLock<BackendKind> = OnceLock::new();
+
+/// The seconds of the warm-up, and of a sample in which the wait at its end does not count.
+///
+/// Under Vulkan a GPU lowers its clock while a kernel compiles, and wgpu is slow to start and to wait.
+fn durations() -> (f64, f64) {
+    if BACKEND.get() == Some(&BackendKind::Wgpu) { (1.0, 0.1) } else { (0.5, 0.01) }
+}
 
 /// The first value is the largest, so that a sample of rows has the scale of the whole tensor.
 pub fn random(shape: [usize; 2], dtype: DType, device: &Device) -> Tensor<2> {
@@ -44,11 +50,12 @@ fn median(mut work: impl FnMut(), wait: impl Fn()) -> f64 {
         wait();
         start.elapsed().as_secs_f64() / repeats as f64
     };
+    let (warm_seconds, sample_seconds) = durations();
     let (start, mut first) = (Instant::now(), sample(1));
-    while start.elapsed().as_secs_f64() < WARM_SECONDS {
+    while start.elapsed().as_secs_f64() < warm_seconds {
         first = sample(1);
     }
-    let (repeats, count) = ((SAMPLE_SECONDS / first).ceil(), if first > 0.5 { 3 } else { 9 });
+    let (repeats, count) = ((sample_seconds / first).ceil(), if first > 0.5 { 3 } else { 9 });
     let mut samples: Vec<_> = (0..count).map(|_| sample(repeats as usize)).collect();
     samples.sort_by(f64::total_cmp);
     samples[count / 2]

@@ -89,6 +89,8 @@ pub fn compare_within(
 ///
 /// The budget is one rounding of the result to `dtype`, and 2^-16 of the sum of the terms'
 /// magnitudes. In a 16-bit type the weights, or a codebook's levels, may be rounded to its precision.
+/// Against integers of up to four bits, each value of a single row may be off by 2^-22 of the largest
+/// in its run of 32.
 ///
 /// # Errors
 ///
@@ -115,12 +117,24 @@ pub fn compare_matmul<B: AsRef<[u32]>>(
             input[index / outputs * cols..][..cols].iter().zip(&decoded[index % outputs * cols..]);
         pairs.map(|(&x, &w)| term(x, w)).sum()
     };
+    let format = weight.layout.format();
+    let is_fixed_point = rows == 1 && format.integer().is_some() && format.bits() <= 4;
+    let fixed_point_error = |index: usize| -> f64 {
+        let runs = input.chunks(32).zip(decoded[index * cols..][..cols].chunks(32));
+        let error = |(values, weights): (&[f32], &[f32])| {
+            let largest = values.iter().fold(0f32, |largest, x| largest.max(x.abs()));
+            f64::from(largest) * weights.iter().map(|&w| f64::from(w.abs())).sum::<f64>()
+        };
+        2f64.powi(-22) * runs.map(error).sum::<f64>()
+    };
     let within = |expected: &[f32]| {
         compare_within(actual, expected, |index| {
             let terms = sum(index, &|x, w| (f64::from(x) * f64::from(w)).abs());
             // An f16 result has subnormals.
             let least = if dtype == FloatKind::F16 { 2f64.powi(-25) } else { 0.0 };
-            (rounding * f64::from(expected[index].abs()) + term_error * terms + least) as f32
+            let fixed = if is_fixed_point { fixed_point_error(index) } else { 0.0 };
+            (rounding * f64::from(expected[index].abs()) + term_error * terms + least + fixed)
+                as f32
         })
     };
     within(&expected).or_else(|error| {

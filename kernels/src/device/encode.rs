@@ -174,10 +174,7 @@ fn encode_fitted<F: Float, N: Size, O: Numeric, M: Size>(
             }
         }
         if comptime![emit == Emit::Codes] {
-            let leads = unit == block * team.lanes;
-            if leads {
-                params.write(block, choice.stored, format);
-            }
+            params.write_by_teams(unit, choice.stored, team.lanes, format);
         }
     }
 }
@@ -298,7 +295,7 @@ impl Encoding<'_> {
                 width,
                 bind_tensor(input),
                 bind_tensor(upstream),
-                bind_sink(layout, &params, 0),
+                bind_sink(client, layout, &params, 0),
                 bind_tensor(output),
                 self.pitch(),
                 geometry(layout, input.strides(), self.run()),

@@ -224,3 +224,12 @@ pub(super) fn bind_words(handle: &Handle) -> BufferArg {
 pub(super) fn bind_tensor(tensor: &TensorHandle) -> BufferArg {
     bind(&tensor.handle, tensor.dtype.size())
 }
+
+/// Whether kernels go through the `vulkan` feature's compiler.
+pub(super) fn is_spirv(client: &Client) -> bool {
+    client.name().contains("spirv")
+}
+
+pub(super) fn has_buffers_of(client: &Client, dtype: ElemType) -> bool {
+    client.features().type_usage(dtype).contains(TypeUsage::Buffer)
+}

@@ -68,10 +68,15 @@ pub(super) fn round(client: &Client, floats: &TensorHandle, layout: &Layout) -> 
     if let Some(outer) = layout.over_scales() {
         let scales =
             TensorHandle::new_contiguous([layout.blocks()], floats.handle.clone(), floats.dtype);
-        fit::reduce(client, &scales, &outer, bind_sink(&outer, &params, layout.outer_start()));
+        fit::reduce(
+            client,
+            &scales,
+            &outer,
+            bind_sink(client, &outer, &params, layout.outer_start()),
+        );
     }
     let Dispatch { cubes, units, spread } = dispatch(client, layout.blocks(), 1);
-    let (sink, grid_cols) = (bind_sink(layout, &params, 0), divisor(layout.grid_cols()));
+    let (sink, grid_cols) = (bind_sink(client, layout, &params, 0), divisor(layout.grid_cols()));
     // SAFETY: there are floats for each of the sink's blocks.
     unsafe {
         round_floats::launch_unchecked(

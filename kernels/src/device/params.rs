@@ -1,13 +1,14 @@
 //! Reading and writing a parameter buffer in a kernel.
 
-use cubecl::{prelude::*, server::Handle};
+use cubecl::{ir::UIntKind, prelude::*, server::Handle};
 
 use super::{
     codec::RunSteps,
     geometry::Geometry,
-    operand::bind_words,
+    operand::{bind, bind_words, has_buffers_of, is_spirv},
+    spread::{plane_team, teams_or},
     streaming::read_ahead,
-    words::{align, fetch, write_shared},
+    words::{align, fetch, write_shared, write_shorts},
 };
 use crate::{
     Layout,
@@ -156,6 +157,8 @@ impl ParamSource {
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct ParamSink {
     words: Box<[Atomic<u32>]>,
+    /// The same buffer, where plain stores are to be preferred: in SPIR-V each atomic is a fence too.
+    shorts: ComptimeOption<Box<[u16]>>,
     scales_start: usize,
     origins_start: usize,
     outer_start: usize,
@@ -163,9 +166,16 @@ pub(super) struct ParamSink {
     pub blocks: usize,
 }
 
-pub(super) fn bind_sink(layout: &Layout, params: &Handle, scales_start: usize) -> ParamSinkLaunch {
+pub(super) fn bind_sink(
+    client: &Client,
+    layout: &Layout,
+    params: &Handle,
+    scales_start: usize,
+) -> ParamSinkLaunch {
+    let has_shorts = is_spirv(client) && has_buffers_of(client, ElemType::UInt(UIntKind::U16));
     ParamSinkLaunch::new(
         bind_words(params),
+        has_shorts.then(|| bind(params, 2)).into(),
         scales_start,
         layout.scale_words(),
         layout.outer_start(),
@@ -185,14 +195,77 @@ impl ParamSink {
         }
     }
 
+    fn put(
+        &mut self,
+        start: usize,
+        index: usize,
+        field: u32,
+        is_last: bool,
+        #[comptime] bits: usize,
+    ) {
+        #[comptime]
+        match &mut self.shorts {
+            ComptimeOption::Some(shorts) => {
+                if comptime![bits.is_multiple_of(16)] {
+                    write_shorts(shorts, start, index, field, is_last, bits);
+                } else {
+                    write_shared(&mut self.words, start, index, field, is_last, bits);
+                }
+            }
+            ComptimeOption::None => {
+                write_shared(&mut self.words, start, index, field, is_last, bits)
+            }
+        }
+    }
+
     /// Writes the block's own fields.
     pub fn write(&mut self, block: usize, stored: Stored, #[comptime] format: Format) {
         let is_last = block + 1 == self.blocks;
-        let (start, bits) = (self.scales_start, comptime![format.scale_bits()]);
-        write_shared(&mut self.words, start, block, stored.scale, is_last, bits);
+        self.put(self.scales_start, block, stored.scale, is_last, comptime![format.scale_bits()]);
         if comptime![format.origin_bits() > 0] {
-            let (start, bits) = (self.origins_start, comptime![format.origin_bits()]);
-            write_shared(&mut self.words, start, block, stored.origin, is_last, bits);
+            let bits = comptime![format.origin_bits()];
+            self.put(self.origins_start, block, stored.origin, is_last, bits);
+        }
+    }
+
+    /// The same where every unit calls this, and each `lanes` of them have the next block, if any.
+    pub fn write_by_teams(
+        &mut self,
+        unit: usize,
+        stored: Stored,
+        #[comptime] lanes: usize,
+        #[comptime] format: Format,
+    ) {
+        self.put_joined(
+            self.scales_start,
+            unit,
+            stored.scale,
+            lanes,
+            comptime![format.scale_bits()],
+        );
+        if comptime![format.origin_bits() > 0] {
+            let bits = comptime![format.origin_bits()];
+            self.put_joined(self.origins_start, unit, stored.origin, lanes, bits);
+        }
+    }
+
+    /// The teams of a plane join their fields, up to a word, which saves atomics.
+    fn put_joined(
+        &mut self,
+        start: usize,
+        unit: usize,
+        field: u32,
+        #[comptime] lanes: usize,
+        #[comptime] bits: usize,
+    ) {
+        let device = cubecl::frontend::comptime::device_properties().comptime();
+        let most = comptime![if bits.is_power_of_two() { 32 / bits } else { 1 }];
+        let count = comptime![(plane_team(&device) / lanes).clamp(1, most)];
+        let (block, index) = (unit / lanes, unit / comptime![lanes * count]);
+        let own = select(block < self.blocks, field << (block % count * bits) as u32, 0u32);
+        let joined = teams_or(own, lanes, count);
+        if unit.is_multiple_of(comptime![lanes * count]) && block < self.blocks {
+            self.put(start, index, joined, block + count >= self.blocks, comptime![bits * count]);
         }
     }
 
@@ -203,8 +276,7 @@ impl ParamSink {
         is_last: bool,
         #[comptime] format: Format,
     ) {
-        let start = self.outer_start;
-        write_shared(&mut self.words, start, index, field, is_last, comptime![format.outer_bits()]);
+        self.put(self.outer_start, index, field, is_last, comptime![format.outer_bits()]);
     }
 
     /// Writes the fields, and after the parameters any threshold that they do not give.

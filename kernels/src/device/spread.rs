@@ -1,6 +1,6 @@
 //! Dealing items of work to units.
 
-use cubecl::{calculate_cube_count_elemwise, features::Plane, ir::HardwareProperties, prelude::*};
+use cubecl::{calculate_cube_count_elemwise, features::Plane, ir::DeviceProperties, prelude::*};
 
 const GPU_CUBE: usize = 256;
 
@@ -69,14 +69,15 @@ pub(super) fn dispatch_in(client: &Client, count: usize, batch: usize, cube: usi
 
 /// The most units that can reduce together without a barrier: 1 where there are no planes.
 pub(super) fn widest_team(client: &Client) -> usize {
-    match client.features().plane.contains(Plane::Ops) {
-        true => plane_team(&client.properties().hardware),
-        false => 1,
-    }
+    plane_team(client.properties())
 }
 
-fn plane_team(hardware: &HardwareProperties) -> usize {
-    hardware.plane_size_min.clamp(1, 32) as usize
+/// The same in a kernel.
+pub(super) fn plane_team(device: &DeviceProperties) -> usize {
+    match device.features.plane.contains(Plane::Ops) {
+        true => device.hardware.plane_size_min.clamp(1, 32) as usize,
+        false => 1,
+    }
 }
 
 /// The units of a cube of [`dispatch`], on a device where they can be one team.
@@ -105,23 +106,23 @@ pub(super) fn busy_units(client: &Client) -> usize {
 /// Gives each of `lanes` neighbouring units their largest value. More than [`widest_team`] must be
 /// the whole cube.
 #[cube]
-pub(super) fn team_max(value: f32, #[comptime] lanes: usize) -> f32 {
-    let hardware = cubecl::frontend::comptime::hardware_properties();
-    let shuffled = comptime![lanes.min(plane_team(&hardware))];
+pub(super) fn team_max<T: Numeric>(value: T, #[comptime] lanes: usize) -> T {
+    let device = cubecl::frontend::comptime::device_properties().comptime();
+    let shuffled = comptime![lanes.min(plane_team(&device))];
     let mut largest = value;
     #[unroll]
     for level in 0..comptime![shuffled.ilog2()] {
-        largest = largest.max(plane_shuffle_xor(largest, comptime![1u32 << level]));
+        largest = max(largest, plane_shuffle_xor(largest, comptime![1u32 << level]));
     }
     if comptime![shuffled < lanes] {
-        let mut parts = Shared::<[f32]>::new_slice(comptime![lanes / shuffled]);
+        let mut parts = Shared::<[T]>::new_slice(comptime![lanes / shuffled]);
         if (UNIT_POS_X as usize).is_multiple_of(shuffled) {
             parts[UNIT_POS_X as usize / shuffled] = largest;
         }
         sync_cube();
         #[unroll]
         for part in 0..comptime![lanes / shuffled] {
-            largest = largest.max(parts[part]);
+            largest = max(largest, parts[part]);
         }
     }
     largest
@@ -136,4 +137,15 @@ pub(super) fn team_sum<T: Numeric>(value: T, #[comptime] lanes: usize) -> T {
         sum += plane_shuffle_xor(sum, comptime![1u32 << level]);
     }
     sum
+}
+
+/// Gives each of `count` neighbouring teams of `lanes`, in one plane, the bits that any of them has.
+#[cube]
+pub(super) fn teams_or(value: u32, #[comptime] lanes: usize, #[comptime] count: usize) -> u32 {
+    let mut joined = value;
+    #[unroll]
+    for level in 0..comptime![count.ilog2()] {
+        joined |= plane_shuffle_xor(joined, comptime![(lanes as u32) << level]);
+    }
+    joined
 }

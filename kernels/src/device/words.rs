@@ -102,3 +102,20 @@ pub(super) fn write_shared(
         }
     }
 }
+
+/// The same for a field of 16 or 32 bits, by plain stores.
+#[cube]
+pub(super) fn write_shorts(
+    shorts: &mut [u16],
+    start: usize,
+    index: usize,
+    field: u32,
+    is_last: bool,
+    #[comptime] bits: usize,
+) {
+    let at = 2 * start + index * comptime![bits / 16];
+    shorts[at] = u16::cast_from(field);
+    if comptime![bits == 32] || (is_last && at.is_multiple_of(2)) {
+        shorts[at + 1] = u16::cast_from(field >> 16);
+    }
+}

@@ -13,6 +13,8 @@ mod ggml;
 mod hopper;
 mod integer;
 mod matmul;
+#[cfg(any(feature = "wgpu", feature = "cpu", feature = "cuda"))]
+mod one_row;
 mod rules;
 mod scheme;
 mod training;

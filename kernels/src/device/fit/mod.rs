@@ -107,7 +107,7 @@ pub(super) fn start(
 ) -> Handle {
     let params = new_words(client, layout.param_words() + spare);
     if let Some(outer) = layout.outer() {
-        reduce(client, input, &outer, bind_sink(&outer, &params, layout.outer_start()));
+        reduce(client, input, &outer, bind_sink(client, &outer, &params, layout.outer_start()));
     }
     params
 }
@@ -123,8 +123,10 @@ pub(super) fn launch(client: &Client, input: &TensorHandle, layout: &Layout) -> 
     let thresholds = if layout.format().fits_threshold() { layout.blocks() } else { 0 };
     let params = start(client, input, layout, thresholds);
     match layout.format().rule {
-        Rule::Search { .. } => search::launch(client, input, layout, bind_sink(layout, &params, 0)),
-        _ => reduce(client, input, layout, bind_sink(layout, &params, 0)),
+        Rule::Search { .. } => {
+            search::launch(client, input, layout, bind_sink(client, layout, &params, 0))
+        }
+        _ => reduce(client, input, layout, bind_sink(client, layout, &params, 0)),
     }
     params
 }
@@ -183,7 +185,7 @@ pub(super) fn from_ranges(
             units,
             bind_tensor(lows),
             bind_tensor(highs),
-            bind_sink(layout, &params, 0),
+            bind_sink(client, layout, &params, 0),
             spread,
             layout.format(),
             [lows.dtype, highs.dtype],

@@ -65,22 +65,22 @@ impl Reach {
         let mut below = 0.0f32;
         let mut above = self.above;
         if comptime![format.needs_both_ends()] {
-            below = team_max(self.below, lanes);
+            below = team_max::<f32>(self.below, lanes);
         } else {
             above = above.max(self.below);
         }
         let mut sign = 0u32;
         if comptime![format.needs_sign()] {
-            let is_highest = self.lead == team_max(self.lead, lanes);
+            let is_highest = self.lead == team_max::<f32>(self.lead, lanes);
             let rank = select(is_highest, self.leader, comptime![2 * SUPER_BLOCK as u32]) as f32;
-            sign = (-team_max(-rank, lanes) as u32) << 31;
+            sign = (-team_max::<f32>(-rank, lanes) as u32) << 31;
         }
-        Extent { below, above: team_max(above, lanes), sign }
+        Extent { below, above: team_max::<f32>(above, lanes), sign }
     }
 
     /// The largest [`mean::size`] that a team saw.
     pub fn peak(&self, #[comptime] lanes: usize) -> u32 {
-        mean::size(team_max(self.above.max(self.below), lanes))
+        mean::size(team_max::<f32>(self.above.max(self.below), lanes))
     }
 }
 

@@ -1,6 +1,6 @@
 //! A packed matrix as the matmul kernels read it.
 
-use cubecl::{features::TypeUsage, ir::UIntKind, prelude::*, server::Handle};
+use cubecl::{ir::UIntKind, prelude::*, server::Handle};
 
 use crate::{
     Layout, Packed,
@@ -8,7 +8,7 @@ use crate::{
         codec::Codec,
         geometry::{Divisor, divisor},
         hopper,
-        operand::{self, bind_words},
+        operand::{self, bind_words, has_buffers_of, is_spirv},
         params::{BlockAt, ParamSource, StepWords, bind_source},
     },
     element,
@@ -61,13 +61,14 @@ impl RunShape {
     }
 
     /// Loading a run's scales by themselves saves finding them in their word, on devices that can.
+    /// Through SPIR-V a GPU widens them at once, and so waits for a load that was to run ahead.
     pub fn scale_unit(self, client: &Client, format: Format) -> ElemType {
         let unit = ElemType::UInt(match self.segments * format.scale_bits() {
             8 => UIntKind::U8,
             16 => UIntKind::U16,
             _ => UIntKind::U32,
         });
-        let loads = client.features().type_usage(unit).contains(TypeUsage::Buffer);
+        let loads = has_buffers_of(client, unit) && !is_spirv(client);
         if loads { unit } else { ElemType::UInt(UIntKind::U32) }
     }
 }

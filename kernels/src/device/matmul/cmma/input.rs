@@ -89,7 +89,7 @@ fn split_rows<F: Float, N: Size>(
             }
         }
     }
-    let gain = gain_for(team_max(largest, comptime![plan.units()]));
+    let gain = gain_for(team_max::<f32>(largest, comptime![plan.units()]));
     gains[row] = gain;
     let (runs, step) = (comptime![plan.runs()], comptime![plan.quads()]);
     for round in 0..rounds {

@@ -55,7 +55,7 @@ fn row_gain<W: Size, S: Int>(weight: &Weight<W, S>, row: Row, #[comptime] plan: 
             bound = bound.max(size);
         }
     }
-    gain_for(team_max(bound, runs))
+    gain_for(team_max::<f32>(bound, runs))
 }
 
 /// Decodes this unit's run into the first rows of each part.

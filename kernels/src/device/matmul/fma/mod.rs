@@ -1,9 +1,10 @@
-//! The matmul in plain `f32` arithmetic, for any format on any device.
+//! The matmul without matrix units, for any format on any device.
 //!
 //! A team of units takes a few weight rows and a few input rows. Its lanes walk along the columns
 //! side by side, a run each in a pass, decoding each weight once for all of those input rows.
 
 mod direct;
+mod resident;
 mod staged;
 mod sums;
 
@@ -47,6 +48,9 @@ pub(super) fn launch(
     let longest = (128 / format.bits()).min(if input.rows <= 2 { 32 } else { 16 });
     let lengths = [32, 16, 8].into_iter().filter(|run| (format.run()..=longest).contains(run));
     let found = lengths.chain([format.run()]).find_map(|run| RunShape::new(layout, run));
+    if let Some(plan) = found.and_then(|run| resident::Plan::new(client, input, layout, run)) {
+        return resident::launch(client, input, weight, output, plan);
+    }
     let shape = found.unwrap_or(RunShape { cols: format.run(), segments: 1 });
     let (run, uniform) = (shape.cols, found.is_some());
     let input_rows = input.rows.next_power_of_two().min(if run > 16 { 2 } else { 8 });

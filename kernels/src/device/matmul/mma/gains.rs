@@ -73,7 +73,7 @@ impl Gains {
             if plane_any(overflows) {
                 #[unroll]
                 for row in 0..comptime![kernel.gained_rows()] {
-                    let size = team_max(largest[row], 4usize);
+                    let size = team_max::<f32>(largest[row], 4usize);
                     let gain = power_over(comptime![ceiling - HEADROOM], size).min(self.rows[row]);
                     self.scale_sums(sums, gain, row);
                     self.rows[row] = gain;

@@ -1,0 +1,97 @@
+//! For one input row on a GPU. A large cube holds a long window of the input in shared memory, so
+//! its teams go through their weights with no barrier between passes.
+
+mod digits;
+mod plan;
+mod steps;
+mod window;
+
+use cubecl::{
+    calculate_cube_count_elemwise, prelude::*, server::Handle, std::tensor::TensorHandle,
+};
+
+pub(super) use self::plan::Plan;
+use self::{steps::HeldSteps, window::Window};
+use super::sums::{store, zeroed};
+use crate::{
+    Packed,
+    device::{
+        codec::Codec,
+        matmul::{
+            Input, Matrix,
+            weight::{self, Runs, Weight},
+        },
+        operand::bind_tensor,
+    },
+};
+
+/// Two passes take turns, so that neither is copied out of the next load's way. A row has `pairs`.
+#[cube(launch_unchecked)]
+fn matmul_resident<F: Float, N: Size, W: Size, S: Int>(
+    input: &Input<F, N>,
+    weight: &Weight<W, S>,
+    output: &mut [F],
+    pairs: usize,
+    #[comptime] plan: Plan,
+    #[define(F, S)] _types: [ElemType; 2],
+) {
+    let (tile, shape) = (comptime![plan.tile], comptime![plan.window]);
+    let (team, lane) = (UNIT_POS_X as usize / tile.lanes, UNIT_POS_X as usize % tile.lanes);
+    let first_weight = (CUBE_POS * comptime![shape.units / tile.lanes] + team) * tile.weight_rows;
+    let rows = weight.rows_from(first_weight, tile.weight_rows, 1usize);
+    let mut window = Window::new(shape);
+    let codec = Codec::new(weight.format);
+    let mut sums = zeroed(tile.weight_rows);
+    let pair_runs = comptime![2 * tile.lanes];
+    let window_pairs = comptime![shape.runs() / pair_runs];
+    let windows = if plan.is_whole { 1usize.runtime() } else { pairs.div_ceil(window_pairs) };
+    for turn in 0..windows {
+        let first = if plan.is_whole { 0usize.runtime() } else { turn * window_pairs };
+        let end = if plan.is_whole { pairs } else { (first + window_pairs).min(pairs) };
+        let col = first * comptime![pair_runs * shape.run.cols];
+        let loaded = window.load(input, col);
+        let mut even = Runs::new(weight, tile.weight_rows);
+        let mut odd = Runs::new(weight, tile.weight_rows);
+        even.load(weight, &rows, first * pair_runs + lane);
+        let held = HeldSteps::load(weight, &rows, col, plan.stretches, tile.lanes);
+        window.fill::<F>(&loaded);
+        sync_cube();
+        for pair in first..end {
+            let index = pair * pair_runs + lane;
+            odd.load(weight, &rows, index + tile.lanes);
+            let runs = held.arrived(weight, &rows, &even, index);
+            window.multiply(weight, &codec, &rows, &runs, index, &mut sums, tile);
+            even.load(weight, &rows, index + pair_runs);
+            let runs = held.arrived(weight, &rows, &odd, index + tile.lanes);
+            window.multiply(weight, &codec, &rows, &runs, index + tile.lanes, &mut sums, tile);
+        }
+        if turn + 1 < windows {
+            sync_cube();
+        }
+    }
+    store(output, &sums, first_weight, weight.rows, 0usize, 1usize, tile);
+}
+
+pub(super) fn launch(
+    client: &Client,
+    input: &Matrix,
+    weight: &Packed<Handle>,
+    output: &TensorHandle,
+    plan: Plan,
+) {
+    let (Plan { tile, window, .. }, layout) = (plan, &weight.layout);
+    let (width, words) = (input.width(4), window.run.word_width(weight));
+    let types = [output.dtype, window.run.scale_unit(client, layout.format())];
+    let dim = CubeDim::new_1d(window.units as u32);
+    let count = layout.rows().div_ceil(tile.weight_rows) * tile.lanes;
+    let cubes = calculate_cube_count_elemwise(client, count, dim);
+    let pairs = layout.cols().div_ceil(2 * tile.lanes * window.run.cols);
+    let input = input.bind(width, layout.cols().next_multiple_of(window.cols));
+    let (weight, output) = (weight::bind(client, weight, window.run), bind_tensor(output));
+    // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
+    unsafe {
+        matmul_resident::launch_unchecked(
+            client, cubes, dim, width, words, input, weight, output, pairs, plan, types,
+        );
+    }
+}

@@ -1,0 +1,71 @@
+//! Whether a matmul holds its input row, and in which cubes.
+
+use cubecl::prelude::*;
+
+use super::{digits, steps::SPAN, window::WindowShape};
+use crate::{
+    Layout,
+    device::{
+        matmul::{Matrix, fma::Tile, weight::RunShape},
+        spread::widest_team,
+    },
+};
+
+/// Either side of a smaller weight is too short to repay the window.
+const SHORTEST_SIDE: usize = 2048;
+/// The processors of an H100. wgpu does not count them.
+const PROCESSORS: usize = 132;
+/// A window's columns, and the most units of its cube. A processor takes one large cube or two small.
+const LARGE: (usize, usize) = (8192, 1024);
+const SMALL: (usize, usize) = (4096, 512);
+/// The most steps of each row that a lane has registers for.
+const MOST_STRETCHES: usize = 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::device::matmul::fma) struct Plan {
+    pub(super) tile: Tile,
+    pub(super) window: WindowShape,
+    /// Whether the first window has the whole input, which saves the loop over them.
+    pub(super) is_whole: bool,
+    /// Those of [`HeldSteps`](super::steps::HeldSteps), or none if steps come with their codes.
+    pub(super) stretches: usize,
+}
+
+impl Plan {
+    /// For runs of this shape, whose segments each have one step.
+    pub fn new(client: &Client, input: &Matrix, layout: &Layout, run: RunShape) -> Option<Self> {
+        let (hardware, format) = (&client.properties().hardware, layout.format());
+        // Where tensor cores take the usual formats, the rest have not been timed this way.
+        let suits = input.rows == 1
+            && layout.rows().min(layout.cols()) >= SHORTEST_SIDE
+            && hardware.num_cpu_cores.is_none()
+            && client.features().matmul.mma.is_empty();
+        if !suits {
+            return None;
+        }
+        let lanes = widest_team(client);
+        let tile = Tile { lanes, weight_rows: 2, input_rows: 1, uniform: true };
+        let wanted = layout.rows().div_ceil(tile.weight_rows * PROCESSORS) * lanes;
+        let digits_for = digits::suit(client, format, run).then_some(format.bits());
+        let shape = |(cols, most): (usize, usize)| {
+            let units = wanted.next_power_of_two().clamp(256, most);
+            WindowShape { cols, run, units, digits_for }
+        };
+        let fits = |window: &WindowShape| {
+            let table = 4 * format.element.table().len().next_multiple_of(4).max(4);
+            window.bytes() + table <= hardware.max_shared_memory_size
+                && window.units <= hardware.max_units_per_cube as usize
+        };
+        // Where cubes must take turns, smaller ones leave less of the device idle at the end.
+        let large = (layout.cols() > SMALL.0 && wanted <= LARGE.1).then_some(LARGE);
+        let window = large.into_iter().chain([SMALL]).map(shape).find(fits)?;
+        let stretches = window.cols / (lanes * SPAN);
+        let holds_steps = layout.keeps_together(SPAN) && stretches <= MOST_STRETCHES;
+        Some(Self {
+            tile,
+            window,
+            is_whole: layout.cols() <= window.cols,
+            stretches: if holds_steps { stretches } else { 0 },
+        })
+    }
+}
