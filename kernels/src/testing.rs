@@ -89,8 +89,8 @@ pub fn compare_within(
 ///
 /// The budget is one rounding of the result to `dtype`, and 2^-16 of the sum of the terms'
 /// magnitudes. In a 16-bit type the weights, or a codebook's levels, may be rounded to its precision.
-/// Against integers of up to four bits, each value of a single row may be off by 2^-22 of the largest
-/// in its run of 32.
+/// Against a weight of 1, 2 or 4-bit integers with sides of 2,048 or more, each value of a single row
+/// may be off by 2^-22 of the largest in its run of 32, or of 2^-105 if that is more.
 ///
 /// # Errors
 ///
@@ -118,11 +118,13 @@ pub fn compare_matmul<B: AsRef<[u32]>>(
         pairs.map(|(&x, &w)| term(x, w)).sum()
     };
     let format = weight.layout.format();
-    let is_fixed_point = rows == 1 && format.integer().is_some() && format.bits() <= 4;
+    let is_fixed_point = (rows == 1 && outputs.min(cols) >= 2048)
+        && format.integer().is_some()
+        && matches!(format.bits(), 1 | 2 | 4);
     let fixed_point_error = |index: usize| -> f64 {
         let runs = input.chunks(32).zip(decoded[index * cols..][..cols].chunks(32));
         let error = |(values, weights): (&[f32], &[f32])| {
-            let largest = values.iter().fold(0f32, |largest, x| largest.max(x.abs()));
+            let largest = values.iter().fold(2f32.powi(-105), |largest, x| largest.max(x.abs()));
             f64::from(largest) * weights.iter().map(|&w| f64::from(w.abs())).sum::<f64>()
         };
         2f64.powi(-22) * runs.map(error).sum::<f64>()

@@ -70,7 +70,7 @@ pub(super) fn with_given(
     work: &Work<'_>,
 ) {
     let (tiling, steps) = (Tiling::for_uses(layout, work.uses()), StepReader::new(layout, params));
-    pool::for_ranges(tiling.count(), tiling.per_task(), |tiles| {
+    pool::for_ranges(tiling.count(), tiling.per_long_task(), |tiles| {
         let mut tile =
             SteppedTile::new(arch, tiling, steps, work.uses()).with_thresholds(thresholds);
         let mut floats = Aligned::new(tiling.cols);

@@ -124,7 +124,7 @@ fn by_tiles(
         params[layout.outer_start()] = outer;
     }
     let params = Mutex::new(params);
-    pool::for_ranges(tiling.count(), tiling.per_task(), |tiles| {
+    pool::for_ranges(tiling.count(), tiling.per_long_task(), |tiles| {
         let params = is_kept.then_some(&params);
         arch.dispatch(FitTiles { arch, tiling, tiles, outer, input, params, work });
         publish();
@@ -160,11 +160,13 @@ impl WithSimd for FitTiles<'_> {
         let first = tiling.first_block(tiling.nth(self.tiles.start));
         let mut done = first % 32;
         let mut fields = [(); 2].map(|()| vec![0; done + self.tiles.len() * most]);
+        let only_fits = matches!(self.work, Work::Nothing);
         for index in self.tiles {
             let span = tiling.nth(index);
             let values = Values::new(input, tiling.values(span));
-            let (blocks, [scanning, ahead]) =
-                (values.own.chunks(side), values.ahead.shared(span.len));
+            let blocks = values.own.chunks(side);
+            let [scanning, ahead] =
+                if only_fits { [values.ahead; 2] } else { values.ahead.shared(span.len) };
             ranges.scan(simd, values.own, side, scanning);
             if format.needs_sign() {
                 let ends = ranges.lows.iter().zip(ranges.highs.iter());
@@ -198,8 +200,10 @@ impl WithSimd for FitTiles<'_> {
                 }
             }
             done += blocks.len();
-            tile.spread(simd, span.len, [side; 2], Some(&ranges));
-            self.work.run(&tiling, span, &mut tile, Values { ahead, ..values }, &mut floats);
+            if !only_fits {
+                tile.spread(simd, span.len, [side; 2], Some(&ranges));
+                self.work.run(&tiling, span, &mut tile, Values { ahead, ..values }, &mut floats);
+            }
         }
         if let Some(params) = self.params {
             merge(tiling.layout, first / 32, fields.each_ref().map(|own| &own[..done]), params);

@@ -55,7 +55,7 @@ impl Ahead {
         Self { next: values.as_ptr().wrapping_add(start), step: MAX_LANES }
     }
 
-    /// For as many that come later.
+    /// For a loop through `values`, when those after them come next.
     #[inline(always)]
     pub fn after(values: &[f32]) -> Self {
         Self::new(values, values.len().max(Self::DISTANCE))
@@ -68,11 +68,16 @@ impl Ahead {
         [Self { step, ..self }, Self { next: self.next.wrapping_add(count / 2), step }]
     }
 
-    /// A loop calls this for each of its lines.
+    /// A loop calls this as it passes some of its `lines`.
     #[inline(always)]
-    pub fn ask(&mut self) {
-        prefetch(self.next);
-        self.next = self.next.wrapping_add(self.step);
+    pub fn ask(&mut self, lines: usize) {
+        let is_shared = self.step < MAX_LANES;
+        for line in 0..lines {
+            if line % 2 == 0 || !is_shared {
+                prefetch(self.next.wrapping_add(line * self.step));
+            }
+        }
+        self.next = self.next.wrapping_add(lines * self.step);
     }
 }
 
@@ -271,8 +276,9 @@ fn stream<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>]) {
     const { assert!(size_of::<T>() == 4) };
     let head = (place.as_ptr().addr().wrapping_neg() % QUAD / 4).min(values.len());
     let tail = values.len() - (values.len() - head) % 4;
-    place[..head].write_copy_of_slice(&values[..head]);
-    place[tail..].write_copy_of_slice(&values[tail..]);
+    for end in [0..head, tail..values.len()].into_iter().filter(|end| !end.is_empty()) {
+        place[end.clone()].write_copy_of_slice(&values[end]);
+    }
     // SAFETY: the head ends on a quad.
     unsafe { stream_quads(&values[head..tail], &mut place[head..tail]) };
 }

@@ -5,7 +5,8 @@ use pulp::Simd;
 
 use super::lanes::{Line, MAX_LANES};
 
-/// The low byte of the nearest integer plus any byte of `zeros`. NaN counts as 0.
+/// The low byte of the nearest integer plus a zero point, which is in each byte of `zeros`.
+/// NaN counts as 0.
 #[inline(always)]
 fn nearest_byte(value: f32, zeros: u32) -> u8 {
     (value.round_ties_even() as i32 as u8).wrapping_add(zeros as u8)
@@ -31,7 +32,7 @@ pub(super) fn nearest_bytes<S: Simd>(_: S, values: Line<f32>, zeros: u32) -> Lin
     std::array::from_fn(|index| nearest_byte(values[index], zeros))
 }
 
-/// Its low four bits, two to a byte, for values that an `i8` holds.
+/// The low four bits of [`nearest_byte`], two to a byte, for values that an `i8` holds.
 #[inline(always)]
 pub(super) fn nearest_nibbles<S: Simd>(_: S, lines: [Line<f32>; 2], zeros: u32) -> Line<u8> {
     #[cfg(target_arch = "x86_64")]

@@ -18,24 +18,24 @@ pub(super) fn widen(range: (f32, f32), by: (f32, f32)) -> (f32, f32) {
 /// The smallest of `values` and `-floor`, and the largest of `values` and `floor`.
 #[inline(always)]
 pub(super) fn range<S: Simd>(simd: S, values: &[f32], floor: f32, ahead: &mut Ahead) -> (f32, f32) {
-    let (lines, rest) = values.split_at(values.len() / MAX_LANES * MAX_LANES);
-    let (low, high) = lane_ranges::<S, true>(simd, lines, floor, ahead);
+    let (whole, rest) = values.split_at(values.len() / S::F32_LANES * S::F32_LANES);
+    let (low, high) = lane_ranges::<S, true>(simd, whole, floor, ahead);
     let range = (simd.reduce_min_f32s(low), simd.reduce_max_f32s(high));
     rest.iter().fold(range, |range, &x| widen(range, (x, x)))
 }
 
-/// That of each lane of whole lines. Without `BOTH` ends, it is only their largest size.
+/// That of each lane of whole vectors. Without `BOTH` ends, it is only their largest size.
 #[inline(always)]
 fn lane_ranges<S: Simd, const BOTH: bool>(
     simd: S,
-    lines: &[f32],
+    values: &[f32],
     floor: f32,
     ahead: &mut Ahead,
 ) -> (S::f32s, S::f32s) {
     let (mut low, mut high) = (simd.splat_f32s(-floor), simd.splat_f32s(floor));
-    for line in lines.as_chunks::<MAX_LANES>().0 {
-        ahead.ask();
-        for &vector in S::as_simd_f32s(line).0 {
+    for lines in values.chunks(2 * MAX_LANES) {
+        ahead.ask(lines.len().div_ceil(MAX_LANES));
+        for &vector in S::as_simd_f32s(lines).0 {
             if BOTH {
                 (low, high) = widen_lanes(simd, (low, high), vector);
             } else {
@@ -88,7 +88,7 @@ impl Ranges {
         ahead: &mut Ahead,
     ) -> usize {
         let (floor, count) = (self.format.extent_floor(), values.len() / side);
-        // Lanes past the last block get what is left here.
+        // A short batch stores stale lanes too, into the padding of the arrays.
         let [mut belows, mut aboves] = [[simd.splat_f32s(0.0); MAX_LANES]; 2];
         for first in (0..count).step_by(S::F32_LANES) {
             let blocks = values[first * side..].chunks_exact(side).take(S::F32_LANES);

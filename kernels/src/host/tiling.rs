@@ -60,8 +60,13 @@ impl<'a> Tiling<'a> {
     }
 
     pub fn per_task(&self) -> usize {
-        let share = self.layout.elements() / (TASKS_EACH * pool::threads());
-        share.clamp(TASK_ELEMENTS, 4 * TASK_ELEMENTS).div_ceil(self.cols)
+        TASK_ELEMENTS.div_ceil(self.cols)
+    }
+
+    /// For work on every tile whose result does not depend on the tasks. Each has a cost to begin.
+    pub fn per_long_task(&self) -> usize {
+        let share = self.count() / (TASKS_EACH * pool::threads());
+        share.clamp(self.per_task(), 4 * self.per_task())
     }
 
     pub fn tile(&self, arch: Arch, uses: Uses) -> Tile {

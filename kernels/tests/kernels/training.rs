@@ -1,7 +1,7 @@
 //! Learned parameters, their gradients, and histograms.
 
 use cubecl::ir::FloatKind;
-use cubequant::{HISTOGRAM_BINS, Layout, device, reference, testing};
+use cubequant::{HISTOGRAM_BINS, Host, Layout, device, reference, testing};
 use rstest::rstest;
 use rstest_reuse::apply;
 
@@ -191,4 +191,17 @@ fn ranges_are_each_blocks_ends(backend: Backend) {
         assert_eq!([ends[0], ends[1], ends[3], ends[4]], [5.0, -300_003.0, f32::INFINITY, -6.0]);
         assert!(ends[2] > ends[5]);
     }
+}
+
+#[test]
+fn the_hosts_learned_gradients_do_not_depend_on_its_threads() {
+    let shape = [2100, 4096];
+    let layout = layout("uint4", &shape);
+    let [input, upstream] = [1, 2].map(|seed| testing::random(seed, shape[0] * shape[1]));
+    let params = Host::new().fit(&input, &layout).unwrap();
+    let [alone, together] = [1, 4].map(|threads| {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        pool.install(|| Host::new().learned_gradients(&input, &upstream, &layout, &params, 1.0))
+    });
+    assert_eq!(alone.unwrap()[1], together.unwrap()[1]);
 }

@@ -207,7 +207,8 @@ impl Runs {
     }
 
     /// They are multiplied by `one`, which a compiler must not know. It would drop a plain copy,
-    /// and later wait for the next load to make its own.
+    /// and later wait for the next load to make its own. Runs that are not loaded again before
+    /// they are used need no copy, and take a plain 1.
     pub fn arrived_times<W: Size, S: Int>(
         &self,
         weight: &Weight<W, S>,

@@ -121,7 +121,7 @@ impl Tile {
         let kinds = self.blocks.iter().zip(&mut self.elements);
         for ((blocks, elements), used) in kinds.zip([self.uses.steps, self.uses.aims]) {
             if used && !self.is_blockwise {
-                elements.spread(blocks, count, sides, self.format);
+                elements.spread(blocks, count, sides, &self.format);
             }
         }
     }
@@ -137,7 +137,7 @@ impl Tile {
         let aims = &self.elements[usize::from(self.uses.aims)];
         let (key, mut ahead) = (self.noise_key, values.ahead);
         for (start, input) in (0..).step_by(BURST).zip(values.own.chunks(BURST)) {
-            (0..input.len().div_ceil(MAX_LANES)).for_each(|_| ahead.ask());
+            ahead.ask(input.len().div_ceil(MAX_LANES));
             let (own, first) = (start..start + input.len(), (values.first + start) as u32);
             let (scales, origins) = (&steps.scales[own.clone()], &steps.origins[own.clone()]);
             let (aim_scales, aim_origins) = (&aims.scales[own.clone()], &aims.origins[own]);

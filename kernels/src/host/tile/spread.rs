@@ -30,9 +30,9 @@ impl Steps {
     /// Gives the first `count` their blocks' steps. The first block is `sides[0]` long.
     /// Room is made only here, as many tiles never need it.
     #[inline(always)]
-    pub fn spread(&mut self, blocks: &Self, count: usize, sides: [usize; 2], format: Format) {
+    pub fn spread(&mut self, blocks: &Self, count: usize, sides: [usize; 2], format: &Format) {
         if self.scales.len() < count + STRIDE {
-            *self = Self::new(count, format);
+            *self = Self::new(count, *format);
         }
         spread(&blocks.scales, sides, &mut self.scales[..count + STRIDE]);
         if format.origin != Origin::Implied {

@@ -30,7 +30,7 @@ pub(super) struct Divisors {
     /// Whether a value may lie past the codes.
     clamps: bool,
     inverses: ForBlocks,
-    /// What the inverses lack, or for long scales those negated.
+    /// What the inverses lack, or where the scales are long, the scales negated.
     corrections: ForBlocks,
     /// The values at which the codes saturate.
     lows: ForBlocks,
@@ -132,9 +132,9 @@ impl<S: Simd, const IS_SHORT: bool, const CLAMPS: bool> Divisor<S, IS_SHORT, CLA
     /// Dividing would take longer than memory does. One correction of `value * (1 / scale)` by its
     /// exact remainder gives the quotient as IEEE 754 rounds it (Brisebarre, Muller and Raina, 2004).
     ///
-    /// An inverse in two floats saves an operation, and is off by less than 2^-46. That is enough
-    /// for a short scale: each tie times it is a float, and the quotient of any other float is
-    /// 2^-44 further from the tie than those that round to it.
+    /// An inverse in two floats saves an operation, with a relative error below 2^-46. That is enough
+    /// for a short scale. Each tie times it is a float, which gives the tie exactly. Any other
+    /// float's quotient misses the range that rounds to that tie, by 2^-44 or more.
     #[inline(always)]
     fn divide(&self, simd: S, values: &[f32]) -> S::f32s {
         let mut values = load(values);
@@ -222,7 +222,7 @@ impl Round<'_, '_> {
                 |block| (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), divisors.zeros[block]),
                 #[inline(always)]
                 |(divisor, zero), line: &Line<f32>| {
-                    ahead.ask();
+                    ahead.ask(1);
                     nearest_bytes(simd, divisor.divide_line(simd, line), *zero)
                 },
             ),
@@ -233,8 +233,7 @@ impl Round<'_, '_> {
                 |block| (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), divisors.zeros[block]),
                 #[inline(always)]
                 |(divisor, zero), values: &[f32; 2 * MAX_LANES]| {
-                    ahead.ask();
-                    ahead.ask();
+                    ahead.ask(2);
                     let (first, second) = values.split_at(MAX_LANES);
                     let lines =
                         [divisor.divide_line(simd, first), divisor.divide_line(simd, second)];
@@ -251,7 +250,7 @@ impl Round<'_, '_> {
                 },
                 #[inline(always)]
                 |(divisor, scale), line: &Line<f32>| {
-                    ahead.ask();
+                    ahead.ask(1);
                     line_of::<S>(
                         #[inline(always)]
                         |at| {

@@ -32,7 +32,7 @@ const PRECISION: u32 = 22;
 const RAISE: u32 = 0x8080;
 const NAN: u32 = f32::NAN.to_bits();
 
-/// Only SPIR-V has `dp4a` as an instruction, and it is sure to be fast only beside matrix units.
+/// CubeCL emulates `dp4a` in WGSL. In SPIR-V it is sure to be fast only beside matrix units.
 pub(super) fn suit(client: &Client, format: Format, run: RunShape) -> bool {
     is_spirv(client)
         && !client.features().matmul.cmma.is_empty()
@@ -61,6 +61,7 @@ pub(super) struct Counts {
 /// Neighbouring units have the rest of the run.
 #[cube]
 pub(super) fn of_word(quads: &Sequence<Quad>, #[comptime] bits: usize) -> Counts {
+    // This floor keeps the grain a normal float.
     let mut largest = comptime![PRECISION << 23].runtime();
     #[unroll]
     for i in 0..comptime![32 / bits] {

@@ -25,7 +25,8 @@ use crate::{
     },
 };
 
-/// Two passes take turns, so that neither is copied out of the next load's way. A row has `pairs`.
+/// A row takes `pairs` of passes. They alternate between two sets of registers, so that neither is
+/// copied out of the next load's way.
 #[cube(launch_unchecked)]
 fn matmul_resident<F: Float, N: Size, W: Size, S: Int>(
     input: &Input<F, N>,

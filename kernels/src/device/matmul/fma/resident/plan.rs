@@ -35,7 +35,7 @@ impl Plan {
     /// For runs of this shape, whose segments each have one step.
     pub fn new(client: &Client, input: &Matrix, layout: &Layout, run: RunShape) -> Option<Self> {
         let (hardware, format) = (&client.properties().hardware, layout.format());
-        // Where tensor cores take the usual formats, the rest have not been timed this way.
+        // Devices with `mma` take the usual formats there, and have not been timed on the rest.
         let suits = input.rows == 1
             && layout.rows().min(layout.cols()) >= SHORTEST_SIDE
             && hardware.num_cpu_cores.is_none()
