@@ -86,7 +86,8 @@ pub(super) fn of_word(quads: &Sequence<Quad>, #[comptime] bits: usize) -> Counts
 impl Counts {
     /// The quad for the fields at `place` in each byte.
     pub fn quad(&self, #[comptime] place: usize) -> Fields {
-        let mut quad = Fields::new(if comptime![place % 2 == 0] { self.grain } else { self.total });
+        let mut quad =
+            Fields::new(if comptime![place.is_multiple_of(2)] { self.grain } else { self.total });
         #[unroll]
         for digit in 0..DIGITS {
             let mut word = comptime![(RAISE >> (8 * digit) & 0xff) * 0x0101_0101].runtime();
