@@ -78,15 +78,15 @@ pub(super) fn with_given(
         for index in tiles {
             let (span, coming) =
                 (tiling.nth(index), tiling.nth((index + lead).min(tiling.count() - 1)));
-            // A longer tile asks for its codes as it goes.
+            let tile = tile.at(span);
             if let Work::Decode(codes, _) = work
-                && tiling.cols <= Ahead::DISTANCE
+                && !tile.streams()
             {
                 prefetch_all(&codes[tiling.words(coming)]);
             }
             let ahead = Ahead::new(input, tiling.values(coming).start);
             let values = Values { ahead, ..Values::new(input, tiling.values(span)) };
-            work.run(&tiling, span, tile.at(span), values, &mut floats);
+            work.run(&tiling, span, tile, values, &mut floats);
         }
         publish();
     });

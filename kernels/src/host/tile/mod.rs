@@ -126,6 +126,11 @@ impl Tile {
         }
     }
 
+    /// Whether [`Self::decode`] asks memory for the coming words by itself.
+    pub fn streams(&self) -> bool {
+        self.is_blockwise && Blockwise::streams(self.format)
+    }
+
     fn blockwise(&self) -> Option<&Blockwise> {
         self.blockwise.as_ref().filter(|_| self.is_blockwise)
     }

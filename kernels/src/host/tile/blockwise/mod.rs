@@ -36,6 +36,7 @@ pub(super) struct Blockwise {
     /// Each field's level, if those are few and no integers.
     levels: Option<[f32; MAX_LANES]>,
     scales: ForBlocks,
+    /// Only decoding reads these.
     origins: ForBlocks,
     /// Those of the scales, if it rounds.
     divisors: Option<Divisors>,
@@ -55,8 +56,13 @@ impl Blockwise {
             }
     }
 
+    /// Whether it decodes this format straight from the words, asking memory for them as it goes.
+    pub fn streams(format: Format) -> bool {
+        matches!(format.bits(), 4 | 8 | 16)
+    }
+
     pub fn tile_cols(layout: &Layout, uses: Uses) -> usize {
-        if uses == Uses::DECODING && matches!(layout.format().bits(), 4 | 8 | 16) {
+        if uses == Uses::DECODING && Self::streams(layout.format()) {
             STREAMED_COLS.min(MOST_BLOCKS.saturating_mul(layout.block_cols()))
         } else {
             CACHED_COLS
@@ -74,7 +80,7 @@ impl Blockwise {
             1 => usize::BITS - 1,
             _ => layout.block_cols().ilog2(),
         };
-        let divisors = Divisors::new(format).filter(|_| uses.only_rounds);
+        let divisors = if uses.only_rounds { Divisors::new(format) } else { None };
         let levels = format.integer().is_none().then(|| element::listed_levels(format));
         let [scales, origins] = [[0.0; _]; 2];
         Some(Self { arch, format, shift, levels, scales, origins, divisors })
@@ -91,19 +97,25 @@ impl Blockwise {
         ranges: Option<&Ranges>,
     ) -> bool {
         let count = (cols.saturating_sub(1) >> self.shift) + 1;
-        for at in (0..count).step_by(S::F32_LANES) {
-            store::<S::f32s, _>(load(&blocks.scales[at..]), &mut self.scales[at..]);
-            store::<S::f32s, _>(load(&blocks.origins[at..]), &mut self.origins[at..]);
+        copy::<S>(&blocks.scales, &mut self.scales, count);
+        if let Some(divisors) = &mut self.divisors {
+            return divisors.set(simd, blocks, count, ranges);
         }
-        match &mut self.divisors {
-            Some(divisors) => divisors.set(simd, blocks, count, ranges),
-            None => true,
-        }
+        copy::<S>(&blocks.origins, &mut self.origins, count);
+        true
     }
 
     /// The values of a block.
     #[inline(always)]
     fn side(&self) -> usize {
         1 << self.shift
+    }
+}
+
+/// Copies at least `count` values, in whole vectors.
+#[inline(always)]
+fn copy<S: Simd>(from: &[f32], to: &mut ForBlocks, count: usize) {
+    for at in (0..count).step_by(S::F32_LANES) {
+        store::<S::f32s, _>(load(&from[at..]), &mut to[at..]);
     }
 }
