@@ -1,7 +1,7 @@
 //! For one input row on a GPU. A large cube holds a long window of the input in shared memory, so
 //! its teams go through their weights with no barrier between passes.
 
-mod digits;
+mod fixed;
 mod plan;
 mod steps;
 mod window;

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::{digits, steps::SPAN, window::WindowShape};
+use super::{fixed::Fixed, steps::SPAN, window::WindowShape};
 use crate::{
     Layout,
     device::{
@@ -46,10 +46,10 @@ impl Plan {
         let lanes = widest_team(client);
         let tile = Tile { lanes, weight_rows: 2, input_rows: 1, uniform: true };
         let wanted = layout.rows().div_ceil(tile.weight_rows * PROCESSORS) * lanes;
-        let digits_for = digits::suit(client, format, run).then_some(format.bits());
+        let fixed = Fixed::new(client, format, run);
         let shape = |(cols, most): (usize, usize)| {
             let units = wanted.next_power_of_two().clamp(256, most);
-            WindowShape { cols, run, units, digits_for }
+            WindowShape { cols, run, units, fixed }
         };
         let fits = |window: &WindowShape| {
             let table = 4 * format.element.table().len().next_multiple_of(4).max(4);

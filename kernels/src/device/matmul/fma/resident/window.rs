@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::digits;
+use super::fixed::{self, Fixed};
 use crate::device::{
     codec::Codec,
     matmul::{
@@ -19,8 +19,8 @@ pub(super) struct WindowShape {
     pub run: RunShape,
     /// Those of the cube.
     pub units: usize,
-    /// The width of the fields, if it holds [`digits`] for them and not floats.
-    pub digits_for: Option<usize>,
+    /// Without this it holds floats.
+    pub fixed: Option<Fixed>,
 }
 
 impl WindowShape {
@@ -30,7 +30,16 @@ impl WindowShape {
 
     /// The quads that a unit converts together.
     fn share_quads(self) -> usize {
-        self.digits_for.map_or(1, digits::quads_for_a_word)
+        self.fixed.map_or(1, Fixed::share_quads)
+    }
+
+    fn has_summary_quad(self) -> bool {
+        self.fixed.is_some_and(Fixed::has_summary_quad)
+    }
+
+    /// The quads that it holds for each run.
+    fn run_quads(self) -> usize {
+        self.run.cols / 4 + usize::from(self.has_summary_quad())
     }
 
     fn shares(self) -> usize {
@@ -47,7 +56,7 @@ impl WindowShape {
     }
 
     pub fn bytes(self) -> usize {
-        4 * self.run.cols * self.pitch()
+        16 * self.run_quads() * self.pitch()
     }
 }
 
@@ -90,6 +99,7 @@ impl Window {
 
     pub fn fill<F: Float>(&mut self, loaded: &Sequence<Vector<F, Const<4>>>) {
         let (shape, count) = (comptime![self.shape], comptime![self.shape.share_quads()]);
+        let input_quads = comptime![shape.run.cols / 4];
         #[unroll]
         for turn in 0..comptime![shape.turns()] {
             let own = self.share(turn);
@@ -98,21 +108,24 @@ impl Window {
             for quad in 0..count {
                 quads.push(Quad::cast_from(loaded[comptime![turn * count + quad]]));
             }
-            if comptime![shape.digits_for.is_some()] {
-                let counts = digits::of_word(&quads, comptime![shape.digits_for.unwrap()]);
+            let (run, first) = (own / input_quads, own % input_quads);
+            if comptime![shape.fixed.is_some()] {
+                let counts = fixed::count(&quads, comptime![shape.fixed.unwrap()]);
                 #[unroll]
                 for quad in 0..count {
-                    self.put(own + quad, counts.quad(quad));
+                    self.put(run, first + quad, counts.quad(quad));
+                }
+                if comptime![shape.has_summary_quad()] {
+                    self.put(run, input_quads, counts.summary_quad());
                 }
             } else {
-                self.put(own, Fields::reinterpret(quads[0]));
+                self.put(run, first, Fields::reinterpret(quads[0]));
             }
         }
     }
 
-    fn put(&mut self, index: usize, quad: Fields) {
-        let quads = comptime![self.shape.run.cols / 4];
-        self.quads[index % quads * comptime![self.shape.pitch()] + index / quads] = quad;
+    fn put(&mut self, run: usize, index: usize, quad: Fields) {
+        self.quads[index * comptime![self.shape.pitch()] + run] = quad;
     }
 
     /// Adds its products with the `runs`, which are at `index` of their rows.
@@ -130,11 +143,12 @@ impl Window {
         let at = index % comptime![self.shape.runs()];
         let mut held = Sequence::<Fields>::new();
         #[unroll]
-        for quad in 0..comptime![self.shape.run.cols / 4] {
+        for quad in 0..comptime![self.shape.run_quads()] {
             held.push(self.quads[comptime![quad * self.shape.pitch()] + at]);
         }
-        if comptime![self.shape.digits_for.is_some()] {
-            digits::multiply(&held, runs, sums, tile.weight_rows, weight.format);
+        if comptime![self.shape.fixed.is_some()] {
+            let fixed = comptime![self.shape.fixed.unwrap()];
+            fixed::multiply(&held, runs, sums, tile.weight_rows, weight.format, fixed);
         } else {
             let mut run_sums = RunSums::new(weight, index, tile);
             #[unroll]

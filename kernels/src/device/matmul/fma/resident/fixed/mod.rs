@@ -1,0 +1,152 @@
+//! The input in fixed point, which narrow integers can meet with few instructions.
+//!
+//! Each run of the input is counted in a power of two, its *grain*, in which its largest value has
+//! 22 bits. The sum of a run's counts times its fields is exact, so both forms give the same result.
+
+mod differences;
+mod digits;
+
+use cubecl::{ir::PciVendor, prelude::*};
+
+use crate::{
+    device::{
+        matmul::weight::{Arrived, RunShape},
+        operand::is_spirv,
+        spread::{team_max, team_sum, widest_team},
+        words::{Fields, Quad},
+    },
+    element,
+    exact::{self, ROUNDER},
+    format::Format,
+};
+
+/// It has as many words as a field has bits.
+const RUN: RunShape = RunShape { cols: 32, segments: 1 };
+/// With more, a run's sum could pass an `i32`.
+const PRECISION: u32 = 22;
+const NAN: u32 = f32::NAN.to_bits();
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Form {
+    Digits,
+    Differences,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Fixed {
+    form: Form,
+    /// Those of a field.
+    bits: usize,
+    /// The neighbouring units that share a run's counting.
+    team: usize,
+}
+
+impl Fixed {
+    pub fn new(client: &Client, format: Format, run: RunShape) -> Option<Self> {
+        let (card, bits) = (client.properties().identity.physical.as_ref(), format.bits());
+        // CubeCL emulates `dp4a` in WGSL. In SPIR-V it is sure to be fast only beside matrix units.
+        let form = if is_spirv(client) && !client.features().matmul.cmma.is_empty() {
+            Form::Digits
+        // Other makers' cards multiply whole words at a quarter of their rate for floats.
+        } else if card.is_none_or(|card| card.vendor == Some(PciVendor::Nvidia)) {
+            Form::Differences
+        } else {
+            return None;
+        };
+        let suits = format.integer().is_some() && matches!(bits, 1 | 2 | 4) && run == RUN;
+        suits.then(|| Self { form, bits, team: bits.min(widest_team(client)) })
+    }
+
+    /// The quads of the input that a unit counts. They meet whole words of fields.
+    pub fn share_quads(self) -> usize {
+        RUN.cols / 4 / self.team
+    }
+
+    /// Whether a run's [`Summary`] needs a quad after the others.
+    pub fn has_summary_quad(self) -> bool {
+        self.form == Form::Differences
+    }
+}
+
+/// What all of a run's counts share.
+#[derive(CubeType)]
+struct Summary {
+    grain: u32,
+    /// Their sum.
+    total: u32,
+}
+
+/// A unit's share of a run.
+#[derive(CubeType)]
+pub(super) struct Counts {
+    own: Sequence<u32>,
+    summary: Summary,
+    #[cube(comptime)]
+    fixed: Fixed,
+}
+
+#[cube]
+pub(super) fn count(quads: &Sequence<Quad>, #[comptime] fixed: Fixed) -> Counts {
+    // This floor keeps the grain a normal float.
+    let mut largest = comptime![PRECISION << 23].runtime();
+    #[unroll]
+    for i in 0..comptime![4 * quads.len()] {
+        largest = largest.max(exact::magnitude(quads[comptime![i / 4]].extract(comptime![i % 4])));
+    }
+    let highest = team_max::<u32>(largest, fixed.team) >> 23;
+    let exponent = highest - comptime![PRECISION - 1];
+    let inverse = f32::from_bits((254 - exponent) << 23);
+    let mut own = Sequence::<u32>::new();
+    let mut total = 0u32;
+    #[unroll]
+    for i in 0..comptime![4 * quads.len()] {
+        let rounded = fma(quads[comptime![i / 4]].extract(comptime![i % 4]), inverse, ROUNDER);
+        own.push(rounded.to_bits() - comptime![ROUNDER.to_bits()]);
+        total += own[i];
+    }
+    let grain = select(highest == 255, NAN, exponent << 23);
+    Counts { own, summary: Summary { grain, total: team_sum::<u32>(total, fixed.team) }, fixed }
+}
+
+#[cube]
+impl Counts {
+    /// What is held in place of the share's quad at `index`.
+    pub fn quad(&self, #[comptime] index: usize) -> Fields {
+        if comptime![self.fixed.form == Form::Digits] {
+            digits::quad(self, index)
+        } else {
+            differences::quad(self, index)
+        }
+    }
+
+    pub fn summary_quad(&self) -> Fields {
+        differences::summary_quad(&self.summary)
+    }
+}
+
+/// Adds the product of a run's `quads` with the run of each of `rows`.
+#[cube]
+pub(super) fn multiply(
+    quads: &Sequence<Fields>,
+    runs: &Arrived,
+    sums: &mut Array<f32>,
+    #[comptime] rows: usize,
+    #[comptime] format: Format,
+    #[comptime] fixed: Fixed,
+) {
+    let (products, summary) = if comptime![fixed.form == Form::Digits] {
+        (digits::products(quads, &runs.codes, rows, fixed.bits), digits::summary(quads))
+    } else {
+        (differences::products(quads, &runs.codes, rows, fixed.bits), differences::summary(quads))
+    };
+    let (grain, total) = (f32::from_bits(summary.grain), i32::reinterpret(summary.total));
+    #[unroll]
+    for row in 0..rows {
+        let step = runs.steps[row];
+        let sum = products[row] - total * i32::cast_from(element::zero(step.origin, format));
+        sums[row] = fma(f32::cast_from(sum) * grain, step.scale, sums[row]);
+        if comptime![format.has_offset()] {
+            sums[row] = fma(f32::cast_from(total) * grain, step.origin, sums[row]);
+        }
+    }
+}
