@@ -38,6 +38,7 @@ impl Format {
     }
 
     /// Whether the rule tells how far values reach below zero from how far above.
+    #[inline(always)]
     pub(crate) fn needs_both_ends(self) -> bool {
         self.has_offset() || matches!(self.rule, Rule::Range(Mapping::Affine | Mapping::NoClipping))
     }

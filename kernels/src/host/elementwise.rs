@@ -42,9 +42,8 @@ impl Work<'_> {
         let sink = match self {
             Self::Encode(codes) => {
                 let packed = bytemuck::cast_slice_mut(&mut floats[..words.len()]);
-                tile.encode(values, packed);
                 // SAFETY: each span is given to one task, which publishes, and spans share no words.
-                return unsafe { codes.write(words.start, packed) };
+                return tile.encode(values, unsafe { codes.output(words.start, packed) });
             }
             Self::Nothing => return,
             Self::RoundTrip(sink) | Self::Gradient(_, sink) | Self::Decode(_, sink) => sink,

@@ -5,14 +5,17 @@
 ///
 /// Each value in a row is both a pattern and an expression.
 macro_rules! with_known {
-    ($format:ident, $body:expr, $([$($fields:tt)*]),* $(,)?) => {
+    ($format:ident, $body:expr, else $other:expr, $([$($fields:tt)*]),* $(,)?) => {
         match $format {
             $($crate::format::Format { $($fields)*, .. } => {
                 let $format = $crate::format::Format { $($fields)*, ..$format };
                 $body
             })*
-            _ => $body,
+            _ => $other,
         }
+    };
+    ($format:ident, $body:expr, $($rows:tt)*) => {
+        $crate::host::known::with_known!($format, $body, else $body, $($rows)*)
     };
 }
 

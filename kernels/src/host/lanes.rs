@@ -153,7 +153,7 @@ impl<S: Simd> Every<S> {
 
     #[inline(always)]
     pub fn holds(self) -> bool {
-        self.simd.reduce_max_f32s(self.failed) == 0.0
+        cast_slice::<_, u32>(&[self.failed]).iter().fold(0, |any, lane| any | lane) == 0
     }
 }
 

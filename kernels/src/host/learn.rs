@@ -38,7 +38,7 @@ pub(super) fn backward(
                 buffers.each_mut().map(|buffer| &mut buffer[..span.len]);
             tile.at(span).slopes(values, &upstream[at.clone()], [passed, scales, origins]);
             // SAFETY: each span is given to one task, which publishes.
-            unsafe { sink.write(at.start, passed) };
+            unsafe { sink.output(at.start, passed) }.at_once(|_| ());
             arch.vectorize(
                 #[inline(always)]
                 || {

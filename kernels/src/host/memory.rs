@@ -7,6 +7,7 @@ use std::{
 };
 
 use bytemuck::Pod;
+use pulp::Simd;
 
 use super::{lanes::MAX_LANES, pool::Disjoint};
 
@@ -61,22 +62,26 @@ impl Ahead {
         Self::new(values, values.len().max(Self::DISTANCE))
     }
 
-    /// For two loops through the same `count` values, so that memory rests in neither.
+    /// For a short loop and then a long one through the same `count` values, so that memory rests
+    /// in neither.
     #[inline(always)]
     pub fn shared(self, count: usize) -> [Self; 2] {
-        let step = self.step / 2;
-        [Self { step, ..self }, Self { next: self.next.wrapping_add(count / 2), step }]
+        let (step, next) = (self.step / 4, self.next.wrapping_add(count / 4));
+        [Self { step, ..self }, Self { next, step: self.step - step }]
     }
 
     /// A loop calls this as it passes some of its `lines`.
     #[inline(always)]
     pub fn ask(&mut self, lines: usize) {
-        let is_shared = self.step < MAX_LANES;
-        for line in 0..lines {
-            if line % 2 == 0 || !is_shared {
-                prefetch(self.next.wrapping_add(line * self.step));
-            }
+        for _ in 0..lines {
+            self.ask_once(1);
         }
+    }
+
+    /// The same for a loop with no time for each line. A processor fetches lines in pairs.
+    #[inline(always)]
+    pub fn ask_once(&mut self, lines: usize) {
+        prefetch(self.next);
         self.next = self.next.wrapping_add(lines * self.step);
     }
 }
@@ -148,39 +153,39 @@ impl<'a, T: Pod> Sink<'a, T> {
         Ok(values)
     }
 
+    /// The place for `len` values, if vectors can go straight there.
+    ///
     /// # Safety
     ///
     /// No other task may write the same place, and this one must end with [`publish`].
     #[inline(always)]
-    pub unsafe fn write(&self, start: usize, values: &[T]) {
+    pub unsafe fn outlet(&self, start: usize, len: usize) -> Option<Outlet<'_, T>> {
         // SAFETY: the caller's promise.
-        let place = unsafe { self.values.part(start, values.len()) };
-        store(values, place, self.bypasses_cache);
+        let place = unsafe { self.values.part(start, len) };
+        Some(Outlet { place, bypasses_cache: self.bypasses_cache }).filter(Outlet::is_direct)
     }
-}
 
-impl Sink<'_, f32> {
     /// The place for as many values as `staging` has.
     ///
     /// # Safety
     ///
-    /// As for [`Self::write`].
+    /// As for [`Self::outlet`].
     #[inline(always)]
-    pub unsafe fn output<'a>(&'a self, start: usize, staging: &'a mut [f32]) -> Output<'a> {
+    pub unsafe fn output<'b>(&'b self, start: usize, staging: &'b mut [T]) -> Output<'b, T> {
         // SAFETY: the caller's promise.
         let place = unsafe { self.values.part(start, staging.len()) };
         Output { staging, outlet: Some(Outlet { place, bypasses_cache: self.bypasses_cache }) }
     }
 }
 
-/// Where a tile's floats go: to a slice, or by way of it to a [`Sink`].
-pub(super) struct Output<'a> {
-    staging: &'a mut [f32],
-    outlet: Option<Outlet<'a, f32>>,
+/// Where a tile's values go: to a slice, or by way of it to a [`Sink`].
+pub(super) struct Output<'a, T = f32> {
+    staging: &'a mut [T],
+    outlet: Option<Outlet<'a, T>>,
 }
 
-impl<'a> Output<'a> {
-    pub fn over(values: &'a mut [f32]) -> Self {
+impl<'a, T: Pod> Output<'a, T> {
+    pub fn over(values: &'a mut [T]) -> Self {
         Self { staging: values, outlet: None }
     }
 
@@ -188,19 +193,16 @@ impl<'a> Output<'a> {
         self.staging.len()
     }
 
-    pub fn at_once(self, fill: impl FnOnce(&mut [f32])) {
+    pub fn at_once(self, fill: impl FnOnce(&mut [T])) {
         fill(self.staging);
         if let Some(Outlet { place, bypasses_cache }) = self.outlet {
             store(self.staging, place, bypasses_cache);
         }
     }
 
-    pub fn by_vectors(mut self, fill: impl FnOnce(Outlet<'_, f32>)) {
-        // A vector that began inside a quad would mix both kinds of store in a line.
-        let is_direct = |own: &mut Outlet<'_, f32>| {
-            !own.bypasses_cache || own.place.as_ptr().addr().is_multiple_of(QUAD)
-        };
-        match self.outlet.take_if(is_direct) {
+    #[inline(always)]
+    pub fn by_vectors(mut self, fill: impl FnOnce(Outlet<'_, T>)) {
+        match self.outlet.take_if(|outlet| outlet.is_direct()) {
             Some(outlet) => fill(outlet),
             None => self.at_once(|values| fill(Outlet::over(values))),
         }
@@ -219,11 +221,18 @@ impl<'a, T: Pod> Outlet<'a, T> {
         Self { place: unwritten(values), bypasses_cache: false }
     }
 
+    /// A vector that began inside a quad would mix both kinds of store in a line.
+    #[inline(always)]
+    fn is_direct(&self) -> bool {
+        !self.bypasses_cache || self.place.as_ptr().addr().is_multiple_of(QUAD)
+    }
+
     /// Fills itself with `rule` of each chunk of `values`, the last filled up with zeros. Each block
     /// of `chunks` shares what `begin` gives for its index.
     #[inline(always)]
-    pub fn map_chunks<V: Pod, B, const IN: usize, const OUT: usize>(
+    pub fn map_chunks<S: Simd, V: Pod, B, const IN: usize, const OUT: usize>(
         self,
+        _: S,
         values: &[V],
         chunks: usize,
         begin: impl Fn(usize) -> B,
@@ -234,25 +243,52 @@ impl<'a, T: Pod> Outlet<'a, T> {
         let ((whole, rest), (places, end)) =
             (values.split_at(count * IN), self.place.split_at_mut(count * OUT));
         let (whole, places) = (whole.as_chunks().0, places.as_chunks_mut::<OUT>().0);
-        for (block, (whole, places)) in
-            whole.chunks(chunks).zip(places.chunks_mut(chunks)).enumerate()
-        {
+        // Iterators would take longer to begin a short block than its values do.
+        let (mut block, mut first) = (0, 0);
+        while count - first >= chunks {
             let shared = begin(block);
-            for (chunk, place) in whole.iter().zip(places) {
-                let chunk = rule(&shared, chunk);
-                if self.bypasses_cache {
-                    // SAFETY: the outlet starts on a quad, and a chunk is whole quads.
-                    unsafe { stream_quads(&chunk, place) };
-                } else {
-                    place.write_copy_of_slice(&chunk);
+            for at in 0..chunks {
+                // SAFETY: both have `count` chunks, which start on quads if they bypass the cache.
+                unsafe {
+                    let chunk = rule(&shared, whole.get_unchecked(first + at));
+                    put::<S, _, _>(
+                        chunk,
+                        places.get_unchecked_mut(first + at),
+                        self.bypasses_cache,
+                    );
                 }
+            }
+            (block, first) = (block + 1, first + chunks);
+        }
+        if first < count {
+            let shared = begin(block);
+            for (chunk, place) in whole[first..].iter().zip(&mut places[first..]) {
+                // SAFETY: as above.
+                unsafe { put::<S, _, _>(rule(&shared, chunk), place, self.bypasses_cache) };
             }
         }
         if !end.is_empty() {
             let (mut last, rest) = ([V::zeroed(); IN], &rest[..rest.len().min(IN)]);
             last[..rest.len()].copy_from_slice(rest);
-            end.write_copy_of_slice(&rule(&begin(count / chunks), &last)[..end.len()]);
+            end.write_copy_of_slice(&rule(&begin(block), &last)[..end.len()]);
         }
+    }
+}
+
+/// # Safety
+///
+/// If it bypasses the cache, `place` is whole quads and starts on one.
+#[inline(always)]
+unsafe fn put<S: Simd, T: Pod, const N: usize>(
+    chunk: [T; N],
+    place: &mut [MaybeUninit<T>; N],
+    bypasses_cache: bool,
+) {
+    if bypasses_cache {
+        // SAFETY: the caller's promise, and `Arch` gives 8 lanes only with AVX.
+        unsafe { stream_quads(&chunk, place, S::F32_LANES >= 8) };
+    } else {
+        place.write_copy_of_slice(&chunk);
     }
 }
 
@@ -280,25 +316,36 @@ fn stream<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>]) {
         place[end.clone()].write_copy_of_slice(&values[end]);
     }
     // SAFETY: the head ends on a quad.
-    unsafe { stream_quads(&values[head..tail], &mut place[head..tail]) };
+    unsafe { stream_quads(&values[head..tail], &mut place[head..tail], false) };
 }
 
 /// Writes whole quads. An ordinary store would first read the line that it is about to overwrite.
 ///
 /// # Safety
 ///
-/// `place` is as long as `values`, and is empty or starts on a quad.
+/// `place` is as long as `values`, and is empty or starts on a quad. `among_avx` needs AVX.
 #[inline(always)]
-unsafe fn stream_quads<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>]) {
+unsafe fn stream_quads<T: Pod>(values: &[T], place: &mut [MaybeUninit<T>], among_avx: bool) {
     #[cfg(target_arch = "x86_64")]
     for quad in 0..size_of_val(values) / QUAD {
-        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
+        use std::arch::{
+            asm,
+            x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128},
+        };
         let (from, to) = (values.as_ptr().cast::<__m128i>(), place.as_mut_ptr().cast::<__m128i>());
         // SAFETY: the caller's promise.
-        unsafe { _mm_stream_si128(to.add(quad), _mm_loadu_si128(from.add(quad))) };
+        unsafe {
+            let (to, quad) = (to.add(quad), _mm_loadu_si128(from.add(quad)));
+            if among_avx {
+                // The intrinsic always has SSE's encoding, and some cores stall on changing between the two.
+                asm!("vmovntdq [{}], {}", in(reg) to, in(xmm_reg) quad, options(nostack, preserves_flags));
+            } else {
+                _mm_stream_si128(to, quad);
+            }
+        }
     }
     #[cfg(not(target_arch = "x86_64"))]
-    place.write_copy_of_slice(values);
+    let _ = (place.write_copy_of_slice(values), among_avx);
 }
 
 /// Makes this thread's writes to a [`Sink`] visible before whatever it does next.

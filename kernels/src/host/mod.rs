@@ -12,6 +12,7 @@ mod memory;
 mod narrow;
 mod pool;
 mod ranges;
+mod round;
 mod scan;
 mod steps;
 mod tile;

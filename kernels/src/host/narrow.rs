@@ -14,7 +14,7 @@ fn nearest_byte(value: f32, zeros: u32) -> u8 {
 
 /// [`nearest_byte`] of values that an `i16` holds.
 #[inline(always)]
-pub(super) fn nearest_bytes<S: Simd>(_: S, values: Line<f32>, zeros: u32) -> Line<u8> {
+pub(super) fn nearest_bytes<S: Simd>(_: S, values: Line<f32>, zeros: u32) -> [u32; 4] {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: `Arch` gives vectors of 8 lanes only with AVX2, and of 16 only with AVX-512.
     unsafe {
@@ -29,12 +29,12 @@ pub(super) fn nearest_bytes<S: Simd>(_: S, values: Line<f32>, zeros: u32) -> Lin
             return cast(_mm_add_epi8(_mm_unpacklo_epi32(low, high), zero));
         }
     }
-    std::array::from_fn(|index| nearest_byte(values[index], zeros))
+    cast(values.map(|value| nearest_byte(value, zeros)))
 }
 
 /// The low four bits of [`nearest_byte`], two to a byte, for values that an `i8` holds.
 #[inline(always)]
-pub(super) fn nearest_nibbles<S: Simd>(_: S, lines: [Line<f32>; 2], zeros: u32) -> Line<u8> {
+pub(super) fn nearest_nibbles<S: Simd>(_: S, lines: [Line<f32>; 2], zeros: u32) -> [u32; 4] {
     #[cfg(target_arch = "x86_64")]
     if S::F32_LANES >= 8 {
         use std::arch::x86_64::*;
@@ -50,10 +50,10 @@ pub(super) fn nearest_nibbles<S: Simd>(_: S, lines: [Line<f32>; 2], zeros: u32) 
         }
     }
     let values: [[f32; 2]; MAX_LANES] = cast(lines);
-    std::array::from_fn(|index| {
-        let [low, high] = values[index];
-        (nearest_byte(low, zeros) & 15) | (nearest_byte(high, zeros) << 4)
-    })
+    cast(
+        values
+            .map(|[low, high]| (nearest_byte(low, zeros) & 15) | (nearest_byte(high, zeros) << 4)),
+    )
 }
 
 /// The nearest `i16`s, with the middle two quarters swapped. NaN gives the lowest.

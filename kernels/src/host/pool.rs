@@ -82,13 +82,19 @@ pub(super) fn threads() -> usize {
     rayon::current_num_threads()
 }
 
-/// Calls `task` on ranges of at most `size` that cover `0..count`, and returns when all are done.
+/// Ranges of at most `size` that cover `0..count`.
+pub(super) fn ranges(count: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..count).step_by(size).map(move |start| start..count.min(start + size))
+}
+
+/// Calls `task` on those [`ranges`].
 pub(super) fn for_ranges(count: usize, size: usize, task: impl Fn(Range<usize>) + Sync) {
     let size = size.max(1);
     run(count.div_ceil(size), &|index| task(index * size..count.min((index + 1) * size)));
 }
 
-fn run(count: usize, task: &Task<'_>) {
+/// Calls `task` on each of `0..count`, and returns when all are done.
+pub(super) fn run(count: usize, task: &Task<'_>) {
     let wanted = threads().min(count).saturating_sub(1);
     if wanted == 0 {
         return (0..count).for_each(task);

@@ -34,7 +34,7 @@ fn lane_ranges<S: Simd, const BOTH: bool>(
 ) -> (S::f32s, S::f32s) {
     let (mut low, mut high) = (simd.splat_f32s(-floor), simd.splat_f32s(floor));
     for lines in values.chunks(2 * MAX_LANES) {
-        ahead.ask(lines.len().div_ceil(MAX_LANES));
+        ahead.ask_once(lines.len().div_ceil(MAX_LANES));
         for &vector in S::as_simd_f32s(lines).0 {
             if BOTH {
                 (low, high) = widen_lanes(simd, (low, high), vector);
@@ -63,46 +63,58 @@ impl Ranges {
     #[inline(always)]
     pub fn scan<S: Simd>(&mut self, simd: S, values: &[f32], side: usize, mut ahead: Ahead) {
         let (format, ahead) = (self.format, &mut ahead);
+        let ends = [&mut self.lows[..], &mut self.highs[..]];
         // These are whole vectors on every instruction set.
-        let done = with_side!(
-            side in [16, 32, 64, 128],
-            match format.needs_both_ends() || format.needs_sign() {
-                true => self.by_batches::<S, true>(simd, values, side, ahead),
-                false => self.by_batches::<S, false>(simd, values, side, ahead),
-            }
-        );
+        let done = with_side!(side in [16, 32, 64, 128], by_batches(simd, values, side, ahead, ends, format));
         let ends = self.lows[done..].iter_mut().zip(&mut self.highs[done..]);
         for ((low, high), block) in ends.zip(values[done * side..].chunks(side)) {
             (*low, *high) = range(simd, block, format.extent_floor(), ahead);
         }
     }
+}
 
-    /// Reducing a vector alone takes longer than reading a short block, so a batch has a block for
-    /// each lane. Returns the blocks done.
-    #[inline(always)]
-    fn by_batches<S: Simd, const BOTH: bool>(
-        &mut self,
-        simd: S,
-        values: &[f32],
-        side: usize,
-        ahead: &mut Ahead,
-    ) -> usize {
-        let (floor, count) = (self.format.extent_floor(), values.len() / side);
-        // A short batch stores stale lanes too, into the padding of the arrays.
-        let [mut belows, mut aboves] = [[simd.splat_f32s(0.0); MAX_LANES]; 2];
-        for first in (0..count).step_by(S::F32_LANES) {
-            let blocks = values[first * side..].chunks_exact(side).take(S::F32_LANES);
-            for ((below, above), block) in belows.iter_mut().zip(&mut aboves).zip(blocks) {
-                let (low, high) = lane_ranges::<S, BOTH>(simd, block, floor, ahead);
-                (*below, *above) = (simd.neg_f32s(low), high);
-            }
-            let above = maxima(simd, aboves);
-            let below = if BOTH { maxima(simd, belows) } else { above };
-            store(simd.neg_f32s(below), &mut self.lows[first..]);
-            store(above, &mut self.highs[first..]);
-        }
-        count
+/// Writes the lows and the highs of whole blocks of whole vectors, and returns how many those are.
+///
+/// Reducing a vector alone takes longer than reading a short block, so a batch has a block for each lane.
+#[inline(always)]
+pub(super) fn by_batches<S: Simd>(
+    simd: S,
+    values: &[f32],
+    side: usize,
+    ahead: &mut Ahead,
+    ends: [&mut [f32]; 2],
+    format: Format,
+) -> usize {
+    match format.needs_both_ends() || format.needs_sign() {
+        true => batches::<S, true>(simd, values, side, ahead, ends, format.extent_floor()),
+        false => batches::<S, false>(simd, values, side, ahead, ends, format.extent_floor()),
     }
+}
+
+#[inline(always)]
+fn batches<S: Simd, const BOTH: bool>(
+    simd: S,
+    values: &[f32],
+    side: usize,
+    ahead: &mut Ahead,
+    [lows, highs]: [&mut [f32]; 2],
+    floor: f32,
+) -> usize {
+    let count = values.len() / side;
+    // A short batch stores stale lanes too, into the padding of the arrays.
+    let [mut belows, mut aboves] = [[simd.splat_f32s(0.0); MAX_LANES]; 2];
+    for first in (0..count).step_by(S::F32_LANES) {
+        let blocks = values[first * side..].chunks_exact(side).take(S::F32_LANES);
+        for ((below, above), block) in belows.iter_mut().zip(&mut aboves).zip(blocks) {
+            let (low, high) = lane_ranges::<S, BOTH>(simd, block, floor, ahead);
+            (*below, *above) = (simd.neg_f32s(low), high);
+        }
+        let above = maxima(simd, aboves);
+        let below = if BOTH { maxima(simd, belows) } else { above };
+        store(simd.neg_f32s(below), &mut lows[first..]);
+        store(above, &mut highs[first..]);
+    }
+    count
 }
 
 /// Each lane gets the largest of one of the first vectors, of which none has NaN.

@@ -45,7 +45,7 @@ impl<'a> Tiling<'a> {
         Self::with_cols(layout, uses.tile_cols(layout))
     }
 
-    fn with_cols(layout: &'a Layout, cols: usize) -> Self {
+    pub fn with_cols(layout: &'a Layout, cols: usize) -> Self {
         let side = layout.block_cols();
         let whole_words = side << 5u32.saturating_sub(side.trailing_zeros());
         let unit = whole_words.min(layout.cols()).max(1);

@@ -9,6 +9,7 @@ mod data;
 mod elementwise;
 mod formats;
 mod ggml;
+mod groups;
 #[cfg(feature = "cuda")]
 mod hopper;
 mod integer;

@@ -185,14 +185,20 @@ impl Tile {
         );
     }
 
-    pub fn encode(&mut self, values: Values<'_>, words: &mut [u32]) {
-        let (bits, count) = (self.format.bits(), values.own.len());
-        match (bits, self.blockwise()) {
-            (16, _) => self.encode_as(values, cast_slice_mut(words), |field| field as u16),
-            (8, _) => self.encode_bytes(values, cast_slice_mut(words)),
-            (_, Some(blockwise)) if blockwise.has_nibbles() => {
-                blockwise.encode_nibbles(values, words);
+    pub fn encode(&mut self, values: Values<'_>, output: Output<'_, u32>) {
+        match self.blockwise() {
+            Some(blockwise) if blockwise.packs(values.own.len()) => {
+                output.by_vectors(|outlet| blockwise.encode(values, outlet));
             }
+            _ => output.at_once(|words| self.encode_padded(values, words)),
+        }
+    }
+
+    fn encode_padded(&mut self, values: Values<'_>, words: &mut [u32]) {
+        let (bits, count) = (self.format.bits(), values.own.len());
+        match bits {
+            16 => self.encode_as(values, cast_slice_mut(words), |field| field as u16),
+            8 => self.encode_bytes(values, cast_slice_mut(words)),
             _ => {
                 let mut octets = std::mem::take(&mut self.octets);
                 self.encode_bytes(values, cast_slice_mut(&mut octets));
@@ -211,7 +217,9 @@ impl Tile {
 
     fn encode_bytes(&self, values: Values<'_>, bytes: &mut [u8]) {
         match self.blockwise() {
-            Some(blockwise) => blockwise.encode_bytes(values, &mut bytes[..values.own.len()]),
+            Some(blockwise) => {
+                blockwise.encode_bytes(values, &mut bytes[..values.own.len().next_multiple_of(4)])
+            }
             None => self.encode_as(values, bytes, |field| field as u8),
         }
     }

@@ -40,6 +40,7 @@ impl Blockwise {
         rule: impl Fn(S::u32s, S::f32s, S::f32s) -> S::f32s,
     ) {
         outlet.map_chunks(
+            simd,
             units,
             self.side() / MAX_LANES,
             #[inline(always)]

@@ -4,19 +4,20 @@
 //! element. They also ask for and store a line at a time, so that memory works while the core does.
 
 mod decode;
-mod round;
 
-use pulp::{Arch, Simd};
+use bytemuck::cast_slice_mut;
+use pulp::{Arch, Simd, WithSimd};
 
 pub(super) use self::decode::Fields;
-use self::round::Divisors;
-use super::{Uses, spread::Steps};
+use super::{Uses, Values, spread::Steps};
 use crate::{
     Layout, element,
     format::{Format, Origin, Rounding},
     host::{
         lanes::{MAX_LANES, load, store},
+        memory::Outlet,
         ranges::Ranges,
+        round::{Divisors, Target},
     },
 };
 
@@ -26,7 +27,7 @@ const CACHED_COLS: usize = 2048;
 const STREAMED_COLS: usize = 8192;
 const MOST_BLOCKS: usize = 256;
 
-type ForBlocks<T = f32> = [T; MOST_BLOCKS];
+type ForBlocks = [f32; MOST_BLOCKS];
 
 pub(super) struct Blockwise {
     arch: Arch,
@@ -35,11 +36,11 @@ pub(super) struct Blockwise {
     shift: u32,
     /// Each field's level, if those are few and no integers.
     levels: Option<[f32; MAX_LANES]>,
+    /// Only decoding reads these two.
     scales: ForBlocks,
-    /// Only decoding reads these.
     origins: ForBlocks,
     /// Those of the scales, if it rounds.
-    divisors: Option<Divisors>,
+    divisors: Option<Divisors<MOST_BLOCKS>>,
 }
 
 impl Blockwise {
@@ -97,10 +98,11 @@ impl Blockwise {
         ranges: Option<&Ranges>,
     ) -> bool {
         let count = (cols.saturating_sub(1) >> self.shift) + 1;
-        copy::<S>(&blocks.scales, &mut self.scales, count);
         if let Some(divisors) = &mut self.divisors {
-            return divisors.set(simd, blocks, count, ranges);
+            let ranges = ranges.map(|ranges| [&ranges.lows[..], &ranges.highs[..]]);
+            return divisors.set(simd, [&blocks.scales, &blocks.origins], count, ranges);
         }
+        copy::<S>(&blocks.scales, &mut self.scales, count);
         copy::<S>(&blocks.origins, &mut self.origins, count);
         true
     }
@@ -109,6 +111,51 @@ impl Blockwise {
     #[inline(always)]
     fn side(&self) -> usize {
         1 << self.shift
+    }
+
+    /// Writes a field to each byte, and fills the last word.
+    pub fn encode_bytes(&self, values: Values<'_>, fields: &mut [u8]) {
+        self.round(values, Target::Bytes(Outlet::over(cast_slice_mut(fields))));
+    }
+
+    /// Whether [`Self::encode`] suits this many values.
+    pub fn packs(&self, count: usize) -> bool {
+        let bits = self.format.bits();
+        (count * bits).is_multiple_of(32)
+            && (bits == 8 || bits == 4 && self.side() >= 2 * MAX_LANES)
+    }
+
+    pub fn encode(&self, values: Values<'_>, words: Outlet<'_, u32>) {
+        let target = match self.format.bits() {
+            8 => Target::Bytes(words),
+            _ => Target::Nibbles(words),
+        };
+        self.round(values, target);
+    }
+
+    pub fn round_trip(&self, values: Values<'_>, outlet: Outlet<'_, f32>) {
+        self.round(values, Target::Floats(outlet));
+    }
+
+    fn round(&self, values: Values<'_>, target: Target<'_>) {
+        self.arch.dispatch(Round { blocks: self, values, target });
+    }
+}
+
+struct Round<'a, 'b> {
+    blocks: &'a Blockwise,
+    values: Values<'a>,
+    target: Target<'b>,
+}
+
+impl WithSimd for Round<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { blocks, values, target } = self;
+        let divisors = blocks.divisors.as_ref().expect("its uses said that it would round");
+        divisors.round(simd, (values.own, values.ahead), blocks.side(), target);
     }
 }
 

@@ -1,53 +1,49 @@
 //! Rounding values to integer codes.
 
-use bytemuck::{cast, cast_slice_mut};
-use pulp::{Simd, WithSimd};
+use bytemuck::cast;
+use pulp::Simd;
 
-use super::{Blockwise, ForBlocks};
-use crate::{
-    element::Integer,
-    exact::ROUNDER,
-    format::Format,
-    host::{
-        lanes::{Every, Line, MAX_LANES, clamp_numbers, line_of, load, store},
-        memory::Outlet,
-        narrow::{nearest_bytes, nearest_nibbles},
-        ranges::Ranges,
-        tile::{Values, spread::Steps},
-    },
+use super::{
+    lanes::{Every, Line, MAX_LANES, clamp_numbers, line_of, load, store},
+    memory::{Ahead, Outlet},
+    narrow::{nearest_bytes, nearest_nibbles},
 };
+use crate::{element::Integer, exact::ROUNDER, format::Format};
 
 /// Between these scales no remainder that matters is subnormal, and nothing overflows.
 const TAME: (f32, f32) = (1e-20, 1e20);
 /// A value this many steps past the last code still rounds to it.
 const SLACK: f32 = 0.4999;
 
-/// What dividing by a tile's scales takes.
-pub(super) struct Divisors {
+/// What dividing by the scales of up to `N` blocks takes.
+pub(super) struct Divisors<const N: usize> {
     integer: Integer,
     /// Whether the scales have at most 11 significant bits.
     are_short: bool,
     /// Whether a value may lie past the codes.
     clamps: bool,
-    inverses: ForBlocks,
+    scales: [f32; N],
+    inverses: [f32; N],
     /// What the inverses lack, or where the scales are long, the scales negated.
-    corrections: ForBlocks,
+    corrections: [f32; N],
     /// The values at which the codes saturate.
-    lows: ForBlocks,
-    highs: ForBlocks,
+    lows: [f32; N],
+    highs: [f32; N],
     /// The field that stands for zero, in each of four bytes.
-    zeros: ForBlocks<u32>,
+    zeros: [u32; N],
 }
 
-impl Divisors {
+impl<const N: usize> Divisors<N> {
+    #[inline(always)]
     pub fn new(format: Format) -> Option<Self> {
         let are_short = format.scale_bits() <= 16 && format.outer_bits() == 0;
-        let [inverses, corrections, lows, highs] = [[0.0; _]; 4];
+        let [scales, inverses, corrections, lows, highs] = [[0.0; _]; 5];
         let integer = format.integer()?;
         Some(Self {
             integer,
             are_short,
             clamps: true,
+            scales,
             inverses,
             corrections,
             lows,
@@ -56,25 +52,27 @@ impl Divisors {
         })
     }
 
-    /// Says whether it can divide by the first `count` scales.
+    /// Says whether it can divide by the first `count` scales. The lows and highs of the blocks,
+    /// if known, may show that no value saturates.
     #[inline(always)]
     pub fn set<S: Simd>(
         &mut self,
         simd: S,
-        blocks: &Steps,
+        [scales, origins]: [&[f32]; 2],
         count: usize,
-        ranges: Option<&Ranges>,
+        ranges: Option<[&[f32]; 2]>,
     ) -> bool {
         let [one, slack] = [simd.splat_f32s(1.0), simd.splat_f32s(SLACK)];
         let bottom = simd.splat_f32s(self.integer.bottom as f32);
         let top = simd.splat_f32s(self.integer.top as f32);
         let (mut are_tame, mut are_within) = (Every::new(simd), Every::new(simd));
         for at in (0..count).step_by(S::F32_LANES) {
-            let (scale, origin) = (load(&blocks.scales[at..]), load(&blocks.origins[at..]));
+            let (scale, origin) = (load(&scales[at..]), load(&origins[at..]));
             let (inverse, negated) = (simd.div_f32s(one, scale), simd.neg_f32s(scale));
             let lacking = simd.mul_f32s(simd.mul_add_f32s(negated, inverse, one), inverse);
             let low = simd.mul_f32s(simd.sub_f32s(bottom, origin), scale);
             let high = simd.mul_f32s(simd.sub_f32s(top, origin), scale);
+            store(scale, &mut self.scales[at..]);
             store(inverse, &mut self.inverses[at..]);
             store(if self.are_short { lacking } else { negated }, &mut self.corrections[at..]);
             // A mantissa counts the origin.
@@ -86,8 +84,8 @@ impl Divisors {
 
             let tame = [simd.splat_f32s(TAME.0), simd.splat_f32s(TAME.1)];
             are_tame.add(count - at, lie_within(simd, [scale; 2], tame));
-            if let Some(ranges) = ranges {
-                let reach = [load(&ranges.lows[at..]), load(&ranges.highs[at..])];
+            if let Some([lows, highs]) = ranges {
+                let reach = [load(&lows[at..]), load(&highs[at..])];
                 let bounds =
                     [simd.mul_add_f32s(negated, slack, low), simd.mul_add_f32s(scale, slack, high)];
                 are_within.add(count - at, lie_within(simd, reach, bounds));
@@ -157,80 +155,72 @@ impl<S: Simd, const IS_SHORT: bool, const CLAMPS: bool> Divisor<S, IS_SHORT, CLA
     }
 }
 
-impl Blockwise {
-    /// Writes a field to each byte.
-    pub fn encode_bytes(&self, values: Values<'_>, fields: &mut [u8]) {
-        self.round(values, Target::Bytes(fields));
-    }
-
-    /// Whether [`Self::encode_nibbles`] suits it.
-    pub fn has_nibbles(&self) -> bool {
-        self.format.bits() == 4 && self.side() >= 2 * MAX_LANES
-    }
-
-    pub fn encode_nibbles(&self, values: Values<'_>, words: &mut [u32]) {
-        self.round(values, Target::Nibbles(cast_slice_mut(words)));
-    }
-
-    pub fn round_trip(&self, values: Values<'_>, outlet: Outlet<'_, f32>) {
-        self.round(values, Target::Floats(outlet));
-    }
-
-    fn round(&self, values: Values<'_>, target: Target<'_>) {
-        let divisors = self.divisors.as_ref().expect("its uses said that it would round");
-        self.arch.dispatch(Round { blocks: self, divisors, values, target });
-    }
-}
-
-enum Target<'a> {
-    Bytes(&'a mut [u8]),
-    Nibbles(&'a mut [u8]),
+/// Where rounded values go. Nibbles need blocks of two lines.
+pub(super) enum Target<'a> {
+    Bytes(Outlet<'a, u32>),
+    Nibbles(Outlet<'a, u32>),
     Floats(Outlet<'a, f32>),
 }
 
-struct Round<'a, 'b> {
-    blocks: &'a Blockwise,
-    divisors: &'a Divisors,
-    values: Values<'a>,
-    target: Target<'b>,
-}
-
-impl WithSimd for Round<'_, '_> {
-    type Output = ();
-
+impl<const N: usize> Divisors<N> {
+    /// Rounds blocks of `side` values, which are whole lines, asking memory for others meanwhile.
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        match (self.divisors.are_short, self.divisors.clamps) {
-            (true, false) => self.run::<S, true, false>(simd),
-            (true, true) => self.run::<S, true, true>(simd),
-            (false, false) => self.run::<S, false, false>(simd),
-            (false, true) => self.run::<S, false, true>(simd),
+    pub fn round<S: Simd>(
+        &self,
+        simd: S,
+        values: (&[f32], Ahead),
+        side: usize,
+        target: Target<'_>,
+    ) {
+        match self.are_short {
+            true => self.round_by::<S, true>(simd, values, side, target),
+            false => self.round_by::<S, false>(simd, values, side, target),
         }
     }
-}
 
-impl Round<'_, '_> {
+    /// The same for a caller that knows whether its scales are short.
     #[inline(always)]
-    fn run<S: Simd, const IS_SHORT: bool, const CLAMPS: bool>(self, simd: S) {
-        let Self { blocks, divisors, values: Values { own, mut ahead, .. }, target } = self;
-        let lines = blocks.side() / MAX_LANES;
+    pub fn round_by<S: Simd, const IS_SHORT: bool>(
+        &self,
+        simd: S,
+        values: (&[f32], Ahead),
+        side: usize,
+        target: Target<'_>,
+    ) {
+        debug_assert_eq!(IS_SHORT, self.are_short);
+        match self.clamps {
+            true => self.run::<S, IS_SHORT, true>(simd, values, side / MAX_LANES, target),
+            false => self.run::<S, IS_SHORT, false>(simd, values, side / MAX_LANES, target),
+        }
+    }
+
+    #[inline(always)]
+    fn run<S: Simd, const IS_SHORT: bool, const CLAMPS: bool>(
+        &self,
+        simd: S,
+        (own, mut ahead): (&[f32], Ahead),
+        lines: usize,
+        target: Target<'_>,
+    ) {
         match target {
-            Target::Bytes(fields) => Outlet::over(fields).map_chunks(
+            Target::Bytes(words) => words.map_chunks(
+                simd,
                 own,
                 lines,
                 #[inline(always)]
-                |block| (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), divisors.zeros[block]),
+                |block| (self.of::<S, IS_SHORT, CLAMPS>(simd, block), self.zeros[block]),
                 #[inline(always)]
                 |(divisor, zero), line: &Line<f32>| {
                     ahead.ask(1);
                     nearest_bytes(simd, divisor.divide_line(simd, line), *zero)
                 },
             ),
-            Target::Nibbles(fields) => Outlet::over(fields).map_chunks(
+            Target::Nibbles(words) => words.map_chunks(
+                simd,
                 own,
                 lines / 2,
                 #[inline(always)]
-                |block| (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), divisors.zeros[block]),
+                |block| (self.of::<S, IS_SHORT, CLAMPS>(simd, block), self.zeros[block]),
                 #[inline(always)]
                 |(divisor, zero), values: &[f32; 2 * MAX_LANES]| {
                     ahead.ask(2);
@@ -241,12 +231,13 @@ impl Round<'_, '_> {
                 },
             ),
             Target::Floats(outlet) => outlet.map_chunks(
+                simd,
                 own,
                 lines,
                 #[inline(always)]
                 |block| {
-                    let scale = simd.splat_f32s(blocks.scales[block]);
-                    (divisors.of::<S, IS_SHORT, CLAMPS>(simd, block), scale)
+                    let scale = simd.splat_f32s(self.scales[block]);
+                    (self.of::<S, IS_SHORT, CLAMPS>(simd, block), scale)
                 },
                 #[inline(always)]
                 |(divisor, scale), line: &Line<f32>| {

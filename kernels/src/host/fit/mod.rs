@@ -1,5 +1,8 @@
 //! Choosing parameters, and working with them while the values are still in cache.
 
+mod batch;
+mod groups;
+
 use std::{
     ops::Range,
     sync::{Mutex, PoisonError},
@@ -7,10 +10,14 @@ use std::{
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::lanes::Vectorize;
+use self::{
+    batch::{BATCH, Batch},
+    groups::Groups,
+};
 use super::{
     elementwise::{Work, with_given},
     known::with_known,
+    lanes::Vectorize,
     memory::{Aligned, publish},
     pool::{self, Disjoint},
     ranges::Ranges,
@@ -21,19 +28,13 @@ use super::{
 use crate::{
     Layout, Mapping, ScaleType, bits,
     element::Element,
-    fit::{
-        Choice,
-        extent::{self, Extent},
-        mean, search,
-    },
+    fit::{Choice, extent, mean, search},
     format::{Anchor, Format, Origin, Rounding, Rule, Scale},
     params::pack_stored,
     reference,
     step::{self, Stored},
 };
 
-/// The blocks that are chosen for in one vector.
-const BATCH: usize = 8;
 /// The values that one task searches.
 const SEARCH_TASK: usize = 1 << 12;
 
@@ -123,8 +124,14 @@ fn by_tiles(
     if is_kept && layout.format().has_tensor_scale() {
         params[layout.outer_start()] = outer;
     }
+    let groups = Groups::new(arch, layout, work);
+    let (tiling, tasks) = match &groups {
+        Some(groups) => (groups.tiling(), groups.run(arch, input, work, &mut params)),
+        None => (tiling, pool::ranges(tiling.count(), tiling.per_long_task()).collect()),
+    };
     let params = Mutex::new(params);
-    pool::for_ranges(tiling.count(), tiling.per_long_task(), |tiles| {
+    pool::run(tasks.len(), &|task| {
+        let tiles = tasks[task].clone();
         let params = is_kept.then_some(&params);
         arch.dispatch(FitTiles { arch, tiling, tiles, outer, input, params, work });
         publish();
@@ -225,22 +232,11 @@ fn by_extents(
     with_known!(
         format,
         for start in (0..signs.len()).step_by(BATCH) {
-            let own = start..start + BATCH;
-            let (lows, highs) = (&ranges.lows[own.clone()], &ranges.highs[own.clone()]);
-            let signs = &signs[own.clone()];
-            let (mut stored, mut steps) = ([[0; BATCH]; 2], [[[0.0; BATCH]; 2]; 2]);
-            for i in 0..BATCH {
-                let extent = Extent { below: -lows[i], above: highs[i], sign: signs[i] };
-                let choice = extent::choose(extent, outer, format);
-                (stored[0][i], stored[1][i]) = (choice.stored.scale, choice.stored.origin);
-                for (steps, step) in steps.iter_mut().zip([step::step(choice.stored, format), choice.aim]) {
-                    (steps[0][i], steps[1][i]) = (step.scale, step.origin);
-                }
-            }
-            for kind in 0..2 {
-                fields[kind][first..][own.clone()].copy_from_slice(&stored[kind]);
-                tile.blocks[kind].scales[own.clone()].copy_from_slice(&steps[kind][0]);
-                tile.blocks[kind].origins[own.clone()].copy_from_slice(&steps[kind][1]);
+            let ends = [&ranges.lows[start..], &ranges.highs[start..]];
+            let batch = Batch::choose(ends, &signs[start..], outer, format);
+            for (kind, blocks) in tile.blocks.iter_mut().enumerate() {
+                fields[kind][first + start..][..BATCH].copy_from_slice(&batch.fields[kind]);
+                batch.write_steps(kind, [&mut blocks.scales[start..], &mut blocks.origins[start..]]);
             }
         },
         [element: Integer(kind), scale: Scale::Float(Bf16), origin: Implied, rounding: Quotient, rule: Range(Symmetric)],

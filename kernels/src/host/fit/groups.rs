@@ -1,0 +1,206 @@
+//! Fitting and rounding the usual integer groups, in a loop in which every length is a constant.
+//!
+//! Quantizing writes little, so to keep up with memory a core has about a cycle for each value.
+//! That leaves no time to set up a [`Tile`](crate::host::tile::Tile).
+
+use std::{
+    ops::Range,
+    sync::{Mutex, PoisonError},
+};
+
+use bytemuck::cast_slice_mut;
+use pulp::{Arch, Simd, WithSimd};
+
+use super::batch::{BATCH, Batch};
+use crate::{
+    Layout, Mapping, ScaleType,
+    element::Element,
+    format::{Format, Origin, Rounding, Rule, Scale},
+    host::{
+        elementwise::Work,
+        known::with_known,
+        memory::{Ahead, publish},
+        pool::{self, Disjoint},
+        ranges,
+        round::{Divisors, Target},
+        tiling::Tiling,
+    },
+};
+
+/// The values of a tile. Memory waits while a longer one's scales are chosen.
+const TILE: usize = 1024;
+const SIDES: [usize; 3] = [32, 64, 128];
+const MOST_BLOCKS: usize = TILE / SIDES[0];
+
+/// Runs `$body` with the kind of `$format` a constant, if it is a usual one.
+macro_rules! if_usual {
+    ($format:ident, $body:expr) => {{
+        use {Element::*, Mapping::*, Origin::*, Rounding::*, Rule::*, ScaleType::*};
+        with_known!(
+            $format,
+            Some($body),
+            else None,
+            [element: Integer(kind), scale: Scale::Float(Bf16), origin: Implied, rounding: Quotient, rule: Range(Symmetric)],
+            [element: Integer(kind), scale: Scale::Float(Bf16), origin: ZeroPoint, rounding: Quotient, rule: Range(Affine)],
+        )
+    }};
+}
+
+/// A tensor whose groups lie end to end, as one row.
+pub(super) struct Groups(Layout);
+
+impl Groups {
+    pub fn new(arch: Arch, layout: &Layout, work: &Work<'_>) -> Option<Self> {
+        let (format, side) = (layout.format(), layout.block_cols());
+        let is_done_here = match work {
+            Work::Encode(_) => matches!(format.bits(), 4 | 8),
+            Work::RoundTrip(_) => format.bits() <= 8,
+            _ => false,
+        };
+        let suits = is_done_here
+            && !matches!(arch, Arch::Scalar)
+            && if_usual!(format, format.outer_bits() == 0)?
+            && SIDES.contains(&side)
+            && layout.block_rows() == 1
+            && layout.cols().is_multiple_of(side);
+        let row = suits.then(|| Layout::new(layout.scheme(), &[1, layout.elements()]))?.ok()?;
+        (row.block_cols() == side).then_some(Self(row))
+    }
+
+    pub fn tiling(&self) -> Tiling<'_> {
+        Tiling::with_cols(&self.0, TILE)
+    }
+
+    /// Returns the tiles that it left: a short last one, and any with a scale too far from 1.
+    /// `params` has room for all, unless the work writes floats.
+    pub fn run(
+        &self,
+        arch: Arch,
+        input: &[f32],
+        work: &Work<'_>,
+        params: &mut [u32],
+    ) -> Vec<Range<usize>> {
+        let (layout, tiling, left) = (&self.0, self.tiling(), Mutex::new(Vec::new()));
+        let (scales, origins) = params.split_at_mut(layout.scale_words().min(params.len()));
+        let (scales, origins) =
+            (&Disjoint::new(cast_slice_mut(scales)), &Disjoint::new(cast_slice_mut(origins)));
+        pool::for_ranges(tiling.count(), tiling.per_long_task(), |tiles| {
+            let mut own = arch.dispatch(Task { layout, tiles, input, work, scales, origins });
+            publish();
+            own.sort_unstable();
+            let runs = own.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len());
+            left.lock().unwrap_or_else(PoisonError::into_inner).extend(runs);
+        });
+        left.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Task<'a> {
+    layout: &'a Layout,
+    tiles: Range<usize>,
+    input: &'a [f32],
+    work: &'a Work<'a>,
+    scales: &'a Disjoint<'a, u16>,
+    origins: &'a Disjoint<'a, u8>,
+}
+
+impl WithSimd for Task<'_> {
+    /// The tiles that it left.
+    type Output = Vec<usize>;
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) -> Vec<usize> {
+        let format = self.layout.format();
+        let left = if_usual!(
+            format,
+            match self.layout.block_cols() {
+                32 => self.run::<S, 32>(simd, format),
+                64 => self.run::<S, 64>(simd, format),
+                _ => self.run::<S, 128>(simd, format),
+            }
+        );
+        left.unwrap_or_else(|| self.tiles.collect())
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn run<S: Simd, const SIDE: usize>(&self, simd: S, format: Format) -> Vec<usize> {
+        let Some(mut divisors) = Divisors::new(format).filter(|_| S::F32_LANES > 1) else {
+            return self.tiles.clone().collect();
+        };
+        let (mut left, half) = (Vec::new(), self.tiles.len().div_ceil(2));
+        for turn in 0..self.tiles.len() {
+            // Memory serves two distant streams faster than one.
+            let index = self.tiles.start + turn % 2 * half + turn / 2;
+            if self.tile::<S, SIDE>(simd, index, &mut divisors, format).is_none() {
+                left.push(index);
+            }
+        }
+        left
+    }
+
+    /// If it gives up, it may have written the fields, to which the general loop adds the same again.
+    #[inline(always)]
+    fn tile<S: Simd, const SIDE: usize>(
+        &self,
+        simd: S,
+        index: usize,
+        divisors: &mut Divisors<MOST_BLOCKS>,
+        format: Format,
+    ) -> Option<()> {
+        let (values, count) = (self.input.as_chunks::<TILE>().0.get(index)?, TILE / SIDE);
+        let [mut scanning, ahead] = Ahead::new(values, TILE).shared(TILE);
+        let [mut lows, mut highs, mut scales, mut origins] = [[0.0; MOST_BLOCKS]; 4];
+        ranges::by_batches(simd, values, SIDE, &mut scanning, [&mut lows, &mut highs], format);
+        for first in (0..count).step_by(BATCH) {
+            let batch = Batch::choose([&lows[first..], &highs[first..]], &[0; BATCH], 0, format);
+            batch.write_steps(0, [&mut scales[first..], &mut origins[first..]]);
+            if matches!(self.work, Work::Encode(_)) {
+                // SAFETY: each tile is given to one task.
+                unsafe { self.keep(index * count + first, &batch, format) };
+            }
+        }
+        divisors.set(simd, [&scales, &origins], count, Some([&lows, &highs])).then_some(())?;
+        let values = (&values[..], ahead);
+        // SAFETY: each tile is given to one task, which publishes.
+        unsafe {
+            match self.work {
+                Work::Encode(codes) if format.bits() == 4 => {
+                    let target = Target::Nibbles(codes.outlet(index * TILE / 8, TILE / 8)?);
+                    divisors.round_by::<S, true>(simd, values, SIDE, target);
+                }
+                Work::Encode(codes) => {
+                    let target = Target::Bytes(codes.outlet(index * TILE / 4, TILE / 4)?);
+                    divisors.round_by::<S, true>(simd, values, SIDE, target);
+                }
+                Work::RoundTrip(floats) => {
+                    let target = Target::Floats(floats.outlet(index * TILE, TILE)?);
+                    divisors.round_by::<S, true>(simd, values, SIDE, target);
+                }
+                _ => return None,
+            }
+        }
+        Some(())
+    }
+
+    /// Writes the fields of the blocks from `first` on.
+    ///
+    /// # Safety
+    ///
+    /// No other task may have these blocks.
+    #[inline(always)]
+    unsafe fn keep(&self, first: usize, batch: &Batch, format: Format) {
+        let [scales, origins] = batch.fields;
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.scales.part(first, BATCH).copy_from_slice(&scales.map(|field| field as u16));
+            if format.origin_bits() == 8 {
+                self.origins.part(first, BATCH).copy_from_slice(&origins.map(|field| field as u8));
+            } else if format.origin_bits() == 4 {
+                let word = (0..BATCH).fold(0, |word, at| word | origins[at] << (4 * at));
+                self.origins.part(first / 2, BATCH / 2).copy_from_slice(&word.to_le_bytes());
+            }
+        }
+    }
+}
