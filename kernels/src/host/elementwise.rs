@@ -83,7 +83,11 @@ pub(super) fn with_given(
             {
                 prefetch_all(&codes[tiling.words(coming)]);
             }
-            let ahead = Ahead::new(input, tiling.values(coming).start);
+            // The whole of a long tile's successor would not stay in the cache.
+            let ahead = match tiling.cols > Ahead::DISTANCE {
+                true => Ahead::new(input, tiling.values(span).start + Ahead::DISTANCE),
+                false => Ahead::new(input, tiling.values(coming).start),
+            };
             let values = Values { ahead, ..Values::new(input, tiling.values(span)) };
             work.run(&tiling, span, tile, values, &mut floats);
         }

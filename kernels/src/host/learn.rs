@@ -36,9 +36,10 @@ pub(super) fn backward(
             let values = Values::new(input, at.clone());
             let [passed, scales, origins] =
                 buffers.each_mut().map(|buffer| &mut buffer[..span.len]);
-            tile.at(span).slopes(values, &upstream[at.clone()], [passed, scales, origins]);
             // SAFETY: each span is given to one task, which publishes.
-            unsafe { sink.output(at.start, passed) }.at_once(|_| ());
+            unsafe { sink.output(at.start, passed) }.at_once(|passed| {
+                tile.at(span).slopes(values, &upstream[at], [passed, scales, origins]);
+            });
             arch.vectorize(
                 #[inline(always)]
                 || {

@@ -6,7 +6,7 @@ use pulp::Simd;
 use super::{
     lanes::{Every, Line, MAX_LANES, clamp_numbers, line_of, load, store},
     memory::{Ahead, Outlet},
-    narrow::{nearest_bytes, nearest_nibbles},
+    narrow::{nearest_bytes, nearest_crumbs, nearest_nibbles},
 };
 use crate::{element::Integer, exact::ROUNDER, format::Format};
 
@@ -24,8 +24,8 @@ pub(super) struct Divisors<const N: usize> {
     clamps: bool,
     scales: [f32; N],
     inverses: [f32; N],
-    /// What the inverses lack, or where the scales are long, the scales negated.
-    corrections: [f32; N],
+    /// What the inverses lack.
+    lacks: [f32; N],
     /// The values at which the codes saturate.
     lows: [f32; N],
     highs: [f32; N],
@@ -37,7 +37,7 @@ impl<const N: usize> Divisors<N> {
     #[inline(always)]
     pub fn new(format: Format) -> Option<Self> {
         let are_short = format.scale_bits() <= 16 && format.outer_bits() == 0;
-        let [scales, inverses, corrections, lows, highs] = [[0.0; _]; 5];
+        let [scales, inverses, lacks, lows, highs] = [[0.0; _]; 5];
         let integer = format.integer()?;
         Some(Self {
             integer,
@@ -45,7 +45,7 @@ impl<const N: usize> Divisors<N> {
             clamps: true,
             scales,
             inverses,
-            corrections,
+            lacks,
             lows,
             highs,
             zeros: [0; _],
@@ -74,7 +74,7 @@ impl<const N: usize> Divisors<N> {
             let high = simd.mul_f32s(simd.sub_f32s(top, origin), scale);
             store(scale, &mut self.scales[at..]);
             store(inverse, &mut self.inverses[at..]);
-            store(if self.are_short { lacking } else { negated }, &mut self.corrections[at..]);
+            store(lacking, &mut self.lacks[at..]);
             // A mantissa counts the origin.
             let counted = cast(simd.add_f32s(origin, simd.splat_f32s(ROUNDER)));
             let zero = simd.and_u32s(counted, simd.splat_u32s(0xff));
@@ -102,8 +102,9 @@ impl<const N: usize> Divisors<N> {
         block: usize,
     ) -> Divisor<S, IS_SHORT, CLAMPS> {
         Divisor {
+            scale: simd.splat_f32s(self.scales[block]),
             inverse: simd.splat_f32s(self.inverses[block]),
-            correction: simd.splat_f32s(self.corrections[block]),
+            lack: simd.splat_f32s(self.lacks[block]),
             bounds: [simd.splat_f32s(self.lows[block]), simd.splat_f32s(self.highs[block])],
         }
     }
@@ -119,8 +120,9 @@ fn lie_within<S: Simd>(simd: S, ranges: [S::f32s; 2], bounds: [S::f32s; 2]) -> S
 
 /// One block's [`Divisors`], in every lane.
 struct Divisor<S: Simd, const IS_SHORT: bool, const CLAMPS: bool> {
+    scale: S::f32s,
     inverse: S::f32s,
-    correction: S::f32s,
+    lack: S::f32s,
     bounds: [S::f32s; 2],
 }
 
@@ -140,25 +142,26 @@ impl<S: Simd, const IS_SHORT: bool, const CLAMPS: bool> Divisor<S, IS_SHORT, CLA
             values = clamp_numbers(simd, values, self.bounds);
         }
         if IS_SHORT {
-            return simd.mul_add_f32s(values, self.inverse, simd.mul_f32s(values, self.correction));
+            return simd.mul_add_f32s(values, self.inverse, simd.mul_f32s(values, self.lack));
         }
         let near = simd.mul_f32s(values, self.inverse);
-        simd.mul_add_f32s(simd.mul_add_f32s(near, self.correction, values), self.inverse, near)
+        let remainder = simd.mul_add_f32s(simd.neg_f32s(near), self.scale, values);
+        simd.mul_add_f32s(remainder, self.inverse, near)
     }
 
     #[inline(always)]
-    fn divide_line(&self, simd: S, values: &[f32]) -> Line<f32> {
-        line_of::<S>(
-            #[inline(always)]
-            |at| self.divide(simd, &values[at..]),
-        )
+    fn round_trip(&self, simd: S, values: &[f32]) -> S::f32s {
+        let rounder = simd.splat_f32s(ROUNDER);
+        let sums = simd.add_f32s(self.divide(simd, values), rounder);
+        simd.mul_f32s(simd.sub_f32s(sums, rounder), self.scale)
     }
 }
 
-/// Where rounded values go. Nibbles need blocks of two lines.
+/// Where rounded values go. A block's fields must fill whole quads of words.
 pub(super) enum Target<'a> {
     Bytes(Outlet<'a, u32>),
     Nibbles(Outlet<'a, u32>),
+    Crumbs(Outlet<'a, u32>),
     Floats(Outlet<'a, f32>),
 }
 
@@ -202,56 +205,81 @@ impl<const N: usize> Divisors<N> {
         lines: usize,
         target: Target<'_>,
     ) {
+        let values = (own, ahead);
         match target {
-            Target::Bytes(words) => words.map_chunks(
+            Target::Bytes(words) => self.encode::<S, IS_SHORT, CLAMPS, 1, 16>(
                 simd,
-                own,
+                values,
                 lines,
+                words,
                 #[inline(always)]
-                |block| (self.of::<S, IS_SHORT, CLAMPS>(simd, block), self.zeros[block]),
-                #[inline(always)]
-                |(divisor, zero), line: &Line<f32>| {
-                    ahead.ask(1);
-                    nearest_bytes(simd, divisor.divide_line(simd, line), *zero)
-                },
+                |[line], zeros| nearest_bytes(simd, line, zeros),
             ),
-            Target::Nibbles(words) => words.map_chunks(
+            Target::Nibbles(words) => self.encode::<S, IS_SHORT, CLAMPS, 2, 32>(
                 simd,
-                own,
-                lines / 2,
+                values,
+                lines,
+                words,
                 #[inline(always)]
-                |block| (self.of::<S, IS_SHORT, CLAMPS>(simd, block), self.zeros[block]),
+                |lines, zeros| nearest_nibbles(simd, lines, zeros),
+            ),
+            Target::Crumbs(words) => self.encode::<S, IS_SHORT, CLAMPS, 4, 64>(
+                simd,
+                values,
+                lines,
+                words,
                 #[inline(always)]
-                |(divisor, zero), values: &[f32; 2 * MAX_LANES]| {
-                    ahead.ask(2);
-                    let (first, second) = values.split_at(MAX_LANES);
-                    let lines =
-                        [divisor.divide_line(simd, first), divisor.divide_line(simd, second)];
-                    nearest_nibbles(simd, lines, *zero)
-                },
+                |lines, zeros| nearest_crumbs(simd, lines, zeros),
             ),
             Target::Floats(outlet) => outlet.map_chunks(
                 simd,
                 own,
                 lines,
                 #[inline(always)]
-                |block| {
-                    let scale = simd.splat_f32s(self.scales[block]);
-                    (self.of::<S, IS_SHORT, CLAMPS>(simd, block), scale)
-                },
+                |block| self.of::<S, IS_SHORT, CLAMPS>(simd, block),
                 #[inline(always)]
-                |(divisor, scale), line: &Line<f32>| {
+                |divisor, line: &Line<f32>| {
                     ahead.ask(1);
                     line_of::<S>(
                         #[inline(always)]
-                        |at| {
-                            let rounder = simd.splat_f32s(ROUNDER);
-                            let sums = simd.add_f32s(divisor.divide(simd, &line[at..]), rounder);
-                            simd.mul_f32s(simd.sub_f32s(sums, rounder), *scale)
-                        },
+                        |at| divisor.round_trip(simd, &line[at..]),
                     )
                 },
             ),
         }
+    }
+
+    /// Writes what `pack` makes of each `LINES` lines of quotients, which have `COUNT` values.
+    #[inline(always)]
+    fn encode<
+        S: Simd,
+        const IS_SHORT: bool,
+        const CLAMPS: bool,
+        const LINES: usize,
+        const COUNT: usize,
+    >(
+        &self,
+        simd: S,
+        (own, mut ahead): (&[f32], Ahead),
+        block_lines: usize,
+        words: Outlet<'_, u32>,
+        pack: impl Fn([Line<f32>; LINES], u32) -> [u32; 4],
+    ) {
+        words.map_chunks(
+            simd,
+            own,
+            block_lines / LINES,
+            #[inline(always)]
+            |block| (self.of::<S, IS_SHORT, CLAMPS>(simd, block), self.zeros[block]),
+            #[inline(always)]
+            |(divisor, zeros), values: &[f32; COUNT]| {
+                ahead.ask(LINES);
+                let mut lines = [[0.0; MAX_LANES]; LINES];
+                for at in (0..COUNT).step_by(S::F32_LANES) {
+                    store(divisor.divide(simd, &values[at..]), &mut lines.as_flattened_mut()[at..]);
+                }
+                pack(lines, *zeros)
+            },
+        );
     }
 }

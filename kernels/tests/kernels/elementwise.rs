@@ -78,9 +78,9 @@ fn awkward_values_with_ordinary_scales_equal_the_reference() {
     let cols = 141;
     let values = Vec::from_iter(testing::awkward_rows(cols).into_iter().flat_map(|row| row.1));
     let shape = [values.len() / cols, cols];
-    for scheme in
-        ["int4-g16", "uint4-g32", "uint3-g64", "uint8-channel", "int8-full", "nf4-g64", "e2m1-g32"]
-    {
+    let schemes = "int4-g16 uint4-g32 uint3-g64 int2-g32 uint2-g64 uint8-channel int8-full \
+        int8-axis1 uint4-axis1 uint16-axis1 nf4-g64 e2m1-g32";
+    for scheme in schemes.split_whitespace() {
         let layout = layout(scheme, &shape);
         let params = reference::fit(&testing::random(0, values.len()), &layout).unwrap();
         for executor in Backend::Host.executors() {
@@ -89,10 +89,22 @@ fn awkward_values_with_ordinary_scales_equal_the_reference() {
     }
 }
 
+/// The host takes 8,192 columns at a time. Only the second lot has a scale near the least float.
+#[test]
+fn a_subnormal_value_is_zero_in_a_column_of_any_scale() {
+    let mut input = Input::random(5, &[3, 8192 + 37]);
+    for (row, value) in input.values.chunks_mut(8192 + 37).zip([1e-38, -1.1e-38, 1.3e-38]) {
+        (row[5], row[8200]) = (value * 1e3, value);
+    }
+    for scheme in ["int8-axis1", "uint4-axis1"] {
+        check_on(Backend::Host, &input, scheme);
+    }
+}
+
 /// From 16 MB the host's stores bypass the cache. Rows of this length start at every alignment.
 #[test]
 fn a_large_ragged_output_equals_the_reference() {
-    for scheme in ["uint4-g32", "nf4-g64"] {
+    for scheme in ["uint4-g32", "nf4-g64", "int2-g128", "uint8-axis1"] {
         check_on(Backend::Host, &Input::random(8, &[1031, 4099]), scheme);
     }
 }

@@ -10,7 +10,7 @@ const TILE: usize = 1024;
 
 #[rstest]
 fn awkward_blocks_among_ordinary_ones_equal_the_reference(
-    #[values("int4", "uint4", "int8", "uint8", "int2", "uint3")] element: &str,
+    #[values("int4", "uint4", "int8", "uint8", "int2", "uint2", "uint3")] element: &str,
     #[values(32, 64, 128)] side: usize,
 ) {
     // Several tasks, of which the last has an odd number of tiles and ends in a short one.

@@ -25,6 +25,7 @@ use crate::{
         round::{Divisors, Target},
         tiling::Tiling,
     },
+    octets::squeeze,
 };
 
 /// The values of a tile. Memory waits while a longer one's scales are chosen.
@@ -53,7 +54,7 @@ impl Groups {
     pub fn new(arch: Arch, layout: &Layout, work: &Work<'_>) -> Option<Self> {
         let (format, side) = (layout.format(), layout.block_cols());
         let is_done_here = match work {
-            Work::Encode(_) => matches!(format.bits(), 4 | 8),
+            Work::Encode(_) => matches!(format.bits(), 2 | 4 | 8) && side * format.bits() >= 128,
             Work::RoundTrip(_) => format.bits() <= 8,
             _ => false,
         };
@@ -170,7 +171,11 @@ impl Task<'_> {
                     let target = Target::Nibbles(codes.outlet(index * TILE / 8, TILE / 8)?);
                     divisors.round_by::<S, true>(simd, values, SIDE, target);
                 }
-                Work::Encode(codes) => {
+                Work::Encode(codes) if format.bits() == 2 && SIDE >= 64 => {
+                    let target = Target::Crumbs(codes.outlet(index * TILE / 16, TILE / 16)?);
+                    divisors.round_by::<S, true>(simd, values, SIDE, target);
+                }
+                Work::Encode(codes) if format.bits() == 8 => {
                     let target = Target::Bytes(codes.outlet(index * TILE / 4, TILE / 4)?);
                     divisors.round_by::<S, true>(simd, values, SIDE, target);
                 }
@@ -192,15 +197,20 @@ impl Task<'_> {
     #[inline(always)]
     unsafe fn keep(&self, first: usize, batch: &Batch, format: Format) {
         let [scales, origins] = batch.fields;
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.scales.part(first, BATCH).copy_from_slice(&scales.map(|field| field as u16));
-            if format.origin_bits() == 8 {
-                self.origins.part(first, BATCH).copy_from_slice(&origins.map(|field| field as u8));
-            } else if format.origin_bits() == 4 {
-                let word = (0..BATCH).fold(0, |word, at| word | origins[at] << (4 * at));
-                self.origins.part(first / 2, BATCH / 2).copy_from_slice(&word.to_le_bytes());
-            }
+        let octet = u64::from_le_bytes(origins.map(|field| field as u8));
+        let keep_origins = |bits: usize, packed: u64| {
+            // SAFETY: the caller's promise.
+            let own = unsafe { self.origins.part(first / BATCH * bits, bits) };
+            own.copy_from_slice(&packed.to_le_bytes()[..bits]);
+        };
+        match format.origin_bits() {
+            0 => {}
+            2 => keep_origins(2, squeeze::<2>(octet)),
+            4 => keep_origins(4, squeeze::<4>(octet)),
+            _ => keep_origins(8, octet),
         }
+        // SAFETY: the caller's promise.
+        let own = unsafe { self.scales.part(first, BATCH) };
+        own.copy_from_slice(&scales.map(|field| field as u16));
     }
 }

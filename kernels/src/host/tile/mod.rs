@@ -5,6 +5,7 @@
 //! for the usual blocks.
 
 mod blockwise;
+mod columns;
 mod spread;
 
 use std::ops::Range;
@@ -24,7 +25,7 @@ use super::{
 };
 use crate::{
     Layout, bits,
-    element::{self, Element},
+    element::{self, Element, Integer},
     format::{Format, Rounding},
     learned, noise, octets,
     step::Step,
@@ -46,9 +47,14 @@ pub(super) struct Uses {
 
 impl Uses {
     pub const DECODING: Self = Self { steps: true, aims: false, only_rounds: false };
+    pub const ROUND_TRIP: Self = Self { steps: true, aims: true, only_rounds: true };
 
     pub fn tile_cols(self, layout: &Layout) -> usize {
-        if Blockwise::suits(layout, self) { Blockwise::tile_cols(layout, self) } else { TILE_COLS }
+        if Blockwise::suits(layout, self) {
+            Blockwise::tile_cols(layout, self)
+        } else {
+            columns::integer(layout, self).map_or(TILE_COLS, |_| columns::TILE_COLS)
+        }
     }
 }
 
@@ -79,15 +85,18 @@ pub(super) struct Tile {
     pub blocks: [Steps; 2],
     elements: [Steps; 2],
     blockwise: Option<Blockwise>,
-    /// Whether `blockwise` has the steps, and not `elements`.
-    is_blockwise: bool,
+    /// Its integers, if it makes a round trip by [`columns`].
+    by_columns: Option<Integer>,
+    /// Whether one of those two can work with the present steps, which `elements` then lack.
+    skips_elements: bool,
     octets: Vec<u64>,
 }
 
 impl Tile {
     pub fn new(arch: Arch, layout: &Layout, cols: usize, uses: Uses) -> Self {
         let format = layout.format();
-        let blockwise = Blockwise::new(arch, layout, uses);
+        let (blockwise, by_columns) =
+            (Blockwise::new(arch, layout, uses), columns::integer(layout, uses));
         let uses = if format.rounding == Rounding::Quotient { Uses::DECODING } else { uses };
         let blocks = [(); 2].map(|()| Steps::new(cols.div_ceil(layout.block_cols()) + 1, format));
         let elements = [(); 2].map(|()| Steps::new(0, format));
@@ -100,7 +109,8 @@ impl Tile {
             blocks,
             elements,
             blockwise,
-            is_blockwise: false,
+            skips_elements: false,
+            by_columns,
             octets,
         }
     }
@@ -115,12 +125,13 @@ impl Tile {
         sides: [usize; 2],
         ranges: Option<&Ranges>,
     ) {
-        if let Some(blockwise) = &mut self.blockwise {
-            self.is_blockwise = blockwise.set(simd, &self.blocks[0], count, ranges);
-        }
+        self.skips_elements = match &mut self.blockwise {
+            Some(blockwise) => blockwise.set(simd, &self.blocks[0], count, ranges),
+            None => self.by_columns.is_some() && columns::can_divide(&self.blocks[0], count),
+        };
         let kinds = self.blocks.iter().zip(&mut self.elements);
         for ((blocks, elements), used) in kinds.zip([self.uses.steps, self.uses.aims]) {
-            if used && !self.is_blockwise {
+            if used && !self.skips_elements {
                 elements.spread(blocks, count, sides, &self.format);
             }
         }
@@ -128,11 +139,11 @@ impl Tile {
 
     /// Whether [`Self::decode`] asks memory for the coming words by itself.
     pub fn streams(&self) -> bool {
-        self.is_blockwise && Blockwise::streams(self.format)
+        self.skips_elements && Blockwise::streams(self.format)
     }
 
     fn blockwise(&self) -> Option<&Blockwise> {
-        self.blockwise.as_ref().filter(|_| self.is_blockwise)
+        self.blockwise.as_ref().filter(|_| self.skips_elements)
     }
 
     /// Calls `rule` with each value's index, the value, its step, its aim and its noise.
@@ -245,6 +256,11 @@ impl Tile {
     pub fn round_trip(&mut self, values: Values<'_>, output: Output<'_>) {
         if let Some(blockwise) = self.blockwise() {
             output.by_vectors(|outlet| blockwise.round_trip(values, outlet));
+        } else if let Some(integer) = self.by_columns.filter(|_| self.skips_elements) {
+            let steps = &self.blocks[0];
+            output.by_vectors(|outlet| {
+                self.arch.dispatch(columns::RoundTrip { integer, steps, values, outlet });
+            });
         } else if let Element::Table(_) = self.format.element {
             output.at_once(|floats| self.round_trip_by_fields(values, floats));
         } else {
@@ -349,6 +365,9 @@ impl Tile {
             (8, _) => self.decode_to(cast_slice(words), Fields::Bytes, output),
             (4, Some(blockwise)) => {
                 output.by_vectors(|outlet| blockwise.decode(Fields::Nibbles(words), outlet));
+            }
+            (2, Some(blockwise)) => {
+                output.by_vectors(|outlet| blockwise.decode(Fields::Crumbs(words), outlet));
             }
             (bits, _) => {
                 self.arch.vectorize(

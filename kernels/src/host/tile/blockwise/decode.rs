@@ -5,6 +5,7 @@ use pulp::{Simd, WithSimd};
 
 use super::Blockwise;
 use crate::{
+    bits::mask,
     exact::ROUNDER,
     host::{
         lanes::{Line, MAX_LANES, from_fn, line_of, look_up},
@@ -18,6 +19,7 @@ const LEAD: usize = 1024;
 /// A tile's fields, by the room that each has.
 #[derive(Clone, Copy)]
 pub(in crate::host::tile) enum Fields<'a> {
+    Crumbs(&'a [u32]),
     Nibbles(&'a [u32]),
     Bytes(&'a [u8]),
     Shorts(&'a [u16]),
@@ -68,7 +70,12 @@ impl Decode<'_, '_> {
     fn by<S: Simd>(self, simd: S, rule: impl Fn(S::u32s, S::f32s, S::f32s) -> S::f32s) {
         let Self { blocks, fields, outlet } = self;
         match fields {
-            Fields::Nibbles(words) => blocks.map_fields(simd, (words, outlet), nibbles::<S>, rule),
+            Fields::Crumbs(words) => {
+                blocks.map_fields(simd, (words, outlet), shifted::<S, 1>, rule)
+            }
+            Fields::Nibbles(words) => {
+                blocks.map_fields(simd, (words, outlet), shifted::<S, 2>, rule)
+            }
             Fields::Bytes(bytes) => blocks.map_fields(simd, (bytes, outlet), widened::<S, _>, rule),
             Fields::Shorts(shorts) => {
                 blocks.map_fields(simd, (shorts, outlet), widened::<S, _>, rule);
@@ -117,12 +124,13 @@ fn widened<S: Simd, T: Copy + Into<u32>>(_: S, line: &Line<T>, at: usize) -> S::
     from_fn(|lane| -> u32 { line[at + lane].into() })
 }
 
-/// The same where eight share a word.
+/// The same where the line has only these `WORDS`.
 #[inline(always)]
-fn nibbles<S: Simd>(simd: S, line: &[u32; MAX_LANES / 8], at: usize) -> S::u32s {
-    let words = from_fn(|lane| line[(at + lane) / 8]);
-    let shifts = from_fn(|lane| ((at + lane) % 8 * 4) as u32);
-    simd.and_u32s(simd.wrapping_dyn_shr_u32s(words, shifts), simd.splat_u32s(15))
+fn shifted<S: Simd, const WORDS: usize>(simd: S, line: &[u32; WORDS], at: usize) -> S::u32s {
+    let bits = 32 * WORDS / MAX_LANES;
+    let words = from_fn(|lane| line[(at + lane) * bits / 32]);
+    let shifts = from_fn(|lane| ((at + lane) * bits % 32) as u32);
+    simd.and_u32s(simd.wrapping_dyn_shr_u32s(words, shifts), simd.splat_u32s(mask(bits)))
 }
 
 /// `zero` is the field of level zero, plus [`ROUNDER`].

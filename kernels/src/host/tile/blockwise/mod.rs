@@ -59,7 +59,7 @@ impl Blockwise {
 
     /// Whether it decodes this format straight from the words, asking memory for them as it goes.
     pub fn streams(format: Format) -> bool {
-        matches!(format.bits(), 4 | 8 | 16)
+        matches!(format.bits(), 2 | 4 | 8 | 16)
     }
 
     pub fn tile_cols(layout: &Layout, uses: Uses) -> usize {
@@ -121,14 +121,14 @@ impl Blockwise {
     /// Whether [`Self::encode`] suits this many values.
     pub fn packs(&self, count: usize) -> bool {
         let bits = self.format.bits();
-        (count * bits).is_multiple_of(32)
-            && (bits == 8 || bits == 4 && self.side() >= 2 * MAX_LANES)
+        matches!(bits, 2 | 4 | 8) && self.side() >= 128 / bits && (count * bits).is_multiple_of(32)
     }
 
     pub fn encode(&self, values: Values<'_>, words: Outlet<'_, u32>) {
         let target = match self.format.bits() {
             8 => Target::Bytes(words),
-            _ => Target::Nibbles(words),
+            4 => Target::Nibbles(words),
+            _ => Target::Crumbs(words),
         };
         self.round(values, target);
     }
