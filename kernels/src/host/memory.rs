@@ -73,15 +73,12 @@ impl Ahead {
     /// A loop calls this as it passes some of its `lines`.
     #[inline(always)]
     pub fn ask(&mut self, lines: usize) {
-        for _ in 0..lines {
-            self.ask_once(1);
+        let is_sparse = 2 * self.step <= MAX_LANES;
+        for line in 0..lines {
+            if line % 2 == 0 || !is_sparse {
+                prefetch(self.next.wrapping_add(line * self.step));
+            }
         }
-    }
-
-    /// The same for a loop with no time for each line. A processor fetches lines in pairs.
-    #[inline(always)]
-    pub fn ask_once(&mut self, lines: usize) {
-        prefetch(self.next);
         self.next = self.next.wrapping_add(lines * self.step);
     }
 }

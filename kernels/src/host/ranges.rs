@@ -4,7 +4,7 @@ use pulp::Simd;
 
 use super::{
     known::with_side,
-    lanes::{MAX_LANES, alternate, raise_lanes, store, widen_lanes},
+    lanes::{MAX_LANES, alternate, load, raise_lanes, store, widen_lanes},
     memory::{Ahead, Aligned},
 };
 use crate::format::Format;
@@ -24,6 +24,32 @@ pub(super) fn range<S: Simd>(simd: S, values: &[f32], floor: f32, ahead: &mut Ah
     rest.iter().fold(range, |range, &x| widen(range, (x, x)))
 }
 
+/// Widens a range of its own by each value.
+#[inline(always)]
+pub(super) fn widen_each<S: Simd>(
+    simd: S,
+    values: &[f32],
+    [lows, highs]: [&mut [f32]; 2],
+    mut ahead: Ahead,
+) {
+    let (lines, rest) = values.as_chunks::<MAX_LANES>();
+    let ends =
+        lows.as_chunks_mut::<MAX_LANES>().0.iter_mut().zip(highs.as_chunks_mut::<MAX_LANES>().0);
+    // A compiler would store through a mask, which some processors are very slow at.
+    for (line, (lows, highs)) in lines.iter().zip(ends) {
+        ahead.ask(1);
+        for at in (0..MAX_LANES).step_by(S::F32_LANES) {
+            let own = (load(&lows[at..]), load(&highs[at..]));
+            let (low, high) = widen_lanes(simd, own, load(&line[at..]));
+            store(low, &mut lows[at..]);
+            store(high, &mut highs[at..]);
+        }
+    }
+    for (at, &x) in (values.len() - rest.len()..).zip(rest) {
+        (lows[at], highs[at]) = widen((lows[at], highs[at]), (x, x));
+    }
+}
+
 /// That of each lane of whole vectors. Without `BOTH` ends, it is only their largest size.
 #[inline(always)]
 fn lane_ranges<S: Simd, const BOTH: bool>(
@@ -34,7 +60,7 @@ fn lane_ranges<S: Simd, const BOTH: bool>(
 ) -> (S::f32s, S::f32s) {
     let (mut low, mut high) = (simd.splat_f32s(-floor), simd.splat_f32s(floor));
     for lines in values.chunks(2 * MAX_LANES) {
-        ahead.ask_once(lines.len().div_ceil(MAX_LANES));
+        ahead.ask(lines.len().div_ceil(MAX_LANES));
         for &vector in S::as_simd_f32s(lines).0 {
             if BOTH {
                 (low, high) = widen_lanes(simd, (low, high), vector);

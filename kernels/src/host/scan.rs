@@ -11,7 +11,7 @@ use super::{
     lanes::Vectorize,
     memory::Ahead,
     pool,
-    ranges::{range, widen},
+    ranges::{range, widen, widen_each},
     tiling::Tiling,
 };
 use crate::fit::{
@@ -87,18 +87,14 @@ impl WithSimd for ScanRanges<'_> {
         let mut lows = vec![-floor; tiling.layout.blocks()];
         let mut highs = vec![floor; lows.len()];
         for index in self.tiles {
-            let span = tiling.nth(index);
+            let span = tiling.along_rows(index);
             let values = &self.input[tiling.values(span)];
+            let mut ahead = Ahead::after(values);
             if tiling.layout.block_cols() == 1 {
                 let first = tiling.first_block(span);
-                for ((low, high), &x) in
-                    lows[first..].iter_mut().zip(&mut highs[first..]).zip(values)
-                {
-                    (*low, *high) = widen((*low, *high), (x, x));
-                }
+                widen_each(simd, values, [&mut lows[first..], &mut highs[first..]], ahead);
                 continue;
             }
-            let mut ahead = Ahead::after(values);
             for (block, part) in tiling.blocks(span) {
                 let found = range(simd, &values[part], floor, &mut ahead);
                 (lows[block], highs[block]) = widen((lows[block], highs[block]), found);

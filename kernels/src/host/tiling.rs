@@ -91,8 +91,14 @@ impl<'a> Tiling<'a> {
         if self.layout.block_rows() > 1 && !self.layout.keeps_together(16) {
             self.span(index % self.layout.rows(), index / self.layout.rows())
         } else {
-            self.span(index / self.per_row, index % self.per_row)
+            self.along_rows(index)
         }
+    }
+
+    /// The tile at `index` in the order of memory.
+    #[inline(always)]
+    pub fn along_rows(&self, index: usize) -> Span {
+        self.span(index / self.per_row, index % self.per_row)
     }
 
     /// Where a span's values are in a row-major tensor.
