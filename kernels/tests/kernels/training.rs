@@ -7,7 +7,7 @@ use rstest_reuse::apply;
 
 use crate::{
     backend::{Backend, Executor, backends, read, sweeps, upload},
-    data::{Input, STORAGES, assert_same, assert_same_words, layout},
+    data::{Input, STORAGES, assert_same, layout},
 };
 
 fn vector(values: &[f32]) -> Input {
@@ -145,7 +145,7 @@ fn any_floats_round_as_the_reference_rounds_them(backend: Backend) {
         let expected = reference::params_from_floats(&floats, &layout).unwrap();
         let words: Vec<u32> =
             bytemuck::pod_collect_to_vec(&client.read_one(params.clone()).unwrap());
-        assert_same_words(&words[..expected.len()], &expected, &scheme);
+        crate::data::assert_same_words(&words[..expected.len()], &expected, &scheme);
         let back = read(client, &device::params_to_floats(client, &params, &layout).unwrap());
         assert_same(&back, &reference::params_to_floats(&expected, &layout).unwrap(), &scheme);
     }
