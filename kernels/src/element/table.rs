@@ -142,7 +142,7 @@ impl fmt::Debug for Table {
 #[inline(always)]
 fn rank(ratio: f32, entries: &[f32], table: &'static Table) -> u32 {
     match entries.as_array::<32>() {
-        // One comparison of a vector.
+        // Comparisons vectorize, where a search would gather.
         Some(entries) => entries[16..].iter().map(|&bound| u32::from(ratio > bound)).sum(),
         None => bisect(ratio, entries, table),
     }

@@ -236,6 +236,7 @@ impl<'a, T: Pod> Outlet<'a, T> {
         mut rule: impl FnMut(&B, &[V; IN]) -> [T; OUT],
     ) {
         const { assert!(size_of::<[T; OUT]>().is_multiple_of(QUAD)) };
+        assert!(chunks > 0);
         let count = (values.len() / IN).min(self.place.len() / OUT);
         let ((whole, rest), (places, end)) =
             (values.split_at(count * IN), self.place.split_at_mut(count * OUT));

@@ -100,6 +100,7 @@ impl Ranges {
 }
 
 /// Writes the lows and the highs of whole blocks of whole vectors, and returns how many those are.
+/// The `ends` need room for whole vectors too.
 ///
 /// Reducing a vector alone takes longer than reading a short block, so a batch has a block for each lane.
 #[inline(always)]

@@ -145,7 +145,7 @@ impl<S: Simd, const IS_SHORT: bool, const CLAMPS: bool> Divisor<S, IS_SHORT, CLA
             return simd.mul_add_f32s(values, self.inverse, simd.mul_f32s(values, self.lack));
         }
         let near = simd.mul_f32s(values, self.inverse);
-        let remainder = simd.mul_add_f32s(simd.neg_f32s(near), self.scale, values);
+        let remainder = simd.mul_add_f32s(near, simd.neg_f32s(self.scale), values);
         simd.mul_add_f32s(remainder, self.inverse, near)
     }
 
@@ -157,12 +157,18 @@ impl<S: Simd, const IS_SHORT: bool, const CLAMPS: bool> Divisor<S, IS_SHORT, CLA
     }
 }
 
-/// Where rounded values go. A block's fields must fill whole quads of words.
+/// Where rounded values go.
 pub(super) enum Target<'a> {
     Bytes(Outlet<'a, u32>),
     Nibbles(Outlet<'a, u32>),
     Crumbs(Outlet<'a, u32>),
     Floats(Outlet<'a, f32>),
+}
+
+/// Whether a [`Target`] takes fields of this width, of which each block must fill whole quads.
+#[inline(always)]
+pub(super) fn packs(bits: usize, side: usize) -> bool {
+    matches!(bits, 2 | 4 | 8) && side >= 128 / bits
 }
 
 impl<const N: usize> Divisors<N> {

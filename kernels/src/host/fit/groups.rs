@@ -22,7 +22,7 @@ use crate::{
         memory::{Ahead, publish},
         pool::{self, Disjoint},
         ranges,
-        round::{Divisors, Target},
+        round::{Divisors, Target, packs},
         tiling::Tiling,
     },
     octets::squeeze,
@@ -30,8 +30,7 @@ use crate::{
 
 /// The values of a tile. Memory waits while a longer one's scales are chosen.
 const TILE: usize = 1024;
-const SIDES: [usize; 3] = [32, 64, 128];
-const MOST_BLOCKS: usize = TILE / SIDES[0];
+const MOST_BLOCKS: usize = TILE / 32;
 
 /// Runs `$body` with the kind of `$format` a constant, if it is a usual one.
 macro_rules! if_usual {
@@ -53,15 +52,14 @@ pub(super) struct Groups(Layout);
 impl Groups {
     pub fn new(arch: Arch, layout: &Layout, work: &Work<'_>) -> Option<Self> {
         let (format, side) = (layout.format(), layout.block_cols());
-        let is_done_here = match work {
-            Work::Encode(_) => matches!(format.bits(), 2 | 4 | 8) && side * format.bits() >= 128,
+        let is_done_here = |format: Format| match work {
+            Work::Encode(_) => packs(format.bits(), side),
             Work::RoundTrip(_) => format.bits() <= 8,
             _ => false,
         };
-        let suits = is_done_here
+        let suits = if_usual!(format, is_done_here(format))?
             && !matches!(arch, Arch::Scalar)
-            && if_usual!(format, format.outer_bits() == 0)?
-            && SIDES.contains(&side)
+            && matches!(side, 32 | 64 | 128)
             && layout.block_rows() == 1
             && layout.cols().is_multiple_of(side);
         let row = suits.then(|| Layout::new(layout.scheme(), &[1, layout.elements()]))?.ok()?;
@@ -72,7 +70,8 @@ impl Groups {
         Tiling::with_cols(&self.0, TILE)
     }
 
-    /// Returns the tiles that it left: a short last one, and any with a scale too far from 1.
+    /// Returns the tiles that it left: a short last one, and any with a scale too far from 1 or
+    /// an output that is not aligned.
     /// `params` has room for all, unless the work writes floats.
     pub fn run(
         &self,
@@ -117,19 +116,20 @@ impl WithSimd for Task<'_> {
             match self.layout.block_cols() {
                 32 => self.run::<S, 32>(simd, format),
                 64 => self.run::<S, 64>(simd, format),
-                _ => self.run::<S, 128>(simd, format),
+                128 => self.run::<S, 128>(simd, format),
+                _ => None,
             }
         );
-        left.unwrap_or_else(|| self.tiles.collect())
+        left.flatten().unwrap_or_else(|| self.tiles.collect())
     }
 }
 
 impl Task<'_> {
     #[inline(always)]
-    fn run<S: Simd, const SIDE: usize>(&self, simd: S, format: Format) -> Vec<usize> {
-        let Some(mut divisors) = Divisors::new(format).filter(|_| S::F32_LANES > 1) else {
-            return self.tiles.clone().collect();
-        };
+    fn run<S: Simd, const SIDE: usize>(&self, simd: S, format: Format) -> Option<Vec<usize>> {
+        const { assert!(TILE.is_multiple_of(SIDE * BATCH)) };
+        // This keeps the loops from being compiled for the baseline, which never comes here.
+        let mut divisors = Divisors::new(format).filter(|_| S::F32_LANES > 1)?;
         let (mut left, half) = (Vec::new(), self.tiles.len().div_ceil(2));
         for turn in 0..self.tiles.len() {
             // Memory serves two distant streams faster than one.
@@ -138,7 +138,7 @@ impl Task<'_> {
                 left.push(index);
             }
         }
-        left
+        Some(left)
     }
 
     /// If it gives up, it may have written the fields, to which the general loop adds the same again.
@@ -171,7 +171,7 @@ impl Task<'_> {
                     let target = Target::Nibbles(codes.outlet(index * TILE / 8, TILE / 8)?);
                     divisors.round_by::<S, true>(simd, values, SIDE, target);
                 }
-                Work::Encode(codes) if format.bits() == 2 && SIDE >= 64 => {
+                Work::Encode(codes) if format.bits() == 2 && packs(2, SIDE) => {
                     let target = Target::Crumbs(codes.outlet(index * TILE / 16, TILE / 16)?);
                     divisors.round_by::<S, true>(simd, values, SIDE, target);
                 }

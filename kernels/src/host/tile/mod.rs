@@ -26,7 +26,7 @@ use super::{
 use crate::{
     Layout, bits,
     element::{self, Element, Integer},
-    format::{Format, Rounding},
+    format::{Format, Origin, Rounding},
     learned, noise, octets,
     step::Step,
 };
@@ -139,7 +139,7 @@ impl Tile {
 
     /// Whether [`Self::decode`] asks memory for the coming words by itself.
     pub fn streams(&self) -> bool {
-        self.skips_elements && Blockwise::streams(self.format)
+        self.blockwise().is_some() && Blockwise::streams(self.format)
     }
 
     fn blockwise(&self) -> Option<&Blockwise> {
@@ -239,17 +239,36 @@ impl Tile {
         let (format, table) = (self.format, self.format.element.table());
         self.arch.vectorize(
             #[inline(always)]
-            || {
-                for_encoders!(
-                    format,
-                    self.apply(
-                        values,
-                        fields,
-                        #[inline(always)]
-                        |x, _, aim, noise| narrow(element::encode(x, aim, noise, table, format))
-                    )
-                )
+            || match (format.element, format.origin, format.rounding, table.as_array::<32>()) {
+                // The search of a codebook vectorizes only if its length is a constant.
+                (element @ Element::Table(_), Origin::Implied, Rounding::Even, Some(&table)) => {
+                    let known = Format {
+                        element,
+                        origin: Origin::Implied,
+                        rounding: Rounding::Even,
+                        ..format
+                    };
+                    self.encode_by(values, fields, narrow, &table, known);
+                }
+                _ => for_encoders!(format, self.encode_by(values, fields, narrow, table, format)),
             },
+        );
+    }
+
+    #[inline(always)]
+    fn encode_by<T: Copy>(
+        &self,
+        values: Values<'_>,
+        fields: &mut [T],
+        narrow: impl Fn(u32) -> T,
+        table: &[f32],
+        format: Format,
+    ) {
+        self.apply(
+            values,
+            fields,
+            #[inline(always)]
+            |x, _, aim, noise| narrow(element::encode(x, aim, noise, table, format)),
         );
     }
 

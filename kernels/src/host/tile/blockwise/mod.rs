@@ -17,7 +17,7 @@ use crate::{
         lanes::{MAX_LANES, load, store},
         memory::Outlet,
         ranges::Ranges,
-        round::{Divisors, Target},
+        round::{self, Divisors, Target},
     },
 };
 
@@ -121,7 +121,7 @@ impl Blockwise {
     /// Whether [`Self::encode`] suits this many values.
     pub fn packs(&self, count: usize) -> bool {
         let bits = self.format.bits();
-        matches!(bits, 2 | 4 | 8) && self.side() >= 128 / bits && (count * bits).is_multiple_of(32)
+        round::packs(bits, self.side()) && (count * bits).is_multiple_of(32)
     }
 
     pub fn encode(&self, values: Values<'_>, words: Outlet<'_, u32>) {

@@ -116,6 +116,7 @@ impl Window {
                     self.put(run, first + quad, counts.quad(quad));
                 }
                 if comptime![shape.has_summary_quad()] {
+                    // Each unit that has a share of the run writes the same.
                     self.put(run, input_quads, counts.summary_quad());
                 }
             } else {

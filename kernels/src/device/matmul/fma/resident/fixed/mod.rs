@@ -48,6 +48,7 @@ impl Fixed {
         let form = if is_spirv(client) && !client.features().matmul.cmma.is_empty() {
             Form::Digits
         // Other makers' cards multiply whole words at a quarter of their rate for floats.
+        // A software device is no card.
         } else if card.is_none_or(|card| card.vendor == Some(PciVendor::Nvidia)) {
             Form::Differences
         } else {
