@@ -73,9 +73,7 @@ impl Decode<'_, '_> {
             Fields::Crumbs(words) => {
                 blocks.map_fields(simd, (words, outlet), shifted::<S, 1>, rule)
             }
-            Fields::Nibbles(words) => {
-                blocks.map_fields(simd, (words, outlet), shifted::<S, 2>, rule)
-            }
+            Fields::Nibbles(words) => blocks.map_fields(simd, (words, outlet), nibbles::<S>, rule),
             Fields::Bytes(bytes) => blocks.map_fields(simd, (bytes, outlet), widened::<S, _>, rule),
             Fields::Shorts(shorts) => {
                 blocks.map_fields(simd, (shorts, outlet), widened::<S, _>, rule);
@@ -131,6 +129,22 @@ fn shifted<S: Simd, const WORDS: usize>(simd: S, line: &[u32; WORDS], at: usize)
     let words = from_fn(|lane| line[(at + lane) * bits / 32]);
     let shifts = from_fn(|lane| ((at + lane) * bits % 32) as u32);
     simd.and_u32s(simd.wrapping_dyn_shr_u32s(words, shifts), simd.splat_u32s(mask(bits)))
+}
+
+/// Some processors with AVX2 take several cycles to shift each lane by its own count.
+#[inline(always)]
+fn nibbles<S: Simd>(simd: S, line: &[u32; 2], at: usize) -> S::u32s {
+    #[cfg(target_arch = "x86_64")]
+    if S::U32_LANES == 8 {
+        use std::arch::x86_64::*;
+        // SAFETY: every x86-64 processor has these.
+        let bytes = unsafe {
+            let pairs = _mm_set1_epi64x(cast(*line));
+            _mm_and_si128(_mm_unpacklo_epi8(pairs, _mm_srli_epi16::<4>(pairs)), _mm_set1_epi8(15))
+        };
+        return widened::<S, u8>(simd, &cast(bytes), at);
+    }
+    shifted(simd, line, at)
 }
 
 /// `zero` is the field of level zero, plus [`ROUNDER`].
