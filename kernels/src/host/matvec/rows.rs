@@ -60,6 +60,10 @@ impl<V: Pod> WithSimd for Rows<'_, V> {
             Element::Integer(_) if format.origin == Origin::ZeroPoint => {
                 by_width!(1 2 3 4 5 6 7 8, Integers::<BITS, true>)
             }
+            #[cfg(target_arch = "x86_64")]
+            Element::Integer(_) if format.bits() == 8 && S::F32_LANES == 8 => {
+                self.run(simd, super::levels::Bytes::new());
+            }
             // One permutation is quicker than the arithmetic.
             Element::Integer(_) if format.bits() > 4 || 1 << format.bits() > S::F32_LANES => {
                 by_width!(1 2 3 4 5 6 7 8, Integers::<BITS, false>)
@@ -83,7 +87,8 @@ impl<V: Pod> Rows<'_, V> {
             (layout.cols().div_ceil(lanes * fields), lanes * fields * L::BITS / 8);
         let [scales, origins] = self.steps();
         let middle = simd.splat_f32s(layout.format().implied_zero());
-        let lane_blocks: S::u32s = lanes::from_fn(|lane| (lane >> shared) as u32);
+        let lane_blocks =
+            ((lanes - 1) >> shared > 0).then_some(lanes::from_fn(|lane| (lane >> shared) as u32));
         // The last vector of a row reads on into the next, whose weights meet an input of zero.
         let codes = &self.weight.codes[self.rows.start * row_words..];
         let padded;
@@ -117,13 +122,10 @@ impl<V: Pod> Rows<'_, V> {
                         )
                     };
                     prefetch(bytes.as_ptr().wrapping_add(AHEAD_BYTES));
-                    let zero = match L::HAS_ZEROS {
-                        true => cast(lanes::permute(simd, lanes::load(origins), lane_blocks)),
-                        false => middle,
-                    };
+                    let zero =
+                        if L::HAS_ZEROS { of_lanes(simd, origins, lane_blocks) } else { middle };
                     let sum = lane_sums(simd, levels, in_lanes(simd, bytes, L::BITS), zero, input);
-                    let scale = cast(lanes::permute(simd, lanes::load(scales), lane_blocks));
-                    total = simd.mul_add_e_f32s(sum, scale, total);
+                    total = simd.mul_add_e_f32s(sum, of_lanes(simd, scales, lane_blocks), total);
                 }
                 *output = simd.reduce_sum_f32s(total);
                 if let Some(sums) = self.block_sums.chunks(grid_cols).nth(index) {
@@ -151,6 +153,15 @@ impl<V: Pod> Rows<'_, V> {
             steps::fill(self.plan.arch, reader, first, &mut scales[own.clone()], &mut origins[own]);
         }
         [scales, origins]
+    }
+}
+
+/// The step of each lane's block, or without `blocks` the first.
+#[inline(always)]
+fn of_lanes<S: Simd>(simd: S, steps: &[f32], blocks: Option<S::u32s>) -> S::f32s {
+    match blocks {
+        Some(blocks) => cast(lanes::permute(simd, lanes::load(steps), blocks)),
+        None => simd.splat_f32s(steps[0]),
     }
 }
 
