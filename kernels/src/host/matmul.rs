@@ -1,7 +1,7 @@
 //! The matmul for many input rows or any format: a few weight rows are decoded into cache, and
 //! multiplied by all of the input before the next are.
 
-use std::ops::Range;
+use std::{cell::Cell, ops::Range};
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use pulp::{Arch, Simd, WithSimd};
@@ -15,10 +15,19 @@ use crate::Packed;
 
 /// Weight rows multiplied at once. With two input vectors they fill 16 registers; with four, 32.
 const STRIP: usize = 6;
+/// With three input vectors these fill 16 registers.
+const SHORT_STRIP: usize = 4;
+/// Whole strips of either kind.
+const STRIPS: usize = 12;
 /// The decoded weights of one task, in elements: a part of the second-level cache.
 const PANEL: usize = 1 << 15;
 /// With fewer input rows than this, vectors run along the columns instead of across the rows.
 pub(super) const FEWEST_BATCHED: usize = 6;
+
+thread_local! {
+    /// A panel, unless its rows are long. Clearing a new one takes half as long as decoding it.
+    static DECODED: Cell<Vec<f32>> = Cell::default();
+}
 
 pub(super) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
     arch.dispatch(Whole { arch, input, weight, output });
@@ -50,6 +59,14 @@ impl WithSimd for Whole<'_> {
         let mut bands: Vec<_> = ((0..banded).step_by(height))
             .map(|start| Band { rows: start..batch.min(start + height), columns: Vec::new() })
             .collect();
+        // A band of one vector takes about as long as one of two.
+        if let [.., before, last] = &mut bands[..]
+            && S::REGISTER_COUNT < 32
+            && last.rows.len() <= S::F32_LANES
+        {
+            before.rows.end = last.rows.end;
+            bands.pop();
+        }
         let (count, shared) = (bands.len(), Disjoint::new(&mut bands));
         pool::for_ranges(count, 1, |band| {
             // SAFETY: each task has its own band.
@@ -57,7 +74,7 @@ impl WithSimd for Whole<'_> {
         });
 
         let fair_share = outputs.div_ceil(4 * pool::threads());
-        let size = (PANEL / cols).max(4 * STRIP).min(fair_share).next_multiple_of(STRIP);
+        let size = (PANEL / cols).max(4 * STRIP).min(fair_share).next_multiple_of(STRIPS);
         let (bands, output) = (&bands[..], &Disjoint::new(self.output));
         pool::for_ranges(outputs, size, |rows| {
             simd.vectorize(Panel { arch, input, bands, weight, rows, output });
@@ -96,9 +113,16 @@ impl<V: bytemuck::Pod> WithSimd for Panel<'_, V> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let (layout, cols) = (&self.weight.layout, self.weight.layout.cols());
-        let mut tile =
-            SteppedTile::new(self.arch, Tiling::new(layout), self.weight.steps(), Uses::DECODING);
-        let mut panel = vec![0.0; self.rows.len().next_multiple_of(STRIP) * cols];
+        let mut tile = SteppedTile::new(
+            self.arch,
+            Tiling::for_uses(layout, Uses::DECODING),
+            self.weight.steps(),
+            Uses::DECODING,
+        );
+        // Rows that only fill the last strip hold older weights, and their sums are not used.
+        let (mut held, size) = (DECODED.take(), self.rows.len().next_multiple_of(STRIPS) * cols);
+        held.resize(held.len().max(size), 0.0);
+        let panel = &mut held[..size];
         for (row, decoded) in self.rows.clone().zip(panel.chunks_mut(cols)) {
             tile.decode_row(self.weight.codes, row, decoded);
         }
@@ -111,11 +135,17 @@ impl<V: bytemuck::Pod> WithSimd for Panel<'_, V> {
         }
         for band in self.bands {
             match band.columns.len() / cols {
-                1 => self.multiply::<S, 1>(simd, band, &panel),
-                2 => self.multiply::<S, 2>(simd, band, &panel),
-                3 => self.multiply::<S, 3>(simd, band, &panel),
-                _ => self.multiply::<S, 4>(simd, band, &panel),
+                1 => self.multiply::<S, 1, STRIP>(simd, band, panel),
+                2 => self.multiply::<S, 2, STRIP>(simd, band, panel),
+                3 if S::REGISTER_COUNT < 32 => {
+                    self.multiply::<S, 3, SHORT_STRIP>(simd, band, panel)
+                }
+                3 => self.multiply::<S, 3, STRIP>(simd, band, panel),
+                _ => self.multiply::<S, 4, STRIP>(simd, band, panel),
             }
+        }
+        if held.len() <= 2 * PANEL {
+            DECODED.set(held);
         }
     }
 }
@@ -130,15 +160,21 @@ impl<V: bytemuck::Pod> Panel<'_, V> {
     }
 
     #[inline(always)]
-    fn multiply<S: Simd, const VECTORS: usize>(&self, simd: S, band: &Band<V>, panel: &[f32]) {
+    fn multiply<S: Simd, const VECTORS: usize, const ROWS: usize>(
+        &self,
+        simd: S,
+        band: &Band<V>,
+        panel: &[f32],
+    ) {
         let columns = cast_slice::<V, S::f32s>(&band.columns).as_chunks::<VECTORS>().0;
         let cols = columns.len();
-        for (strip, weights) in panel.chunks_exact(STRIP * cols).enumerate() {
-            let sums = strip_sums(simd, columns, weights);
+        let strips = panel.chunks_exact(ROWS * cols).take(self.rows.len().div_ceil(ROWS));
+        for (strip, weights) in strips.enumerate() {
+            let sums = strip_sums::<S, VECTORS, ROWS>(simd, columns, weights);
             let (sums, width) = (cast_slice::<_, f32>(sums.as_flattened()), VECTORS * S::F32_LANES);
             for (lane, input_row) in band.rows.clone().enumerate() {
-                let outputs = &mut self.outputs(input_row)[strip * STRIP..];
-                for (row, output) in outputs.iter_mut().take(STRIP).enumerate() {
+                let outputs = &mut self.outputs(input_row)[strip * ROWS..];
+                for (row, output) in outputs.iter_mut().take(ROWS).enumerate() {
                     *output = sums[row * width + lane];
                 }
             }
@@ -147,14 +183,14 @@ impl<V: bytemuck::Pod> Panel<'_, V> {
 }
 
 #[inline(always)]
-fn strip_sums<S: Simd, const VECTORS: usize>(
+fn strip_sums<S: Simd, const VECTORS: usize, const ROWS: usize>(
     simd: S,
     columns: &[[S::f32s; VECTORS]],
     weights: &[f32],
-) -> [[S::f32s; VECTORS]; STRIP] {
+) -> [[S::f32s; VECTORS]; ROWS] {
     let cols = columns.len();
-    assert_eq!(weights.len(), STRIP * cols);
-    let mut sums = [[simd.splat_f32s(0.0); VECTORS]; STRIP];
+    assert_eq!(weights.len(), ROWS * cols);
+    let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
     for (col, inputs) in columns.iter().enumerate() {
         for (row, sums) in sums.iter_mut().enumerate() {
             // SAFETY: in bounds by the assertion. A check here would spill the sums.
