@@ -229,3 +229,16 @@ pub(super) fn pair_products<S: Simd>(_: S, left: S::u32s, right: S::u32s) -> S::
         |half| i32::from(lane::<_, i16>(&left, half)) * i32::from(lane::<_, i16>(&right, half));
     from_fn(|index| product(2 * index).wrapping_add(product(2 * index + 1)))
 }
+
+#[inline(always)]
+pub(super) fn dot<S: Simd>(simd: S, input: &[f32], weights: &[f32]) -> f32 {
+    let ((input, input_rest), (weights, weight_rest)) =
+        (S::as_simd_f32s(input), S::as_simd_f32s(weights));
+    let mut sums = [simd.splat_f32s(0.0); 4];
+    for (&x, &w) in input.iter().zip(weights) {
+        // Rotating through four sums hides the latency of the addition.
+        sums = [sums[1], sums[2], sums[3], simd.mul_add_e_f32s(x, w, sums[0])];
+    }
+    let sum = simd.add_f32s(simd.add_f32s(sums[0], sums[1]), simd.add_f32s(sums[2], sums[3]));
+    simd.reduce_sum_f32s(sum) + input_rest.iter().zip(weight_rest).map(|(x, w)| x * w).sum::<f32>()
+}

@@ -95,6 +95,18 @@ impl Aligned {
     pub fn new(count: usize) -> Self {
         Self(vec![CacheLine([0.0; LINE / 4]); count.div_ceil(LINE / 4)])
     }
+
+    /// As many whole vectors as it holds. A `Vec` of them would be aligned only to a float.
+    #[inline(always)]
+    pub fn vectors<V: Pod>(&self) -> &[V] {
+        bytemuck::cast_slice(&self[..self.len() * 4 / size_of::<V>() * size_of::<V>() / 4])
+    }
+
+    #[inline(always)]
+    pub fn vectors_mut<V: Pod>(&mut self) -> &mut [V] {
+        let count = size_of_val(self.vectors::<V>()) / 4;
+        bytemuck::cast_slice_mut(&mut self[..count])
+    }
 }
 
 impl Deref for Aligned {

@@ -6,6 +6,7 @@ mod integer;
 mod known;
 mod lanes;
 mod learn;
+mod levels;
 mod matmul;
 mod matvec;
 mod memory;
@@ -229,10 +230,10 @@ impl Host {
             return output.fill(0.0);
         }
         let weight = borrowed(weight);
-        let is_few = input.len() / weight.layout.cols() < matmul::FEWEST_BATCHED;
-        match matvec::Plan::new(self.arch, &weight.layout).filter(|_| is_few) {
-            Some(plan) => matvec::matmul(plan, input, &weight, output),
-            None => matmul::matmul(self.arch, input, &weight, output),
+        if input.len() < matmul::FEWEST_ROWS * weight.layout.cols() {
+            matvec::matmul(self.arch, input, &weight, output);
+        } else {
+            matmul::matmul(self.arch, input, &weight, output);
         }
     }
 

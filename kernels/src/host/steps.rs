@@ -1,12 +1,14 @@
 //! Decoding the steps of consecutive blocks, in loops that vectorize.
 
+use std::ops::Range;
+
 use bytemuck::cast_slice;
 use pulp::Arch;
 
 use super::lanes::Vectorize;
 use super::{known::with_known, memory::prefetch_all};
 use crate::{
-    ScaleType, bits,
+    Packed, ScaleType, bits,
     format::{Format, Origin, SUPER_BLOCK, Scale},
     octets,
     params::StepReader,
@@ -15,6 +17,31 @@ use crate::{
 
 /// The narrow fields that are unpacked at a time.
 const PIECE: usize = 512;
+
+/// The scales and the origins of each row in turn, and after each of the two `spare` zeros.
+pub(super) fn of_rows<'a>(
+    arch: Arch,
+    packed: &Packed<&[u32]>,
+    rows: Range<usize>,
+    spare: usize,
+    held: &'a mut [Vec<f32>; 2],
+) -> [&'a [f32]; 2] {
+    let (layout, reader) = (&packed.layout, packed.steps());
+    let (grid_cols, block_rows) = (layout.grid_cols(), layout.block_rows());
+    let count = rows.len() * grid_cols;
+    let [scales, origins] = held.each_mut().map(|values| {
+        values.resize(values.len().max(count + spare), 0.0);
+        values[count..count + spare].fill(0.0);
+        &mut values[..count + spare]
+    });
+    // With one row to a block, the rows' blocks follow each other and are read in one go.
+    let piece = if block_rows == 1 { count } else { grid_cols };
+    for (start, row) in (0..count).step_by(piece).zip(rows) {
+        let (first, own) = (row / block_rows * grid_cols, start..start + piece);
+        fill(arch, reader, first, &mut scales[own.clone()], &mut origins[own]);
+    }
+    [scales, origins]
+}
 
 /// Implied origins are left alone.
 pub(super) fn fill(

@@ -12,7 +12,6 @@ use pulp::{Arch, Simd, WithSimd};
 use self::patches::{Patches, widen};
 use super::{
     lanes::pair_products,
-    matmul::FEWEST_BATCHED,
     pool::{self, Disjoint},
 };
 use crate::{IntegerLayer, Packed, step};
@@ -23,6 +22,8 @@ const STRIP: usize = 6;
 const PANEL_BYTES: usize = 1 << 17;
 /// Positions enough to repay widening the weights, and a whole number of any tiles.
 const FEWEST_ROWS: usize = 64;
+/// With fewer positions than this, vectors run along a patch instead of across the patches.
+const FEWEST_BATCHED: usize = 6;
 
 /// The output is not empty, and `bias` is empty or has a value for each output.
 pub(super) fn multiply(

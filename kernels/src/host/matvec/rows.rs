@@ -2,20 +2,14 @@
 
 use std::{cell::Cell, ops::Range};
 
-use bytemuck::{Pod, cast, cast_slice};
+use bytemuck::{cast, cast_slice};
 use pulp::{Simd, WithSimd};
 
-use super::{
-    Plan,
-    levels::{Floats, Integers, Levels, Listed, lane_fields},
-};
 use crate::{
     Packed,
-    element::{self, Element, Minifloat},
-    format::Origin,
     host::{
-        lanes::{self, MAX_LANES},
-        matmul::dot,
+        lanes::{self, MAX_LANES, dot},
+        levels::{self, Levels, Plan, WithLevels, lane_fields},
         memory::prefetch,
         pool::Disjoint,
         steps,
@@ -29,9 +23,9 @@ thread_local! {
     static STEPS: Cell<[Vec<f32>; 2]> = Cell::default();
 }
 
-pub(super) struct Rows<'a, V> {
+pub(super) struct Rows<'a> {
     pub plan: Plan,
-    pub dealt: &'a [V],
+    pub dealt: &'a [f32],
     /// The input summed over each block's columns, if there are offsets to multiply it by.
     pub block_sums: &'a [f32],
     pub weight: &'a Packed<&'a [u32]>,
@@ -39,53 +33,25 @@ pub(super) struct Rows<'a, V> {
     pub output: &'a Disjoint<'a, f32>,
 }
 
-impl<V: Pod> WithSimd for Rows<'_, V> {
+impl WithSimd for Rows<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let format = self.weight.layout.format();
-        macro_rules! by_width {
-            ($($bits:literal)*, $levels:expr) => {
-                match format.bits() {
-                    $($bits => {
-                        const BITS: usize = $bits;
-                        self.run(simd, $levels)
-                    })*
-                    _ => unreachable!("the plan takes no other width"),
-                }
-            };
-        }
-        match format.element {
-            Element::Integer(_) if format.origin == Origin::ZeroPoint => {
-                by_width!(1 2 3 4 5 6 7 8, Integers::<BITS, true>)
-            }
-            #[cfg(target_arch = "x86_64")]
-            Element::Integer(_) if format.bits() == 8 && S::F32_LANES == 8 => {
-                self.run(simd, super::levels::Bytes::new());
-            }
-            // One permutation is quicker than the arithmetic.
-            Element::Integer(_) if format.bits() > 4 || 1 << format.bits() > S::F32_LANES => {
-                by_width!(1 2 3 4 5 6 7 8, Integers::<BITS, false>)
-            }
-            Element::Float(Minifloat::E4M3) => self.run(simd, Floats::<8>(Minifloat::E4M3)),
-            Element::Float(Minifloat::E5M2) => self.run(simd, Floats::<8>(Minifloat::E5M2)),
-            Element::Float(Minifloat::E2M3) => self.run(simd, Floats::<6>(Minifloat::E2M3)),
-            Element::Float(Minifloat::E3M2) => self.run(simd, Floats::<6>(Minifloat::E3M2)),
-            _ => by_width!(1 2 3 4, Listed::<BITS>(&element::listed_levels(format))),
-        }
+        levels::dispatch(simd, self.weight.layout.format(), self);
     }
 }
 
-impl<V: Pod> Rows<'_, V> {
+impl WithLevels for Rows<'_> {
     #[inline(always)]
-    fn run<S: Simd, L: Levels>(&self, simd: S, levels: L) {
+    fn with_levels<S: Simd, L: Levels>(self, simd: S, levels: L) {
         let layout = &self.weight.layout;
         let (lanes, row_words, grid_cols) = (S::F32_LANES, layout.row_words(), layout.grid_cols());
         let (fields, shared) = (lane_fields(L::BITS), self.plan.block_lanes_log2);
         let (vectors, vector_bytes) =
             (layout.cols().div_ceil(lanes * fields), lanes * fields * L::BITS / 8);
-        let [scales, origins] = self.steps();
+        let mut held = STEPS.take();
+        let [scales, origins] = steps::of_rows(self.plan.arch, self.weight, self.rows.clone(), MAX_LANES, &mut held);
         let middle = simd.splat_f32s(layout.format().implied_zero());
         let lane_blocks =
             ((lanes - 1) >> shared > 0).then_some(lanes::from_fn(|lane| (lane >> shared) as u32));
@@ -101,7 +67,7 @@ impl<V: Pod> Rows<'_, V> {
         };
 
         for (index, input) in
-            cast_slice::<V, S::f32s>(self.dealt).chunks(vectors * fields).enumerate()
+            cast_slice::<_, S::f32s>(self.dealt).chunks(vectors * fields).enumerate()
         {
             // SAFETY: each task has its own rows of the weight, and so its own outputs.
             let output = unsafe {
@@ -133,26 +99,7 @@ impl<V: Pod> Rows<'_, V> {
                 }
             }
         }
-        STEPS.set([scales, origins]);
-    }
-
-    /// The scales and origins of each row in turn, padded for the lanes past the last row.
-    fn steps(&self) -> [Vec<f32>; 2] {
-        let (layout, reader) = (&self.weight.layout, self.weight.steps());
-        let (grid_cols, block_rows) = (layout.grid_cols(), layout.block_rows());
-        let count = self.rows.len() * grid_cols;
-        let [mut scales, mut origins] = STEPS.take();
-        for values in [&mut scales, &mut origins] {
-            values.resize(values.len().max(count + MAX_LANES), 0.0);
-            values[count..count + MAX_LANES].fill(0.0);
-        }
-        // With one row to a block, the rows' blocks follow each other and are read in one go.
-        let piece = if block_rows == 1 { count } else { grid_cols };
-        for (start, row) in (0..count).step_by(piece).zip(self.rows.clone()) {
-            let (first, own) = (row / block_rows * grid_cols, start..start + piece);
-            steps::fill(self.plan.arch, reader, first, &mut scales[own.clone()], &mut origins[own]);
-        }
-        [scales, origins]
+        STEPS.set(held);
     }
 }
 
@@ -175,11 +122,7 @@ fn in_lanes<S: Simd>(simd: S, bytes: &[u8], bits: usize) -> S::u32s {
     let by_start = |of: fn(u32) -> u32| lanes::from_fn(|lane| of(lane as u32 * lane_bits));
     let low = lanes::permute(simd, words, by_start(|start| start / 32));
     let high = lanes::permute(simd, words, by_start(|start| start / 32 + 1));
-    // A lane that starts on a word gets one stray bit, above its fields.
-    simd.or_u32s(
-        simd.wrapping_dyn_shr_u32s(low, by_start(|start| start % 32)),
-        simd.wrapping_dyn_shl_u32s(high, by_start(|start| (32 - start % 32).min(31))),
-    )
+    levels::joined(simd, [low, high], by_start(|start| start % 32))
 }
 
 /// For each lane, the sum of `level * input` over its fields.
