@@ -21,10 +21,13 @@ pub(super) enum Work<'a> {
 
 impl Work<'_> {
     pub fn uses(&self) -> Uses {
-        Uses {
-            steps: matches!(self, Self::RoundTrip(_) | Self::Decode(..)),
-            aims: matches!(self, Self::Encode(_) | Self::RoundTrip(_) | Self::Gradient(..)),
-            only_rounds: matches!(self, Self::Encode(_) | Self::RoundTrip(_)),
+        let none = Uses { steps: false, aims: false, only_rounds: false };
+        match self {
+            Self::Encode(_) => Uses { steps: false, ..Uses::ROUND_TRIP },
+            Self::RoundTrip(_) => Uses::ROUND_TRIP,
+            Self::Gradient(..) => Uses { aims: true, ..none },
+            Self::Decode(..) => Uses::DECODING,
+            Self::Nothing => none,
         }
     }
 

@@ -170,8 +170,7 @@ impl<'a, T: Pod> Sink<'a, T> {
     #[inline(always)]
     pub unsafe fn outlet(&self, start: usize, len: usize) -> Option<Outlet<'_, T>> {
         // SAFETY: the caller's promise.
-        let place = unsafe { self.values.part(start, len) };
-        Some(Outlet { place, bypasses_cache: self.bypasses_cache }).filter(Outlet::is_direct)
+        Some(unsafe { self.part(start, len) }).filter(Outlet::is_direct)
     }
 
     /// The place for as many values as `staging` has.
@@ -182,8 +181,19 @@ impl<'a, T: Pod> Sink<'a, T> {
     #[inline(always)]
     pub unsafe fn output<'b>(&'b self, start: usize, staging: &'b mut [T]) -> Output<'b, T> {
         // SAFETY: the caller's promise.
-        let place = unsafe { self.values.part(start, staging.len()) };
-        Output { staging, outlet: Some(Outlet { place, bypasses_cache: self.bypasses_cache }) }
+        Output { outlet: Some(unsafe { self.part(start, staging.len()) }), staging }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::outlet`].
+    #[inline(always)]
+    unsafe fn part(&self, start: usize, len: usize) -> Outlet<'_, T> {
+        // SAFETY: the caller's promise.
+        Outlet {
+            place: unsafe { self.values.part(start, len) },
+            bypasses_cache: self.bypasses_cache,
+        }
     }
 }
 

@@ -82,12 +82,7 @@ pub(super) fn threads() -> usize {
     rayon::current_num_threads()
 }
 
-/// Ranges of at most `size` that cover `0..count`.
-pub(super) fn ranges(count: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..count).step_by(size).map(move |start| start..count.min(start + size))
-}
-
-/// Calls `task` on those [`ranges`].
+/// Calls `task` on ranges of at most `size` that cover `0..count`.
 pub(super) fn for_ranges(count: usize, size: usize, task: impl Fn(Range<usize>) + Sync) {
     let size = size.max(1);
     run(count.div_ceil(size), &|index| task(index * size..count.min((index + 1) * size)));

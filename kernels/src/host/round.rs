@@ -151,10 +151,15 @@ impl<S: Simd, const IS_SHORT: bool, const CLAMPS: bool> Divisor<S, IS_SHORT, CLA
 
     #[inline(always)]
     fn round_trip(&self, simd: S, values: &[f32]) -> S::f32s {
-        let rounder = simd.splat_f32s(ROUNDER);
-        let sums = simd.add_f32s(self.divide(simd, values), rounder);
-        simd.mul_f32s(simd.sub_f32s(sums, rounder), self.scale)
+        decoded(simd, self.divide(simd, values), self.scale)
     }
+}
+
+/// The nearest whole number of steps. NaN stays.
+#[inline(always)]
+pub(super) fn decoded<S: Simd>(simd: S, quotients: S::f32s, scale: S::f32s) -> S::f32s {
+    let rounder = simd.splat_f32s(ROUNDER);
+    simd.mul_f32s(simd.sub_f32s(simd.add_f32s(quotients, rounder), rounder), scale)
 }
 
 /// Where rounded values go.
@@ -163,6 +168,18 @@ pub(super) enum Target<'a> {
     Nibbles(Outlet<'a, u32>),
     Crumbs(Outlet<'a, u32>),
     Floats(Outlet<'a, f32>),
+}
+
+impl<'a> Target<'a> {
+    /// For fields of a width that it [`packs`].
+    #[inline(always)]
+    pub fn fields(bits: usize, words: Outlet<'a, u32>) -> Self {
+        match bits {
+            8 => Self::Bytes(words),
+            4 => Self::Nibbles(words),
+            _ => Self::Crumbs(words),
+        }
+    }
 }
 
 /// Whether a [`Target`] takes fields of this width, of which each block must fill whole quads.

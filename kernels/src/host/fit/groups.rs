@@ -163,29 +163,36 @@ impl Task<'_> {
             }
         }
         divisors.set(simd, [&scales, &origins], count, Some([&lows, &highs])).then_some(())?;
-        let values = (&values[..], ahead);
+        // The loops are quick only where the width is a constant too.
+        let round = (simd, &*divisors, (&values[..], ahead));
+        match format.bits() {
+            _ if matches!(self.work, Work::RoundTrip(_)) => self.round::<S, SIDE, 32>(round, index),
+            2 => self.round::<S, SIDE, 2>(round, index),
+            4 => self.round::<S, SIDE, 4>(round, index),
+            8 => self.round::<S, SIDE, 8>(round, index),
+            _ => None,
+        }
+    }
+
+    /// Writes `BITS` for each value of a tile: its field, or a float.
+    #[inline(always)]
+    fn round<S: Simd, const SIDE: usize, const BITS: usize>(
+        &self,
+        (simd, divisors, values): (S, &Divisors<MOST_BLOCKS>, (&[f32], Ahead)),
+        index: usize,
+    ) -> Option<()> {
+        let (start, len) = (index * (TILE * BITS / 32), TILE * BITS / 32);
         // SAFETY: each tile is given to one task, which publishes.
-        unsafe {
+        let target = unsafe {
             match self.work {
-                Work::Encode(codes) if format.bits() == 4 => {
-                    let target = Target::Nibbles(codes.outlet(index * TILE / 8, TILE / 8)?);
-                    divisors.round_by::<S, true>(simd, values, SIDE, target);
-                }
-                Work::Encode(codes) if format.bits() == 2 && packs(2, SIDE) => {
-                    let target = Target::Crumbs(codes.outlet(index * TILE / 16, TILE / 16)?);
-                    divisors.round_by::<S, true>(simd, values, SIDE, target);
-                }
-                Work::Encode(codes) if format.bits() == 8 => {
-                    let target = Target::Bytes(codes.outlet(index * TILE / 4, TILE / 4)?);
-                    divisors.round_by::<S, true>(simd, values, SIDE, target);
-                }
-                Work::RoundTrip(floats) => {
-                    let target = Target::Floats(floats.outlet(index * TILE, TILE)?);
-                    divisors.round_by::<S, true>(simd, values, SIDE, target);
+                Work::RoundTrip(floats) if BITS == 32 => Target::Floats(floats.outlet(start, len)?),
+                Work::Encode(codes) if packs(BITS, SIDE) => {
+                    Target::fields(BITS, codes.outlet(start, len)?)
                 }
                 _ => return None,
             }
-        }
+        };
+        divisors.round_by::<S, true>(simd, values, SIDE, target);
         Some(())
     }
 

@@ -125,17 +125,17 @@ fn by_tiles(
         params[layout.outer_start()] = outer;
     }
     let groups = Groups::new(arch, layout, work);
-    let (tiling, tasks) = match &groups {
-        Some(groups) => (groups.tiling(), groups.run(arch, input, work, &mut params)),
-        None => (tiling, pool::ranges(tiling.count(), tiling.per_long_task()).collect()),
-    };
-    let params = Mutex::new(params);
-    pool::run(tasks.len(), &|task| {
-        let tiles = tasks[task].clone();
+    let left = groups.as_ref().map(|groups| groups.run(arch, input, work, &mut params));
+    let (tiling, params) = (groups.as_ref().map_or(tiling, Groups::tiling), Mutex::new(params));
+    let fit = |tiles| {
         let params = is_kept.then_some(&params);
         arch.dispatch(FitTiles { arch, tiling, tiles, outer, input, params, work });
         publish();
-    });
+    };
+    match left {
+        Some(left) => pool::run(left.len(), &|task| fit(left[task].clone())),
+        None => pool::for_ranges(tiling.count(), tiling.per_long_task(), fit),
+    }
     params.into_inner().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -8,11 +8,11 @@ use super::{Uses, Values, spread::Steps};
 use crate::{
     Layout,
     element::Integer,
-    exact::ROUNDER,
     format::Rounding,
     host::{
         lanes::{Line, MAX_LANES, clamp_numbers, line_of, load},
         memory::Outlet,
+        round::decoded,
     },
 };
 
@@ -70,9 +70,7 @@ impl WithSimd for RoundTrip<'_, '_> {
                             simd.sub_f32s(simd.splat_f32s(top), origin),
                         ];
                         let quotient = simd.div_f32s(load(&line[at..]), scale);
-                        let rounder = simd.splat_f32s(ROUNDER);
-                        let sum = simd.add_f32s(clamp_numbers(simd, quotient, ends), rounder);
-                        simd.mul_f32s(simd.sub_f32s(sum, rounder), scale)
+                        decoded(simd, clamp_numbers(simd, quotient, ends), scale)
                     },
                 )
             },

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     Layout, bits,
     element::{self, Element, Integer},
-    format::{Format, Origin, Rounding},
+    format::{Format, Rounding},
     learned, noise, octets,
     step::Step,
 };
@@ -75,6 +75,14 @@ impl<'a> Values<'a> {
     }
 }
 
+/// A loop that needs no step for each element.
+#[expect(clippy::large_enum_variant, reason = "a task has one, and it never moves")]
+enum Shortcut {
+    Blockwise(Blockwise),
+    /// A round trip of these integers by [`columns`].
+    Columns(Integer),
+}
+
 pub(super) struct Tile {
     pub arch: Arch,
     format: Format,
@@ -84,10 +92,8 @@ pub(super) struct Tile {
     /// The steps and the aims of its blocks, for [`Self::spread`].
     pub blocks: [Steps; 2],
     elements: [Steps; 2],
-    blockwise: Option<Blockwise>,
-    /// Its integers, if it makes a round trip by [`columns`].
-    by_columns: Option<Integer>,
-    /// Whether one of those two can work with the present steps, which `elements` then lack.
+    shortcut: Option<Shortcut>,
+    /// Whether the shortcut can work with the present steps, which `elements` then lack.
     skips_elements: bool,
     octets: Vec<u64>,
 }
@@ -95,8 +101,8 @@ pub(super) struct Tile {
 impl Tile {
     pub fn new(arch: Arch, layout: &Layout, cols: usize, uses: Uses) -> Self {
         let format = layout.format();
-        let (blockwise, by_columns) =
-            (Blockwise::new(arch, layout, uses), columns::integer(layout, uses));
+        let shortcut = (Blockwise::new(arch, layout, uses).map(Shortcut::Blockwise))
+            .or_else(|| columns::integer(layout, uses).map(Shortcut::Columns));
         let uses = if format.rounding == Rounding::Quotient { Uses::DECODING } else { uses };
         let blocks = [(); 2].map(|()| Steps::new(cols.div_ceil(layout.block_cols()) + 1, format));
         let elements = [(); 2].map(|()| Steps::new(0, format));
@@ -108,9 +114,8 @@ impl Tile {
             uses,
             blocks,
             elements,
-            blockwise,
+            shortcut,
             skips_elements: false,
-            by_columns,
             octets,
         }
     }
@@ -125,9 +130,10 @@ impl Tile {
         sides: [usize; 2],
         ranges: Option<&Ranges>,
     ) {
-        self.skips_elements = match &mut self.blockwise {
-            Some(blockwise) => blockwise.set(simd, &self.blocks[0], count, ranges),
-            None => self.by_columns.is_some() && columns::can_divide(&self.blocks[0], count),
+        self.skips_elements = match &mut self.shortcut {
+            Some(Shortcut::Blockwise(own)) => own.set(simd, &self.blocks[0], count, ranges),
+            Some(Shortcut::Columns(_)) => columns::can_divide(&self.blocks[0], count),
+            None => false,
         };
         let kinds = self.blocks.iter().zip(&mut self.elements);
         for ((blocks, elements), used) in kinds.zip([self.uses.steps, self.uses.aims]) {
@@ -142,8 +148,12 @@ impl Tile {
         self.blockwise().is_some() && Blockwise::streams(self.format)
     }
 
+    fn shortcut(&self) -> Option<&Shortcut> {
+        self.shortcut.as_ref().filter(|_| self.skips_elements)
+    }
+
     fn blockwise(&self) -> Option<&Blockwise> {
-        self.blockwise.as_ref().filter(|_| self.skips_elements)
+        if let Shortcut::Blockwise(own) = self.shortcut()? { Some(own) } else { None }
     }
 
     /// Calls `rule` with each value's index, the value, its step, its aim and its noise.
@@ -239,18 +249,16 @@ impl Tile {
         let (format, table) = (self.format, self.format.element.table());
         self.arch.vectorize(
             #[inline(always)]
-            || match (format.element, format.origin, format.rounding, table.as_array::<32>()) {
-                // The search of a codebook vectorizes only if its length is a constant.
-                (element @ Element::Table(_), Origin::Implied, Rounding::Even, Some(&table)) => {
-                    let known = Format {
-                        element,
-                        origin: Origin::Implied,
-                        rounding: Rounding::Even,
-                        ..format
-                    };
-                    self.encode_by(values, fields, narrow, &table, known);
-                }
-                _ => for_encoders!(format, self.encode_by(values, fields, narrow, table, format)),
+            || {
+                for_encoders!(
+                    format,
+                    match (format.element, table.as_array::<32>()) {
+                        // The search of a codebook vectorizes only if its length is a constant.
+                        (Element::Table(_), Some(&table)) =>
+                            self.encode_by(values, fields, narrow, &table, format),
+                        _ => self.encode_by(values, fields, narrow, table, format),
+                    }
+                )
             },
         );
     }
@@ -273,17 +281,18 @@ impl Tile {
     }
 
     pub fn round_trip(&mut self, values: Values<'_>, output: Output<'_>) {
-        if let Some(blockwise) = self.blockwise() {
-            output.by_vectors(|outlet| blockwise.round_trip(values, outlet));
-        } else if let Some(integer) = self.by_columns.filter(|_| self.skips_elements) {
-            let steps = &self.blocks[0];
-            output.by_vectors(|outlet| {
+        match (self.shortcut(), self.format.element) {
+            (Some(Shortcut::Blockwise(own)), _) => {
+                output.by_vectors(|outlet| own.round_trip(values, outlet))
+            }
+            (Some(&Shortcut::Columns(integer)), _) => output.by_vectors(|outlet| {
+                let steps = &self.blocks[0];
                 self.arch.dispatch(columns::RoundTrip { integer, steps, values, outlet });
-            });
-        } else if let Element::Table(_) = self.format.element {
-            output.at_once(|floats| self.round_trip_by_fields(values, floats));
-        } else {
-            output.at_once(|floats| self.round_trip_fused(values, floats));
+            }),
+            (None, Element::Table(_)) => {
+                output.at_once(|floats| self.round_trip_by_fields(values, floats))
+            }
+            (None, _) => output.at_once(|floats| self.round_trip_fused(values, floats)),
         }
     }
 

@@ -125,12 +125,7 @@ impl Blockwise {
     }
 
     pub fn encode(&self, values: Values<'_>, words: Outlet<'_, u32>) {
-        let target = match self.format.bits() {
-            8 => Target::Bytes(words),
-            4 => Target::Nibbles(words),
-            _ => Target::Crumbs(words),
-        };
-        self.round(values, target);
+        self.round(values, Target::fields(self.format.bits(), words));
     }
 
     pub fn round_trip(&self, values: Values<'_>, outlet: Outlet<'_, f32>) {
