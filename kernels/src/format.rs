@@ -224,6 +224,12 @@ impl Format {
         self.integer().map_or(0.0, |integer| integer.middle as f32)
     }
 
+    /// Whether its levels are evenly spaced and several fill a byte, so that an input may meet them in fixed point.
+    pub fn has_narrow_integers(self) -> bool {
+        matches!(self.element, Element::Integer(_) | Element::Sign)
+            && matches!(self.bits(), 1 | 2 | 4)
+    }
+
     /// The fewest codes, at least four, that fill whole words.
     pub fn run(self) -> usize {
         (32 >> self.bits().trailing_zeros()).max(4)

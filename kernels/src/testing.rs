@@ -89,8 +89,8 @@ pub fn compare_within(
 ///
 /// The budget is one rounding of the result to `dtype`, and 2^-16 of the sum of the terms'
 /// magnitudes. In a 16-bit type the weights, or a codebook's levels, may be rounded to its precision.
-/// Against a weight of 1, 2 or 4-bit integers with sides of 2,048 or more, each value of a single row
-/// may be off by 2^-22 of the largest in its run of 32, or of 2^-105 if that is more.
+/// Against signs or integers of 1, 2 or 4 bits, each value of up to two input rows may be off by
+/// 2^-22 of the largest in its run of 32, or of 2^-105 if that is more.
 ///
 /// # Errors
 ///
@@ -112,17 +112,17 @@ pub fn compare_matmul<B: AsRef<[u32]>>(
     });
     let is_codebook = matches!(weight.layout.format().element, Element::Table(_));
     let term_error = 2f64.powi(-16) + if is_codebook { rounding } else { 0.0 };
-    let sum = |index: usize, term: &dyn Fn(f32, f32) -> f64| -> f64 {
-        let pairs =
-            input[index / outputs * cols..][..cols].iter().zip(&decoded[index % outputs * cols..]);
-        pairs.map(|(&x, &w)| term(x, w)).sum()
+    let operands = |index: usize| {
+        (&input[index / outputs * cols..][..cols], &decoded[index % outputs * cols..][..cols])
     };
-    let format = weight.layout.format();
-    let is_fixed_point = (rows == 1 && outputs.min(cols) >= 2048)
-        && format.integer().is_some()
-        && matches!(format.bits(), 1 | 2 | 4);
+    let sum = |index: usize, term: &dyn Fn(f32, f32) -> f64| -> f64 {
+        let (values, weights) = operands(index);
+        values.iter().zip(weights).map(|(&x, &w)| term(x, w)).sum()
+    };
+    let is_fixed_point = rows <= 2 && weight.layout.format().has_narrow_integers();
     let fixed_point_error = |index: usize| -> f64 {
-        let runs = input.chunks(32).zip(decoded[index * cols..][..cols].chunks(32));
+        let (values, weights) = operands(index);
+        let runs = values.chunks(32).zip(weights.chunks(32));
         let error = |(values, weights): (&[f32], &[f32])| {
             let largest = values.iter().fold(2f32.powi(-105), |largest, x| largest.max(x.abs()));
             f64::from(largest) * weights.iter().map(|&w| f64::from(w.abs())).sum::<f64>()

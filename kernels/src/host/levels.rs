@@ -60,7 +60,7 @@ pub(super) trait WithLevels {
 /// Runs `work` with the levels of a format that has a [`Plan`].
 #[inline(always)]
 pub(super) fn dispatch<S: Simd>(simd: S, format: Format, work: impl WithLevels) {
-        macro_rules! by_width {
+    macro_rules! by_width {
             ($($bits:literal)*, $levels:expr) => {
                 match format.bits() {
                     $($bits => {
@@ -71,24 +71,24 @@ pub(super) fn dispatch<S: Simd>(simd: S, format: Format, work: impl WithLevels) 
                 }
             };
         }
-        match format.element {
-            Element::Integer(_) if format.origin == Origin::ZeroPoint => {
-                by_width!(1 2 3 4 5 6 7 8, Integers::<BITS, true>)
-            }
-            #[cfg(target_arch = "x86_64")]
-            Element::Integer(_) if format.bits() == 8 && S::F32_LANES == 8 => {
-                work.with_levels(simd, Bytes::new());
-            }
-            // One permutation is quicker than the arithmetic.
-            Element::Integer(_) if format.bits() > 4 || 1 << format.bits() > S::F32_LANES => {
-                by_width!(1 2 3 4 5 6 7 8, Integers::<BITS, false>)
-            }
-            Element::Float(Minifloat::E4M3) => work.with_levels(simd, Floats::<8>(Minifloat::E4M3)),
-            Element::Float(Minifloat::E5M2) => work.with_levels(simd, Floats::<8>(Minifloat::E5M2)),
-            Element::Float(Minifloat::E2M3) => work.with_levels(simd, Floats::<6>(Minifloat::E2M3)),
-            Element::Float(Minifloat::E3M2) => work.with_levels(simd, Floats::<6>(Minifloat::E3M2)),
-            _ => by_width!(1 2 3 4, Listed::<BITS>(&element::listed_levels(format))),
+    match format.element {
+        Element::Integer(_) if format.origin == Origin::ZeroPoint => {
+            by_width!(1 2 3 4 5 6 7 8, Integers::<BITS, true>)
         }
+        #[cfg(target_arch = "x86_64")]
+        Element::Integer(_) if format.bits() == 8 && S::F32_LANES == 8 => {
+            work.with_levels(simd, Bytes::new());
+        }
+        // One permutation is quicker than the arithmetic.
+        Element::Integer(_) if format.bits() > 4 || 1 << format.bits() > S::F32_LANES => {
+            by_width!(1 2 3 4 5 6 7 8, Integers::<BITS, false>)
+        }
+        Element::Float(Minifloat::E4M3) => work.with_levels(simd, Floats::<8>(Minifloat::E4M3)),
+        Element::Float(Minifloat::E5M2) => work.with_levels(simd, Floats::<8>(Minifloat::E5M2)),
+        Element::Float(Minifloat::E2M3) => work.with_levels(simd, Floats::<6>(Minifloat::E2M3)),
+        Element::Float(Minifloat::E3M2) => work.with_levels(simd, Floats::<6>(Minifloat::E3M2)),
+        _ => by_width!(1 2 3 4, Listed::<BITS>(&element::listed_levels(format))),
+    }
 }
 
 /// How many fields a lane takes: as many as a word has room for, in a power of two.

@@ -14,7 +14,6 @@ mod groups;
 mod hopper;
 mod integer;
 mod matmul;
-#[cfg(any(feature = "wgpu", feature = "cpu", feature = "cuda"))]
 mod one_row;
 mod rules;
 mod scheme;

@@ -169,6 +169,37 @@ fn weights_may_be_far_outside_the_range_of_a_half_float(backend: Backend) {
     }
 }
 
+/// Loops read whole vectors, so past a row's end they meet the next row.
+#[apply(backends)]
+fn a_weight_that_is_not_finite_stays_in_its_own_row(backend: Backend) {
+    let (cols, outputs) = (37, 21);
+    // The codes of 1 and of NaN.
+    for (scheme, one, nan) in [("e4m3-overflow", 0x38, 0x7f), ("e5m2-overflow", 0x3c, 0x7e)] {
+        let mut codes = vec![one; outputs * cols];
+        codes[5 * cols] = nan;
+        let layout = layout(scheme, &[outputs, cols]);
+        let weight = Packed::from_codes(layout, &codes, &Params::new([1.0])).unwrap();
+        for (executor, rows) in backend.executors().iter().flat_map(|own| [(own, 1), (own, 7)]) {
+            let input = Input::new(vec![1.0; rows * cols], &[rows, cols]);
+            for (at, sum) in executor.matmul(&input, &weight).into_iter().enumerate() {
+                let is_right = if at % outputs == 5 { sum.is_nan() } else { sum == 37.0 };
+                assert!(is_right, "{scheme}, {rows} rows: {sum} at {at}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_host_takes_every_format_at_each_kind_of_batch() {
+    for scheme in testing::schemes() {
+        for executor in Backend::Host.executors() {
+            for (rows, cols) in [(2, 515), (3, 771), (7, 1024)] {
+                check(&executor, &Input::random(4, &[rows, cols]), &scheme.to_string(), 35);
+            }
+        }
+    }
+}
+
 #[apply(backends)]
 fn empty_operands_give_empty_or_zero_outputs(backend: Backend) {
     for executor in backend.executors() {

@@ -5,14 +5,14 @@ use cubequant::{Packed, Params, testing};
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, Executor, devices},
+    backend::{Backend, backends},
     data::{Input, Storage, layout},
     matmul::check,
 };
 
 const OUTPUTS: usize = 2051;
 
-#[apply(devices)]
+#[apply(backends)]
 fn every_kind_of_format_is_within_budget(backend: Backend) {
     let cases: [(_, _, FloatKind, _); 9] = [
         ("int4-g128", 2100, F16, Storage::Dense),
@@ -26,24 +26,24 @@ fn every_kind_of_format_is_within_budget(backend: Backend) {
         ("nvfp4", 2112, F32, Storage::Dense),
         ("nf4-g64", 2112, F32, Storage::Dense),
     ];
-    let executor = Executor::Device(backend.client());
+    let executor = &backend.executors()[0];
     for (scheme, cols, dtype, storage) in cases {
         let dtype = if executor.dtypes().contains(&dtype) { dtype } else { F32 };
-        check(&executor, &Input::random(1, &[1, cols]).held_as(dtype, storage), scheme, OUTPUTS);
+        check(executor, &Input::random(1, &[1, cols]).held_as(dtype, storage), scheme, OUTPUTS);
     }
 }
 
-/// Each of its outputs takes one run of 32 inputs, at the largest level that four bits have.
-fn run_by_run(runs: usize) -> Packed {
-    let cols = 32 * runs;
-    let codes = (0..OUTPUTS * cols).map(|at| 15 * i32::from(at % cols / 32 == at / cols % runs));
+/// Each of its outputs takes one run of 32 inputs, at the level that is furthest from zero.
+fn run_by_run(bits: u32, runs: usize) -> Packed {
+    let (cols, top) = (32 * runs, (1 << bits) - 1);
+    let codes = (0..OUTPUTS * cols).map(|at| top * i32::from(at % cols / 32 == at / cols % runs));
     let params = Params::new([0.125]).with_zero_points([0]);
-    Packed::from_codes(layout("uint4", &[OUTPUTS, cols]), &Vec::from_iter(codes), &params).unwrap()
+    let layout = layout(&format!("uint{bits}"), &[OUTPUTS, cols]);
+    Packed::from_codes(layout, &Vec::from_iter(codes), &params).unwrap()
 }
 
-#[apply(devices)]
+#[apply(backends)]
 fn each_run_of_the_input_keeps_its_precision(backend: Backend) {
-    let (executor, weight) = (Executor::Device(backend.client()), run_by_run(70));
     let mut input = Input::random(2, &[1, 70 * 32]);
     for (run, values) in input.values.chunks_mut(32).enumerate() {
         // Equal values just below a power of two give the largest sums in fixed point.
@@ -55,16 +55,22 @@ fn each_run_of_the_input_keeps_its_precision(backend: Backend) {
         }
         values.iter_mut().for_each(|value| *value *= 2f32.powi(3 * run as i32 - 100));
     }
-    testing::compare_matmul(&executor.matmul(&input, &weight), &input.values, &weight, F32)
-        .unwrap();
+    for weight in [1, 2, 4].map(|bits| run_by_run(bits, 70)) {
+        for executor in backend.executors() {
+            let output = executor.matmul(&input, &weight);
+            testing::compare_matmul(&output, &input.values, &weight, F32).unwrap();
+        }
+    }
 }
 
-#[apply(devices)]
+#[apply(backends)]
 fn an_input_that_is_not_finite_shows_in_the_outputs(backend: Backend) {
-    let (executor, weight) = (Executor::Device(backend.client()), run_by_run(70));
-    for value in [f32::INFINITY, f32::NEG_INFINITY, f32::NAN] {
-        let mut input = Input::random(3, &[1, 70 * 32]);
-        input.values[45] = value;
-        assert!(executor.matmul(&input, &weight).iter().all(|output| !output.is_finite()));
+    let weight = run_by_run(4, 70);
+    for executor in backend.executors() {
+        for value in [f32::INFINITY, f32::NEG_INFINITY, f32::NAN] {
+            let mut input = Input::random(3, &[1, 70 * 32]);
+            input.values[45] = value;
+            assert!(executor.matmul(&input, &weight).iter().all(|output| !output.is_finite()));
+        }
     }
 }

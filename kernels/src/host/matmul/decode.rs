@@ -101,13 +101,26 @@ impl<'a, const VECTORS: usize> Decoder<'a, VECTORS> {
         match &mut self.way {
             Way::Words(own) => {
                 let (format, row_words) = (layout.format(), layout.row_words());
-                let [first, count] = [cols.start, cols.len()].map(|cols| words_for(cols, format.bits()));
-                transpose::<S, _, VECTORS>(simd, &own.codes[first..], row_words, count, &mut own.words);
+                let [first, count] =
+                    [cols.start, cols.len()].map(|cols| words_for(cols, format.bits()));
+                transpose::<S, _, VECTORS>(
+                    simd,
+                    &own.codes[first..],
+                    row_words,
+                    count,
+                    &mut own.words,
+                );
                 let ahead = own.codes.as_ptr().wrapping_add(self.height * (row_words + first));
                 simd.vectorize(Expand::<VECTORS> { from: own, format, cols, ahead, panel });
             }
             Way::Floats(_, floats) => {
-                transpose::<S, _, VECTORS>(simd, &floats[cols.start..], layout.cols(), cols.len(), panel);
+                transpose::<S, _, VECTORS>(
+                    simd,
+                    &floats[cols.start..],
+                    layout.cols(),
+                    cols.len(),
+                    panel,
+                );
             }
         }
     }
@@ -152,7 +165,8 @@ impl<const VECTORS: usize> WithLevels for Expand<'_, VECTORS> {
                     own = levels::joined(simd, both, simd.splat_u32s(bit as u32 % 32));
                 }
                 let (scale, origin) = (scales[block][vector], origins[block][vector]);
-                let (zero, offset) = if L::HAS_ZEROS { (origin, nothing) } else { (middle, origin) };
+                let (zero, offset) =
+                    if L::HAS_ZEROS { (origin, nothing) } else { (middle, origin) };
                 for (field, column) in columns.iter_mut().enumerate() {
                     let level = levels.levels(simd, own, (field * L::BITS) as u32, zero);
                     column[vector] = simd.mul_add_e_f32s(level, scale, offset);

@@ -30,7 +30,8 @@ impl Strips {
         let rows = input.len() / cols;
         // A thin last strip would wait for its own sums.
         let count = rows.div_ceil(STRIP);
-        let strips: Vec<_> = (0..count).map(|at| at * rows / count..(at + 1) * rows / count).collect();
+        let strips: Vec<_> =
+            (0..count).map(|at| at * rows / count..(at + 1) * rows / count).collect();
         let mut runs = vec![[0.0; RUN]; rows * cols.div_ceil(RUN)];
         let shared = Disjoint::new(&mut runs);
         pool::for_ranges(cols, (TASK_VALUES / rows).next_multiple_of(panel_cols), |own| {
@@ -46,7 +47,8 @@ impl Strips {
                             runs[at] = *run;
                         }
                         if !rest.is_empty() {
-                            runs[whole.len() * strip.len() + at][..rest.len()].copy_from_slice(rest);
+                            runs[whole.len() * strip.len() + at][..rest.len()]
+                                .copy_from_slice(rest);
                         }
                     }
                 }
@@ -72,7 +74,8 @@ impl Strips {
         // What lies past a row's end need not be finite.
         panel[width..width.next_multiple_of(RUN)].fill([S::f32s::zeroed(); VECTORS]);
         for strip in &self.strips {
-            let (runs, sums) = (&self.runs[place(self.rows, strip, col, width)], &mut sums[strip.clone()]);
+            let (runs, sums) =
+                (&self.runs[place(self.rows, strip, col, width)], &mut sums[strip.clone()]);
             match strip.len() {
                 1 => add_products::<S, VECTORS, 1>(simd, runs, panel, sums),
                 2 => add_products::<S, VECTORS, 2>(simd, runs, panel, sums),

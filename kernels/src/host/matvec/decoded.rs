@@ -15,7 +15,8 @@ use crate::{
 
 pub(super) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
     let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
-    let (tiling, output) = (Tiling::for_uses(&weight.layout, Uses::DECODING), Disjoint::new(output));
+    let (tiling, output) =
+        (Tiling::for_uses(&weight.layout, Uses::DECODING), Disjoint::new(output));
     pool::for_ranges(outputs, outputs.div_ceil(8 * pool::threads()), |rows| {
         let mut tile = SteppedTile::new(arch, tiling, weight.steps(), Uses::DECODING);
         let mut decoded = Aligned::new(cols);

@@ -5,6 +5,8 @@
 //! into that order once, and no weight is moved. Scales are applied to each lane's sum.
 
 mod decoded;
+#[cfg(target_arch = "x86_64")]
+mod fixed;
 mod rows;
 
 use pulp::{Arch, Simd, WithSimd};
@@ -42,14 +44,18 @@ impl WithSimd for Whole<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { plan, input, weight, .. } = self;
         let (layout, cols) = (&weight.layout, weight.layout.cols());
-        let dealt = &match lane_fields(layout.format().bits()) {
+        let dealt = &mut match lane_fields(layout.format().bits()) {
             32 => deal::<S, 32>(input, cols),
             16 => deal::<S, 16>(input, cols),
             8 => deal::<S, 8>(input, cols),
             _ => deal::<S, 4>(input, cols),
         };
         let (batch, fields) = (input.len() / cols, lane_fields(layout.format().bits()));
-        let dealt = &dealt[..batch * cols.next_multiple_of(S::F32_LANES * fields)];
+        let dealt = &mut dealt[..batch * cols.next_multiple_of(S::F32_LANES * fields)];
+        let is_fixed = cfg_select! {
+            target_arch = "x86_64" => fixed::convert(simd, dealt, layout.format()),
+            _ => false,
+        };
         let summed = if layout.format().has_offset() { input } else { &[] };
         let blocks = summed.chunks(cols).flat_map(|row| row.chunks(layout.block_cols()));
         let block_sums = &blocks.map(|block| block.iter().sum()).collect::<Vec<f32>>();
@@ -60,7 +66,7 @@ impl WithSimd for Whole<'_> {
         pool::for_ranges(layout.rows(), task, |own| {
             for start in own.clone().step_by(piece) {
                 let rows = start..own.end.min(start + piece);
-                simd.vectorize(Rows { plan, dealt, block_sums, weight, rows, output });
+                simd.vectorize(Rows { plan, dealt, is_fixed, block_sums, weight, rows, output });
             }
         });
     }
@@ -72,7 +78,9 @@ fn deal<S: Simd, const FIELDS: usize>(input: &[f32], cols: usize) -> Aligned {
     let per_row = cols.next_multiple_of(lanes * FIELDS);
     let mut dealt = Aligned::new(input.len() / cols * per_row);
     for (row, dealt) in input.chunks(cols).zip(dealt.chunks_mut(per_row)) {
-        for (values, dealt) in row.chunks(lanes * FIELDS).zip(dealt.chunks_exact_mut(lanes * FIELDS)) {
+        for (values, dealt) in
+            row.chunks(lanes * FIELDS).zip(dealt.chunks_exact_mut(lanes * FIELDS))
+        {
             let mut padded = [[0.0; FIELDS]; MAX_LANES];
             padded.as_flattened_mut()[..values.len()].copy_from_slice(values);
             for lane in 0..lanes {

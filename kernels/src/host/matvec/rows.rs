@@ -26,6 +26,8 @@ thread_local! {
 pub(super) struct Rows<'a> {
     pub plan: Plan,
     pub dealt: &'a [f32],
+    /// Whether that is in fixed point.
+    pub is_fixed: bool,
     /// The input summed over each block's columns, if there are offsets to multiply it by.
     pub block_sums: &'a [f32],
     pub weight: &'a Packed<&'a [u32]>,
@@ -38,20 +40,33 @@ impl WithSimd for Rows<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        levels::dispatch(simd, self.weight.layout.format(), self);
+        let format = self.weight.layout.format();
+        #[cfg(target_arch = "x86_64")]
+        if self.is_fixed && S::F32_LANES == 8 {
+            return super::fixed::run(simd, format, self);
+        }
+        levels::dispatch(simd, format, self);
     }
 }
 
 impl WithLevels for Rows<'_> {
     #[inline(always)]
     fn with_levels<S: Simd, L: Levels>(self, simd: S, levels: L) {
+        self.run(simd, levels);
+    }
+}
+
+impl Rows<'_> {
+    #[inline(always)]
+    pub fn run<S: Simd, L: LaneSums>(self, simd: S, levels: L) {
         let layout = &self.weight.layout;
         let (lanes, row_words, grid_cols) = (S::F32_LANES, layout.row_words(), layout.grid_cols());
         let (fields, shared) = (lane_fields(L::BITS), self.plan.block_lanes_log2);
         let (vectors, vector_bytes) =
             (layout.cols().div_ceil(lanes * fields), lanes * fields * L::BITS / 8);
         let mut held = STEPS.take();
-        let [scales, origins] = steps::of_rows(self.plan.arch, self.weight, self.rows.clone(), MAX_LANES, &mut held);
+        let [scales, origins] =
+            steps::of_rows(self.plan.arch, self.weight, self.rows.clone(), MAX_LANES, &mut held);
         let middle = simd.splat_f32s(layout.format().implied_zero());
         let lane_blocks =
             ((lanes - 1) >> shared > 0).then_some(lanes::from_fn(|lane| (lane >> shared) as u32));
@@ -90,7 +105,7 @@ impl WithLevels for Rows<'_> {
                     prefetch(bytes.as_ptr().wrapping_add(AHEAD_BYTES));
                     let zero =
                         if L::HAS_ZEROS { of_lanes(simd, origins, lane_blocks) } else { middle };
-                    let sum = lane_sums(simd, levels, in_lanes(simd, bytes, L::BITS), zero, input);
+                    let sum = levels.sums(simd, in_lanes(simd, bytes, L::BITS), zero, input);
                     total = simd.mul_add_e_f32s(sum, of_lanes(simd, scales, lane_blocks), total);
                 }
                 *output = simd.reduce_sum_f32s(total);
@@ -125,19 +140,25 @@ fn in_lanes<S: Simd>(simd: S, bytes: &[u8], bits: usize) -> S::u32s {
     levels::joined(simd, [low, high], by_start(|start| start % 32))
 }
 
-/// For each lane, the sum of `level * input` over its fields.
-#[inline(always)]
-fn lane_sums<S: Simd, L: Levels>(
-    simd: S,
-    levels: L,
-    words: S::u32s,
-    zero: S::f32s,
-    input: &[S::f32s],
-) -> S::f32s {
-    let mut sums = [simd.splat_f32s(-0.0); 2];
-    for (field, &input) in input[..lane_fields(L::BITS)].iter().enumerate() {
-        let level = levels.levels(simd, words, (field * L::BITS) as u32, zero);
-        sums = [sums[1], simd.mul_add_e_f32s(level, input, sums[0])];
+pub(super) trait LaneSums: Copy {
+    const BITS: usize;
+    const HAS_ZEROS: bool;
+
+    /// For each lane, the sum of `level * input` over its fields.
+    fn sums<S: Simd>(self, simd: S, words: S::u32s, zero: S::f32s, input: &[S::f32s]) -> S::f32s;
+}
+
+impl<L: Levels> LaneSums for L {
+    const BITS: usize = L::BITS;
+    const HAS_ZEROS: bool = L::HAS_ZEROS;
+
+    #[inline(always)]
+    fn sums<S: Simd>(self, simd: S, words: S::u32s, zero: S::f32s, input: &[S::f32s]) -> S::f32s {
+        let mut sums = [simd.splat_f32s(-0.0); 2];
+        for (field, &input) in input[..lane_fields(L::BITS)].iter().enumerate() {
+            let level = self.levels(simd, words, (field * L::BITS) as u32, zero);
+            sums = [sums[1], simd.mul_add_e_f32s(level, input, sums[0])];
+        }
+        simd.add_f32s(sums[0], sums[1])
     }
-    simd.add_f32s(sums[0], sums[1])
 }
