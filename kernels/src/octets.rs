@@ -30,7 +30,7 @@ const fn lane_mask(lane: usize, bits: usize) -> u64 {
 
 /// Closes the gaps between eight fields: in pairs, then fours, then all.
 #[inline(always)]
-pub(crate) fn squeeze<const BITS: usize>(mut octet: u64) -> u64 {
+fn squeeze<const BITS: usize>(mut octet: u64) -> u64 {
     for count in [1, 2, 4] {
         let mask = lane_mask(16 * count, BITS * count);
         octet = (octet & mask) | (((octet >> (8 * count)) & mask) << (BITS * count));

@@ -25,7 +25,6 @@ use crate::{
         round::{Divisors, Target, packs},
         tiling::Tiling,
     },
-    octets::squeeze,
 };
 
 /// The values of a tile. Memory waits while a longer one's scales are chosen.
@@ -154,13 +153,16 @@ impl Task<'_> {
         let [mut scanning, ahead] = Ahead::new(values, TILE).shared(TILE);
         let [mut lows, mut highs, mut scales, mut origins] = [[0.0; MOST_BLOCKS]; 4];
         ranges::by_batches(simd, values, SIDE, &mut scanning, [&mut lows, &mut highs], format);
+        let (mut scale_fields, mut origin_fields) = ([0; MOST_BLOCKS], [0; MOST_BLOCKS]);
         for first in (0..count).step_by(BATCH) {
             let batch = Batch::choose([&lows[first..], &highs[first..]], &[0; BATCH], 0, format);
             batch.write_steps(0, [&mut scales[first..], &mut origins[first..]]);
-            if matches!(self.work, Work::Encode(_)) {
-                // SAFETY: each tile is given to one task.
-                unsafe { self.keep(index * count + first, &batch, format) };
-            }
+            scale_fields[first..][..BATCH].copy_from_slice(&batch.fields[0]);
+            origin_fields[first..][..BATCH].copy_from_slice(&batch.fields[1]);
+        }
+        if matches!(self.work, Work::Encode(_)) {
+            // SAFETY: each tile is given to one task.
+            unsafe { self.keep(index * count, count, [&scale_fields, &origin_fields], format) };
         }
         divisors.set(simd, [&scales, &origins], count, Some([&lows, &highs])).then_some(())?;
         // The loops are quick only where the width is a constant too.
@@ -196,28 +198,38 @@ impl Task<'_> {
         Some(())
     }
 
-    /// Writes the fields of the blocks from `first` on.
+    /// Writes the fields of `count` blocks from `first` on.
     ///
     /// # Safety
     ///
     /// No other task may have these blocks.
     #[inline(always)]
-    unsafe fn keep(&self, first: usize, batch: &Batch, format: Format) {
-        let [scales, origins] = batch.fields;
-        let octet = u64::from_le_bytes(origins.map(|field| field as u8));
-        let keep_origins = |bits: usize, packed: u64| {
-            // SAFETY: the caller's promise.
-            let own = unsafe { self.origins.part(first / BATCH * bits, bits) };
-            own.copy_from_slice(&packed.to_le_bytes()[..bits]);
-        };
-        match format.origin_bits() {
-            0 => {}
-            2 => keep_origins(2, squeeze::<2>(octet)),
-            4 => keep_origins(4, squeeze::<4>(octet)),
-            _ => keep_origins(8, octet),
-        }
+    unsafe fn keep(
+        &self,
+        first: usize,
+        count: usize,
+        [scales, origins]: [&[u32; MOST_BLOCKS]; 2],
+        format: Format,
+    ) {
         // SAFETY: the caller's promise.
-        let own = unsafe { self.scales.part(first, BATCH) };
-        own.copy_from_slice(&scales.map(|field| field as u16));
+        unsafe {
+            for (own, &field) in self.scales.part(first, count).iter_mut().zip(scales) {
+                *own = field as u16;
+            }
+            match format.origin_bits() {
+                0 => {}
+                2 => pack::<4>(origins, self.origins.part(first / 4, count / 4)),
+                4 => pack::<2>(origins, self.origins.part(first / 2, count / 2)),
+                _ => pack::<1>(origins, self.origins.part(first, count)),
+            }
+        }
+    }
+}
+
+/// Puts `EACH` fields in a byte.
+#[inline(always)]
+fn pack<const EACH: usize>(fields: &[u32], bytes: &mut [u8]) {
+    for (byte, fields) in bytes.iter_mut().zip(fields.as_chunks::<EACH>().0) {
+        *byte = fields.iter().rfold(0, |higher, field| higher << (8 / EACH) | field) as u8;
     }
 }
