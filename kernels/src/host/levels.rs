@@ -115,7 +115,7 @@ pub(super) fn joined<S: Simd>(simd: S, [low, high]: [S::u32s; 2], starts: S::u32
 }
 
 #[inline(always)]
-fn lowered<S: Simd>(simd: S, words: S::u32s, shift: u32) -> S::u32s {
+pub(super) fn lowered<S: Simd>(simd: S, words: S::u32s, shift: u32) -> S::u32s {
     simd.wrapping_dyn_shr_u32s(words, simd.splat_u32s(shift))
 }
 

@@ -163,7 +163,8 @@ impl Host {
         Ok(values)
     }
 
-    /// `input · weightᵀ` for an input of `rows` rows, summed in `f32`.
+    /// `input · weightᵀ` for an input of `rows` rows, within the budget of
+    /// [`compare_matmul`](crate::testing::compare_matmul).
     ///
     /// # Errors
     ///
@@ -230,7 +231,8 @@ impl Host {
             return output.fill(0.0);
         }
         let weight = borrowed(weight);
-        if input.len() < matmul::FEWEST_ROWS * weight.layout.cols() {
+        let is_few = input.len() < matmul::FEWEST_ROWS * weight.layout.cols();
+        if is_few || weight.layout.rows() < matmul::FEWEST_OUTPUTS {
             matvec::matmul(self.arch, input, &weight, output);
         } else {
             matmul::matmul(self.arch, input, &weight, output);

@@ -19,6 +19,7 @@ use crate::{
 const PIECE: usize = 512;
 
 /// The scales and the origins of each row in turn, and after each of the two `spare` zeros.
+/// Implied origins are whatever was `held`.
 pub(super) fn of_rows<'a>(
     arch: Arch,
     packed: &Packed<&[u32]>,

@@ -20,6 +20,8 @@ use crate::Packed;
 
 /// Fewer input rows than this do not pay for storing the decoded weights.
 pub(super) const FEWEST_ROWS: usize = 3;
+/// Fewer outputs than this would leave most of a panel, and of the memory for its rows, unused.
+pub(super) const FEWEST_OUTPUTS: usize = 4;
 /// The weights of a panel: half of a 32 KiB cache.
 const PANEL: usize = 4096;
 /// Enough input rows to hide the decoding, and few enough to stay in the last cache.

@@ -1,4 +1,4 @@
-//! The same for the formats that are decoded a whole row at a time.
+//! A few input rows, times a weight that cannot be decoded in registers: a row of it at a time.
 
 use pulp::{Arch, Simd, WithSimd};
 

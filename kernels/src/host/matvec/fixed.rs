@@ -3,7 +3,7 @@
 //! There a float weight takes four instructions. A product of bytes takes one for 32 weights, so
 //! each input is cut into three signed bytes, on a scale that is its lane's own.
 
-use std::arch::x86_64::{_mm256_madd_epi16, _mm256_maddubs_epi16};
+use std::arch::x86_64::_mm256_maddubs_epi16;
 
 use bytemuck::{cast, cast_slice_mut};
 use pulp::Simd;
@@ -15,14 +15,18 @@ use crate::{
     exact::{INFINITY, ROUNDER},
     format::{Format, Origin},
     host::{
-        lanes::{from_fn, lane},
-        levels::lane_fields,
+        lanes::{from_fn, lane, pair_products},
+        levels::{lane_fields, lowered},
     },
 };
 
+/// The documented precision allows fixed point for no larger batch.
+pub(super) const MOST_ROWS: usize = 2;
 const DIGITS: usize = 3;
 /// A lane's largest value has this many bits after its leading one.
 const FRACTION: u32 = 21;
+/// A larger value could round to infinity.
+const LIMIT: f32 = f32::MAX / 2.0;
 /// With this added, each byte is its digit plus 128.
 const BIASES: u32 = 0x80_8080;
 
@@ -34,7 +38,7 @@ const BIASES: u32 = 0x80_8080;
 pub(super) fn convert<S: Simd>(simd: S, dealt: &mut [f32], format: Format) -> bool {
     let suits = S::F32_LANES == 8
         && format.has_narrow_integers()
-        && dealt.iter().fold(true, |all, value| all & value.is_finite());
+        && dealt.iter().fold(true, |all, value| all & (value.abs() < LIMIT));
     let zero = match format.integer() {
         Some(integer) if format.origin != Origin::ZeroPoint => integer.middle as u32,
         _ => 1,
@@ -67,8 +71,7 @@ fn convert_all<S: Simd, const FIELDS: usize>(simd: S, dealt: &mut [S::u32s], zer
             sum = simd.add_u32s(sum, whole);
             let digits = simd.xor_u32s(simd.add_u32s(whole, splat(BIASES)), splat(BIASES));
             for (digit, place) in (0..).zip(&mut place[field % in_byte * DIGITS..][..DIGITS]) {
-                let own = simd
-                    .and_u32s(simd.wrapping_dyn_shr_u32s(digits, splat(8 * digit)), splat(0xff));
+                let own = simd.and_u32s(lowered(simd, digits, 8 * digit), splat(0xff));
                 *place = simd.or_u32s(
                     *place,
                     simd.wrapping_dyn_shl_u32s(own, splat(8 * (field / in_byte) as u32)),
@@ -110,8 +113,8 @@ impl<const BITS: usize, const HAS_ZEROS: bool, const SPACING: i16> LaneSums
         let input = &input[..lane_fields(BITS)];
         let mut pairs = [simd.splat_i16s(0); DIGITS];
         for field in 0..in_byte {
-            let lowered = simd.wrapping_dyn_shr_u32s(words, splat((field * BITS) as u32));
-            let fields = simd.and_u32s(lowered, splat(mask(BITS) * 0x0101_0101));
+            let own = lowered(simd, words, (field * BITS) as u32);
+            let fields = simd.and_u32s(own, splat(mask(BITS) * 0x0101_0101));
             for (pairs, &digits) in pairs.iter_mut().zip(&input[field * DIGITS..]) {
                 // SAFETY: `Arch` gives vectors of 8 lanes only with AVX2.
                 let products = unsafe { _mm256_maddubs_epi16(cast(fields), cast(digits)) };
@@ -120,10 +123,7 @@ impl<const BITS: usize, const HAS_ZEROS: bool, const SPACING: i16> LaneSums
         }
         let mut sums = [splat(0); DIGITS];
         for ((sum, pairs), factor) in sums.iter_mut().zip(pairs).zip([1, 256, 256]) {
-            // SAFETY: as above.
-            *sum = cast(unsafe {
-                _mm256_madd_epi16(cast(pairs), cast(simd.splat_i16s(factor * SPACING)))
-            });
+            *sum = pair_products(simd, cast(pairs), cast(simd.splat_i16s(factor * SPACING)));
         }
         let (unit, mut excess) = (input[in_byte * DIGITS], cast(input[in_byte * DIGITS + 1]));
         if HAS_ZEROS {

@@ -1,4 +1,4 @@
-//! The matmul for a few input rows, which decodes weights in registers.
+//! The matmul for a few input rows or outputs, which decodes weights in registers.
 //!
 //! Each lane takes a few neighbouring fields, so a vector of them gives one vector of weights for
 //! each field position. Lane `l` of position `p` is column `l * fields + p`: the input is dealt
@@ -44,16 +44,19 @@ impl WithSimd for Whole<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { plan, input, weight, .. } = self;
         let (layout, cols) = (&weight.layout, weight.layout.cols());
-        let dealt = &mut match lane_fields(layout.format().bits()) {
-            32 => deal::<S, 32>(input, cols),
-            16 => deal::<S, 16>(input, cols),
-            8 => deal::<S, 8>(input, cols),
-            _ => deal::<S, 4>(input, cols),
-        };
         let (batch, fields) = (input.len() / cols, lane_fields(layout.format().bits()));
-        let dealt = &mut dealt[..batch * cols.next_multiple_of(S::F32_LANES * fields)];
+        let per_row = cols.next_multiple_of(S::F32_LANES * fields);
+        let dealt = &mut Aligned::new(batch * per_row)[..batch * per_row];
+        for (row, dealt) in input.chunks(cols).zip(dealt.chunks_mut(per_row)) {
+            match fields {
+                32 => deal::<S, 32>(row, dealt),
+                16 => deal::<S, 16>(row, dealt),
+                8 => deal::<S, 8>(row, dealt),
+                _ => deal::<S, 4>(row, dealt),
+            }
+        }
         let is_fixed = cfg_select! {
-            target_arch = "x86_64" => fixed::convert(simd, dealt, layout.format()),
+            target_arch = "x86_64" => batch <= fixed::MOST_ROWS && fixed::convert(simd, dealt, layout.format()),
             _ => false,
         };
         let summed = if layout.format().has_offset() { input } else { &[] };
@@ -73,22 +76,15 @@ impl WithSimd for Whole<'_> {
 }
 
 #[inline(always)]
-fn deal<S: Simd, const FIELDS: usize>(input: &[f32], cols: usize) -> Aligned {
+fn deal<S: Simd, const FIELDS: usize>(row: &[f32], dealt: &mut [f32]) {
     let lanes = S::F32_LANES;
-    let per_row = cols.next_multiple_of(lanes * FIELDS);
-    let mut dealt = Aligned::new(input.len() / cols * per_row);
-    for (row, dealt) in input.chunks(cols).zip(dealt.chunks_mut(per_row)) {
-        for (values, dealt) in
-            row.chunks(lanes * FIELDS).zip(dealt.chunks_exact_mut(lanes * FIELDS))
-        {
-            let mut padded = [[0.0; FIELDS]; MAX_LANES];
-            padded.as_flattened_mut()[..values.len()].copy_from_slice(values);
-            for lane in 0..lanes {
-                for field in 0..FIELDS {
-                    dealt[field * lanes + lane] = padded[lane][field];
-                }
+    for (values, dealt) in row.chunks(lanes * FIELDS).zip(dealt.chunks_exact_mut(lanes * FIELDS)) {
+        let mut padded = [[0.0; FIELDS]; MAX_LANES];
+        padded.as_flattened_mut()[..values.len()].copy_from_slice(values);
+        for lane in 0..lanes {
+            for field in 0..FIELDS {
+                dealt[field * lanes + lane] = padded[lane][field];
             }
         }
     }
-    dealt
 }

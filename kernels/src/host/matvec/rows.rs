@@ -27,6 +27,7 @@ pub(super) struct Rows<'a> {
     pub plan: Plan,
     pub dealt: &'a [f32],
     /// Whether that is in fixed point.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub is_fixed: bool,
     /// The input summed over each block's columns, if there are offsets to multiply it by.
     pub block_sums: &'a [f32],
