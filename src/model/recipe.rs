@@ -3,7 +3,7 @@
 use cubequant::Scheme;
 use serde::{Deserialize, Serialize};
 
-use super::{Fold, LayerKind, Layers, Role, Step};
+use super::{Fold, LayerKind, Layers, Role, Step, steps::read_steps};
 use crate::{Error, Learned, Quantization, Result};
 
 /// A default scheme, and rules that override it. The last rule that matches a weight wins.
@@ -40,7 +40,7 @@ pub struct Recipe {
     learn: Option<Learned>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     start_after: Option<u32>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "read_steps")]
     steps: Vec<Step>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     folds: Vec<Fold>,

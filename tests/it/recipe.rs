@@ -7,7 +7,7 @@ use burn::{
     },
     prelude::*,
 };
-use burn_cubequant::{BackendKind, Error, Report, prelude::*};
+use burn_cubequant::{BackendKind, Descent, Error, Gptq, Report, prelude::*};
 use rstest::rstest;
 
 use crate::common::{recipe, scheme, tensor};
@@ -59,9 +59,19 @@ fn a_rule_that_matches_nothing_suggests_near_names() {
 #[case(r#"{"default": "int8", "rule": []}"#, "unknown field `rule`")]
 #[case(r#"{"default": "int9"}"#, "expected 1 to 8 or 16 bits, got 9")]
 #[case(r#"{"default": "None", "rules": [{"pattern": "a"}]}"#, "missing field `scheme`")]
+#[case(r#"{"default": "int4", "steps": ["gtpq"]}"#, "unknown variant `gtpq`")]
+#[case(r#"{"default": "int4", "steps": [{"gptq": {"damp": 1}}]}"#, "unknown field `damp`")]
 fn a_bad_recipe_names_its_fault(#[case] json: &str, #[case] message: &str) {
     let error = serde_json::from_str::<Recipe>(json).unwrap_err().to_string();
     assert!(error.contains(message), "{error}");
+}
+
+#[test]
+fn a_steps_name_alone_gives_its_defaults() {
+    let json = r#"{"default": "int4", "steps": ["awq", "gptq", "distill"]}"#;
+    let steps = [Step::Awq, Step::Gptq(Gptq::default()), Step::Distill(Descent::default())];
+    let expected = steps.into_iter().fold(recipe("int4"), Recipe::step);
+    assert_eq!(serde_json::from_str::<Recipe>(json).unwrap(), expected);
 }
 
 #[test]

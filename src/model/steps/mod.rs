@@ -11,12 +11,14 @@ mod job;
 mod neighbours;
 mod options;
 mod rounding;
+mod spelling;
 mod sweep;
 mod transforms;
 
 use burn::module::Module;
 
 use self::job::Job;
+pub(super) use self::spelling::read_steps;
 pub use self::{
     blocks::BlockCall,
     budget::Budget,

@@ -1,0 +1,54 @@
+//! Reading a recipe's steps. One that has options may be just its name, for their defaults.
+
+use std::fmt;
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{
+        Error, MapAccess, Visitor,
+        value::{MapAccessDeserializer, StrDeserializer},
+    },
+};
+
+use super::{Descent, Gptq, Hadamard, SmoothQuant, Step};
+
+pub(in crate::model) fn read_steps<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Vec<Step>, D::Error> {
+    Ok(Vec::<Spelled>::deserialize(input)?.into_iter().map(|spelled| spelled.0).collect())
+}
+
+struct Spelled(Step);
+
+impl<'de> Deserialize<'de> for Spelled {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        // An untagged enum would hide which option was wrong.
+        input.deserialize_any(NameOrTable).map(Self)
+    }
+}
+
+struct NameOrTable;
+
+impl<'de> Visitor<'de> for NameOrTable {
+    type Value = Step;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("a step's name, or a table from its name to its options")
+    }
+
+    fn visit_str<E: Error>(self, name: &str) -> Result<Step, E> {
+        let with_options = [
+            Step::Hadamard(Hadamard::default()),
+            Step::SmoothQuant(SmoothQuant::default()),
+            Step::Gptq(Gptq::default()),
+            Step::LearnedRounding(Descent::default()),
+            Step::Distill(Descent::default()),
+        ];
+        let found = with_options.into_iter().find(|step| step.name() == name);
+        found.map_or_else(|| Step::deserialize(StrDeserializer::new(name)), Ok)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Step, A::Error> {
+        Step::deserialize(MapAccessDeserializer::new(table))
+    }
+}
