@@ -29,7 +29,8 @@ pub(super) fn start<const D: usize>(values: Tensor<D>, layout: &Layout) -> Resul
 }
 
 /// An end of the range grows by a factor of e for each quarter that its parameter moves, which
-/// Adam's usual rates cover in a few hundred steps. It cannot cross zero.
+/// Adam's usual rates cover in a few hundred steps. It cannot cross zero. Stored parameters are
+/// in this unit, so it cannot change.
 const GAIN: f32 = 4.0;
 
 /// `start` is the scales and any origins, and so is the result.

@@ -124,7 +124,7 @@ fn gguf_headers() {
 #[test]
 fn our_own_files() {
     let scratch = Scratch::new();
-    let path = &scratch.write("m.safetensors", fs::read(super::models::FIXTURE).unwrap());
+    let path = &scratch.write("m.safetensors", fs::read(super::released::FIXTURE).unwrap());
     assert_both_happen(fuzz(1000, path, damage_header, || exercise(path)));
     let anywhere = |file: &[u8], rng: &mut StdRng| damage_bytes(file, usize::MAX, rng);
     assert_both_happen(fuzz(500, path, anywhere, || exercise(path)));

@@ -12,6 +12,7 @@ mod own;
 mod owners;
 mod rearrange;
 mod recipes;
+mod released;
 
 use std::{fmt::Display, fs, path::PathBuf};
 

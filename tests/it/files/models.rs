@@ -200,30 +200,3 @@ fn a_checkpoint_packs_a_convolution_as_its_model_would() {
     let experts = quantized(checkpoint(&[("weight", &[2, 3, 32], &[1.; 192])]), "int4-g32");
     assert_eq!(packed(&experts, "weight").layout().shape(), [2, 3, 32]);
 }
-
-pub const FIXTURE: &str = "tests/fixtures/version-1.safetensors";
-
-/// Its weights lie on their schemes' grids, so they are their own expected values.
-#[apply(backends)]
-fn a_file_of_version_1_loads(backend: &str) {
-    let device = &device(backend);
-    let table = EmbeddingConfig::new(3, 2).init(device);
-    let linear = |inputs| LinearConfig::new(inputs, 1).init(device);
-    let model = (table.clone(), table, linear(4), linear(32), linear(2));
-    let model = model.load_quantized(FIXTURE).unwrap();
-    assert_eq!(model.packed_usage().len(), 4);
-    assert_eq!(values(model.1.weight.val()), [7., 1., -2., 14., 3.5, 0.5]);
-    assert_eq!(values(model.2.weight.val()), [-1., 0., 2., 6.5]);
-    assert_eq!(
-        values(model.3.weight.val()),
-        Vec::from_iter((96..128).map(|code| code as f32 / 2.))
-    );
-    // The input's range is 0 to 255, so 0.6 rounds to 1 and 300 is clipped.
-    let output = model.4.qforward(tensor(&[0.6, 300.], [1, 2], device));
-    assert_eq!(values(output), [127. - 255. + 0.25]);
-
-    let file = Checkpoint::open(FIXTURE).unwrap();
-    assert_eq!(file.info("1.weight").unwrap().tied_to.as_deref(), Some("0.weight"));
-    assert_eq!(file.metadata("layers"), Some(&5u32.into()));
-    assert!(file.recipe().is_some());
-}
