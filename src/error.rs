@@ -217,7 +217,7 @@ impl Error {
     }
 
     pub(crate) fn device(reason: impl fmt::Display) -> Self {
-        cubequant::Error::Device { reason: reason.to_string() }.into()
+        cubequant::Error::device(reason).into()
     }
 }
 

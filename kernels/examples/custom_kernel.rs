@@ -29,8 +29,7 @@ fn run(client: &Client, packed: &Packed) -> Result<Vec<f32>> {
     let floats = unsafe { BufferArg::from_raw_parts(output.clone(), count) };
     let cubes = CubeCount::new_1d(count.div_ceil(64) as u32);
     relu_in_format::launch(client, cubes, CubeDim::new_1d(64), view, floats);
-    let bytes =
-        client.read_one(output).map_err(|error| Error::Device { reason: error.to_string() })?;
+    let bytes = client.read_one(output).map_err(Error::device)?;
     Ok(bytemuck::pod_collect_to_vec(&bytes))
 }
 

@@ -118,6 +118,7 @@ impl Layout {
 
     /// The lengths in words of its three parts: the scales, the zero points or offsets, and the
     /// outer scales.
+    #[doc(hidden)]
     pub fn param_parts(&self) -> [usize; 3] {
         let (scales, own) = (self.scale_words(), self.outer_start());
         [scales, own - scales, self.param_words() - own]

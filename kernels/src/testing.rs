@@ -13,7 +13,7 @@ const FORMATS: &str = "int8-channel int4-g32 uint4-g32 int3-g64 uint4-g32-offset
     f16 bf16 e4m3-channel e5m2 e2m1-g32 mxfp8 mxfp8_e5m2 mxfp6 mxfp6_e3m2 mxfp4 nvfp4 nf4-g64 \
     nf4-g64-e4m3 table(-1,-0.5,-0.25,0,0.125,0.5,1)-g32 binary-g128 ternary-g128 bitnet";
 
-/// A scheme for each element, each kind of scale, each option and each of ggml's types.
+/// A scheme for each element, the usual kinds of scale and each of ggml's types.
 #[expect(clippy::missing_panics_doc, reason = "the names are fixed")]
 pub fn schemes() -> Vec<Scheme> {
     let names = FORMATS.split_whitespace().chain(crate::ggml::TYPES.iter().map(|kind| kind.name));
@@ -90,7 +90,8 @@ pub fn compare_within(
 /// The budget is one rounding of the result to `dtype`, and 2^-16 of the sum of the terms'
 /// magnitudes. In a 16-bit type the weights, or a codebook's levels, may be rounded to its precision.
 /// Against signs or integers of 1, 2 or 4 bits, each value of up to two input rows may be off by
-/// 2^-22 of the largest in its run of 32, or of 2^-105 if that is more.
+/// 2^-22 of the largest in its run of 32, or of 2^-105 if that is more. Kernels multiply offsets
+/// apart, so a row of weights that all cancel theirs may miss the budget.
 ///
 /// # Errors
 ///

@@ -43,10 +43,7 @@ fn check_limit(
 ) -> Result<usize> {
     match usize::try_from(actual) {
         Ok(actual) if actual <= limit => Ok(actual),
-        _ => {
-            let (limit, actual) = (limit as u128, actual.into());
-            Err(cubequant::Error::TooLarge { tensor, unit, limit, actual }.into())
-        }
+        _ => Err(cubequant::Error::too_large(tensor, unit, limit as u128, actual.into()).into()),
     }
 }
 

@@ -80,9 +80,7 @@ impl Target {
             let values = indices.try_to_vec_as::<i64>().map_err(Error::device)?;
             if let Some(index) = values.iter().position(|value| !(0..=max).contains(value)) {
                 let value = values[index];
-                return Err(
-                    cubequant::Error::OutOfRange { tensor, index, value, min: 0, max }.into()
-                );
+                return Err(cubequant::Error::out_of_range(tensor, index, value, (0, max)).into());
             }
         }
         Ok(())
@@ -90,8 +88,7 @@ impl Target {
 }
 
 fn unsupported(tensor: &'static str, expected: &str, dtype: DType) -> Error {
-    let (expected, actual) = (expected.into(), dtype.name().into());
-    cubequant::Error::UnsupportedType { tensor, expected, actual }.into()
+    cubequant::Error::unsupported_type(tensor, expected, dtype.name()).into()
 }
 
 /// Checks a float tensor that is to be quantized in `layout`.
@@ -112,7 +109,7 @@ pub(crate) fn length(tensor: &'static str, expected: usize, actual: usize) -> Re
     if expected == actual {
         Ok(())
     } else {
-        Err(cubequant::Error::Length { tensor, expected, actual }.into())
+        Err(cubequant::Error::length(tensor, expected, actual).into())
     }
 }
 

@@ -16,9 +16,9 @@ impl<const D: usize> PackedTensor<D> {
     pub fn from_burn_quantized(tensor: Tensor<D>) -> Result<Self> {
         let (device, data) = (tensor.device(), tensor.try_into_data().map_err(Error::device)?);
         let DType::QFloat(native) = data.dtype() else {
-            let (expected, actual) = ("a quantized tensor".into(), data.dtype().name().into());
+            let actual = data.dtype().name();
             return Err(
-                cubequant::Error::UnsupportedType { tensor: "tensor", expected, actual }.into()
+                cubequant::Error::unsupported_type("tensor", "a quantized tensor", actual).into()
             );
         };
         Self::from_host(Packed::from_native(&native, data.shape(), data.as_bytes())?, &device)
@@ -38,7 +38,7 @@ impl<const D: usize> PackedTensor<D> {
         if !is_flex && !device.supports_dtype(dtype) {
             let reason = format!("Burn cannot hold it, as {device:?} lacks its type of scale");
             let name = packed.layout().scheme().to_string();
-            return Err(cubequant::Error::Scheme { name, reason }.into());
+            return Err(cubequant::Error::scheme(name, reason).into());
         }
         let data = TensorData::from_bytes_vec(bytes, self.dims(), dtype);
         Ok(Tensor::from_data(data, (&device, dtype)))

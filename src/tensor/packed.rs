@@ -40,10 +40,8 @@ impl<const D: usize> PackedTensor<D> {
         const { assert!(D > 0, "Burn has no tensors of rank 0") };
         let stored = packed.layout().clone();
         if stored.shape().len() != D {
-            let (expected, actual) = (format!("of rank {D}"), stored.shape().to_vec());
-            return Err(
-                cubequant::Error::Shape { tensor: "packed tensor", expected, actual }.into()
-            );
+            let expected = format!("of rank {D}");
+            return Err(cubequant::Error::shape("packed tensor", expected, stored.shape()).into());
         }
         Target::new(device, &stored)?;
         let (codes, params) = packed.into_words();

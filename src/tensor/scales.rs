@@ -113,6 +113,5 @@ pub(crate) fn check_same_blocks(own: &Layout, input: &Layout) -> Result<()> {
         return Ok(());
     }
     let expected = format!("{:?}, or another with {:?} blocks", own.shape(), own.grid());
-    Err(cubequant::Error::Shape { tensor: "input", expected, actual: input.shape().to_vec() }
-        .into())
+    Err(cubequant::Error::shape("input", expected, input.shape()).into())
 }

@@ -36,7 +36,7 @@ pub struct PackedView {
 ///
 /// # Errors
 ///
-/// That of [`check_layout`].
+/// [`Error::TooLarge`](crate::Error::TooLarge) for a tensor past the device's limits.
 pub fn view(client: &Client, packed: &Packed<Handle>) -> Result<PackedViewLaunch> {
     check_layout(client, &packed.layout)?;
     Ok(bind_view(packed, &row_major_strides(packed.layout.shape())))

@@ -62,7 +62,7 @@ fn an_absurd_shape_is_refused() {
 #[test]
 fn the_host_checks_every_slice() {
     let (host, layout) = (Host::new(), layout("uint4-g4", &[2, 8]));
-    let length = |tensor, expected, actual| Some(Error::Length { tensor, expected, actual });
+    let length = |tensor, expected, actual| Some(Error::length(tensor, expected, actual));
     let packed = host.quantize(&[1.0; 16], &layout, None).unwrap();
     assert_eq!(host.quantize(&[1.0; 15], &layout, None).err(), length("input", 16, 15));
     assert_eq!(host.quantize(&[1.0; 16], &layout, Some(&[0])).err(), length("parameters", 3, 1));

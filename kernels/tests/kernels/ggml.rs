@@ -23,7 +23,7 @@ fn q8_k_from_raw_bytes_ignores_padding_and_sums_and_respects_buffers(backend: Ba
     let longer = [ragged_q8_k(3), vec![0xff; 7]].concat();
     let weight = Packed::from_ggml(layout("q8_k", &[3, 300]), &longer).unwrap();
     let input = [vec![1.0; 300], vec![f32::NAN; 212]].concat();
-    let length = |tensor, expected, actual| Err(Error::Length { tensor, expected, actual });
+    let length = |tensor, expected, actual| Err(Error::length(tensor, expected, actual));
     for executor in backend.executors() {
         let output = executor.matvec_into(&input, &weight, &[-1.0; 5]);
         assert_eq!(output.unwrap(), [300.0, 300.0, 300.0, -1.0, -1.0]);
