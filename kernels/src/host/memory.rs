@@ -96,16 +96,15 @@ impl Aligned {
         Self(vec![CacheLine([0.0; LINE / 4]); count.div_ceil(LINE / 4)])
     }
 
-    /// As many whole vectors as it holds. A `Vec` of them would be aligned only to a float.
+    /// Its vectors, `N` at a time. A `Vec` of them would be aligned only to a float.
     #[inline(always)]
-    pub fn vectors<V: Pod>(&self) -> &[V] {
-        bytemuck::cast_slice(&self[..self.len() * 4 / size_of::<V>() * size_of::<V>() / 4])
+    pub fn vectors<V: Pod, const N: usize>(&self) -> &[[V; N]] {
+        bytemuck::cast_slice(self).as_chunks().0
     }
 
     #[inline(always)]
-    pub fn vectors_mut<V: Pod>(&mut self) -> &mut [V] {
-        let count = size_of_val(self.vectors::<V>()) / 4;
-        bytemuck::cast_slice_mut(&mut self[..count])
+    pub fn vectors_mut<V: Pod, const N: usize>(&mut self) -> &mut [[V; N]] {
+        bytemuck::cast_slice_mut(self).as_chunks_mut().0
     }
 }
 

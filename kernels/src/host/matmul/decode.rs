@@ -150,9 +150,9 @@ impl<const VECTORS: usize> WithLevels for Expand<'_, VECTORS> {
     fn with_levels<S: Simd, L: Levels>(self, simd: S, levels: L) {
         let Self { from, format, cols, ahead, panel } = self;
         let (fields, shared) = (lane_fields(L::BITS), from.plan.block_lanes_log2);
-        let [scales, origins] = from.steps.each_ref().map(Aligned::vectors::<[S::f32s; VECTORS]>);
-        let words = from.words.vectors::<[S::u32s; VECTORS]>();
-        let panel = panel.vectors_mut::<[S::f32s; VECTORS]>();
+        let [scales, origins] = from.steps.each_ref().map(Aligned::vectors::<S::f32s, VECTORS>);
+        let words = from.words.vectors::<S::u32s, VECTORS>();
+        let panel = panel.vectors_mut::<S::f32s, VECTORS>();
         let (middle, nothing) = (simd.splat_f32s(format.implied_zero()), simd.splat_f32s(-0.0));
         let runs = panel[..cols.len().next_multiple_of(fields)].chunks_exact_mut(fields);
         for (run, columns) in runs.enumerate() {

@@ -19,7 +19,7 @@ pub(super) fn transpose<S: Simd, T: Pod, const VECTORS: usize>(
     columns: &mut Aligned,
 ) {
     let (values, lanes) = (cast_slice::<_, f32>(values), S::F32_LANES);
-    let columns = &mut columns.vectors_mut::<[S::f32s; VECTORS]>()[..count.next_multiple_of(QUAD)];
+    let columns = &mut columns.vectors_mut::<S::f32s, VECTORS>()[..count.next_multiple_of(QUAD)];
     assert!((VECTORS * lanes - 1) * stride + columns.len() <= values.len());
     for vector in 0..VECTORS {
         for (index, columns) in columns.as_chunks_mut::<QUAD>().0.iter_mut().enumerate() {
