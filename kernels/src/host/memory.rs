@@ -189,10 +189,8 @@ impl<'a, T: Pod> Sink<'a, T> {
     #[inline(always)]
     unsafe fn part(&self, start: usize, len: usize) -> Outlet<'_, T> {
         // SAFETY: the caller's promise.
-        Outlet {
-            place: unsafe { self.values.part(start, len) },
-            bypasses_cache: self.bypasses_cache,
-        }
+        let place = unsafe { self.values.part(start, len) };
+        Outlet { place, bypasses_cache: self.bypasses_cache }
     }
 }
 

@@ -40,7 +40,7 @@ pub(super) fn convert<S: Simd>(simd: S, dealt: &mut [f32], format: Format) -> bo
         && format.has_narrow_integers()
         && dealt.iter().fold(true, |all, value| all & (value.abs() < LIMIT));
     let zero = match format.integer() {
-        Some(integer) if format.origin != Origin::ZeroPoint => integer.middle as u32,
+        Some(integer) if format.origin != Origin::ZeroPoint => integer.middle,
         _ => 1,
     };
     match format.bits() {
