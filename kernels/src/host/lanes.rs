@@ -174,7 +174,7 @@ const fn keeps_second<S: Simd>() -> bool {
 
 /// Each lane of `own`, or of `to` where that is larger.
 #[inline(always)]
-pub(super) fn raise_lanes<S: Simd>(simd: S, own: S::f32s, to: S::f32s) -> S::f32s {
+fn raise_lanes<S: Simd>(simd: S, own: S::f32s, to: S::f32s) -> S::f32s {
     match keeps_second::<S>() {
         true => simd.max_f32s(to, own),
         false => simd.select_f32s(simd.greater_than_f32s(to, own), to, own),

@@ -15,13 +15,10 @@ const TAME: (f32, f32) = (1e-20, 1e20);
 /// A value this many steps past the last code still rounds to it.
 const SLACK: f32 = 0.4999;
 
-/// What dividing by the scales of up to `N` blocks takes.
+/// What dividing by the scales of up to `N` blocks takes. Its vectors are aligned, as storing one
+/// across two pages takes as long as rounding several blocks.
+#[repr(C, align(64))]
 pub(super) struct Divisors<const N: usize> {
-    integer: Integer,
-    /// Whether the scales have at most 11 significant bits.
-    are_short: bool,
-    /// Whether a value may lie past the codes.
-    clamps: bool,
     scales: [f32; N],
     inverses: [f32; N],
     /// What the inverses lack.
@@ -31,6 +28,11 @@ pub(super) struct Divisors<const N: usize> {
     highs: [f32; N],
     /// The field that stands for zero, in each of four bytes.
     zeros: [u32; N],
+    integer: Integer,
+    /// Whether the scales have at most 11 significant bits.
+    are_short: bool,
+    /// Whether a value may lie past the codes.
+    clamps: bool,
 }
 
 impl<const N: usize> Divisors<N> {

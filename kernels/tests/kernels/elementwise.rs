@@ -72,6 +72,20 @@ fn blocks_that_are_scanned_together_equal_the_reference() {
     }
 }
 
+/// The host compares bits as integers, in an order for each sign. A NaN would win in just one of them.
+#[rstest]
+fn a_lone_nan_hides_neither_end_of_its_block(
+    #[values(f32::NAN, -f32::NAN)] nan: f32,
+    #[values(-9.0, 0.0, 9.0)] centre: f32,
+) {
+    let mut input = Input::random(6, &[2, 2048]);
+    input.values.iter_mut().for_each(|value| *value += centre);
+    input.values[1024 + 19 * 32 + 5] = nan;
+    for scheme in ["int4-g32", "uint4-g32", "uint3-g16", "q4_0", "uint4-g32-offset"] {
+        check_on(Backend::Host, &input, scheme);
+    }
+}
+
 /// With scales that they did not choose, infinities and NaN meet the host's loops for whole vectors.
 #[test]
 fn awkward_values_with_ordinary_scales_equal_the_reference() {

@@ -69,8 +69,8 @@ impl Groups {
         Tiling::with_cols(&self.0, TILE)
     }
 
-    /// Returns the tiles that it left: a short last one, and any with a scale too far from 1 or
-    /// an output that is not aligned.
+    /// Returns the tiles that it left: a short last one, and any with a NaN, a scale too far from 1
+    /// or an output that is not aligned.
     /// `params` has room for all, unless the work writes floats.
     pub fn run(
         &self,
@@ -92,6 +92,18 @@ impl Groups {
         });
         left.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// What is found for a tile's blocks, aligned as [`Divisors`] are.
+#[derive(Default)]
+#[repr(align(64))]
+struct Blocks {
+    lows: [f32; MOST_BLOCKS],
+    highs: [f32; MOST_BLOCKS],
+    scales: [f32; MOST_BLOCKS],
+    origins: [f32; MOST_BLOCKS],
+    /// Those of the scales, and of the origins.
+    fields: [[u32; MOST_BLOCKS]; 2],
 }
 
 struct Task<'a> {
@@ -129,11 +141,12 @@ impl Task<'_> {
         const { assert!(TILE.is_multiple_of(SIDE * BATCH)) };
         // This keeps the loops from being compiled for the baseline, which never comes here.
         let mut divisors = Divisors::new(format).filter(|_| S::F32_LANES > 1)?;
+        let mut blocks = Blocks::default();
         let (mut left, half) = (Vec::new(), self.tiles.len().div_ceil(2));
         for turn in 0..self.tiles.len() {
             // Memory serves two distant streams faster than one.
             let index = self.tiles.start + turn % 2 * half + turn / 2;
-            if self.tile::<S, SIDE>(simd, index, &mut divisors, format).is_none() {
+            if self.tile::<S, SIDE>(simd, index, (&mut blocks, &mut divisors), format).is_none() {
                 left.push(index);
             }
         }
@@ -146,25 +159,27 @@ impl Task<'_> {
         &self,
         simd: S,
         index: usize,
-        divisors: &mut Divisors<MOST_BLOCKS>,
+        (blocks, divisors): (&mut Blocks, &mut Divisors<MOST_BLOCKS>),
         format: Format,
     ) -> Option<()> {
         let (values, count) = (self.input.as_chunks::<TILE>().0.get(index)?, TILE / SIDE);
         let [mut scanning, ahead] = Ahead::new(values, TILE).shared(TILE);
-        let [mut lows, mut highs, mut scales, mut origins] = [[0.0; MOST_BLOCKS]; 4];
-        ranges::by_batches(simd, values, SIDE, &mut scanning, [&mut lows, &mut highs], format);
-        let (mut scale_fields, mut origin_fields) = ([0; MOST_BLOCKS], [0; MOST_BLOCKS]);
+        let Blocks { lows, highs, scales, origins, fields } = blocks;
+        let ends = [&mut lows[..], &mut highs[..]];
+        (ranges::by_batches(simd, values, SIDE, &mut scanning, ends, format) == count)
+            .then_some(())?;
         for first in (0..count).step_by(BATCH) {
             let batch = Batch::choose([&lows[first..], &highs[first..]], &[0; BATCH], 0, format);
             batch.write_steps(0, [&mut scales[first..], &mut origins[first..]]);
-            scale_fields[first..][..BATCH].copy_from_slice(&batch.fields[0]);
-            origin_fields[first..][..BATCH].copy_from_slice(&batch.fields[1]);
+            for (fields, own) in fields.iter_mut().zip(&batch.fields) {
+                fields[first..][..BATCH].copy_from_slice(own);
+            }
         }
         if matches!(self.work, Work::Encode(_)) {
             // SAFETY: each tile is given to one task.
-            unsafe { self.keep(index * count, count, [&scale_fields, &origin_fields], format) };
+            unsafe { self.keep(index * count, count, fields, format) };
         }
-        divisors.set(simd, [&scales, &origins], count, Some([&lows, &highs])).then_some(())?;
+        divisors.set(simd, [scales, origins], count, Some([lows, highs])).then_some(())?;
         // The loops are quick only where the width is a constant too.
         let round = (simd, &*divisors, (&values[..], ahead));
         match format.bits() {
@@ -208,7 +223,7 @@ impl Task<'_> {
         &self,
         first: usize,
         count: usize,
-        [scales, origins]: [&[u32; MOST_BLOCKS]; 2],
+        [scales, origins]: &[[u32; MOST_BLOCKS]; 2],
         format: Format,
     ) {
         // SAFETY: the caller's promise.
