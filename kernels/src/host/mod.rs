@@ -231,11 +231,10 @@ impl Host {
             return output.fill(0.0);
         }
         let weight = borrowed(weight);
-        let is_few = input.len() < matmul::FEWEST_ROWS * weight.layout.cols();
-        if is_few || weight.layout.rows() < matmul::FEWEST_OUTPUTS {
-            matvec::matmul(self.arch, input, &weight, output);
-        } else {
+        if matmul::pays(self.arch, &weight.layout, input.len() / weight.layout.cols()) {
             matmul::matmul(self.arch, input, &weight, output);
+        } else {
+            matvec::matmul(self.arch, input, &weight, output);
         }
     }
 

@@ -193,7 +193,7 @@ fn a_weight_that_is_not_finite_stays_in_its_own_row(backend: Backend) {
 fn the_host_takes_every_format_at_each_kind_of_batch() {
     for scheme in testing::schemes() {
         for executor in Backend::Host.executors() {
-            for (rows, cols) in [(2, 515), (3, 771), (7, 1024)] {
+            for (rows, cols) in [(2, 515), (4, 515), (5, 771), (7, 1024)] {
                 check(&executor, &Input::random(4, &[rows, cols]), &scheme.to_string(), 35);
             }
         }

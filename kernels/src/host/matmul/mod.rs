@@ -13,19 +13,29 @@ use pulp::{Arch, Simd, WithSimd};
 
 use self::{decode::Decoder, strips::Strips};
 use super::{
+    levels::Plan,
     memory::Aligned,
     pool::{self, Disjoint},
 };
-use crate::Packed;
+use crate::{Layout, Packed};
 
-/// Fewer input rows than this do not pay for storing the decoded weights.
-pub(super) const FEWEST_ROWS: usize = 3;
 /// Fewer outputs than this would leave most of a panel, and of the memory for its rows, unused.
-pub(super) const FEWEST_OUTPUTS: usize = 4;
+const FEWEST_OUTPUTS: usize = 4;
 /// The weights of a panel: half of a 32 KiB cache.
 const PANEL: usize = 4096;
 /// Enough input rows to hide the decoding, and few enough to stay in the last cache.
 const MOST_ROWS: usize = 240;
+
+/// Whether storing the decoded weights is faster than decoding them for each input row.
+pub(super) fn pays(arch: Arch, layout: &Layout, batch: usize) -> bool {
+    let fewest_rows = match Plan::new(arch, layout).map(|plan| plan.arch) {
+        // Measured: decoding in its registers is cheap enough to repeat four times.
+        #[cfg(target_arch = "x86_64")]
+        Some(Arch::V4(_)) => 5,
+        _ => 3,
+    };
+    batch >= fewest_rows && layout.rows() >= FEWEST_OUTPUTS
+}
 
 pub(super) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
     let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
