@@ -36,6 +36,17 @@ pub(crate) fn write(words: &mut [u32], index: usize, bits: usize, field: u32) {
     }
 }
 
+/// Writes a field over whatever was there.
+#[inline(always)]
+pub(crate) fn replace(words: &mut [u32], index: usize, bits: usize, field: u32) {
+    let (word, shift) = (index * bits / 32, index * bits % 32);
+    words[word] &= !(mask(bits) << shift);
+    if shift + bits > 32 {
+        words[word + 1] &= !(mask(bits) >> (32 - shift));
+    }
+    write(words, index, bits, field);
+}
+
 #[inline(always)]
 pub(crate) fn pack(fields: &[u32], bits: usize) -> Vec<u32> {
     let mut words = vec![0; words_for(fields.len(), bits)];

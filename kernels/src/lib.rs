@@ -20,6 +20,7 @@
 //! Items that are hidden from these pages serve `burn-cubequant`, and may change in any release.
 //! Running out of memory, on the host or on a device, is not an [`Error`].
 
+mod attention;
 mod bits;
 mod copied;
 pub mod device;
@@ -28,6 +29,7 @@ mod error;
 mod exact;
 mod fit;
 mod format;
+mod fused;
 mod ggml;
 mod histogram;
 mod host;
@@ -44,10 +46,12 @@ mod scheme;
 mod step;
 pub mod testing;
 
+pub use attention::{AttentionInput, AttentionLayer, KvLayout, RotaryPairs, RotaryShape};
 pub use cubecl;
 pub use element::minifloat::FloatType;
 pub use error::{Error, Result};
 pub use format::{Mapping, PowerRounding};
+pub use fused::{Activation, Fused};
 pub use histogram::HISTOGRAM_BINS;
 pub use host::Host;
 pub use integer_layer::{IntegerLayer, Window};

@@ -15,6 +15,9 @@
 //! Every function returns [`Error::Length`](crate::Error::Length) for a slice that does not match
 //! the layout.
 
+mod attention;
+
+pub use self::attention::attend;
 use crate::{
     HISTOGRAM_BINS, IntegerLayer, Layout, Packed, Result, element,
     error::check_length,

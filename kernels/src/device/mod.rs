@@ -13,6 +13,7 @@
 //! not match the layout, [`Error::Length`] for a short buffer, and [`Error::UnsupportedType`] or
 //! [`Error::TooLarge`] for a type or a size that the device does not take.
 
+mod attention;
 mod codec;
 mod decode;
 mod encode;
@@ -42,6 +43,7 @@ use cubecl::{
 };
 
 pub use self::{
+    attention::attend,
     codec::Codec,
     operand::{check_floats, check_layout},
     training::{
@@ -52,12 +54,12 @@ pub use self::{
 use self::{
     encode::{Emit, Encoding},
     operand::{
-        check_bounds, check_operand, check_params, dense, new_rows, new_tensor, new_words,
-        quad_width,
+        check_bounds, check_operand, check_params, check_type, dense, new_rows, new_tensor,
+        new_words, quad_width,
     },
 };
 use crate::{
-    Error, IntegerLayer, Layout, Packed, Result,
+    Error, Fused, IntegerLayer, Layout, Packed, Result,
     error::{check_capacity, check_length},
 };
 
@@ -251,11 +253,34 @@ pub fn matmul(
     input: &TensorHandle,
     weight: &Packed<Handle>,
 ) -> Result<TensorHandle> {
-    let shape = weight.layout.matmul_shape(input.shape())?;
+    fused_matmul(client, input, weight, &Fused::default())
+}
+
+/// [`matmul`] with the steps around it, in as few launches as pay.
+#[doc(hidden)]
+pub fn fused_matmul(
+    client: &Client,
+    input: &TensorHandle,
+    weight: &Packed<Handle>,
+    fused: &Fused<TensorHandle>,
+) -> Result<TensorHandle> {
+    let shape = fused.output_shape(&weight.layout, input.shape())?;
     check_layout(client, &weight.layout)?;
     check_operand(client, "input", input, input.shape())?;
+    let checked = |name, tensor: &TensorHandle, shape: &[usize]| {
+        check_operand(client, name, tensor, shape)?;
+        check_type(name, tensor, input.dtype).map(|()| dense(client, tensor))
+    };
+    let (Fused { norm, bias, residual, .. }, [rows, cols]) = (fused, weight.layout.matrix()?);
+    let gain = norm.as_ref().map(|(gain, _)| checked("norm's gain", gain, &[cols])).transpose()?;
+    let fused = Fused {
+        norm: gain.zip(norm.as_ref().map(|norm| norm.1)),
+        bias: bias.as_ref().map(|bias| checked("bias", bias, &[rows])).transpose()?,
+        residual: residual.as_ref().map(|added| checked("residual", added, &shape)).transpose()?,
+        ..*fused
+    };
     let output = new_output(client, &shape, input.dtype)?;
-    matmul::launch(client, input, weight, &output);
+    matmul::launch(client, input, weight, &fused, &output);
     Ok(output)
 }
 
@@ -283,6 +308,7 @@ pub fn matvec_into(
         client,
         &vector("input", input, inputs)?,
         weight,
+        &Fused::default(),
         &vector("output", output, outputs)?,
     );
     Ok(())

@@ -10,7 +10,7 @@ pub(super) type Fields = Vector<u32, Const<4>>;
 
 /// The word and the bit at which a field starts.
 #[cube]
-fn position(index: usize, #[comptime] bits: usize) -> (usize, u32) {
+pub(super) fn position(index: usize, #[comptime] bits: usize) -> (usize, u32) {
     let word = if comptime![bits.is_power_of_two()] {
         index / comptime![32 / bits]
     } else {

@@ -1,5 +1,6 @@
 //! The kernels for plain slices, on every core and with the widest SIMD that the processor has.
 
+mod attention;
 mod elementwise;
 mod fit;
 mod integer;

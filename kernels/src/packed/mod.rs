@@ -22,6 +22,7 @@ mod sealed {
 
     impl Sealed for Vec<u32> {}
     impl Sealed for &[u32] {}
+    impl Sealed for &mut [u32] {}
     impl Sealed for cubecl::server::Handle {}
 }
 
@@ -32,6 +33,12 @@ impl Words for Vec<u32> {
 }
 
 impl Words for &[u32] {
+    fn word_count(&self) -> usize {
+        self.len()
+    }
+}
+
+impl Words for &mut [u32] {
     fn word_count(&self) -> usize {
         self.len()
     }

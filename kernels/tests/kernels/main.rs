@@ -2,12 +2,15 @@
 
 #[macro_use]
 mod backend;
+mod attention;
 mod bad_input;
 #[cfg(feature = "vulkan")]
 mod cooperative;
 mod data;
 mod elementwise;
 mod formats;
+#[cfg(any(feature = "wgpu", feature = "cpu", feature = "cuda"))]
+mod fused;
 mod ggml;
 mod groups;
 #[cfg(feature = "cuda")]

@@ -9,7 +9,10 @@ mod team;
 use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
 
 use self::parts::{BATCH, Division, Parts};
-pub(super) use self::team::{Team, choose, load_batch};
+pub(super) use self::{
+    scan::Reach,
+    team::{Team, choose, load_batch},
+};
 use super::{
     geometry::{Geometry, geometry},
     operand::{bind_tensor, new_tensor, new_words},

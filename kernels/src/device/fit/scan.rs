@@ -13,7 +13,7 @@ use crate::{
 };
 
 #[derive(CubeType)]
-pub(super) struct Reach {
+pub(in crate::device) struct Reach {
     below: f32,
     above: f32,
     /// The highest [`extent::lead`], and twice the first column that has it plus its sign bit.

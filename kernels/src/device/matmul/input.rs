@@ -10,7 +10,7 @@ use crate::device::{
 };
 
 /// The input, with its leading axes as one.
-pub(super) struct Matrix {
+pub(in crate::device) struct Matrix {
     pub tensor: TensorHandle,
     pub rows: usize,
     row_stride: usize,
@@ -66,7 +66,7 @@ impl Matrix {
         Some(Self::new(client, &copy))
     }
 
-    fn cols(&self) -> usize {
+    pub fn cols(&self) -> usize {
         self.tensor.shape().last().map_or(1, |&cols| cols)
     }
 
@@ -86,7 +86,7 @@ impl Matrix {
 
 /// A [`Matrix`] in a kernel, measured in vectors.
 #[derive(CubeLaunch, CubeType)]
-pub(super) struct Input<F: Float, N: Size> {
+pub(in crate::device) struct Input<F: Float, N: Size> {
     vectors: Box<[Vector<F, N>]>,
     pub rows: usize,
     row_vectors: usize,

@@ -91,12 +91,16 @@ pub(super) struct Weight<W: Size, S: Int> {
     pub run: RunShape,
     #[cube(comptime)]
     on_hopper: bool,
+    /// Whether kernels see the rows of its two halves in turn, so that a gate is beside its value.
+    #[cube(comptime)]
+    is_interleaved: bool,
 }
 
 pub(super) fn bind<W: Size, S: Int>(
     client: &Client,
     weight: &Packed<Handle>,
     run: RunShape,
+    is_interleaved: bool,
 ) -> WeightLaunch<W, S> {
     let layout = &weight.layout;
     WeightLaunch::new(
@@ -112,6 +116,7 @@ pub(super) fn bind<W: Size, S: Int>(
         layout.format(),
         run,
         hopper::is_present(client),
+        is_interleaved,
     )
 }
 
@@ -145,7 +150,10 @@ impl<W: Size, S: Int> Weight<W, S> {
     }
 
     fn row(&self, row: usize) -> Row {
-        let row = row.min(self.rows - 1);
+        let mut row = row.min(self.rows - 1);
+        if comptime![self.is_interleaved] {
+            row = row % 2 * (self.rows / 2) + row / 2;
+        }
         Row {
             vector: row * self.row_vectors,
             block: self.block_rows.div(row) * self.grid_cols,
@@ -204,6 +212,16 @@ impl Runs {
         index: usize,
     ) -> Arrived {
         self.arrived_times(weight, rows, index, CUBE_POS_Z + 1)
+    }
+
+    /// The same for runs that are never loaded again.
+    pub fn arrived_once<W: Size, S: Int>(
+        &self,
+        weight: &Weight<W, S>,
+        rows: &Sequence<Row>,
+        index: usize,
+    ) -> Arrived {
+        Arrived { steps: self.steps(weight, rows, index), codes: self.codes }
     }
 
     /// They are multiplied by `one`, which a compiler must not know. It would drop a plain copy,

@@ -153,7 +153,7 @@ pub(super) fn launch(
             dim,
             plan.run.word_width(weight),
             input::prepare(client, input, steps, plan),
-            weight::bind(client, weight, plan.run),
+            weight::bind(client, weight, plan.run, false),
             bind_tensor(output),
             divisor(input_tiles),
             steps,

@@ -1,4 +1,7 @@
-//! For the CPU runtime: each unit reads the input where it lies, with no planes and no barriers.
+//! Each team reads the input where it lies, with no barriers, and can normalize it on the way.
+//!
+//! That suits the CPU runtime. It also suits one row against a small weight on a GPU, where the
+//! time goes to waiting: a lane starts all of its loads at once.
 
 use cubecl::prelude::*;
 
@@ -11,47 +14,90 @@ use crate::device::{
     geometry::Divisor,
     matmul::{
         Input,
+        epilogue::Epilogue,
+        norm::{Norm, add_squares},
         weight::{Runs, Weight},
     },
-    spread::Spread,
+    spread::{Spread, team_sum},
     words::Quad,
 };
 
+/// A lane loads `depth` runs of each row in a pass.
 #[cube(launch_unchecked)]
 pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
     input: &Input<F, N>,
+    norm: &ComptimeOption<Norm<F, N>>,
     weight: &Weight<W, S>,
+    epilogue: &Epilogue<F>,
     output: &mut [F],
     spread: Spread,
     input_tiles: Divisor,
     passes: usize,
+    #[comptime] depth: usize,
     #[comptime] tile: Tile,
     #[define(F, S)] _types: [ElemType; 2],
 ) {
     let codec = Codec::new(weight.format);
     let quads = comptime![weight.run.cols / 4];
+    let lane = UNIT_POS_X as usize % tile.lanes;
     for round in 0..spread.rounds() {
-        let (weight_tile, input_tile) = input_tiles.div_mod(spread.item(round, 0usize));
+        let (weight_tile, input_tile) =
+            input_tiles.div_mod(spread.item(round, 0usize) / tile.lanes);
         let (first_weight, first_input) =
             (weight_tile * tile.weight_rows, input_tile * tile.input_rows);
         let rows = weight.rows_from(first_weight, tile.weight_rows, 1usize);
         let mut sums = zeroed(comptime![tile.weight_rows * tile.input_rows]);
-        for index in 0..passes {
-            let mut loaded = Runs::new(weight, tile.weight_rows);
-            loaded.load(weight, &rows, index);
-            let runs = loaded.arrived(weight, &rows, index);
-            let mut run_sums = RunSums::new(weight, index, tile);
+        let mut squares = zeroed(tile.input_rows);
+        for pass in 0..passes {
+            let first = pass * comptime![depth * tile.lanes] + lane;
+            let mut loaded = Sequence::<Runs>::new();
             #[unroll]
-            for quad in 0..quads {
-                let mut inputs = Sequence::<Quad>::new();
+            for slot in 0..depth {
+                let mut runs = Runs::new(weight, tile.weight_rows);
+                runs.load(weight, &rows, first + comptime![slot * tile.lanes]);
+                loaded.push(runs);
+            }
+            #[unroll]
+            for slot in 0..depth {
+                let index = first + comptime![slot * tile.lanes];
+                let runs = loaded.index(slot).arrived_once(weight, &rows, index);
+                let mut run_sums = RunSums::new(weight, index, tile);
+                #[unroll]
+                for quad in 0..quads {
+                    let mut inputs = Sequence::<Quad>::new();
+                    #[unroll]
+                    for row in 0..tile.input_rows {
+                        let values = input.floats(first_input + row, index * quads + quad);
+                        #[comptime]
+                        match norm {
+                            ComptimeOption::Some(norm) => {
+                                squares[row] = add_squares(squares[row], values);
+                                inputs
+                                    .push(values * norm.gain.floats(0usize, index * quads + quad));
+                            }
+                            ComptimeOption::None => inputs.push(values),
+                        }
+                    }
+                    run_sums.add(weight, &codec, &rows, &runs, &inputs, quad);
+                }
+                run_sums.add_to(weight, &runs, &mut sums);
+            }
+        }
+        #[comptime]
+        match norm {
+            ComptimeOption::Some(norm) =>
+            {
                 #[unroll]
                 for row in 0..tile.input_rows {
-                    inputs.push(input.floats(first_input + row, index * quads + quad));
+                    let factor = norm.factor(team_sum::<f32>(squares[row], tile.lanes));
+                    #[unroll]
+                    for i in 0..tile.weight_rows {
+                        sums[comptime![i * tile.input_rows + row]] *= factor;
+                    }
                 }
-                run_sums.add(weight, &codec, &rows, &runs, &inputs, quad);
             }
-            run_sums.add_to(weight, &runs, &mut sums);
+            ComptimeOption::None => {}
         }
-        store(output, &sums, first_weight, weight.rows, first_input, input.rows, tile);
+        store(output, epilogue, &sums, first_weight, first_input, input.rows, tile);
     }
 }

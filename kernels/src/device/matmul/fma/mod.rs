@@ -14,15 +14,15 @@ use cubecl::{
 
 use self::{direct::matmul_direct, staged::matmul_staged};
 use super::{
-    Matrix,
+    Matrix, epilogue, norm,
     weight::{self, RunShape},
 };
 use crate::{
-    Packed,
+    Fused, Layout, Packed,
     device::{
         geometry::divisor,
         operand::bind_tensor,
-        spread::{Dispatch, dispatch, widest_team},
+        spread::{Dispatch, dispatch_in, widest_team},
     },
 };
 
@@ -35,26 +35,117 @@ struct Tile {
     uniform: bool,
 }
 
+impl Tile {
+    /// For a team of one lane.
+    fn new(input: &Matrix, run: RunShape, uniform: bool, fused: &Fused<TensorHandle>) -> Self {
+        Self {
+            lanes: 1,
+            weight_rows: if uniform { 4 } else { fused.sums_per_output() },
+            input_rows: input.rows.next_power_of_two().min(if run.cols > 16 { 2 } else { 8 }),
+            uniform,
+        }
+    }
+}
+
+/// The longest run of up to `most` columns whose segments each have one step, and whether there is
+/// one. Without it, the shortest run.
+fn run_shape(layout: &Layout, most: usize) -> (RunShape, bool) {
+    let format = layout.format();
+    let longest = (128 / format.bits()).min(most);
+    let lengths = [32, 16, 8].into_iter().filter(|run| (format.run()..=longest).contains(run));
+    let found = lengths.chain([format.run()]).find_map(|run| RunShape::new(layout, run));
+    (found.unwrap_or(RunShape { cols: format.run(), segments: 1 }), found.is_some())
+}
+
+/// Longer runs share a scale among more weights, but unroll into more code for each input row.
+fn longest_run(input: &Matrix) -> usize {
+    if input.rows <= 2 { 32 } else { 16 }
+}
+
+/// On a GPU, the largest weight that [`launch_direct`] takes, and its longest rows.
+const DIRECT_ELEMENTS: usize = 1 << 22;
+const DIRECT_COLS: usize = 2048;
+
+pub(super) fn is_direct(
+    client: &Client,
+    input: &Matrix,
+    layout: &Layout,
+    fused: &Fused<TensorHandle>,
+) -> bool {
+    let is_small = layout.elements() <= DIRECT_ELEMENTS && layout.cols() <= DIRECT_COLS;
+    let is_fused = match crate::device::spread::knob("D", 2) {
+        0 => false,
+        1 => fused.norm.is_some(),
+        _ => fused.norm.is_some() || fused.has_epilogue(),
+    };
+    client.properties().hardware.num_cpu_cores.is_some()
+        || (input.rows == 1 && is_small && is_fused && widest_team(client) > 1)
+}
+
+pub(super) fn launch_direct(
+    client: &Client,
+    input: &Matrix,
+    weight: &Packed<Handle>,
+    fused: &Fused<TensorHandle>,
+    output: &TensorHandle,
+) {
+    use crate::device::spread::knob;
+    let (layout, on_cpu) = (&weight.layout, client.properties().hardware.num_cpu_cores.is_some());
+    let (run, uniform) = run_shape(layout, if on_cpu { longest_run(input) } else { knob("DR", 8) });
+    let mut tile = Tile::new(input, run, uniform, fused);
+    if !on_cpu {
+        tile = Tile {
+            lanes: widest_team(client).min(knob("DL", 32)),
+            weight_rows: knob("DW", 2).max(fused.sums_per_output()),
+            ..tile
+        };
+    }
+    let lane_runs = layout.cols().div_ceil(tile.lanes * run.cols);
+    let depth = if on_cpu { 1 } else { lane_runs.div_ceil(lane_runs.div_ceil(knob("DD", 9))) };
+    let passes = lane_runs.div_ceil(depth);
+    let reach = passes * depth * tile.lanes * run.cols;
+    let gain = fused.norm.as_ref().map(|(gain, epsilon)| (Matrix::new(client, gain), *epsilon));
+    let width = gain.as_ref().map_or(input.width(4), |(gain, _)| norm::width(input, gain));
+    let input_tiles = input.rows.div_ceil(tile.input_rows);
+    let teams = input_tiles * layout.rows().div_ceil(tile.weight_rows);
+    let Dispatch { cubes, units, spread } =
+        dispatch_in(client, teams * tile.lanes, 1, knob("DU", 128));
+    // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
+    unsafe {
+        matmul_direct::launch_unchecked(
+            client,
+            cubes,
+            units,
+            width,
+            run.word_width(weight),
+            input.bind(width, reach),
+            gain.map(|(gain, epsilon)| norm::bind(&gain, epsilon, width, reach)).into(),
+            weight::bind(client, weight, run, fused.is_gated),
+            epilogue::bind(fused, layout.rows()),
+            bind_tensor(output),
+            spread,
+            divisor(input_tiles),
+            passes,
+            depth,
+            tile,
+            [output.dtype, run.scale_unit(client, layout.format())],
+        );
+    }
+}
+
+/// On a GPU. The input has been through any norm of `fused`.
 pub(super) fn launch(
     client: &Client,
     input: &Matrix,
     weight: &Packed<Handle>,
+    fused: &Fused<TensorHandle>,
     output: &TensorHandle,
 ) {
     let layout = &weight.layout;
-    let format = layout.format();
-    let hardware = &client.properties().hardware;
-    // Longer runs share a scale among more weights, but unroll into more code for each input row.
-    let longest = (128 / format.bits()).min(if input.rows <= 2 { 32 } else { 16 });
-    let lengths = [32, 16, 8].into_iter().filter(|run| (format.run()..=longest).contains(run));
-    let found = lengths.chain([format.run()]).find_map(|run| RunShape::new(layout, run));
-    if let Some(plan) = found.and_then(|run| resident::Plan::new(client, input, layout, run)) {
-        return resident::launch(client, input, weight, output, plan);
+    let (run, uniform) = run_shape(layout, longest_run(input));
+    if let Some(plan) = resident::Plan::new(client, input, layout, run).filter(|_| uniform) {
+        return resident::launch(client, input, weight, fused, output, plan);
     }
-    let shape = found.unwrap_or(RunShape { cols: format.run(), segments: 1 });
-    let (run, uniform) = (shape.cols, found.is_some());
-    let input_rows = input.rows.next_power_of_two().min(if run > 16 { 2 } else { 8 });
-    let weight_rows = if uniform { 4 } else { 1 };
     // Eight lanes already read whole memory sectors. More are for filling the device.
     let (lanes, units) = match input.rows {
         ..=2 => (32, 256),
@@ -62,38 +153,31 @@ pub(super) fn launch(
         _ => (8, 128),
     };
     let lanes = widest_team(client).min(lanes);
-    let tile = Tile { lanes, weight_rows, input_rows, uniform };
+    let units = units.min(client.properties().hardware.max_units_per_cube as usize);
+    let tile = Tile { lanes, ..Tile::new(input, run, uniform, fused) };
 
-    let (input_tiles, teams) =
-        (input.rows.div_ceil(input_rows), layout.rows().div_ceil(weight_rows));
-    let passes = layout.cols().div_ceil(lanes * run);
-    let (width, words) = (input.width(4), shape.word_width(weight));
-    let types = [output.dtype, shape.scale_unit(client, format)];
-    let (bound, tiles) = (bind_tensor(output), divisor(input_tiles));
-    if hardware.num_cpu_cores.is_none() {
-        let units = units.min(hardware.max_units_per_cube as usize);
-        let count = input_tiles * (teams * lanes).next_multiple_of(units);
-        let dim = CubeDim::new_1d(units as u32);
-        let cubes = calculate_cube_count_elemwise(client, count, dim);
-        let (input, weight) =
-            (input.bind(width, passes * lanes * run), weight::bind(client, weight, shape));
-        // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
-        unsafe {
-            matmul_staged::launch_unchecked(
-                client, cubes, dim, width, words, input, weight, bound, tiles, passes, units, tile,
-                types,
-            );
-        }
-    } else {
-        let Dispatch { cubes, units, spread } = dispatch(client, input_tiles * teams, 1);
-        let (input, weight) =
-            (input.bind(width, passes * run), weight::bind(client, weight, shape));
-        // SAFETY: as above.
-        unsafe {
-            matmul_direct::launch_unchecked(
-                client, cubes, units, width, words, input, weight, bound, spread, tiles, passes,
-                tile, types,
-            );
-        }
+    let input_tiles = input.rows.div_ceil(tile.input_rows);
+    let teams = layout.rows().div_ceil(tile.weight_rows);
+    let passes = layout.cols().div_ceil(lanes * run.cols);
+    let (width, dim) = (input.width(4), CubeDim::new_1d(units as u32));
+    let count = input_tiles * (teams * lanes).next_multiple_of(units);
+    // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
+    unsafe {
+        matmul_staged::launch_unchecked(
+            client,
+            calculate_cube_count_elemwise(client, count, dim),
+            dim,
+            width,
+            run.word_width(weight),
+            input.bind(width, passes * lanes * run.cols),
+            weight::bind(client, weight, run, fused.is_gated),
+            epilogue::bind(fused, layout.rows()),
+            bind_tensor(output),
+            divisor(input_tiles),
+            passes,
+            units,
+            tile,
+            [output.dtype, run.scale_unit(client, layout.format())],
+        );
     }
 }

@@ -12,6 +12,7 @@ use crate::device::{
     geometry::Divisor,
     matmul::{
         Input,
+        epilogue::Epilogue,
         weight::{Runs, Weight},
     },
     words::Quad,
@@ -33,6 +34,7 @@ fn own_quad(
 pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
     input: &Input<F, N>,
     weight: &Weight<W, S>,
+    epilogue: &Epilogue<F>,
     output: &mut [F],
     input_tiles: Divisor,
     passes: usize,
@@ -93,5 +95,5 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
         run_sums.add_to(weight, &runs, &mut sums);
         sync_cube();
     }
-    store(output, &sums, first_weight, weight.rows, first_input, input.rows, tile);
+    store(output, epilogue, &sums, first_weight, first_input, input.rows, tile);
 }

@@ -6,7 +6,10 @@ use super::Tile;
 use crate::device::{
     codec::Codec,
     floats::narrowed_one,
-    matmul::weight::{Arrived, Row, Weight, level, value},
+    matmul::{
+        epilogue::Epilogue,
+        weight::{Arrived, Row, Weight, level, value},
+    },
     spread::team_sum,
     words::Quad,
 };
@@ -107,21 +110,30 @@ impl RunSums {
 #[cube]
 pub(super) fn store<F: Float>(
     output: &mut [F],
+    epilogue: &Epilogue<F>,
     sums: &Array<f32>,
     first_weight: usize,
-    weight_rows: usize,
     first_input: usize,
     input_rows: usize,
     #[comptime] tile: Tile,
 ) {
+    let each = comptime![epilogue.sums];
     #[unroll]
-    for i in 0..comptime![tile.weight_rows * tile.input_rows] {
-        let sum = team_sum::<f32>(sums[i], tile.lanes);
-        let weight_row = first_weight + comptime![i / tile.input_rows];
-        let input_row = first_input + comptime![i % tile.input_rows];
+    for i in 0..comptime![tile.weight_rows / each * tile.input_rows] {
+        let at = comptime![i / tile.input_rows * each * tile.input_rows + i % tile.input_rows];
+        let sum = team_sum::<f32>(sums[at], tile.lanes);
+        let up = if comptime![each == 2] {
+            team_sum::<f32>(sums[comptime![at + tile.input_rows]], tile.lanes)
+        } else {
+            sum
+        };
+        let col = first_weight / each + comptime![i / tile.input_rows];
+        let row = first_input + comptime![i % tile.input_rows];
+        // Outside the branch, the epilogue's loads need not wait for the sums.
+        let value = epilogue.apply(sum, up, row.min(input_rows - 1), col.min(epilogue.cols - 1));
         let is_own = UNIT_POS_X as usize % tile.lanes == comptime![i % tile.lanes];
-        if is_own && weight_row < weight_rows && input_row < input_rows {
-            output[input_row * weight_rows + weight_row] = narrowed_one::<F>(sum);
+        if is_own && col < epilogue.cols && row < input_rows {
+            output[row * epilogue.cols + col] = narrowed_one::<F>(value);
         }
     }
 }

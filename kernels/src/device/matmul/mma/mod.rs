@@ -17,19 +17,16 @@ use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandl
 
 pub(super) use self::plan::{Plan, repays_padding};
 use self::{
-    gains::Gains,
-    multiply::multiply_span,
-    output::{add_splits, store_sums},
-    pairs::Decoder,
-    plan::Kernel,
+    gains::Gains, multiply::multiply_span, output::store_sums, pairs::Decoder, plan::Kernel,
     stage::Stage,
 };
 use super::{
     Input, Matrix,
+    epilogue::{self, Epilogue},
     weight::{self, Arrived, Runs, Weight},
 };
 use crate::{
-    Packed,
+    Fused, Packed,
     device::{
         geometry::{Divisor, divisor},
         operand::{bind_tensor, new_tensor},
@@ -42,6 +39,7 @@ use crate::{
 fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
     input: &Input<F, N>,
     weight: &Weight<W, S>,
+    epilogue: &Epilogue<F>,
     output: &mut [O],
     input_tiles: Divisor,
     steps: usize,
@@ -102,21 +100,24 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
         }
     }
     gains.remove_from(&mut sums);
-    store_sums(output, &sums, first_weight, weight.rows, first_input, input.rows, kernel);
+    store_sums(output, epilogue, &sums, first_weight, first_input, input.rows, kernel);
 }
 
 pub(super) fn launch(
     client: &Client,
     input: &Matrix,
     weight: &Packed<Handle>,
+    fused: &Fused<TensorHandle>,
     output: &TensorHandle,
     Plan { kernel, splits, steps }: Plan,
 ) {
     let (tile, rows) = (kernel.tile, weight.layout.rows());
     let layers = match splits {
         1 => output.clone(),
-        _ => new_tensor(client, &[splits, input.rows * rows], ElemType::Float(FloatKind::F32)),
+        _ => new_tensor(client, &[splits, input.rows, rows], ElemType::Float(FloatKind::F32)),
     };
+    let plain = Fused::default();
+    let in_kernel = if splits == 1 { fused } else { &plain };
     let input_tiles = input.rows.div_ceil(tile.input_rows());
     let cubes = tile.cubes(input.rows, rows);
     let width = input.width(8);
@@ -129,7 +130,8 @@ pub(super) fn launch(
             width,
             kernel.run.word_width(weight),
             input.bind(width, splits * steps * tile.spans() * 4 * kernel.run.cols),
-            weight::bind(client, weight, kernel.run),
+            weight::bind(client, weight, kernel.run, in_kernel.is_gated),
+            epilogue::bind(in_kernel, rows),
             bind_tensor(&layers),
             divisor(input_tiles),
             steps,
@@ -143,6 +145,6 @@ pub(super) fn launch(
         );
     }
     if splits > 1 {
-        add_splits(client, &layers, output);
+        epilogue::launch(client, &layers, fused, output);
     }
 }

@@ -1,13 +1,9 @@
-//! Adding up the planes and cubes that shared an output.
+//! Adding up the planes that shared an output.
 
-use cubecl::{prelude::*, std::tensor::TensorHandle};
+use cubecl::prelude::*;
 
 use super::{plan::Kernel, tile::Tile};
-use crate::device::{
-    operand::{bind_tensor, quad_width},
-    spread::{Dispatch, Spread, dispatch, team_sum},
-    sums::Sums,
-};
+use crate::device::{matmul::epilogue::Epilogue, spread::team_sum, sums::Sums};
 
 impl Tile {
     /// Four more than a row, so that the lanes of a store fall into different banks.
@@ -23,11 +19,11 @@ impl Tile {
 
 /// Passes the sums through shared memory, a tile of inputs at a time, and writes whole lines.
 #[cube]
-pub(super) fn store_sums<O: Float>(
+pub(super) fn store_sums<F: Float, O: Float>(
     output: &mut [O],
+    epilogue: &Epilogue<F>,
     sums: &Sums<f32>,
     first_weight: usize,
-    weight_rows: usize,
     first_input: usize,
     input_rows: usize,
     #[comptime] kernel: Kernel,
@@ -41,6 +37,8 @@ pub(super) fn store_sums<O: Float>(
     let own_row = plane / tile.across * 8 + 2 * (lane % 4);
     let own = own_row * pitch + plane % tile.across * comptime![16 * tile.weights] + lane / 4;
     let layer = CUBE_POS_Y as usize * input_rows;
+    let each = comptime![epilogue.sums];
+    let outputs = comptime![width / each];
     #[unroll]
     for inputs in 0..tile.inputs {
         if comptime![inputs > 0] {
@@ -57,55 +55,28 @@ pub(super) fn store_sums<O: Float>(
         }
         sync_cube();
         #[unroll]
-        for turn in 0..comptime![(8 * width).div_ceil(units)] {
+        for turn in 0..comptime![(8 * outputs).div_ceil(units)] {
             let index = UNIT_POS as usize + comptime![turn * units];
-            let (row, col) = (index / width, index % width);
+            let (row, in_tile) = (index / outputs, index % outputs);
             let input_row = first_input + comptime![8 * inputs] + row;
-            if row < 8 && input_row < input_rows && first_weight + col < weight_rows {
-                let mut sum = shared[row * pitch + col];
-                #[unroll]
-                for part in 1..tile.along {
-                    sum += shared[(row + comptime![8 * part]) * pitch + col];
-                }
-                output[(layer + input_row) * weight_rows + first_weight + col] = O::cast_from(sum);
+            let col = first_weight / each + in_tile;
+            if row < 8 && input_row < input_rows && col < epilogue.cols {
+                let at = row * pitch + in_tile * each;
+                let sum = planes_sum(&shared, at, tile);
+                let up = if comptime![each == 2] { planes_sum(&shared, at + 1, tile) } else { sum };
+                output[(layer + input_row) * epilogue.cols + col] =
+                    O::cast_from(epilogue.apply(sum, up, input_row, col));
             }
         }
     }
 }
 
-#[cube(launch_unchecked)]
-fn add_layers<F: Float, N: Size>(
-    layers: &[Vector<f32, N>],
-    output: &mut [Vector<F, N>],
-    spread: Spread,
-    count: usize,
-    #[define(F)] _dtype: ElemType,
-) {
-    let index = spread.item_or_last(0usize, 0usize);
-    let mut sum = layers[index];
-    for layer in 1..count {
-        sum += layers[layer * spread.count + index];
+#[cube]
+fn planes_sum(shared: &[f32], at: usize, #[comptime] tile: Tile) -> f32 {
+    let mut sum = shared[at];
+    #[unroll]
+    for part in 1..tile.along {
+        sum += shared[at + comptime![8 * part * tile.sums_pitch()]];
     }
-    output[index] = Vector::cast_from(sum);
-}
-
-/// `layers` has a row of `f32` values, as long as the dense `output`, for each split.
-pub(super) fn add_splits(client: &Client, layers: &TensorHandle, output: &TensorHandle) {
-    let (count, width) = (layers.shape()[0], quad_width(layers));
-    let Dispatch { cubes, units, spread } = dispatch(client, layers.shape()[1] / width, 1);
-    let (layers, dtype) = (bind_tensor(layers), output.dtype);
-    // SAFETY: each unit reads its own place in each row, and writes that place of the output.
-    unsafe {
-        add_layers::launch_unchecked(
-            client,
-            cubes,
-            units,
-            width,
-            layers,
-            bind_tensor(output),
-            spread,
-            count,
-            dtype,
-        );
-    }
+    sum
 }

@@ -14,11 +14,12 @@ pub(super) use self::plan::Plan;
 use self::{steps::HeldSteps, window::Window};
 use super::sums::{store, zeroed};
 use crate::{
-    Packed,
+    Fused, Packed,
     device::{
         codec::Codec,
         matmul::{
             Input, Matrix,
+            epilogue::{self, Epilogue},
             weight::{self, Runs, Weight},
         },
         operand::bind_tensor,
@@ -31,6 +32,7 @@ use crate::{
 fn matmul_resident<F: Float, N: Size, W: Size, S: Int>(
     input: &Input<F, N>,
     weight: &Weight<W, S>,
+    epilogue: &Epilogue<F>,
     output: &mut [F],
     pairs: usize,
     #[comptime] plan: Plan,
@@ -70,13 +72,14 @@ fn matmul_resident<F: Float, N: Size, W: Size, S: Int>(
             sync_cube();
         }
     }
-    store(output, &sums, first_weight, weight.rows, 0usize, 1usize, tile);
+    store(output, epilogue, &sums, first_weight, 0usize, 1usize, tile);
 }
 
 pub(super) fn launch(
     client: &Client,
     input: &Matrix,
     weight: &Packed<Handle>,
+    fused: &Fused<TensorHandle>,
     output: &TensorHandle,
     plan: Plan,
 ) {
@@ -88,11 +91,12 @@ pub(super) fn launch(
     let cubes = calculate_cube_count_elemwise(client, count, dim);
     let pairs = layout.cols().div_ceil(2 * tile.lanes * window.run.cols);
     let input = input.bind(width, layout.cols().next_multiple_of(window.cols));
-    let (weight, output) = (weight::bind(client, weight, window.run), bind_tensor(output));
+    let weight = weight::bind(client, weight, window.run, fused.is_gated);
+    let (epilogue, output) = (epilogue::bind(fused, layout.rows()), bind_tensor(output));
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
     unsafe {
         matmul_resident::launch_unchecked(
-            client, cubes, dim, width, words, input, weight, output, pairs, plan, types,
+            client, cubes, dim, width, words, input, weight, epilogue, output, pairs, plan, types,
         );
     }
 }

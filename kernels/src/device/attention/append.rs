@@ -1,0 +1,215 @@
+//! Rotates each head of the new tokens. Keys and values go into the cache, and queries to `f32`.
+
+use cubecl::{
+    calculate_cube_count_elemwise, ir::FloatKind, prelude::*, server::Handle,
+    std::tensor::TensorHandle,
+};
+
+use super::{
+    head::{Head, HeadShape, lane_quad},
+    plan::loose_units,
+    stored::{Sink, Storage, bind_sink_of},
+};
+use crate::{
+    AttentionInput, AttentionLayer, Packed, RotaryPairs, RotaryShape,
+    device::{
+        codec::Codec,
+        geometry::{Divisor, divisor},
+        matmul::{Input, Matrix},
+        operand::{bind_tensor, new_tensor},
+        words::Quad,
+    },
+};
+
+#[derive(CubeLaunch, CubeType)]
+struct Rotary {
+    table: Box<[f32]>,
+    #[cube(comptime)]
+    shape: RotaryShape,
+}
+
+#[derive(CubeLaunch, CubeType)]
+struct Tokens<F: Float, N: Size> {
+    projected: Input<F, N>,
+    positions: Box<[i32]>,
+    rotary: ComptimeOption<Rotary>,
+    /// Those of each sequence.
+    count: Divisor,
+    capacity: usize,
+    slots: usize,
+    #[cube(comptime)]
+    head: HeadShape,
+}
+
+/// The queries, the keys or the values, each of which has its own cubes.
+#[derive(CubeLaunch, CubeType)]
+struct Part {
+    first_cube: usize,
+    /// Where its heads start among a token's.
+    first_head: usize,
+    heads: Divisor,
+}
+
+/// A team's head.
+#[derive(CubeType)]
+struct Item {
+    /// Among the part's heads of all tokens.
+    index: usize,
+    token: usize,
+    first_quad: usize,
+    position: usize,
+    slot: usize,
+    /// Spare teams repeat the last head, and store nothing.
+    exists: bool,
+    is_padding: bool,
+}
+
+#[cube]
+impl<F: Float, N: Size> Tokens<F, N> {
+    fn item(&self, part: &Part) -> Item {
+        let unit = (CUBE_POS - part.first_cube) * CUBE_DIM_X as usize + UNIT_POS_X as usize;
+        let (team, count) =
+            (unit / comptime![self.head.lanes], self.projected.rows * part.heads.value);
+        let index = team.min(count - 1);
+        let (token, head) = part.heads.div_mod(index);
+        let given = u32::reinterpret(self.positions[token]) as usize;
+        let position = given.min(self.capacity - 1);
+        Item {
+            index,
+            token,
+            first_quad: (part.first_head + head) * comptime![self.head.quads()],
+            position,
+            slot: (self.count.div(token) * part.heads.value + head) * self.slots + position,
+            exists: team < count,
+            is_padding: given >= self.capacity,
+        }
+    }
+
+    fn load(&self, item: &Item, #[comptime] turns: bool) -> Head {
+        let mut head = Head::zeroed(self.head);
+        #[unroll]
+        for i in 0..comptime![2 * self.head.chunks] {
+            let quad = lane_quad(i, self.head);
+            let mut values = self.projected.floats(item.token, item.first_quad + quad);
+            if turns {
+                #[comptime]
+                match &self.rotary {
+                    ComptimeOption::Some(rotary) => {
+                        values = self.turned(rotary, item, quad, values)
+                    }
+                    ComptimeOption::None => {}
+                }
+            }
+            head.set_quad(i, values);
+        }
+        head
+    }
+
+    fn turned(&self, rotary: &Rotary, item: &Item, quad: usize, values: Quad) -> Quad {
+        let quads = comptime![rotary.shape.dims / 4];
+        let is_adjacent = comptime![rotary.shape.pairs == RotaryPairs::Adjacent];
+        let partners = if is_adjacent {
+            values
+        } else {
+            let partner = (quad + comptime![quads / 2]) % quads;
+            self.projected.floats(item.token, item.first_quad + partner)
+        };
+        let first = 4 * (item.position * comptime![2 * quads] + quad.min(comptime![quads - 1]));
+        let mut turned = Quad::empty();
+        #[unroll]
+        for i in 0..4usize {
+            let partner = partners.extract(comptime![i ^ usize::from(is_adjacent)]);
+            let (cosine, sine) =
+                (rotary.table[first + i], rotary.table[first + comptime![4 * quads + i]]);
+            turned.insert(i, fma(values.extract(i), cosine, partner * sine));
+        }
+        select(quad < quads, turned, values)
+    }
+}
+
+#[cube(launch_unchecked)]
+fn append_heads<F: Float, N: Size>(
+    tokens: &Tokens<F, N>,
+    parts: Sequence<Part>,
+    queries: &mut [Quad],
+    keys: &mut Sink,
+    values: &mut Sink,
+    scale: f32,
+    #[comptime] key_side: usize,
+    #[comptime] value_side: usize,
+    #[define(F)] _dtype: ElemType,
+) {
+    let key_codec = Codec::new(comptime![keys.storage.format]);
+    let value_codec = Codec::new(comptime![values.storage.format]);
+    let (query_part, key_part, value_part) = (&parts[0usize], &parts[1usize], &parts[2usize]);
+    if CUBE_POS < key_part.first_cube {
+        let item = tokens.item(query_part);
+        let mut head = tokens.load(&item, true);
+        head.hadamard(key_side);
+        head.multiply(scale);
+        if item.exists {
+            head.store::<f32>(queries, item.index * comptime![tokens.head.quads()]);
+        }
+    } else if CUBE_POS < value_part.first_cube {
+        let item = tokens.item(key_part);
+        let mut head = tokens.load(&item, true);
+        head.hadamard(key_side);
+        keys.write(&key_codec, &head, item.slot, item.exists && !item.is_padding);
+    } else {
+        let item = tokens.item(value_part);
+        let mut head = tokens.load(&item, false);
+        head.hadamard(value_side);
+        values.write(&value_codec, &head, item.slot, item.exists && !item.is_padding);
+    }
+}
+
+/// Returns the queries, scaled and in the basis of the keys.
+pub(super) fn launch(
+    client: &Client,
+    layer: &AttentionLayer,
+    input: &AttentionInput<TensorHandle, TensorHandle>,
+    [keys, values]: &[Packed<Handle>; 2],
+) -> TensorHandle {
+    let cache = &layer.cache;
+    let head = HeadShape::new(client, cache.head_size());
+    let units = loose_units(client);
+    let (mut parts, mut first_cube, mut first_head) = (SequenceArg::new(), 0, 0);
+    for heads in [layer.query_heads, cache.heads(), cache.heads()] {
+        parts.push(PartLaunch::new(first_cube, first_head, divisor(heads)));
+        first_cube += (layer.all_tokens() * heads * head.lanes).div_ceil(units);
+        first_head += heads;
+    }
+    let projected = Matrix::new(client, &input.projected);
+    let width = projected.width(4);
+    let rotary = layer.rotary.zip(input.rotary_table.as_ref());
+    let tokens = TokensLaunch::new(
+        projected.bind(width, 0),
+        bind_tensor(&input.positions),
+        rotary.map(|(shape, table)| RotaryLaunch::new(bind_tensor(table), shape)).into(),
+        divisor(layer.tokens),
+        cache.capacity(),
+        cache.slots(),
+        head,
+    );
+    let queries = new_tensor(client, &layer.output_shape(), FloatKind::F32.into());
+    let (dim, [key_side, value_side]) = (CubeDim::new_1d(units as u32), cache.hadamard_sides());
+    // SAFETY: the operands were checked against the layer, and the kernel clamps heads and positions.
+    unsafe {
+        append_heads::launch_unchecked(
+            client,
+            calculate_cube_count_elemwise(client, first_cube * units, dim),
+            dim,
+            width,
+            tokens,
+            parts,
+            bind_tensor(&queries),
+            bind_sink_of(keys, Storage::new(keys, head)),
+            bind_sink_of(values, Storage::new(values, head)),
+            layer.scale,
+            key_side,
+            value_side,
+            input.projected.dtype,
+        );
+    }
+    queries
+}

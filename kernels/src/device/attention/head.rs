@@ -1,0 +1,148 @@
+//! A head's values in the registers of a team.
+
+use cubecl::prelude::*;
+
+use crate::device::{floats::narrowed, spread::widest_team, words::Quad};
+
+/// The neighbouring values that a lane holds.
+pub(super) const CHUNK: usize = 8;
+
+/// Chunk `c` of a lane starts at value `(c * lanes + lane) * CHUNK` of the head.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct HeadShape {
+    pub lanes: usize,
+    pub chunks: usize,
+}
+
+impl HeadShape {
+    pub fn new(client: &Client, head_size: usize) -> Self {
+        let lanes = widest_team(client).min(1 << (head_size / CHUNK).trailing_zeros());
+        Self { lanes, chunks: head_size / CHUNK / lanes }
+    }
+
+    /// The values of a lane.
+    pub fn held(self) -> usize {
+        CHUNK * self.chunks
+    }
+
+    pub fn size(self) -> usize {
+        self.lanes * self.held()
+    }
+
+    pub fn quads(self) -> usize {
+        self.size() / 4
+    }
+}
+
+/// Which of the head's quads is this lane's `index`-th.
+#[cube]
+pub(super) fn lane_quad(#[comptime] index: usize, #[comptime] shape: HeadShape) -> usize {
+    2 * (UNIT_POS_X as usize % shape.lanes) + comptime![index / 2 * 2 * shape.lanes + index % 2]
+}
+
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
+pub(super) struct Head {
+    pub values: Array<f32>,
+    #[cube(comptime)]
+    pub shape: HeadShape,
+}
+
+#[cube]
+impl Head {
+    pub fn zeroed(#[comptime] shape: HeadShape) -> Head {
+        let mut values = Array::<f32>::new(comptime![shape.held()]);
+        #[unroll]
+        for i in 0..comptime![shape.held()] {
+            values[i] = 0.0f32;
+        }
+        Head { values, shape }
+    }
+
+    /// The head that starts at quad `start`.
+    pub fn load(quads: &[Quad], start: usize, #[comptime] shape: HeadShape) -> Head {
+        let mut head = Head::zeroed(shape);
+        #[unroll]
+        for i in 0..comptime![2 * shape.chunks] {
+            head.set_quad(i, quads[start + lane_quad(i, shape)]);
+        }
+        head
+    }
+
+    pub fn store<F: Float>(&self, quads: &mut [Vector<F, Const<4>>], start: usize) {
+        #[unroll]
+        for i in 0..comptime![2 * self.shape.chunks] {
+            quads[start + lane_quad(i, self.shape)] = narrowed::<F, Const<4>>(self.quad(i));
+        }
+    }
+
+    pub fn quad(&self, #[comptime] index: usize) -> Quad {
+        let mut quad = Quad::empty();
+        #[unroll]
+        for i in 0..4usize {
+            quad.insert(i, self.values[comptime![4 * index + i]]);
+        }
+        quad
+    }
+
+    pub fn set_quad(&mut self, #[comptime] index: usize, quad: Quad) {
+        #[unroll]
+        for i in 0..4usize {
+            self.values[comptime![4 * index + i]] = quad.extract(i);
+        }
+    }
+
+    pub fn multiply(&mut self, factor: f32) {
+        #[unroll]
+        for i in 0..comptime![self.shape.held()] {
+            self.values[i] *= factor;
+        }
+    }
+
+    pub fn add_scaled(&mut self, other: &Head, factor: f32) {
+        #[unroll]
+        for i in 0..comptime![self.shape.held()] {
+            self.values[i] = fma(other.values[i], factor, self.values[i]);
+        }
+    }
+
+    /// This lane's share of the dot product.
+    pub fn partial_dot(&self, other: &Head) -> f32 {
+        let mut sum = 0.0f32;
+        #[unroll]
+        for i in 0..comptime![self.shape.held()] {
+            sum = fma(self.values[i], other.values[i], sum);
+        }
+        sum
+    }
+
+    /// Multiplies each run of `side` values by the orthonormal Hadamard matrix.
+    pub fn hadamard(&mut self, #[comptime] side: usize) {
+        let lanes = comptime![self.shape.lanes];
+        #[unroll]
+        for level in 0..comptime![side.ilog2() as usize] {
+            let gap = comptime![1usize << level];
+            if comptime![(CHUNK..CHUNK * lanes).contains(&gap)] {
+                let other = comptime![(gap / CHUNK) as u32];
+                let sign = select(UNIT_POS_X & other == 0, 1.0f32, -1.0f32);
+                #[unroll]
+                for i in 0..comptime![self.shape.held()] {
+                    let value = self.values[i];
+                    self.values[i] = fma(value, sign, plane_shuffle_xor(value, other));
+                }
+            } else {
+                let held_gap = comptime![if gap < CHUNK { gap } else { gap / lanes }];
+                #[unroll]
+                for pair in 0..comptime![self.shape.held() / 2] {
+                    let low = comptime![pair / held_gap * 2 * held_gap + pair % held_gap];
+                    let (a, b) = (self.values[low], self.values[comptime![low + held_gap]]);
+                    self.values[low] = a + b;
+                    self.values[comptime![low + held_gap]] = a - b;
+                }
+            }
+        }
+        if comptime![side > 1] {
+            self.multiply(f32::new(comptime![(side as f32).sqrt().recip()]));
+        }
+    }
+}

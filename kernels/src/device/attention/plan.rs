@@ -1,0 +1,108 @@
+//! How queries and keys are dealt to teams.
+
+use cubecl::prelude::*;
+
+use super::head::HeadShape;
+use crate::{
+    AttentionLayer,
+    attention::SHORT_CONTEXT,
+    device::spread::{knob, processors, widest_team},
+};
+
+/// The values of queries that a lane has registers for.
+const HELD_VALUES: usize = 32;
+/// Up to this many queries for each processor, a cube's teams divide the keys of a few. With more
+/// there are queries enough for each team to have its own.
+const FEW_QUERIES: usize = 8;
+const MOST_SPLITS: usize = 32;
+
+/// What the kernels are compiled for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Tile {
+    pub head: HeadShape,
+    /// The queries of a team. They share a key head.
+    pub queries: usize,
+    /// The keys that a team loads at once.
+    pub keys: usize,
+    /// The teams that have the same queries: one, or all of a cube.
+    pub sharers: usize,
+    /// The units that can exchange values without a barrier.
+    pub plane: usize,
+    pub units: usize,
+    /// The side of the rotation that the values are stored under.
+    pub value_side: usize,
+}
+
+impl Tile {
+    pub fn planes(self) -> usize {
+        self.units / self.plane
+    }
+
+    fn shared_bytes(self) -> usize {
+        4 * self.planes() * self.queries * (self.head.size() + 2)
+    }
+
+    /// With a cube of up to this many planes, whose teams all share their queries.
+    pub fn shared_by(self, client: &Client, planes: usize) -> Self {
+        let hardware = &client.properties().hardware;
+        // A codebook's table takes up to 2 KB, for the keys and for the values.
+        let fits = |tile: &Self| {
+            tile.units <= hardware.max_units_per_cube as usize
+                && tile.shared_bytes() + 4096 <= hardware.max_shared_memory_size
+        };
+        let sizes = (1..=planes.ilog2()).rev().map(|level| self.plane << level);
+        let mut tiles = sizes.map(|units| Self { units, sharers: units / self.head.lanes, ..self });
+        tiles.find(|tile| fits(tile) && tile.sharers >= tile.queries).unwrap_or(self)
+    }
+}
+
+/// The units of a cube whose teams do not work together.
+pub(super) fn loose_units(client: &Client) -> usize {
+    client.properties().hardware.num_cpu_cores.map_or(128, |cores| cores as usize)
+}
+
+pub(super) struct Plan {
+    pub tile: Tile,
+    /// The cubes that divide the keys of the same queries. More than one take a launch to merge.
+    pub splits: usize,
+}
+
+impl Plan {
+    pub fn new(client: &Client, layer: &AttentionLayer) -> Self {
+        let head = HeadShape::new(client, layer.cache.head_size());
+        let most = (HELD_VALUES / head.held()).max(1);
+        let sharing = layer.tokens * layer.group();
+        let loose = Tile {
+            head,
+            queries: sharing.div_ceil(sharing.div_ceil(most)),
+            keys: most.min(knob("PK", 4)),
+            sharers: 1,
+            plane: widest_team(client),
+            units: loose_units(client),
+            value_side: layer.cache.hadamard_sides()[1],
+        };
+        let (queries, processors) = (layer.all_tokens() * layer.query_heads, processors(client));
+        if client.properties().hardware.num_cpu_cores.is_some()
+            || queries > FEW_QUERIES * processors
+        {
+            return Self { tile: loose, splits: 1 };
+        }
+        if layer.longest.min(layer.window) <= SHORT_CONTEXT {
+            // Keys come from the cache after their first use, so each query can have a cube.
+            let tile = Tile { queries: 1, keys: most.min(knob("SK", 4)), ..loose }
+                .shared_by(client, knob("SP", 16));
+            return Self { tile, splits: 1 };
+        }
+        let tile = Tile {
+            keys: most.min(knob("LK", 4)),
+            queries: loose.queries.min(knob("LQ", 4)),
+            ..loose
+        }
+        .shared_by(client, knob("LP", 8));
+        let cubes = layer.cache.sequences() * layer.cache.heads() * sharing.div_ceil(tile.queries);
+        Self {
+            tile,
+            splits: (knob("LS", 2) * processors / cubes).clamp(1, knob("LM", MOST_SPLITS)),
+        }
+    }
+}

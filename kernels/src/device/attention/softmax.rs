@@ -1,0 +1,129 @@
+//! A softmax-weighted sum that is built up a few terms at a time, in any order.
+
+use cubecl::prelude::*;
+
+use super::{
+    head::{Head, HeadShape},
+    plan::Tile,
+};
+use crate::device::words::Quad;
+
+/// The score of a key that is not seen. WGSL has no infinite constants.
+pub(super) const UNSEEN: f32 = -1e30;
+
+/// One query's sums, with weights of `exp(score - highest)`.
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
+pub(super) struct Mix {
+    pub values: Head,
+    /// The highest score so far, and the sum of the weights.
+    state: Array<f32>,
+}
+
+#[cube]
+impl Mix {
+    pub fn new(#[comptime] shape: HeadShape) -> Mix {
+        let mut state = Array::<f32>::new(2usize);
+        state[0usize] = UNSEEN;
+        state[1usize] = 0.0f32;
+        Mix { values: Head::zeroed(shape), state }
+    }
+
+    /// Makes room for terms with scores up to `score`.
+    pub fn raise(&mut self, score: f32) {
+        let highest = self.state[0usize].max(score);
+        let factor = (self.state[0usize] - highest).exp();
+        self.values.multiply(factor);
+        self.state[0usize] = highest;
+        self.state[1usize] *= factor;
+    }
+
+    /// Adds a sum of values whose weights, at this score, add up to `total`.
+    pub fn add(&mut self, values: &Head, score: f32, total: f32) {
+        let weight = select(score == UNSEEN, 0.0f32, (score - self.state[0usize]).exp());
+        self.values.add_scaled(values, weight);
+        self.state[1usize] = fma(total, weight, self.state[1usize]);
+    }
+
+    /// Adds what [`Mix::store_partial`] wrote.
+    pub fn add_partial(&mut self, partials: &[Quad], index: usize, exists: bool) {
+        let shape = comptime![self.values.shape];
+        let start = index * comptime![shape.quads() + 1];
+        let (values, state) = (Head::load(partials, start + 1, shape), partials[start]);
+        let score = select(exists, state.extract(0usize), UNSEEN);
+        self.raise(score);
+        self.add(&values, score, state.extract(1usize));
+    }
+
+    pub fn store_partial<F: Float>(&self, partials: &mut [Vector<F, Const<4>>], index: usize) {
+        let start = index * comptime![self.values.shape.quads() + 1];
+        let mut state = Quad::new(self.state[1usize]);
+        state.insert(0usize, self.state[0usize]);
+        partials[start] = Vector::cast_from(state);
+        self.values.store::<F>(partials, start + 1);
+    }
+
+    /// Divides by the weights, and undoes the values' rotation. With no terms it gives zeros.
+    pub fn finish(&mut self, #[comptime] value_side: usize) {
+        let total = self.state[1usize];
+        self.values.multiply(select(total == 0.0f32, 0.0f32, 1.0f32 / total));
+        self.values.hadamard(value_side);
+    }
+}
+
+/// Adds up the mixes of all of a cube's teams. Team `q` gets the sum for query `q`, if there is one.
+#[cube]
+pub(super) fn merge_teams(mixes: &mut Sequence<Mix>, #[comptime] tile: Tile) -> Mix {
+    let (planes, quads) = (comptime![tile.planes()], comptime![tile.head.quads()]);
+    let levels = comptime![(tile.plane / tile.head.lanes).ilog2()];
+    let (unit, lanes) = (UNIT_POS_X as usize, comptime![tile.head.lanes as u32]);
+    let (plane, leads) = (unit / tile.plane, unit % tile.plane < comptime![tile.head.lanes]);
+    let mut scores = Shared::<[f32]>::new_slice(comptime![tile.queries * planes]);
+    let mut totals = Shared::<[f32]>::new_slice(comptime![tile.queries * planes]);
+    let mut sums = Shared::<[Quad]>::new_slice(comptime![tile.queries * planes * quads]);
+    #[unroll]
+    for query in 0..tile.queries {
+        let mut highest = mixes.index(query).state[0usize];
+        #[unroll]
+        for level in 0..levels {
+            highest = highest.max(plane_shuffle_xor(highest, comptime![lanes << level]));
+        }
+        scores[query * planes + plane] = highest;
+    }
+    sync_cube();
+    let (team, mut merged) = (unit / comptime![tile.head.lanes], Mix::new(comptime![tile.head]));
+    #[unroll]
+    for query in 0..tile.queries {
+        let mut highest = scores[comptime![query * planes]];
+        #[unroll]
+        for other in 1..planes {
+            highest = highest.max(scores[comptime![query * planes + other]]);
+        }
+        merged.state[0usize] = select(team == query, highest, merged.state[0usize]);
+        let mix = mixes.index_mut(query);
+        mix.raise(highest);
+        #[unroll]
+        for level in 0..levels {
+            let other = comptime![lanes << level];
+            mix.state[1usize] += plane_shuffle_xor(mix.state[1usize], other);
+            #[unroll]
+            for i in 0..comptime![tile.head.held()] {
+                mix.values.values[i] += plane_shuffle_xor(mix.values.values[i], other);
+            }
+        }
+        if leads {
+            totals[query * planes + plane] = mix.state[1usize];
+            mix.values.store::<f32>(&mut sums, (query * planes + plane) * quads);
+        }
+    }
+    sync_cube();
+    if team < tile.queries {
+        #[unroll]
+        for other in 0..planes {
+            let at = team * planes + other;
+            merged.values.add_scaled(&Head::load(&sums, at * quads, comptime![tile.head]), 1.0f32);
+            merged.state[1usize] += totals[at];
+        }
+    }
+    merged
+}

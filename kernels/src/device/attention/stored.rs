@@ -1,0 +1,295 @@
+//! Reading and writing one head of the packed keys or values.
+
+use cubecl::{prelude::*, server::Handle};
+
+use super::head::{CHUNK, Head, HeadShape, lane_quad};
+use crate::{
+    Packed, ScaleType,
+    device::{
+        codec::Codec,
+        fit::Reach,
+        floats::Run,
+        geometry::Place,
+        operand::bind_words,
+        params::{BlockAt, ParamSource, StepWords, bind_source},
+        words::{Quad, align, position, write_shared},
+    },
+    element::{self, Element, Minifloat},
+    fit::extent,
+    format::{Format, Scale},
+    scale, step,
+};
+
+/// What a kernel is compiled for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Storage {
+    pub format: Format,
+    pub head: HeadShape,
+    block_size: usize,
+}
+
+impl Storage {
+    pub fn new(packed: &Packed<Handle>, head: HeadShape) -> Self {
+        let format = packed.layout.format();
+        let block_size =
+            if format.scale == Scale::None { CHUNK } else { packed.layout.block_cols() };
+        Self { format, head, block_size }
+    }
+
+    /// The most codes of a chunk that a word holds. They are read and written as one *packet*.
+    fn packet_codes(self) -> usize {
+        (1 << (32 / self.format.bits()).ilog2()).min(CHUNK)
+    }
+
+    fn packet_bits(self) -> usize {
+        self.packet_codes() * self.format.bits()
+    }
+
+    fn chunk_packets(self) -> usize {
+        CHUNK / self.packet_codes()
+    }
+
+    /// The words that are loaded at once: a whole chunk, if its packets fill theirs.
+    pub fn word_width(self) -> usize {
+        if self.packet_bits() == 32 { self.chunk_packets() } else { 1 }
+    }
+
+    /// The chunks of a lane that are in one block.
+    fn block_chunks(self) -> usize {
+        (self.block_size / CHUNK / self.head.lanes).max(1)
+    }
+
+    fn block_lanes(self) -> usize {
+        (self.block_size / CHUNK).min(self.head.lanes)
+    }
+}
+
+/// The index, among those of the whole tensor, of one of this lane's chunks.
+#[cube]
+fn chunk_at(slot: usize, #[comptime] chunk: usize, #[comptime] head: HeadShape) -> usize {
+    slot * comptime![head.size() / CHUNK] + lane_quad(comptime![2 * chunk], head) / 2
+}
+
+#[cube]
+fn block_at(slot: usize, #[comptime] chunk: usize, #[comptime] storage: Storage) -> BlockAt {
+    let block = chunk_at(slot, chunk, storage.head) / comptime![storage.block_size / CHUNK];
+    BlockAt { block, outer: 0usize }
+}
+
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct Source<W: Size> {
+    /// Chunks, where packets fill their words, and else single words.
+    codes: Box<[Vector<u32, W>]>,
+    params: ParamSource,
+    #[cube(comptime)]
+    pub storage: Storage,
+}
+
+pub(super) fn bind_source_of<W: Size>(
+    packed: &Packed<Handle>,
+    storage: Storage,
+) -> SourceLaunch<W> {
+    let params = bind_source(&packed.layout, &packed.params, false);
+    SourceLaunch::new(bind_words(&packed.codes), params, storage)
+}
+
+/// A lane's part of a head, as it came from memory. Loading does not wait for it.
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
+pub(super) struct Loaded {
+    slot: usize,
+    /// The word in which each packet starts, and the next.
+    words: Sequence<u32>,
+    steps: Sequence<StepWords>,
+}
+
+crate::copied::copied_on_deref!(crate::device::params::StepWordsExpand);
+
+#[cube]
+impl<W: Size> Source<W> {
+    pub fn load(&self, slot: usize) -> Loaded {
+        let storage = comptime![self.storage];
+        let (packets, bits) =
+            (comptime![storage.chunk_packets()], comptime![storage.packet_bits()]);
+        let (mut words, mut steps) = (Sequence::<u32>::new(), Sequence::<StepWords>::new());
+        #[unroll]
+        for chunk in 0..comptime![storage.head.chunks] {
+            let at = chunk_at(slot, chunk, comptime![storage.head]);
+            if comptime![bits == 32] {
+                let vector = self.codes[at];
+                #[unroll]
+                for packet in 0..packets {
+                    words.push(vector.extract(packet));
+                    words.push(0u32.runtime());
+                }
+            } else {
+                #[unroll]
+                for packet in 0..packets {
+                    let (word, _) = position(at * packets + packet, bits);
+                    words.push(self.codes[word].extract(0usize));
+                    words.push(self.codes[(word + 1).min(self.codes.len() - 1)].extract(0usize));
+                }
+            }
+            steps.push(self.params.fetch(block_at(slot, chunk, storage)));
+        }
+        Loaded { slot, words, steps }
+    }
+
+    pub fn decode(&self, codec: &Codec, loaded: &Loaded) -> Head {
+        let (storage, format) = (comptime![self.storage], comptime![self.storage.format]);
+        let (packets, codes) =
+            (comptime![storage.chunk_packets()], comptime![storage.packet_codes()]);
+        let mut head = Head::zeroed(comptime![storage.head]);
+        #[unroll]
+        for chunk in 0..comptime![storage.head.chunks] {
+            let stored =
+                self.params.aligned(loaded.steps[chunk], block_at(loaded.slot, chunk, storage));
+            let step = step::step(stored, format);
+            let first = chunk_at(loaded.slot, chunk, comptime![storage.head]) * packets;
+            #[unroll]
+            for packet in 0..packets {
+                let held = comptime![chunk * packets + packet];
+                let (low, high) =
+                    (loaded.words[comptime![2 * held]], loaded.words[comptime![2 * held + 1]]);
+                let word = align(low, high, first + packet, comptime![storage.packet_bits()]);
+                #[unroll]
+                for code in 0..codes {
+                    let shift = comptime![(code * format.bits()) as u32];
+                    let level = if comptime![format.element == Element::Float(Minifloat::F16)] {
+                        // Many devices convert this type in one instruction.
+                        scale::decode(word >> shift, ScaleType::F16)
+                    } else {
+                        element::level(word, step.origin, 0u32, &codec.table, shift, format)
+                    };
+                    head.values[comptime![held * codes + code]] = if comptime![format.has_offset()]
+                    {
+                        fma(level, step.scale, step.origin)
+                    } else {
+                        level * step.scale
+                    };
+                }
+            }
+        }
+        head
+    }
+}
+
+/// Neighbouring heads may share a word, so the buffers are written by atomics.
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct Sink {
+    codes: Box<[Atomic<u32>]>,
+    params: Box<[Atomic<u32>]>,
+    origins_start: usize,
+    #[cube(comptime)]
+    pub storage: Storage,
+}
+
+pub(super) fn bind_sink_of(packed: &Packed<Handle>, storage: Storage) -> SinkLaunch {
+    let (codes, params) = (bind_words(&packed.codes), bind_words(&packed.params));
+    SinkLaunch::new(codes, params, packed.layout.scale_words(), storage)
+}
+
+#[cube]
+impl Sink {
+    /// Quantizes a head, and stores it if `is_kept`. Whole planes call this together.
+    pub fn write(&mut self, codec: &Codec, head: &Head, slot: usize, is_kept: bool) {
+        let (storage, format) = (comptime![self.storage], comptime![self.storage.format]);
+        let chunks = comptime![storage.block_chunks()];
+        #[unroll]
+        for block in 0..comptime![storage.head.chunks / chunks] {
+            let first = comptime![block * chunks];
+            let choice = choose(head, first, storage);
+            if is_kept {
+                #[unroll]
+                for chunk in first..comptime![first + chunks] {
+                    self.write_codes(codec, head, choice.aim, slot, chunk);
+                }
+                if (UNIT_POS_X as usize).is_multiple_of(comptime![storage.block_lanes()]) {
+                    let at = block_at(slot, first, storage).block;
+                    if comptime![format.scale_bits() > 0] {
+                        let bits = comptime![format.scale_bits()];
+                        write_shared(
+                            &mut self.params,
+                            0usize,
+                            at,
+                            choice.stored.scale,
+                            false,
+                            bits,
+                        );
+                    }
+                    if comptime![format.origin_bits() > 0] {
+                        let (start, bits) = (self.origins_start, comptime![format.origin_bits()]);
+                        write_shared(
+                            &mut self.params,
+                            start,
+                            at,
+                            choice.stored.origin,
+                            false,
+                            bits,
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    fn write_codes(
+        &mut self,
+        codec: &Codec,
+        head: &Head,
+        aim: step::Step,
+        slot: usize,
+        #[comptime] chunk: usize,
+    ) {
+        let (storage, format) = (comptime![self.storage], comptime![self.storage.format]);
+        let (packets, codes) =
+            (comptime![storage.chunk_packets()], comptime![storage.packet_codes()]);
+        #[unroll]
+        for packet in 0..packets {
+            let mut word = 0u32;
+            #[unroll]
+            for code in 0..codes {
+                let value = head.values[comptime![chunk * CHUNK + packet * codes + code]];
+                let field = element::encode(value, aim, 0.0f32, &codec.table, format);
+                word |= field << comptime![(code * format.bits()) as u32];
+            }
+            let at = chunk_at(slot, chunk, comptime![storage.head]) * packets + packet;
+            write_shared(
+                &mut self.codes,
+                0usize,
+                at,
+                word,
+                false,
+                comptime![storage.packet_bits()],
+            );
+        }
+    }
+}
+
+/// The parameters of the block that starts at this lane's chunk `first`.
+#[cube]
+fn choose(
+    head: &Head,
+    #[comptime] first: usize,
+    #[comptime] storage: Storage,
+) -> crate::fit::Choice {
+    let format = comptime![storage.format];
+    if comptime![format.scale == Scale::None] {
+        let stored = step::Stored { scale: 0u32, origin: 0u32, outer: 0u32 };
+        crate::fit::Choice { stored, aim: step::aim(stored, format) }
+    } else {
+        let mut runs = Sequence::<Run>::new();
+        #[unroll]
+        for chunk in first..comptime![first + storage.block_chunks()] {
+            let mut quads = Sequence::<Quad>::new();
+            quads.push(head.quad(comptime![2 * chunk]));
+            quads.push(head.quad(comptime![2 * chunk + 1]));
+            let col = 4 * lane_quad(comptime![2 * chunk], comptime![storage.head]);
+            let place = Place { row: 0usize, offset: 0usize, col, end: col + CHUNK };
+            runs.push(Run { place, quads });
+        }
+        let mut reach = Reach::new(format);
+        reach.include(&runs, format);
+        extent::choose(reach.of_team(comptime![storage.block_lanes()], format), 0u32, format)
+    }
+}
