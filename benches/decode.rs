@@ -1,5 +1,10 @@
-//! Times one decoding step of a Llama-8B-shaped model of stock layers, in bf16 and packed.
+//! Times whole models with random weights on a GPU: Llama-shaped ones as `llama-bench` does, and
+//! Burn's own transformer encoder.
 
+#[path = "../examples/llm/decoder.rs"]
+mod decoder;
+#[path = "../examples/llm/generate.rs"]
+mod generate;
 #[path = "../examples/llm/llama.rs"]
 #[expect(dead_code, reason = "nothing is calibrated here")]
 mod llama;
@@ -9,36 +14,66 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use burn::{
     module::{ModuleMapper, Param},
+    nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput},
     prelude::*,
-    tensor::{DType, Distribution, capture},
+    tensor::{DType, Distribution},
 };
-use burn_cubequant::{BackendKind, Usage, prelude::*};
-use clap::Parser;
+use burn_cubequant::{BackendKind, Replay, prelude::*};
+use clap::{Parser, ValueEnum};
 
-use crate::llama::{Cache, Calls, Llama, LlamaConfig};
+use crate::{
+    decoder::Decoder,
+    generate::{CacheSchemes, Generator},
+    llama::{Calls, Llama, LlamaConfig},
+};
 
-const CONTEXT: usize = 128;
+const GENERATED: usize = 128;
+const PROMPT: usize = 512;
+const WARM_UPS: usize = 2;
+const SAMPLES: usize = 5;
 
-/// Needs a GPU with bf16 and 20 GB of memory.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Model {
+    /// Llama 3 8B's shape, in a 16-bit type. It needs 25 GB.
+    #[value(name = "8b")]
+    Large,
+    /// SmolLM2-135M's shape, in f32, with its tied embedding at `q8_0` as llama.cpp has it.
+    #[value(name = "135m")]
+    Small,
+    /// A stock `TransformerEncoder` of 12 layers by 768, in f32, on 128 tokens.
+    Encoder,
+}
+
 #[derive(Parser)]
 struct Options {
-    /// The scheme of every linear layer and of the embedding.
-    #[arg(long, default_value = "int4-g128")]
+    #[arg(default_value = "135m")]
+    model: Model,
+    /// The scheme of the weights.
+    #[arg(long, default_value = "q4_0")]
     scheme: Scheme,
-    /// How many blocks the model has.
-    #[arg(long, default_value_t = 32)]
-    layers: usize,
+    /// The caches to time, each one scheme or KEYS/VALUES.
+    #[arg(long, default_value = "f16", num_args = 1..)]
+    kv_cache: Vec<String>,
+    /// The numbers of tokens to start generating after.
+    #[arg(long, default_value = "0", num_args = 1..)]
+    depth: Vec<usize>,
+    /// Time the float model too.
+    #[arg(long)]
+    float: bool,
+    /// Also time one token through the stock layers, op by op, float and packed in turn.
+    #[arg(long)]
+    op_by_op: bool,
+    /// wgpu or cuda [default: the first that has a GPU].
+    #[arg(long)]
+    backend: Option<BackendKind>,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
 }
 
-fn random<const D: usize>(shape: [usize; D], mean: f64, device: &Device) -> Tensor<D> {
-    Tensor::<D>::random(shape, Distribution::Normal(mean, 0.01), device).cast(DType::BF16)
-}
-
 /// Fills a model in the layout that a checkpoint gives: a `Linear` has a row for each output.
 struct Randomizer {
+    dtype: DType,
     is_linear: bool,
 }
 
@@ -49,77 +84,155 @@ impl ModuleMapper for Randomizer {
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let (mut shape, device) = (param.lazy_shape().dims(), &param.lazy_device());
+        let normal = Distribution::Normal(if D == 1 { 1.0 } else { 0.0 }, 0.02);
+        let random = |shape: [usize; D]| Tensor::<D>::random(shape, normal, (device, self.dtype));
         if !self.is_linear {
-            return Param::from_tensor(random(shape, if D == 1 { 1.0 } else { 0.0 }, device));
+            return Param::from_tensor(random(shape));
         }
         shape.reverse();
-        Param::from_tensor(random(shape, 0.0, device).transpose())
+        Param::from_tensor(random(shape).transpose())
     }
 }
 
-/// The median of steps that each end by reading their result.
-fn tokens_per_second(mut step: impl FnMut() -> Tensor<3>) -> Result<f64> {
-    let mut seconds = Vec::new();
-    for _ in 0..31 {
-        let start = Instant::now();
-        step().argmax(2).try_into_scalar::<u32>()?;
-        seconds.push(start.elapsed().as_secs_f64());
+/// The median seconds of each job, with the jobs taking turns. Each ends by reading its result.
+fn seconds<const N: usize>(
+    samples: usize,
+    mut jobs: [&mut dyn FnMut() -> Result<()>; N],
+) -> Result<[f64; N]> {
+    let mut times = [(); N].map(|()| Vec::new());
+    for _ in 0..WARM_UPS + samples {
+        for (job, times) in jobs.iter_mut().zip(&mut times) {
+            let start = Instant::now();
+            job()?;
+            times.push(start.elapsed().as_secs_f64());
+        }
     }
-    seconds.sort_by(f64::total_cmp);
-    Ok(1.0 / seconds[seconds.len() / 2])
+    Ok(times.map(|mut times| {
+        times[WARM_UPS..].sort_by(f64::total_cmp);
+        times[WARM_UPS + samples / 2]
+    }))
 }
 
-/// Called op by op, and replayed as a graph.
-fn measure(model: &Llama, cache: &Cache, device: &Device) -> Result<[f64; 2]> {
-    let token = Tensor::<2, Int>::from_data([[7]], device);
-    let step = || {
-        let hidden = model.forward(token.clone(), &mut cache.clone(), Calls::Stock);
-        model.logits(hidden, Calls::Stock)
+fn read(output: Tensor<3>) -> Result<()> {
+    let value: f32 = output.slice(s![0, 0, 0]).try_into_scalar()?;
+    ensure!(value.is_finite(), "expected a finite output, got {value}");
+    Ok(())
+}
+
+fn time_generation(name: &str, model: Llama, options: &Options) -> Result<()> {
+    let model = Decoder::new(model)?;
+    let text: Vec<u32> = (0..1 << 20).map(|index| index * 7 % 40_000).collect();
+    for schemes in &options.kv_cache {
+        let mut generator = Generator::new(model.clone(), &schemes.parse::<CacheSchemes>()?)?;
+        let [prompt] = seconds(
+            SAMPLES,
+            [&mut || {
+                generator.cache.clear();
+                generator.prompt(&text[..PROMPT]).map(drop)
+            }],
+        )?;
+        let rate = PROMPT as f64 / prompt;
+        println!("{name}, {schemes} cache: a prompt of {PROMPT} at {rate:.0} tokens/s");
+        for &depth in &options.depth {
+            generator.cache.clear();
+            generator.prompt(&text[..depth.max(1)])?;
+            let before = generator.replays();
+            let [time] = seconds(
+                SAMPLES,
+                [&mut || {
+                    generator.cache.truncate(0, depth)?;
+                    (0..GENERATED).try_for_each(|_| generator.step().map(drop))
+                }],
+            )?;
+            let replayed = generator.replays() - before;
+            ensure!(
+                replayed as usize >= SAMPLES * GENERATED,
+                "only {replayed} steps were replayed"
+            );
+            let rate = GENERATED as f64 / time;
+            println!(
+                "{name}, {schemes} cache: {GENERATED} tokens after {depth} at {rate:.1} tokens/s"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn time_llama(options: &Options, device: &Device) -> Result<()> {
+    let is_large = options.model == Model::Large;
+    let [vocab_size, hidden_size, intermediate_size, layers, heads, key_heads] =
+        if is_large { [128_256, 4096, 14_336, 32, 32, 8] } else { [49_152, 576, 1536, 30, 9, 3] };
+    let deepest = options.depth.iter().copied().fold(PROMPT, usize::max);
+    let config = LlamaConfig {
+        vocab_size,
+        hidden_size,
+        intermediate_size,
+        num_hidden_layers: layers,
+        num_attention_heads: heads,
+        num_key_value_heads: key_heads,
+        max_position_embeddings: deepest + GENERATED,
+        rms_norm_eps: 1e-5,
+        rope_theta: 5e5,
+        tie_word_embeddings: !is_large,
+        has_adjacent_pairs: false,
     };
-    let eager = tokens_per_second(step)?;
-    let mut graph = capture(device, || (step(), device.flush()));
-    ensure!(graph.is_hardware(), "the step could not be captured as a graph");
-    // SAFETY: the model, the cache and the token outlive the graph, and no other thread has them.
-    let mut replay = || unsafe { graph.replay() }.0.clone();
-    let [replayed, expected] = [replay(), step()].map(|logits| logits.cast(DType::F32));
-    let gap = (replayed - expected.clone()).abs().max() / expected.abs().max();
-    ensure!(gap.try_into_scalar::<f32>()? < 0.05, "the graph does not give the step's logits");
-    Ok([eager, tokens_per_second(replay)?])
+    let short = [DType::BF16, DType::F16].into_iter().find(|&dtype| device.supports_dtype(dtype));
+    let dtype = short.filter(|_| is_large).unwrap_or(DType::F32);
+    let float =
+        Llama::new(&config, device, dtype)?.map(&mut Randomizer { dtype, is_linear: false });
+    let mut recipe = Recipe::new(options.scheme.clone());
+    if config.tie_word_embeddings {
+        recipe = recipe.with(LayerKind::Embedding, "q8_0".parse()?);
+    }
+    let (packed, _) = float.clone().quantize(&recipe).map_err(burn_cubequant::Error::from)?;
+    let names = [dtype.name().into(), format!("{} on {}", options.scheme, dtype.name())];
+    if options.op_by_op {
+        let token = Tensor::<2, Int>::from_data([[7]], device);
+        let run = |model: &Llama| {
+            read(model.logits(model.forward(token.clone(), Calls::Stock), Calls::Stock))
+        };
+        let times = seconds(31, [&mut || run(&float), &mut || run(&packed)])?;
+        for (name, time) in names.iter().zip(times) {
+            println!("{name}, stock layers op by op: one token in {:.2} ms", 1e3 * time);
+        }
+    }
+    let float = options.float.then_some(float);
+    time_generation(&names[1], packed, options)?;
+    float.map_or(Ok(()), |float| time_generation(&names[0], float, options))
+}
+
+fn time_encoder(options: &Options, device: &Device) -> Result<()> {
+    let float = TransformerEncoderConfig::new(768, 3072, 12, 12).init(device);
+    let recipe = Recipe::new(options.scheme.clone());
+    let (packed, _) = float.clone().quantize(&recipe).map_err(burn_cubequant::Error::from)?;
+    let input = Tensor::<3>::random([1, 128, 768], Distribution::Normal(0.0, 1.0), device);
+    let forward =
+        |model: &TransformerEncoder, input| model.forward(TransformerEncoderInput::new(input));
+    let [mut float_replay, mut packed_replay] =
+        [&float, &packed].map(|model| Replay::new(model.clone(), forward));
+    let times = seconds(
+        31,
+        [
+            &mut || read(forward(&float, input.clone())),
+            &mut || read(forward(&packed, input.clone())),
+            &mut || read(float_replay.run(input.clone())),
+            &mut || read(packed_replay.run(input.clone())),
+        ],
+    )?;
+    ensure!(float_replay.replays().min(packed_replay.replays()) > 0, "no call was replayed");
+    let names = ["float, op by op", "packed, op by op", "float, replayed", "packed, replayed"];
+    for (name, time) in names.into_iter().zip(times) {
+        println!("{name:<18}{:>7.2} ms{:>7.2}x", 1e3 * time, times[0] / time);
+    }
+    Ok(())
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    let device = &BackendKind::best().device()?;
-    ensure!(
-        device.identity().is_some() && device.supports_dtype(DType::BF16),
-        "this needs a GPU with bf16"
-    );
-    let config = LlamaConfig {
-        vocab_size: 128_256,
-        hidden_size: 4096,
-        intermediate_size: 14_336,
-        num_hidden_layers: options.layers,
-        num_attention_heads: 32,
-        num_key_value_heads: 8,
-        max_position_embeddings: CONTEXT,
-        rms_norm_eps: 1e-5,
-        rope_theta: 5e5,
-        tie_word_embeddings: false,
-        has_adjacent_pairs: false,
-    };
-    let model = Llama::new(&config, device, DType::BF16)?.map(&mut Randomizer { is_linear: false });
-    let past = |_| Some([0, 1].map(|_| random([1, 8, CONTEXT - 1, 128], 0.0, device)));
-    let layers = (0..options.layers).map(past).collect();
-    let cache = Cache { position: CONTEXT - 1, layers, is_whole: false };
-
-    let float = measure(&model, &cache, device)?;
-    let (model, _) = model.quantize(&Recipe::new(options.scheme.clone()))?;
-    let packed = measure(&model, &cache, device)?;
-    let usage: Usage = model.packed_usage().into_values().sum();
-    ensure!(usage.decoded == 0, "{} calls decoded their weight", usage.decoded);
-    println!("tokens/s{:>10}{:>12}   ratio", "bf16", options.scheme);
-    for ((name, float), packed) in ["op by op", "graph"].into_iter().zip(float).zip(packed) {
-        println!("{name:<8}{float:>10.1}{packed:>12.1}{:>7.2}x", packed / float);
+    let device = &options.backend.unwrap_or_else(BackendKind::best).device()?;
+    ensure!(device.identity().is_some(), "this needs a GPU");
+    match options.model {
+        Model::Encoder => time_encoder(&options, device),
+        Model::Large | Model::Small => time_llama(&options, device),
     }
-    Ok(())
 }

@@ -75,6 +75,13 @@ pub enum Error {
     #[non_exhaustive]
     UnmatchedRule { rule: String, nearest: Vec<String> },
 
+    /// A [`KvCache`](crate::KvCache) has no room for a sequence's new tokens. It is unchanged.
+    #[error(
+        "the cache is full: sequence {sequence} has {length} tokens of {capacity}, and {tokens} more came"
+    )]
+    #[non_exhaustive]
+    CacheFull { sequence: usize, capacity: usize, length: usize, tokens: usize },
+
     /// Two operands are on different devices.
     #[error("{tensor}: expected a tensor on {expected}, got one on {actual}")]
     #[non_exhaustive]

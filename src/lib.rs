@@ -13,8 +13,8 @@
 //! ```
 //!
 //! [`QuantizeModule`] is for models and [`QuantizeTensor`] for single tensors. [`QuantizedFile`]
-//! saves and loads a model, and [`Checkpoint`] trades files with other tools. The kernels are in
-//! [`cubequant`], which does not depend on Burn.
+//! saves and loads a model, and [`Checkpoint`] trades files with other tools. [`Replay`],
+//! [`KvCache`] and [`FusedLinear`] make a whole model fast. The kernels are in [`cubequant`], which does not depend on Burn.
 //!
 //! Running out of memory, on the host or on a device, is not an [`Error`].
 
@@ -23,30 +23,34 @@ compile_error!("enable at least one of the features `flex`, `wgpu`, `cuda` and `
 
 mod algorithms;
 mod backend;
+mod cache;
 mod error;
 mod files;
 mod hook;
 mod model;
 mod ops;
 mod quantizer;
+mod replay;
 mod tensor;
 
 pub use backend::BackendKind;
+pub use cache::{Attention, KvCache, KvCacheConfig, KvStep, Rotary};
 pub use cubequant::{
-    self, FloatType, Granularity, Layout, Mapping, Packed, Params, PowerRounding, ScaleType,
-    Scheme, SchemeBuilder,
+    self, Activation, FloatType, Granularity, Layout, Mapping, Packed, Params, PowerRounding,
+    RotaryPairs, ScaleType, Scheme, SchemeBuilder,
 };
 pub use error::{Error, Rejected, Result};
 pub use files::{
     Checkpoint, Decoder, Metadata, NameMap, QuantizedFile, SaveProgress, Saved, Stored, TensorInfo,
 };
 pub use model::{
-    BlockCall, Budget, Calibration, Descent, Fold, FoldBatchNorm, Gptq, Hadamard, LayerKind,
-    Layers, PackedConv, PackedEmbedding, PackedLinear, QuantizeModule, Recipe, Report, SmoothQuant,
-    Step, StepProgress, WeightReport,
+    BlockCall, Budget, Calibration, Descent, Fold, FoldBatchNorm, FusedLinear, Gptq, Hadamard,
+    LayerKind, Layers, PackedConv, PackedEmbedding, PackedLinear, QuantizeModule, Recipe, Report,
+    SmoothQuant, Step, StepProgress, WeightReport,
 };
 pub use ops::Usage;
 pub use quantizer::{FakeQuant, Learned, Observer, Quantization};
+pub use replay::{Replay, Replayable};
 pub use tensor::{LearnedScales, PackedTensor, QuantizeTensor, Scales};
 
 /// The traits, and the types that most programs name.
@@ -68,6 +72,8 @@ mod manual {
     struct Files;
     #[doc = include_str!("../docs/formats.md")]
     struct Formats;
+    #[doc = include_str!("../docs/generation.md")]
+    struct Generation;
     #[doc = include_str!("../docs/kernels.md")]
     struct Kernels;
     #[doc = include_str!("../docs/training.md")]

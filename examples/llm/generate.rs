@@ -1,56 +1,87 @@
-//! Greedy generation, timed.
+//! Greedy generation, with each step replayed.
 
-use std::time::Instant;
+use std::str::FromStr;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 use burn::prelude::*;
+use burn_cubequant::{KvCache, KvStep, Replay, Scheme};
 
-use crate::{
-    llama::{Cache, Calls, Llama},
-    pretrained::Pretrained,
-};
+use crate::decoder::Decoder;
 
-pub struct Generation {
-    pub text: String,
-    pub prompt_tokens_per_second: f64,
-    pub tokens_per_second: f64,
+/// The tokens of a prompt that are taken at a time, which bounds the memory that it needs.
+const CHUNK: usize = 512;
+
+/// One scheme for keys and values, or `KEYS/VALUES`.
+#[derive(Clone)]
+pub struct CacheSchemes([Scheme; 2]);
+
+impl FromStr for CacheSchemes {
+    type Err = burn_cubequant::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (keys, values) = text.split_once('/').unwrap_or((text, text));
+        Ok(Self([keys.parse()?, values.parse()?]))
+    }
 }
 
-/// Always makes `count` tokens, so that two models do the same work, but cuts the text at its end.
-pub fn generate(
-    model: &Llama,
-    pretrained: &Pretrained,
-    prompt: &[u32],
-    count: usize,
-    calls: Calls,
-) -> Result<Generation> {
-    let input = Tensor::<1, Int>::from_data(prompt, &model.devices()[0]).unsqueeze();
+impl Default for CacheSchemes {
+    fn default() -> Self {
+        Self([Scheme::f16(), Scheme::f16()])
+    }
+}
 
-    let run = |count: usize| -> Result<_> {
-        let (mut cache, mut input, mut tokens) = (Cache::default(), input.clone(), Vec::new());
-        let mut times = vec![Instant::now()];
-        for _ in 0..count {
-            let last = model.forward(input, &mut cache, calls).slice(s![.., -1]);
-            input = model.logits(last, calls).argmax(2).squeeze_dim(2);
-            tokens.push(input.clone().try_into_scalar::<u32>()?);
-            times.push(Instant::now());
+impl CacheSchemes {
+    pub fn cache(&self, model: &Decoder) -> burn_cubequant::Result<KvCache> {
+        let [keys, values] = self.0.clone();
+        model.cache().with_schemes(keys, values).init(&model.devices()[0])
+    }
+}
+
+type Tokens = Tensor<2, Int>;
+
+pub struct Generator {
+    step: Replay<Decoder, (Tokens, KvStep), burn_cubequant::Result<Tokens>>,
+    pub cache: KvCache,
+    device: Device,
+    /// The token that was chosen last, still on the device.
+    chosen: Option<Tokens>,
+}
+
+impl Generator {
+    pub fn new(model: Decoder, schemes: &CacheSchemes) -> Result<Self> {
+        let (cache, device) = (schemes.cache(&model)?, model.devices()[0].clone());
+        Ok(Self { step: Replay::new(model, Decoder::next_token), cache, device, chosen: None })
+    }
+
+    /// Adds these tokens to the text, and chooses the next.
+    pub fn prompt(&mut self, tokens: &[u32]) -> Result<u32> {
+        for chunk in tokens.chunks(CHUNK) {
+            self.feed(Tensor::from_data(
+                TensorData::new(chunk.to_vec(), [1, chunk.len()]),
+                &self.device,
+            ))?;
         }
-        Ok((tokens, times))
-    };
-    // The first steps compile and tune kernels.
-    run(2)?;
-    let (mut tokens, times) = run(count)?;
-    let mut steps: Vec<_> =
-        times.windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64()).collect();
-    let first = steps.remove(0);
-    steps.sort_by(f64::total_cmp);
+        Ok(self.chosen()?.try_into_scalar()?)
+    }
 
-    let end = pretrained.tokenizer.token_to_id("<|im_end|>");
-    tokens.truncate(tokens.iter().position(|&token| Some(token) == end).unwrap_or(count));
-    Ok(Generation {
-        text: pretrained.tokenizer.decode(&tokens, true).map_err(|error| anyhow!(error))?,
-        prompt_tokens_per_second: prompt.len() as f64 / first,
-        // The median, because a growing cache makes Burn tune again now and then.
-        tokens_per_second: 1.0 / steps[steps.len() / 2],
-    })
+    /// Adds the token that was chosen last, and chooses the next.
+    pub fn step(&mut self) -> Result<u32> {
+        self.feed(self.chosen()?)?;
+        Ok(self.chosen()?.try_into_scalar()?)
+    }
+
+    /// How many steps a graph has served.
+    pub fn replays(&self) -> u64 {
+        self.step.replays()
+    }
+
+    fn feed(&mut self, tokens: Tokens) -> Result<()> {
+        let step = self.cache.advance(tokens.dims()[1])?;
+        self.chosen = Some(self.step.run((tokens, step))?);
+        Ok(())
+    }
+
+    fn chosen(&self) -> Result<Tokens> {
+        self.chosen.clone().context("expected a prompt, got no tokens")
+    }
 }

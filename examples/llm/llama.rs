@@ -1,4 +1,4 @@
-//! A Llama-style decoder, of stock Burn layers.
+//! A Llama-style model of stock Burn layers, as it is loaded, calibrated and saved.
 
 use anyhow::{Result, ensure};
 use burn::{
@@ -33,6 +33,12 @@ pub struct LlamaConfig {
     pub has_adjacent_pairs: bool,
 }
 
+impl LlamaConfig {
+    pub fn head_size(&self) -> usize {
+        self.hidden_size / self.num_attention_heads
+    }
+}
+
 /// How the layers are called.
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Calls {
@@ -50,36 +56,28 @@ impl Calls {
 
 #[derive(Module, Debug)]
 pub struct Llama {
-    embedding: Embedding,
-    layers: Vec<Block>,
-    norm: RmsNorm,
+    pub embedding: Embedding,
+    pub layers: Vec<Block>,
+    pub norm: RmsNorm,
     /// `None` where the embedding serves as the head.
-    head: Option<Linear>,
+    pub head: Option<Linear>,
     /// `[position, 2, head size]`: the cosines, then the sines with the sign of their partner.
     rotations: Tensor<3>,
-    has_adjacent_pairs: bool,
+    #[module(skip)]
+    pub config: LlamaConfig,
 }
 
 #[derive(Module, Debug)]
-struct Block {
-    attention_norm: RmsNorm,
-    query: Linear,
-    key: Linear,
-    value: Linear,
-    output: Linear,
-    mlp_norm: RmsNorm,
-    gate: Linear,
-    up: Linear,
-    down: Linear,
-}
-
-/// The keys and values so far, for each layer.
-#[derive(Clone, Default)]
-pub struct Cache {
-    pub position: usize,
-    pub layers: Vec<Option<[Tensor<4>; 2]>>,
-    /// Whether these tokens are the whole text, so that nothing is kept.
-    pub is_whole: bool,
+pub struct Block {
+    pub attention_norm: RmsNorm,
+    pub query: Linear,
+    pub key: Linear,
+    pub value: Linear,
+    pub output: Linear,
+    pub mlp_norm: RmsNorm,
+    pub gate: Linear,
+    pub up: Linear,
+    pub down: Linear,
 }
 
 impl Llama {
@@ -113,20 +111,16 @@ impl Llama {
             norm: norm(),
             head: (!config.tie_word_embeddings).then(|| linear(width, vocabulary)),
             rotations: Tensor::from_data(rotations(config), (device, dtype)),
-            has_adjacent_pairs: config.has_adjacent_pairs,
+            config: config.clone(),
         })
     }
 
-    /// The last hidden states, `[1, tokens, width]`. After its first call a cache takes one token
-    /// at a time.
-    pub fn forward(&self, tokens: Tensor<2, Int>, cache: &mut Cache, calls: Calls) -> Tensor<3> {
-        let rotate = self.rotation(cache.position, tokens.dims()[1]);
-        cache.position += tokens.dims()[1];
-        cache.layers.resize(self.layers.len(), None);
+    /// The last hidden states of a whole text, `[1, tokens, width]`.
+    pub fn forward(&self, tokens: Tensor<2, Int>, calls: Calls) -> Tensor<3> {
+        let rotate = self.rotation(tokens.dims()[1]);
         let mut hidden = self.embed(tokens, calls);
-        for (block, past) in self.layers.iter().zip(&mut cache.layers) {
-            let past = (!cache.is_whole).then_some(past);
-            hidden = block.forward(hidden, (&rotate, self.rotations.dims()[2]), past, calls);
+        for block in &self.layers {
+            hidden = block.forward(hidden, (&rotate, self.config.head_size()), calls);
         }
         self.norm.forward(hidden)
     }
@@ -145,14 +139,14 @@ impl Llama {
 
     /// One block alone, on a whole text.
     pub fn block(&self, index: usize, hidden: Tensor<3>, calls: Calls) -> Tensor<3> {
-        let rotate = self.rotation(0, hidden.dims()[1]);
-        self.layers[index].forward(hidden, (&rotate, self.rotations.dims()[2]), None, calls)
+        let rotate = self.rotation(hidden.dims()[1]);
+        self.layers[index].forward(hidden, (&rotate, self.config.head_size()), calls)
     }
 
-    /// Turns the heads of `count` tokens from `position` on.
-    fn rotation(&self, position: usize, count: usize) -> impl Fn(Tensor<4>) -> Tensor<4> {
+    /// Turns the heads of the first `count` tokens.
+    fn rotation(&self, count: usize) -> impl Fn(Tensor<4>) -> Tensor<4> {
         let [cos, sin] = [0, 1].map(|part| {
-            let rows = self.rotations.clone().slice(s![position..position + count, part]);
+            let rows = self.rotations.clone().slice(s![..count, part]);
             rows.reshape([1, count, 1, self.rotations.dims()[2]])
         });
         move |heads| heads.clone() * cos.clone() + self.partners(heads) * sin.clone()
@@ -160,7 +154,7 @@ impl Llama {
 
     /// Each value's partner, in its place.
     fn partners(&self, heads: Tensor<4>) -> Tensor<4> {
-        let (shape @ [_, count, ..], is_adjacent) = (heads.dims(), self.has_adjacent_pairs);
+        let (shape @ [_, count, ..], is_adjacent) = (heads.dims(), self.config.has_adjacent_pairs);
         let pairs = if is_adjacent { heads.reshape([1, count as i32, -1, 2]) } else { heads };
         let swapped = Tensor::cat(pairs.chunk(2, 3).into_iter().rev().collect(), 3);
         if is_adjacent { swapped.reshape(shape) } else { swapped }
@@ -176,7 +170,7 @@ impl Llama {
 }
 
 fn rotations(config: &LlamaConfig) -> TensorData {
-    let half = config.hidden_size / config.num_attention_heads / 2;
+    let half = config.head_size() / 2;
     let mut table = Vec::new();
     for position in 0..config.max_position_embeddings {
         let sines_and_cosines = (0..2 * half).map(|at| {
@@ -196,10 +190,9 @@ impl Block {
         &self,
         input: Tensor<3>,
         heads: (&impl Fn(Tensor<4>) -> Tensor<4>, usize),
-        past: Option<&mut Option<[Tensor<4>; 2]>>,
         calls: Calls,
     ) -> Tensor<3> {
-        let hidden = self.attend(input.clone(), heads, past, calls) + input;
+        let hidden = self.attend(input.clone(), heads, calls) + input;
         self.feed_forward(hidden.clone(), calls) + hidden
     }
 
@@ -207,7 +200,6 @@ impl Block {
         &self,
         input: Tensor<3>,
         (rotate, size): (&impl Fn(Tensor<4>) -> Tensor<4>, usize),
-        past: Option<&mut Option<[Tensor<4>; 2]>>,
         calls: Calls,
     ) -> Tensor<3> {
         let [_, count, width] = input.dims();
@@ -217,29 +209,15 @@ impl Block {
             let heads = projected.dims()[2] / size;
             projected.reshape([1, count, heads, size])
         });
-        let [query, mut key, mut value] =
+        let [query, key, value] =
             [rotate(query), rotate(key), value].map(|heads| heads.swap_dims(1, 2));
-        if let Some(past) = past {
-            if let Some([keys, values]) = past.take() {
-                key = Tensor::cat(vec![keys, key], 2);
-                value = Tensor::cat(vec![values, value], 2);
-            }
-            *past = Some([key.clone(), value.clone()]);
-        }
-
         let (heads, shared) = (width / size, key.dims()[1]);
-        let options = AttentionModuleOptions { is_causal: count > 1, ..Default::default() };
-        let mixed = if count == 1 {
-            // One token needs no mask, so the heads that share their keys can pass as positions.
-            let query = query.reshape([1, shared, heads / shared, size]);
-            attention(query, key, value, None, None, options)
-        } else {
-            let [key, value] = [key, value].map(|states| {
-                let copies = states.unsqueeze_dim::<5>(2).repeat_dim(2, heads / shared);
-                copies.reshape([1, heads, count, size])
-            });
-            attention(query, key, value, None, None, options).swap_dims(1, 2)
-        };
+        let [key, value] = [key, value].map(|states| {
+            let copies = states.unsqueeze_dim::<5>(2).repeat_dim(2, heads / shared);
+            copies.reshape([1, heads, count, size])
+        });
+        let options = AttentionModuleOptions { is_causal: true, ..Default::default() };
+        let mixed = attention(query, key, value, None, None, options).swap_dims(1, 2);
         calls.linear(&self.output, mixed.reshape([1, count, width]))
     }
 

@@ -1,5 +1,6 @@
 //! Quantizes a small language model, and runs it beside the float one.
 
+mod decoder;
 #[path = "../../src/bin/cubequant/download.rs"]
 mod download;
 mod evaluate;
@@ -14,21 +15,23 @@ mod method;
 mod names;
 mod pretrained;
 mod quantize;
+mod speed;
 
 use std::{path::PathBuf, process::ExitCode, time::Instant};
 
 use anyhow::Result;
 use burn::tensor::Device;
-use burn_cubequant::{BackendKind, Checkpoint, TensorInfo, Usage, prelude::*};
+use burn_cubequant::{BackendKind, Checkpoint, TensorInfo, prelude::*};
 use clap::{Parser, builder::RangedU64ValueParser};
 use serde_json::{Value, json};
 
 use crate::{
     evaluate::{WINDOW, evaluate},
-    generate::generate,
+    generate::CacheSchemes,
     llama::{Calls, Llama},
     pretrained::{Pretrained, read_text},
     quantize::Methods,
+    speed::answer,
 };
 
 /// Quantizes a Llama-style model, then generates text with it or measures its quality.
@@ -54,7 +57,10 @@ struct Options {
     /// flex, wgpu, cuda or cpu [default: a real GPU if there is one, else flex].
     #[arg(long)]
     backend: Option<BackendKind>,
-    /// How the layers are called [default: explicit on flex, else stock].
+    /// The scheme of the cached keys and values, or KEYS/VALUES [default: f16, or no cache with --eval].
+    #[arg(long, value_name = "SCHEME")]
+    kv_cache: Option<CacheSchemes>,
+    /// How the layers are called in calibrating and evaluating [default: explicit on flex, else stock].
     #[arg(long)]
     calls: Option<Calls>,
     /// What to ask the model.
@@ -90,6 +96,7 @@ struct Job {
     loaded: Option<Checkpoint>,
     device: Device,
     calls: Calls,
+    started: Instant,
 }
 
 fn main() -> ExitCode {
@@ -103,6 +110,7 @@ fn main() -> ExitCode {
 }
 
 fn run(options: Options) -> Result<()> {
+    let started = Instant::now();
     let embedding = if options.eval.is_some() { "none" } else { "int8-g32" };
     let embedding = options.embedding_scheme.clone().unwrap_or(embedding.into());
     let recipe = serde_json::from_value(json!({
@@ -118,6 +126,7 @@ fn run(options: Options) -> Result<()> {
         pretrained: Pretrained::open(&options.model)?,
         calls: options.calls.unwrap_or(calls),
         recipe,
+        started,
         embedding: embedding.parse().ok(),
         options,
     };
@@ -125,11 +134,10 @@ fn run(options: Options) -> Result<()> {
     let scheme = load.as_ref().map_or(methods.describe(scheme), |file| file.display().to_string());
     println!("{model} at {scheme} on {backend}");
 
-    let (mut figures, model) = match text {
+    let (mut figures, tensors) = match text {
         Some(text) => job.measure_quality(&text)?,
         None => job.measure_speed()?,
     };
-    let tensors = tensors(&model)?;
     let [blocks, embedding] = ["layers.", "embedding."].map(|start| {
         let weights =
             tensors.iter().filter(|own| own.name.starts_with(start) && own.shape.len() == 2);
@@ -174,7 +182,7 @@ impl Job {
         Ok(model)
     }
 
-    fn measure_quality(&self, text: &str) -> Result<(Value, Llama)> {
+    fn measure_quality(&self, text: &str) -> Result<(Value, Vec<TensorInfo>)> {
         let tokens = self.pretrained.encode(text)?;
         let float = self.pretrained.load(&self.pretrained.weights, WINDOW, &self.device)?;
         let start = Instant::now();
@@ -182,60 +190,72 @@ impl Job {
         let (packed, seconds) = (packed?, start.elapsed().as_secs_f64());
         println!("quantized in {seconds:.0} s, with {:.0} MB more heap", heap_rise as f64 / 1e6);
         let Options { windows, score_from, .. } = self.options;
-        let quality = evaluate(&float, &packed, &tokens, windows, score_from, self.calls)?;
+        let quality = evaluate(
+            &float,
+            &packed,
+            &tokens,
+            windows,
+            score_from,
+            self.calls,
+            self.options.kv_cache.as_ref(),
+        )?;
         println!(
-            "perplexity {:.3} in float and {:.3} packed; KL {:.4}",
+            "perplexity {:.3} in float and {:.3} packed; KL {:.5}",
             quality.float_perplexity, quality.perplexity, quality.kl
         );
         let mut figures = serde_json::to_value(quality)?;
         figures["quantizing_seconds"] = seconds.into();
         figures["quantizing_heap_rise_bytes"] = heap_rise.into();
-        Ok((figures, packed))
+        Ok((figures, tensors(&packed)?))
     }
 
-    fn measure_speed(&self) -> Result<(Value, Llama)> {
-        let Options { prompt, tokens, .. } = &self.options;
+    fn measure_speed(&self) -> Result<(Value, Vec<TensorInfo>)> {
+        let Options { prompt, tokens, kv_cache, .. } = &self.options;
         let question = &self.pretrained.encode_question(prompt)?;
-        let run = |model: &Llama| generate(model, &self.pretrained, question, *tokens, self.calls);
-        let idle = memory::in_use(&self.device)?;
+        let schemes = &kv_cache.clone().unwrap_or_default();
+        let run = |model| answer(model, &self.pretrained, question, *tokens, schemes);
         let context = (question.len() + tokens).max(self.options.methods.context());
-        let model = self.pretrained.load(&self.pretrained.weights, context, &self.device)?;
-        let float_bytes = memory::in_use(&self.device)?.saturating_sub(idle);
-        let float = run(&model)?;
-        println!("\n> {prompt}\n\nfloat: {}\n", float.text);
+        let load_floats = || self.pretrained.load(&self.pretrained.weights, context, &self.device);
 
-        // What the float run left behind, such as tuned kernels, is not the packed model's.
-        let idle = memory::in_use(&self.device)?.saturating_sub(float_bytes);
+        let idle = memory::in_use(&self.device)?;
+        let model = load_floats()?;
+        let float_bytes = memory::in_use(&self.device)?.saturating_sub(idle);
         let (quantized, heap_rise) = memory::with_heap_rise(|| self.packed(model, context));
         let model = quantized?;
-        let bytes = memory::in_use(&self.device)?.saturating_sub(idle);
-        let packed = run(&model)?;
-        println!("packed: {}\n", packed.text);
+        let (bytes, tensors) =
+            (memory::in_use(&self.device)?.saturating_sub(idle), tensors(&model)?);
+        let packed = run(model)?;
+        println!("\n> {prompt}\n\npacked: {}\n", packed.text);
+        let float = run(load_floats()?)?;
+        println!("float: {}\n", float.text);
 
         println!("          memory held    tokens/s    prompt tokens/s");
-        for (name, bytes, run) in [("float", float_bytes, &float), ("packed", bytes, &packed)] {
+        for (name, bytes, run) in [("packed", bytes, &packed), ("float", float_bytes, &float)] {
             let (megabytes, prompt_rate) = (bytes as f64 / 1e6, run.prompt_tokens_per_second);
             println!(
                 "{name:<6}{megabytes:>12.1} MB{:>12.1}{prompt_rate:>19.1}",
                 run.tokens_per_second
             );
         }
-        let usage: Usage = model.packed_usage().into_values().sum();
+        let first_token = (packed.first_token_at - self.started).as_secs_f64();
         println!(
-            "\n{} layer calls ran packed, and {} decoded their weight",
-            usage.packed, usage.decoded
+            "\nthe first token came after {first_token:.1} s; the cache holds {:.1} MB; steps were {}",
+            packed.cache_bytes as f64 / 1e6,
+            if packed.is_replayed { "replayed" } else { "called op by op" },
         );
         let figures = json!({
             "float_tokens_per_second": float.tokens_per_second,
             "tokens_per_second": packed.tokens_per_second,
             "float_prompt_tokens_per_second": float.prompt_tokens_per_second,
             "prompt_tokens_per_second": packed.prompt_tokens_per_second,
+            "first_token_seconds": first_token,
+            "replayed": packed.is_replayed,
             "float_memory_bytes": float_bytes,
             "memory_bytes": bytes,
+            "cache_bytes": packed.cache_bytes,
             "quantizing_heap_rise_bytes": heap_rise,
-            "packed_bytes": tensors(&model)?.iter().map(|tensor| tensor.bytes).sum::<usize>(),
-            "usage": usage,
+            "packed_bytes": tensors.iter().map(|tensor| tensor.bytes).sum::<usize>(),
         });
-        Ok((figures, model))
+        Ok((figures, tensors))
     }
 }

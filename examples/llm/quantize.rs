@@ -9,7 +9,7 @@ use clap::builder::RangedU64ValueParser;
 
 use crate::{
     evaluate::WINDOW,
-    llama::{Cache, Calls, Llama},
+    llama::{Calls, Llama},
     method::{Method, show_progress},
     pretrained::{Pretrained, read_text},
 };
@@ -124,10 +124,7 @@ impl Methods {
 }
 
 fn calibration(windows: &[Tensor<2, Int>], calls: Calls) -> Calibration<'static, Llama> {
-    let run = move |model: &Llama, window| {
-        let mut cache = Cache { is_whole: true, ..Cache::default() };
-        model.logits(model.forward(window, &mut cache, calls), calls)
-    };
+    let run = move |model: &Llama, window| model.logits(model.forward(window, calls), calls);
     Calibration::new(windows.to_vec(), run).on_progress(show_progress())
 }
 

@@ -6,6 +6,8 @@ mod convolution;
 mod edit;
 mod faked;
 mod fold;
+mod fused;
+mod join;
 mod layers;
 mod matrix;
 mod order;
@@ -32,6 +34,7 @@ use burn::{
 pub use self::{
     convolution::PackedConv,
     fold::FoldBatchNorm,
+    fused::FusedLinear,
     layers::{PackedEmbedding, PackedLinear},
     recipe::Recipe,
     report::{Report, WeightReport},

@@ -113,6 +113,14 @@ pub(crate) fn length(tensor: &'static str, expected: usize, actual: usize) -> Re
     }
 }
 
+pub(crate) fn index(name: &'static str, index: usize, count: usize) -> Result<()> {
+    if index < count {
+        return Ok(());
+    }
+    let value = i64::try_from(index).unwrap_or(i64::MAX);
+    Err(cubequant::Error::out_of_range(name, 0, value, (0, count as i64 - 1)).into())
+}
+
 /// Whether the device's kernels are the host's.
 #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
 pub(crate) fn is_host(device: &Device) -> bool {

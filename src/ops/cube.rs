@@ -6,9 +6,12 @@ use burn::{
 };
 use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use cubecl::{Device, client::Client, ir::ElemType, server::Handle, std::tensor::TensorHandle};
-use cubequant::{IntegerLayer, Layout, Packed, device};
+use cubequant::{AttentionInput, AttentionLayer, Fused, IntegerLayer, Layout, Packed, device};
 
-use super::{Bias, Buffers, CHECKED, Gradients, PackedOps, Source};
+use super::{
+    Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, FusedOps, Gradients, OptionalFloats,
+    PackedOps, Source,
+};
 
 pub(super) fn element(dtype: DType) -> ElemType {
     dtype_to_storage_type(dtype)
@@ -150,7 +153,7 @@ impl PackedOps for CubeBackend {
     fn packed_integer(
         input: Buffers<Self>,
         weight: Buffers<Self>,
-        bias: Bias<Self>,
+        bias: OptionalFloats<Self>,
         layer: IntegerLayer,
         dtype: DType,
     ) -> CubeTensor {
@@ -188,5 +191,46 @@ impl PackedOps for CubeBackend {
         let (home, weight) = unwrap(weight, layout);
         let output = device::matmul(&home.client, &input.into(), &weight);
         home.tensor(output)
+    }
+}
+
+impl FusedOps for CubeBackend {
+    fn packed_fused(
+        input: CubeTensor,
+        weight: Buffers<Self>,
+        gain: OptionalFloats<Self>,
+        bias: OptionalFloats<Self>,
+        residual: OptionalFloats<Self>,
+        layout: Layout,
+        steps: Fused<()>,
+    ) -> CubeTensor {
+        let (home, weight) = unwrap(weight, layout);
+        let [gain, bias, residual] =
+            [gain, bias, residual].map(|tensor| tensor.values().map(TensorHandle::from));
+        let Fused { norm, activation, is_gated, .. } = steps;
+        let norm = gain.zip(norm.map(|((), epsilon)| epsilon));
+        let fused = Fused { norm, bias, activation, is_gated, residual };
+        home.tensor(device::fused_matmul(&home.client, &input.into(), &weight, &fused))
+    }
+}
+
+impl AttentionOps for CubeBackend {
+    fn packed_attend(
+        projected: CubeTensor,
+        positions: CubeTensor,
+        rotary_table: OptionalFloats<Self>,
+        cache: CacheBuffers<Self>,
+        layer: AttentionLayer,
+    ) -> Attended<Self> {
+        let [key_layout, value_layout] = layer.cache.layouts().clone();
+        let (home, keys) = unwrap(cache.keys.clone(), key_layout);
+        let (_, values) = unwrap(cache.values.clone(), value_layout);
+        let input = AttentionInput {
+            projected: projected.into(),
+            positions: positions.into(),
+            rotary_table: rotary_table.values().map(TensorHandle::from),
+        };
+        let output = home.tensor(device::attend(&home.client, &layer, &input, &[keys, values]));
+        Attended { output, cache }
     }
 }

@@ -8,9 +8,12 @@ use burn::{
     tensor::{Bytes, DType, FloatDType, IntDType},
 };
 use burn_flex::{Flex, FlexTensor};
-use cubequant::{Host, IntegerLayer, Layout, Packed, reference};
+use cubequant::{AttentionInput, AttentionLayer, Host, IntegerLayer, Layout, Packed, reference};
 
-use super::{Bias, Buffers, CHECKED, Gradients, PackedOps, Source};
+use super::{
+    Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, Gradients, OptionalFloats, PackedOps,
+    Source,
+};
 
 /// Row-major `f32` values, copied only if the tensor is not that already.
 struct Floats(FlexTensor);
@@ -38,6 +41,13 @@ fn from_words(mut words: Vec<u32>) -> FlexTensor {
 
 fn borrow(packed: &Buffers<Flex>, layout: Layout) -> Packed<&[u32]> {
     Packed::from_words(layout, words(&packed.codes), words(&packed.params)).expect(CHECKED)
+}
+
+/// Flex copies a buffer first unless this is its only owner.
+fn borrow_mut(packed: &mut Buffers<Flex>, layout: Layout) -> Packed<&mut [u32]> {
+    let [codes, params] = [&mut packed.codes, &mut packed.params]
+        .map(|words| bytemuck::cast_slice_mut(words.storage_mut::<i32>()));
+    Packed::from_words(layout, codes, params).expect(CHECKED)
 }
 
 fn output(shape: &[usize], dtype: DType, values: cubequant::Result<Vec<f32>>) -> FlexTensor {
@@ -134,7 +144,7 @@ impl PackedOps for Flex {
     fn packed_integer(
         input: Buffers<Self>,
         weight: Buffers<Self>,
-        bias: Bias<Self>,
+        bias: OptionalFloats<Self>,
         layer: IntegerLayer,
         dtype: DType,
     ) -> FlexTensor {
@@ -170,5 +180,30 @@ impl PackedOps for Flex {
         let rows = shape[..shape.len() - 1].iter().product();
         let (dtype, input, weight) = (input.dtype(), Floats::new(input), borrow(&weight, layout));
         output(&shape, dtype, Host::new().matmul(input.values(), rows, &weight))
+    }
+}
+
+impl AttentionOps for Flex {
+    fn packed_attend(
+        projected: FlexTensor,
+        positions: FlexTensor,
+        rotary_table: OptionalFloats<Self>,
+        mut cache: CacheBuffers<Self>,
+        layer: AttentionLayer,
+    ) -> Attended<Self> {
+        let (dtype, projected) = (projected.dtype(), Floats::new(projected));
+        let rotary_table = rotary_table.values().map(Floats::new);
+        let input = AttentionInput {
+            projected: projected.values(),
+            positions: positions.storage::<i32>(),
+            rotary_table: rotary_table.as_ref().map(Floats::values),
+        };
+        let [key_layout, value_layout] = layer.cache.layouts().clone();
+        let packed = &mut [
+            borrow_mut(&mut cache.keys, key_layout),
+            borrow_mut(&mut cache.values, value_layout),
+        ];
+        let mixed = Host::new().attend(&layer, &input, packed);
+        Attended { output: output(&layer.output_shape(), dtype, mixed), cache }
     }
 }

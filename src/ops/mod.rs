@@ -3,6 +3,7 @@
 //! A lazy backend cannot return an error from an operation, so callers run [`check`] first.
 #![cfg_attr(not(feature = "autodiff"), allow(dead_code, reason = "only training takes gradients"))]
 
+mod attention;
 #[cfg(feature = "autodiff")]
 mod autodiff;
 pub(crate) mod check;
@@ -11,6 +12,8 @@ mod cube;
 #[cfg(feature = "flex")]
 mod flex;
 #[cfg(feature = "cube")]
+mod fused;
+#[cfg(feature = "cube")]
 pub(crate) mod fusion;
 mod site;
 
@@ -18,15 +21,20 @@ use std::sync::Arc;
 
 use burn::{
     backend::{
-        Backend, ExtensionType, TensorMetadata, backend_extension,
+        Backend, Dispatch, ExtensionType, TensorMetadata, backend_extension,
         tensor::{FloatTensor, IntTensor},
     },
-    tensor::DType,
+    tensor::{DType, Tensor},
 };
 use cubequant::{IntegerLayer, Layout};
 
-pub(crate) use self::site::Site;
+#[cfg(feature = "cube")]
+pub(crate) use self::fused::FusedOps;
 pub use self::site::Usage;
+pub(crate) use self::{
+    attention::{Attended, AttentionOps, CacheBuffers},
+    site::Site,
+};
 
 const CHECKED: &str = "the operands were checked before the operation";
 
@@ -57,12 +65,18 @@ impl<B: Backend> Source<B> {
 
 #[derive(Debug, Clone, ExtensionType)]
 #[extension_type(fusion: cfg(feature = "cube"))]
-pub(crate) enum Bias<B: Backend> {
+pub(crate) enum OptionalFloats<B: Backend> {
     None,
     Some(FloatTensor<B>),
 }
 
-impl<B: Backend> Bias<B> {
+impl OptionalFloats<Dispatch> {
+    pub fn new<const D: usize>(values: Option<Tensor<D>>) -> Self {
+        values.map_or(Self::None, |values| Self::Some(values.into_dispatch()))
+    }
+}
+
+impl<B: Backend> OptionalFloats<B> {
     fn values(self) -> Option<FloatTensor<B>> {
         match self {
             Self::None => None,
@@ -162,7 +176,7 @@ pub(crate) trait PackedOps: Backend {
     fn packed_integer(
         #[extension_type] input: Buffers<Self>,
         #[extension_type] weight: Buffers<Self>,
-        #[extension_type] bias: Bias<Self>,
+        #[extension_type] bias: OptionalFloats<Self>,
         layer: IntegerLayer,
         dtype: DType,
     ) -> FloatTensor<Self>;

@@ -5,7 +5,7 @@ use cubequant::{IntegerLayer, Window};
 
 use crate::{
     PackedTensor, Result,
-    ops::{Bias, PackedOps, check},
+    ops::{OptionalFloats, PackedOps, check},
 };
 
 impl PackedTensor<2> {
@@ -49,8 +49,9 @@ impl PackedTensor<2> {
             target.floats("bias", &bias.dims(), bias.dtype())?;
             check::length("bias", weight.dims()[0], bias.dims()[0])?;
         }
-        let bias =
-            bias.map_or(Bias::None, |bias| Bias::Some(bias.without_autodiff().into_dispatch()));
+        let bias = bias.map_or(OptionalFloats::None, |bias| {
+            OptionalFloats::Some(bias.without_autodiff().into_dispatch())
+        });
         Ok(Tensor::from_dispatch(Dispatch::packed_integer(
             self.buffers(),
             weight.buffers(),

@@ -235,6 +235,37 @@ impl PackedTensor<2> {
         Ok(Tensor::from_dispatch(Dispatch::packed_gather(self.buffers(), rows, layout, dtype)))
     }
 
+    /// The rows of each in turn, if they have one scheme and width and their words can be put end
+    /// to end.
+    pub(crate) fn stacked(matrices: &[&Self]) -> Option<Self> {
+        let first = matrices.first()?;
+        let rows = matrices.iter().map(|matrix| matrix.dims()[0]);
+        let stored = Layout::new(first.stored.scheme(), &[rows.sum(), first.dims()[1]]).ok()?;
+        let (strip, (_, leading)) = (stored.strip()?, matrices.split_last()?);
+        if matrices.iter().any(|matrix| matrix.transposed || matrix.stored.code_words() == 0)
+            || leading.iter().any(|matrix| !matrix.dims()[0].is_multiple_of(strip))
+            || Target::new(&first.device(), &stored).is_err()
+        {
+            return None;
+        }
+        let codes =
+            matrices.iter().map(|matrix| matrix.codes.clone().slice(0..matrix.stored.code_words()));
+        let parts = (0..3).flat_map(|part| {
+            matrices.iter().filter_map(move |matrix| {
+                let lengths = matrix.stored.param_parts();
+                let start: usize = lengths[..part].iter().sum();
+                (lengths[part] > 0)
+                    .then(|| matrix.params.clone().slice(start..start + lengths[part]))
+            })
+        });
+        let params = match stored.param_words() {
+            0 => first.params.clone(),
+            _ => Tensor::cat(parts.collect(), 0),
+        };
+        let codes = Tensor::cat(codes.collect(), 0);
+        Some(Self { stored, transposed: false, dtype: first.dtype, codes, params })
+    }
+
     pub(crate) fn check_matmul<const D: usize>(&self, input: &Tensor<D>) -> Result<()> {
         let (target, shape) = (self.target()?, input.dims());
         check::same_device("input", input.device(), self.device())?;

@@ -11,6 +11,8 @@ mod files;
 mod formats;
 #[cfg(feature = "cube")]
 mod fusion;
+#[cfg(all(feature = "autodiff", feature = "flex"))]
+mod generation;
 mod model;
 mod recipe;
 #[cfg(all(feature = "autodiff", feature = "flex"))]

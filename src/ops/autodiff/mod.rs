@@ -10,7 +10,7 @@ use burn::{
 use burn_autodiff::{Autodiff, checkpoint::strategy::CheckpointStrategy};
 use cubequant::{IntegerLayer, Layout};
 
-use super::{Bias, Buffers, Gradients, PackedOps, Source};
+use super::{Buffers, Gradients, OptionalFloats, PackedOps, Source};
 
 fn inner_source<B: PackedOps, C: CheckpointStrategy>(source: Source<Autodiff<B, C>>) -> Source<B> {
     source.given().map_or(Source::Fitted, Source::Given)
@@ -106,11 +106,13 @@ impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
     fn packed_integer(
         input: Buffers<Self>,
         weight: Buffers<Self>,
-        bias: Bias<Self>,
+        bias: OptionalFloats<Self>,
         layer: IntegerLayer,
         dtype: DType,
     ) -> FloatTensor<Self> {
-        let bias = bias.values().map_or(Bias::None, |bias| Bias::Some(bias.into_primitive()));
+        let bias = bias
+            .values()
+            .map_or(OptionalFloats::None, |bias| OptionalFloats::Some(bias.into_primitive()));
         FloatTensor::<Self>::new(B::packed_integer(inner(input), inner(weight), bias, layer, dtype))
     }
 

@@ -1,0 +1,63 @@
+//! The launches of one forward pass, with the buffers that they read and write.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::client::Client;
+
+use super::{
+    Walk,
+    buffers::{copied, overwrite, resolved, with_buffers},
+    watch::drain,
+};
+
+/// Nothing may be allocated while recording, so these passes fill the pools first. Burn plans the
+/// fusion of a pass in the first of them, and only then allocates as it will later.
+const WARM_UPS: usize = 2;
+
+pub(super) struct Graph<O> {
+    launches: cubecl::client::Graph,
+    inputs: Vec<CubeTensor>,
+    outputs: Vec<CubeTensor>,
+    /// The output of the recorded pass, for its form.
+    output: O,
+}
+
+impl<O: Walk> Graph<O> {
+    /// Records `forward` on copies of the input's buffers. `None` if the device cannot.
+    pub fn record<I: Walk>(
+        input: &I,
+        buffers: &[CubeTensor],
+        forward: &dyn Fn(I) -> O,
+    ) -> Option<Self> {
+        let first = buffers.first()?;
+        let inputs: Vec<_> = buffers.iter().map(copied).collect();
+        // While it is held here, no operation reuses its buffers.
+        let input = with_buffers(input.clone(), inputs.iter().cloned());
+        let pass = || {
+            let output = catch_unwind(AssertUnwindSafe(|| resolved(forward(input.clone()))));
+            drain(&first.device);
+            output.ok()
+        };
+        let client: &Client = &first.client;
+        drain(&first.device);
+        client.graph_prepare().ok()?;
+        let is_warm = (0..WARM_UPS).all(|_| pass().is_some_and(|(_, buffers)| buffers.is_some()));
+        drain(&first.device);
+        let recorded = (is_warm && client.start_capture().is_ok()).then(pass).flatten();
+        // This also ends a recording that failed, or never began.
+        let launches = client.stop_capture().ok()?;
+        let (output, outputs) = recorded?;
+        Some(Self { launches, inputs, outputs: outputs?, output })
+    }
+
+    /// `buffers` have the shapes and types that it was recorded with, and the stream is the same.
+    pub fn replay(&self, buffers: &[CubeTensor]) -> Option<O> {
+        self.inputs.iter().zip(buffers).for_each(|(input, given)| overwrite(input, given));
+        // SAFETY: the `Replay` owns the model, `self` the inputs and outputs, and the caller's input
+        // any cache. CubeCL keeps every other page that a launch touched for the graph's life. The
+        // copies before and after are on the graph's stream, and no one else has their buffers.
+        unsafe { self.launches.replay() }.ok()?;
+        Some(with_buffers(self.output.clone(), self.outputs.iter().map(copied)))
+    }
+}

@@ -1,0 +1,118 @@
+//! What is known of each form of input that a function has met.
+
+use std::{any::Any, sync::Weak};
+
+use burn::tensor::{DType, Shape};
+use burn_cubecl::CubeDevice;
+use burn_fusion::custom::StreamId;
+
+use super::{
+    Walk, Walker,
+    buffers::{queued, resolved},
+    graph::Graph,
+    watch::watched,
+};
+
+const MOST_GRAPHS: usize = 8;
+/// Forms with no graph cost little to remember.
+const MOST_FORMS: usize = 256;
+
+/// Inputs that are equal in this give the same launches.
+#[derive(PartialEq)]
+struct Form {
+    stream: StreamId,
+    device: CubeDevice,
+    tensors: Vec<(Shape, DType)>,
+    marks: Vec<usize>,
+}
+
+enum State<O> {
+    /// Its next call records it. So a form that comes only once costs no recording.
+    Seen,
+    Recorded(Graph<O>),
+    Plain,
+}
+
+struct Entry<O> {
+    form: Form,
+    dependencies: Vec<Weak<dyn Any + Send + Sync>>,
+    state: State<O>,
+}
+
+pub(super) struct Graphs<O> {
+    /// The last that was used comes first.
+    entries: Vec<Entry<O>>,
+    pub replays: u64,
+}
+
+impl<O> Default for Graphs<O> {
+    fn default() -> Self {
+        Self { entries: Vec::new(), replays: 0 }
+    }
+}
+
+/// An entry for the input, if its tensors are all on one device that may have graphs.
+fn describe<I: Walk, O>(input: I) -> (I, Option<Entry<O>>) {
+    let mut found = Vec::new();
+    let mut note =
+        |mut tensor| {
+            found.push(queued(&mut tensor).map(|queued| {
+                (queued.client.device().clone(), (queued.shape.clone(), queued.dtype))
+            }));
+            tensor
+        };
+    let mut walker = Walker::new(&mut note);
+    let input = input.walk(&mut walker);
+    let Walker { marks, dependencies, is_plain, .. } = walker;
+    let entry = || {
+        let (devices, tensors): (Vec<_>, Vec<_>) = found.into_iter().collect::<Option<_>>()?;
+        let device = devices.first()?.clone();
+        let has_graphs = !matches!(device, CubeDevice::Cpu(_));
+        (has_graphs && !is_plain && devices.iter().all(|other| *other == device)).then(|| {
+            let form = Form { stream: StreamId::current(), device, tensors, marks };
+            Entry { form, dependencies, state: State::Seen }
+        })
+    };
+    (input, entry())
+}
+
+impl<O: Walk> Graphs<O> {
+    pub fn run<I: Walk>(&mut self, input: I, forward: &dyn Fn(I) -> O) -> O {
+        self.entries.retain(|entry| entry.dependencies.iter().all(|weak| weak.strong_count() > 0));
+        let (input, entry) = describe(input);
+        let Some(mut entry) = entry else { return forward(input) };
+        let Some(known) = self.entries.iter().position(|known| known.form == entry.form) else {
+            let (output, is_repeatable) = watched(&entry.form.device, || forward(input));
+            entry.state = if is_repeatable { State::Seen } else { State::Plain };
+            self.entries.truncate(MOST_FORMS - 1);
+            self.entries.insert(0, entry);
+            return output;
+        };
+        self.entries[..=known].rotate_right(1);
+        if matches!(self.entries[0].state, State::Plain) {
+            return forward(input);
+        }
+        let (input, buffers) = resolved(input);
+        let Some(buffers) = buffers else { return forward(input) };
+        if matches!(self.entries[0].state, State::Seen) {
+            self.make_room();
+            let graph = Graph::record(&input, &buffers, forward);
+            self.entries[0].state = graph.map_or(State::Plain, State::Recorded);
+        }
+        let State::Recorded(graph) = &self.entries[0].state else { return forward(input) };
+        let output = graph.replay(&buffers);
+        self.replays += u64::from(output.is_some());
+        output.unwrap_or_else(|| forward(input))
+    }
+
+    /// Forgets the forms of the oldest graphs. If more forms take turns than there is room for, a
+    /// call then records at most every other time.
+    fn make_room(&mut self) {
+        let mut graphs = 0;
+        self.entries.retain(|entry| {
+            let is_recorded = matches!(entry.state, State::Recorded(_));
+            graphs += usize::from(is_recorded);
+            !is_recorded || graphs < MOST_GRAPHS
+        });
+    }
+}
