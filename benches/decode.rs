@@ -60,7 +60,7 @@ struct Options {
     /// Time the float model too.
     #[arg(long)]
     float: bool,
-    /// Also time one token through the stock layers, op by op, float and packed in turn.
+    /// Also time one token op by op, through stock and fused layers, float and packed in turn.
     #[arg(long)]
     op_by_op: bool,
     /// wgpu or cuda [default: the first that has a GPU].
@@ -158,6 +158,16 @@ fn time_generation(name: &str, model: Llama, options: &Options) -> Result<()> {
     Ok(())
 }
 
+/// A first token through the fused layers and the cache, with no replay.
+fn fused_step(model: &Llama, token: &Tensor<2, Int>) -> Result<impl FnMut() -> Result<()> + use<>> {
+    let (model, token) = (Decoder::new(model.clone())?, token.clone());
+    let mut cache = CacheSchemes::default().cache(&model)?;
+    Ok(move || {
+        cache.clear();
+        read(model.logits(model.hidden(token.clone(), &cache.advance(1)?)?))
+    })
+}
+
 fn time_llama(options: &Options, device: &Device) -> Result<()> {
     let is_large = options.model == Model::Large;
     let [vocab_size, hidden_size, intermediate_size, layers, heads, key_heads] =
@@ -192,8 +202,14 @@ fn time_llama(options: &Options, device: &Device) -> Result<()> {
             read(model.logits(model.forward(token.clone(), Calls::Stock), Calls::Stock))
         };
         let times = seconds(31, [&mut || run(&float), &mut || run(&packed)])?;
-        for (name, time) in names.iter().zip(times) {
-            println!("{name}, stock layers op by op: one token in {:.2} ms", 1e3 * time);
+        let mut fused = [fused_step(&float, &token)?, fused_step(&packed, &token)?];
+        let [float_step, packed_step] = &mut fused;
+        for (layers, times) in
+            [("stock", times), ("fused", seconds(31, [float_step, packed_step])?)]
+        {
+            for (name, time) in names.iter().zip(times) {
+                println!("{name}, {layers} layers op by op: one token in {:.2} ms", 1e3 * time);
+            }
         }
     }
     let float = options.float.then_some(float);

@@ -87,10 +87,6 @@ pub(super) fn cube_team(client: &Client) -> Option<usize> {
     (hardware.num_cpu_cores.is_none() && widest_team(client) > 1 && has_room).then_some(GPU_CUBE)
 }
 
-pub(super) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |text| text.parse().unwrap())
-}
-
 /// A GPU's streaming multiprocessors, or a guess.
 pub(super) fn processors(client: &Client) -> usize {
     client.properties().hardware.num_streaming_multiprocessors.unwrap_or(64) as usize

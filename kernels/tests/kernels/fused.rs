@@ -59,9 +59,9 @@ fn check(backend: Backend, scheme: &str, shape: [usize; 3], dtype: FloatKind, st
 
     let decoded = reference::dequantize(&weight);
     let budget = match dtype {
-        FloatKind::BF16 => 4e-2,
-        FloatKind::F16 => 5e-3,
-        _ => 2e-4,
+        FloatKind::BF16 => 2e-2,
+        FloatKind::F16 => 2.5e-3,
+        _ => 1e-4,
     };
     for (row, values) in input.values.chunks(cols).enumerate() {
         let mut values: Vec<f64> = values.iter().map(|&x| x.into()).collect();
@@ -82,8 +82,9 @@ fn check(backend: Backend, scheme: &str, shape: [usize; 3], dtype: FloatKind, st
             let up = if steps.is_gated { sum(outputs + col) } else { 1.0 };
             let added = steps.residual.map_or(0.0, |()| residual.values[at].into());
             let expected = activated(sum(col), steps.activation) * up + added;
-            let is_close =
-                (f64::from(actual[at]) - expected).abs() <= budget * (1.0 + expected.abs());
+            // An error in either sum is multiplied by the other.
+            let size = (1.0 + sum(col).abs()) * (1.0 + up.abs()) + added.abs();
+            let is_close = (f64::from(actual[at]) - expected).abs() <= budget * size;
             assert!(
                 is_close,
                 "{scheme} {shape:?} {dtype:?} {steps:?} [{at}]: {}, expected {expected}",

@@ -6,7 +6,7 @@ use cubecl::{
 };
 
 use super::{
-    head::Head,
+    head::{Head, Levels},
     plan::{Plan, Tile},
     softmax::{Mix, UNSEEN, merge_teams},
     stored::{Loaded, Source, Storage, bind_source_of},
@@ -17,7 +17,7 @@ use crate::{
         codec::Codec,
         geometry::{Divisor, divisor},
         operand::{bind_tensor, new_tensor},
-        spread::{team_max, team_sum},
+        spread::team_max,
         words::Quad,
     },
 };
@@ -68,6 +68,33 @@ impl Work {
             exists: exists && index < count,
         }
     }
+}
+
+/// The query's product with key `lane % keys`. Each exchange between lanes halves the sums that
+/// they hold, which takes far fewer exchanges than giving every lane every product.
+#[cube]
+fn lane_score(keys: &Sequence<Levels>, query: &Head, #[comptime] tile: Tile) -> f32 {
+    let mut sums = Array::<f32>::new(tile.keys);
+    #[unroll]
+    for i in 0..tile.keys {
+        sums[i] = keys.index(i).partial_dot(query);
+    }
+    #[unroll]
+    for level in 0..comptime![tile.head.lanes.ilog2()] {
+        let (other, held) = (comptime![1u32 << level], comptime![tile.keys >> level]);
+        if comptime![held > 1] {
+            let is_odd = UNIT_POS_X & other != 0;
+            #[unroll]
+            for i in 0..comptime![held / 2] {
+                let (even, odd) = (sums[comptime![2 * i]], sums[comptime![2 * i + 1]]);
+                let given = plane_shuffle_xor(select(is_odd, even, odd), other);
+                sums[i] = select(is_odd, odd, even) + given;
+            }
+        } else {
+            sums[0usize] += plane_shuffle_xor(sums[0usize], other);
+        }
+    }
+    sums[0usize]
 }
 
 /// With splits, `output` takes each one's partial sums.
@@ -124,33 +151,33 @@ fn attend_queries<O: Float, K: Size, V: Size>(
             new_keys.push(keys.load(shared * work.slots + position));
             new_values.push(values.load(shared * work.slots + position));
         }
-        let mut scores = Sequence::<f32>::new();
+        let mut levels = Sequence::<Levels>::new();
         #[unroll]
         for i in 0..tile.keys {
-            let key = keys.decode(&key_codec, new_keys.index(i));
-            let position = first + comptime![i * tile.sharers];
-            #[unroll]
-            for q in 0..tile.queries {
-                let score = team_sum::<f32>(key.partial_dot(heads.index(q)), lanes);
-                let is_seen = position >= queries[q].start && position < queries[q].end.min(end);
-                scores.push(select(is_seen, score, UNSEEN));
-            }
+            levels.push(keys.decode(&key_codec, new_keys.index(i)));
         }
+        // Each lane weighs one of the keys, and the team then shares the weights.
+        let position = first + UNIT_POS_X as usize % tile.keys * tile.sharers;
+        let mut weights = Sequence::<f32>::new();
         #[unroll]
         for q in 0..tile.queries {
-            let mut highest = scores[q];
-            #[unroll]
-            for i in 1..tile.keys {
-                highest = highest.max(scores[comptime![i * tile.queries + q]]);
-            }
-            mixes.index_mut(q).raise(highest);
+            let score = lane_score(&levels, heads.index(q), tile);
+            let is_seen = position >= queries[q].start && position < queries[q].end.min(end);
+            let (mix, score) = (mixes.index_mut(q), select(is_seen, score, UNSEEN));
+            mix.raise(team_max::<f32>(score, tile.keys));
+            weights.push(mix.weight(score));
         }
         #[unroll]
         for i in 0..tile.keys {
             let value = values.decode(&value_codec, new_values.index(i));
             #[unroll]
             for q in 0..tile.queries {
-                mixes.index_mut(q).add(&value, scores[comptime![i * tile.queries + q]], 1.0f32);
+                let mut weight = weights[q];
+                if comptime![tile.keys > 1] {
+                    let count = comptime![tile.keys as u32];
+                    weight = plane_shuffle(weight, UNIT_POS_PLANE / count * count + i as u32);
+                }
+                mixes.index_mut(q).add(&value, weight);
             }
         }
     }

@@ -106,16 +106,6 @@ impl Head {
         }
     }
 
-    /// This lane's share of the dot product.
-    pub fn partial_dot(&self, other: &Head) -> f32 {
-        let mut sum = 0.0f32;
-        #[unroll]
-        for i in 0..comptime![self.shape.held()] {
-            sum = fma(self.values[i], other.values[i], sum);
-        }
-        sum
-    }
-
     /// Multiplies each run of `side` values by the orthonormal Hadamard matrix.
     pub fn hadamard(&mut self, #[comptime] side: usize) {
         let lanes = comptime![self.shape.lanes];
@@ -143,6 +133,42 @@ impl Head {
         }
         if comptime![side > 1] {
             self.multiply(f32::new(comptime![(side as f32).sqrt().recip()]));
+        }
+    }
+}
+
+/// A cached head, with each chunk's scale not yet applied: that is cheaper on a sum or a weight.
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
+pub(super) struct Levels {
+    pub unscaled: Head,
+    pub scales: Sequence<f32>,
+}
+
+#[cube]
+impl Levels {
+    /// This lane's share of the dot product.
+    pub fn partial_dot(&self, query: &Head) -> f32 {
+        let mut total = 0.0f32;
+        #[unroll]
+        for chunk in 0..comptime![query.shape.chunks] {
+            let first = comptime![chunk * CHUNK];
+            let mut sum = self.unscaled.values[first] * query.values[first];
+            #[unroll]
+            for i in comptime![first + 1]..comptime![first + CHUNK] {
+                sum = fma(self.unscaled.values[i], query.values[i], sum);
+            }
+            sum *= self.scales[chunk];
+            total = if comptime![chunk == 0] { sum } else { total + sum };
+        }
+        total
+    }
+
+    pub fn add_to(&self, sums: &mut Head, weight: f32) {
+        #[unroll]
+        for i in 0..comptime![sums.shape.held()] {
+            let factor = weight * self.scales[comptime![i / CHUNK]];
+            sums.values[i] = fma(self.unscaled.values[i], factor, sums.values[i]);
         }
     }
 }

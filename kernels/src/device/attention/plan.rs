@@ -6,7 +6,7 @@ use super::head::HeadShape;
 use crate::{
     AttentionLayer,
     attention::SHORT_CONTEXT,
-    device::spread::{knob, processors, widest_team},
+    device::spread::{processors, widest_team},
 };
 
 /// The values of queries that a lane has registers for.
@@ -22,7 +22,7 @@ pub(super) struct Tile {
     pub head: HeadShape,
     /// The queries of a team. They share a key head.
     pub queries: usize,
-    /// The keys that a team loads at once.
+    /// The keys that a team loads at once: a power of two, and no more than its lanes.
     pub keys: usize,
     /// The teams that have the same queries: one, or all of a cube.
     pub sharers: usize,
@@ -68,41 +68,32 @@ pub(super) struct Plan {
 }
 
 impl Plan {
+    /// The sizes are those that were fastest on Hopper cards.
     pub fn new(client: &Client, layer: &AttentionLayer) -> Self {
         let head = HeadShape::new(client, layer.cache.head_size());
-        let most = (HELD_VALUES / head.held()).max(1);
+        let held_heads = (HELD_VALUES / head.held()).max(1);
+        let keys = |heads: usize| (1 << heads.ilog2()).min(head.lanes);
         let sharing = layer.tokens * layer.group();
         let loose = Tile {
             head,
-            queries: sharing.div_ceil(sharing.div_ceil(most)),
-            keys: most.min(knob("PK", 4)),
+            queries: sharing.div_ceil(sharing.div_ceil(held_heads)),
+            keys: keys(held_heads),
             sharers: 1,
             plane: widest_team(client),
             units: loose_units(client),
             value_side: layer.cache.hadamard_sides()[1],
         };
         let (queries, processors) = (layer.all_tokens() * layer.query_heads, processors(client));
-        if client.properties().hardware.num_cpu_cores.is_some()
-            || queries > FEW_QUERIES * processors
-        {
+        let on_cpu = client.properties().hardware.num_cpu_cores.is_some();
+        if on_cpu || queries > FEW_QUERIES * processors {
             return Self { tile: loose, splits: 1 };
         }
         if layer.longest.min(layer.window) <= SHORT_CONTEXT {
-            // Keys come from the cache after their first use, so each query can have a cube.
-            let tile = Tile { queries: 1, keys: most.min(knob("SK", 4)), ..loose }
-                .shared_by(client, knob("SP", 16));
-            return Self { tile, splits: 1 };
+            // So few keys stay in the device's cache, so each query can have a cube of its own.
+            return Self { tile: Tile { queries: 1, ..loose }.shared_by(client, 16), splits: 1 };
         }
-        let tile = Tile {
-            keys: most.min(knob("LK", 4)),
-            queries: loose.queries.min(knob("LQ", 4)),
-            ..loose
-        }
-        .shared_by(client, knob("LP", 8));
+        let tile = Tile { keys: keys(2 * held_heads), ..loose }.shared_by(client, 8);
         let cubes = layer.cache.sequences() * layer.cache.heads() * sharing.div_ceil(tile.queries);
-        Self {
-            tile,
-            splits: (knob("LS", 2) * processors / cubes).clamp(1, knob("LM", MOST_SPLITS)),
-        }
+        Self { tile, splits: (processors / cubes).clamp(1, MOST_SPLITS) }
     }
 }

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{
-    head::{Head, HeadShape},
+    head::{Head, HeadShape, Levels},
     plan::Tile,
 };
 use crate::device::words::Quad;
@@ -38,11 +38,14 @@ impl Mix {
         self.state[1usize] *= factor;
     }
 
-    /// Adds a sum of values whose weights, at this score, add up to `total`.
-    pub fn add(&mut self, values: &Head, score: f32, total: f32) {
-        let weight = select(score == UNSEEN, 0.0f32, (score - self.state[0usize]).exp());
-        self.values.add_scaled(values, weight);
-        self.state[1usize] = fma(total, weight, self.state[1usize]);
+    /// The weight of a score that it has made room for.
+    pub fn weight(&self, score: f32) -> f32 {
+        select(score == UNSEEN, 0.0f32, (score - self.state[0usize]).exp())
+    }
+
+    pub fn add(&mut self, value: &Levels, weight: f32) {
+        value.add_to(&mut self.values, weight);
+        self.state[1usize] += weight;
     }
 
     /// Adds what [`Mix::store_partial`] wrote.
@@ -52,7 +55,9 @@ impl Mix {
         let (values, state) = (Head::load(partials, start + 1, shape), partials[start]);
         let score = select(exists, state.extract(0usize), UNSEEN);
         self.raise(score);
-        self.add(&values, score, state.extract(1usize));
+        let weight = self.weight(score);
+        self.values.add_scaled(&values, weight);
+        self.state[1usize] = fma(state.extract(1usize), weight, self.state[1usize]);
     }
 
     pub fn store_partial<F: Float>(&self, partials: &mut [Vector<F, Const<4>>], index: usize) {

@@ -2,7 +2,7 @@
 
 use cubecl::{prelude::*, server::Handle};
 
-use super::head::{CHUNK, Head, HeadShape, lane_quad};
+use super::head::{CHUNK, Head, HeadShape, Levels, lane_quad};
 use crate::{
     Packed, ScaleType,
     device::{
@@ -10,6 +10,7 @@ use crate::{
         fit::Reach,
         floats::Run,
         geometry::Place,
+        matmul::opaque,
         operand::bind_words,
         params::{BlockAt, ParamSource, StepWords, bind_source},
         words::{Quad, align, position, write_shared},
@@ -135,16 +136,18 @@ impl<W: Size> Source<W> {
         Loaded { slot, words, steps }
     }
 
-    pub fn decode(&self, codec: &Codec, loaded: &Loaded) -> Head {
+    pub fn decode(&self, codec: &Codec, loaded: &Loaded) -> Levels {
         let (storage, format) = (comptime![self.storage], comptime![self.storage.format]);
         let (packets, codes) =
             (comptime![storage.chunk_packets()], comptime![storage.packet_codes()]);
-        let mut head = Head::zeroed(comptime![storage.head]);
+        let (mut head, mut scales) =
+            (Head::zeroed(comptime![storage.head]), Sequence::<f32>::new());
         #[unroll]
         for chunk in 0..comptime![storage.head.chunks] {
             let stored =
                 self.params.aligned(loaded.steps[chunk], block_at(loaded.slot, chunk, storage));
             let step = step::step(stored, format);
+            scales.push(if comptime![format.has_offset()] { f32::new(1.0f32) } else { step.scale });
             let first = chunk_at(loaded.slot, chunk, comptime![storage.head]) * packets;
             #[unroll]
             for packet in 0..packets {
@@ -159,18 +162,18 @@ impl<W: Size> Source<W> {
                         // Many devices convert this type in one instruction.
                         scale::decode(word >> shift, ScaleType::F16)
                     } else {
-                        element::level(word, step.origin, 0u32, &codec.table, shift, format)
+                        element::level(word, step.origin, opaque(0u32), &codec.table, shift, format)
                     };
                     head.values[comptime![held * codes + code]] = if comptime![format.has_offset()]
                     {
                         fma(level, step.scale, step.origin)
                     } else {
-                        level * step.scale
+                        level
                     };
                 }
             }
         }
-        head
+        Levels { unscaled: head, scales }
     }
 }
 

@@ -359,7 +359,7 @@ pub(super) fn word_with(
 /// `value` in a lane's own register, as `CUBE_POS_Z` is 0. An instruction takes only one operand
 /// that is constant or the same for all lanes.
 #[cube]
-pub(super) fn opaque(#[comptime] value: u32) -> u32 {
+pub(in crate::device) fn opaque(#[comptime] value: u32) -> u32 {
     (CUBE_POS_Z & UNIT_POS_X) ^ value
 }
 

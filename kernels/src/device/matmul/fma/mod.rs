@@ -65,6 +65,8 @@ fn longest_run(input: &Matrix) -> usize {
 /// On a GPU, the largest weight that [`launch_direct`] takes, and its longest rows.
 const DIRECT_ELEMENTS: usize = 1 << 22;
 const DIRECT_COLS: usize = 2048;
+/// The most runs of a row that a lane loads at once there.
+const DIRECT_DEPTH: usize = 8;
 
 pub(super) fn is_direct(
     client: &Client,
@@ -73,11 +75,7 @@ pub(super) fn is_direct(
     fused: &Fused<TensorHandle>,
 ) -> bool {
     let is_small = layout.elements() <= DIRECT_ELEMENTS && layout.cols() <= DIRECT_COLS;
-    let is_fused = match crate::device::spread::knob("D", 2) {
-        0 => false,
-        1 => fused.norm.is_some(),
-        _ => fused.norm.is_some() || fused.has_epilogue(),
-    };
+    let is_fused = fused.norm.is_some() || fused.has_epilogue();
     client.properties().hardware.num_cpu_cores.is_some()
         || (input.rows == 1 && is_small && is_fused && widest_team(client) > 1)
 }
@@ -89,27 +87,22 @@ pub(super) fn launch_direct(
     fused: &Fused<TensorHandle>,
     output: &TensorHandle,
 ) {
-    use crate::device::spread::knob;
     let (layout, on_cpu) = (&weight.layout, client.properties().hardware.num_cpu_cores.is_some());
-    let (run, uniform) = run_shape(layout, if on_cpu { longest_run(input) } else { knob("DR", 8) });
+    let (run, uniform) = run_shape(layout, if on_cpu { longest_run(input) } else { 8 });
     let mut tile = Tile::new(input, run, uniform, fused);
     if !on_cpu {
-        tile = Tile {
-            lanes: widest_team(client).min(knob("DL", 32)),
-            weight_rows: knob("DW", 2).max(fused.sums_per_output()),
-            ..tile
-        };
+        // A small weight leaves most of the device idle, so each lane gets as little as it can.
+        tile = Tile { lanes: widest_team(client), weight_rows: fused.sums_per_output(), ..tile };
     }
     let lane_runs = layout.cols().div_ceil(tile.lanes * run.cols);
-    let depth = if on_cpu { 1 } else { lane_runs.div_ceil(lane_runs.div_ceil(knob("DD", 9))) };
+    let depth = if on_cpu { 1 } else { lane_runs.div_ceil(lane_runs.div_ceil(DIRECT_DEPTH)) };
     let passes = lane_runs.div_ceil(depth);
     let reach = passes * depth * tile.lanes * run.cols;
     let gain = fused.norm.as_ref().map(|(gain, epsilon)| (Matrix::new(client, gain), *epsilon));
     let width = gain.as_ref().map_or(input.width(4), |(gain, _)| norm::width(input, gain));
     let input_tiles = input.rows.div_ceil(tile.input_rows);
     let teams = input_tiles * layout.rows().div_ceil(tile.weight_rows);
-    let Dispatch { cubes, units, spread } =
-        dispatch_in(client, teams * tile.lanes, 1, knob("DU", 128));
+    let Dispatch { cubes, units, spread } = dispatch_in(client, teams * tile.lanes, 1, 128);
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
     unsafe {
         matmul_direct::launch_unchecked(
