@@ -1,25 +1,21 @@
-//! Writing a model's folder in the compressed-tensors format.
+//! A model's weights and settings in the compressed-tensors format.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::collections::BTreeMap;
 
 use ::safetensors::Dtype;
 use cubequant::{FloatType, Granularity, Layout, Mapping};
 use serde_json::{Value, json};
 
 use super::{
-    cannot_hold, for_others,
-    output::{Finished, Output, in_folder},
-    plain_part, safetensors_plan,
-    stream::Observer,
-    text_metadata, unquantized, word_bytes,
+    cannot_hold, for_others, plain_part, safetensors_plan, stream::Plan, text_metadata,
+    unquantized, word_bytes,
 };
 use crate::{
-    Checkpoint, Error, LayerKind, Result,
+    Checkpoint, LayerKind, Result,
     files::{
         convert::kind,
         entry::{Data, Entry, Weight},
-        foreign::{CONFIG, OWN_FILES, SETTINGS, field, pack},
-        open::{WEIGHTS, list},
+        foreign::{CONFIG, SETTINGS, field, pack},
         plain,
         pool::SCALE_TYPES,
         region::Region,
@@ -29,17 +25,11 @@ use crate::{
 };
 
 const FORMAT: &str = "compressed-tensors";
-/// Those of a tokenizer's and a processor's files.
-const COPIED: [&str; 5] = ["json", "txt", "model", "jinja", "tiktoken"];
 /// Zero points are packed down the rows, and this many fill whole words.
 const STRIP_ROWS: usize = 32;
 
-pub(super) fn write(
-    checkpoint: &Checkpoint,
-    folder: &Path,
-    notes: &mut Vec<String>,
-    observer: Observer<'_>,
-) -> Result<u64> {
+/// The file of weights, and the `config.json` that describes it.
+pub(super) fn plan(checkpoint: &Checkpoint, notes: &mut Vec<String>) -> Result<(Plan, Value)> {
     let source = checkpoint.folder.as_ref().map(|own| own.join(CONFIG)).filter(|own| own.exists());
     let mut config =
         source.as_deref().map(read_json).transpose()?.filter(Value::is_object).unwrap_or_else(
@@ -80,22 +70,7 @@ pub(super) fn write(
     let mut metadata = text_metadata(checkpoint);
     metadata.insert("format".into(), "pt".into());
     let plan = safetensors_plan(tensors, metadata, encode, STRIP_ROWS)?;
-    in_folder(folder, || {
-        let mut files = vec![plan.write(&folder.join(WEIGHTS), observer)?];
-        files.push(Output::whole(&folder.join(CONFIG), format!("{config:#}\n").as_bytes())?);
-        files.extend(
-            checkpoint
-                .folder
-                .iter()
-                .map(|own| copies(own, folder))
-                .next()
-                .transpose()?
-                .into_iter()
-                .flatten(),
-        );
-        files.into_iter().try_for_each(Finished::commit)
-    })?;
-    Ok(plan.length)
+    Ok((plan, config))
 }
 
 /// transformers takes only `Linear` layers packed, and only in whole groups.
@@ -219,20 +194,4 @@ fn encode(Weight { packed, .. }: &Weight) -> Result<Vec<Vec<u8>>> {
         parts.push(words.flat_map(u32::to_le_bytes).collect());
     }
     Ok(parts)
-}
-
-/// The source's other files, without those that describe its old weights.
-fn copies(source: &Path, folder: &Path) -> Result<Vec<Finished>> {
-    let is_kept = |name: &String| {
-        name.rsplit_once('.').is_some_and(|own| COPIED.contains(&own.1))
-            && !(name == CONFIG || name.ends_with(".index.json"))
-            && OWN_FILES.iter().all(|own| own.0 != name)
-            && source.join(name).is_file()
-    };
-    let copy = |name: String| {
-        let path = source.join(&name);
-        let bytes = fs::read(&path).map_err(|error| Error::from(error).of_file(&path))?;
-        Output::whole(&folder.join(name), &bytes)
-    };
-    list(source)?.into_iter().filter(is_kept).map(copy).collect()
 }

@@ -1,6 +1,7 @@
 //! Saving a checkpoint in the format that a path names.
 
 mod compressed;
+mod folder;
 mod gguf;
 mod output;
 mod own;
@@ -76,7 +77,7 @@ impl Checkpoint {
                 );
             }
             _ => {
-                let bytes = compressed::write(self, path, &mut notes, &mut observer)?;
+                let bytes = folder::write(self, path, &mut notes, &mut observer)?;
                 return Ok(Saved { bytes, notes });
             }
         };

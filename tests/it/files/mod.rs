@@ -3,13 +3,18 @@
 mod bad_input;
 #[cfg(feature = "cli")]
 mod command;
+mod exports;
 mod faults;
 mod fuzz;
 mod gguf;
 mod handmade;
+#[cfg(feature = "cli")]
+mod hub;
 mod models;
+mod outputs;
 mod own;
 mod owners;
+mod readers;
 mod rearrange;
 mod recipes;
 mod released;
