@@ -1,8 +1,6 @@
 //! Loads DistilBERT into Burn's stock `TransformerEncoder`, and compares the ways to quantize it.
 
-#[path = "../src/bin/cubequant/download.rs"]
-mod download;
-#[path = "../src/bin/cubequant/hub.rs"]
+#[path = "../src/bin/cubequant/hub/mod.rs"]
 mod hub;
 #[path = "common/method.rs"]
 mod method;

@@ -1,11 +1,9 @@
 //! Quantizes a small language model, and runs it beside the float one.
 
 mod decoder;
-#[path = "../../src/bin/cubequant/download.rs"]
-mod download;
 mod evaluate;
 mod generate;
-#[path = "../../src/bin/cubequant/hub.rs"]
+#[path = "../../src/bin/cubequant/hub/mod.rs"]
 mod hub;
 mod llama;
 #[path = "../common/memory.rs"]

@@ -1,7 +1,6 @@
 //! Trains a small CNN on Fashion-MNIST with Burn's `Learner`, in floats and through quantization.
 
 mod data;
-#[path = "../../src/bin/cubequant/download.rs"]
 mod download;
 mod model;
 mod progress;

@@ -1,8 +1,6 @@
 //! Calibrates ResNet-18 to 8-bit weights and activations, and runs it beside the float model.
 
-#[path = "../../src/bin/cubequant/download.rs"]
-mod download;
-#[path = "../../src/bin/cubequant/hub.rs"]
+#[path = "../../src/bin/cubequant/hub/mod.rs"]
 mod hub;
 mod images;
 mod resnet;

@@ -2,10 +2,8 @@
 //! process. Prints a table row: model, schemes, float MB, file MB, and quality against the floats.
 
 mod audio;
-#[path = "../../../src/bin/cubequant/download.rs"]
-mod download;
 mod gpt2;
-#[path = "../../../src/bin/cubequant/hub.rs"]
+#[path = "../../../src/bin/cubequant/hub/mod.rs"]
 mod hub;
 mod minilm;
 mod port;

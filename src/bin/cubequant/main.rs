@@ -2,7 +2,6 @@
 
 mod compare;
 mod convert;
-mod download;
 mod hub;
 mod inspect;
 mod page;
