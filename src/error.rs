@@ -150,7 +150,7 @@ fn nearest_names(names: &[String]) -> String {
 
 const SHOWN: usize = 3;
 
-fn listed(start: &str, names: &[String]) -> String {
+pub(crate) fn listed(start: &str, names: &[String]) -> String {
     match names.len() {
         0 => String::new(),
         1..=SHOWN => format!("{start} `{}`", names.join("`, `")),

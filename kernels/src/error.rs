@@ -27,6 +27,11 @@ pub enum Error {
     #[non_exhaustive]
     Scale { tensor: &'static str, index: usize, value: f32, min: f32, max: f32 },
 
+    /// A value is past what a scheme's largest scale can reach.
+    #[error("expected values within ±{limit:e}, which `{scheme}` can hold, got {value:e}")]
+    #[non_exhaustive]
+    Range { scheme: String, limit: f32, value: f32 },
+
     /// A code, zero point or row index is outside its range.
     #[error("{tensor}[{index}]: expected a value from {min} to {max}, got {value}")]
     #[non_exhaustive]

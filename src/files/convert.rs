@@ -4,14 +4,17 @@ use std::collections::HashMap;
 
 use ::safetensors::Dtype;
 use burn::tensor::{Device, FloatDType};
-use cubequant::{Layout, Scheme};
+use cubequant::{Granularity, Layout, Scheme};
 
 use super::{
     Checkpoint,
     entry::{Data, Entry},
     plain,
 };
-use crate::{Error, LayerKind, Recipe, Result, model::scheme_or_none};
+use crate::{
+    Error, LayerKind, Recipe, Result,
+    model::{Candidate, scheme_or_none, spared_notes},
+};
 
 /// Shorter rows would each pay for a scale and a whole word.
 const LEAST_ROW: usize = 32;
@@ -26,7 +29,8 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// [`Error::UnmatchedRule`], [`Error::Setting`] for a recipe with activations or training, and
+    /// [`Error::UnmatchedRule`], [`Error::Setting`] for a recipe with activations or training, or
+    /// for a quantized checkpoint in which nothing would change, and
     /// [`Error::Tensor`] for a scheme that does not suit a tensor or its ties. A value that is not
     /// finite is found only when its tensor is read or saved.
     pub fn quantize(mut self, recipe: &Recipe, device: &Device) -> Result<Self> {
@@ -36,9 +40,25 @@ impl Checkpoint {
             layers.check_matches(weights().map(|entry| (&entry.name[..], kind(entry))))?;
         }
         let is_first = self.entries.iter().all(|entry| entry.layout().is_none());
+        let candidates = self.entries.iter().filter(|entry| is_weight(entry)).map(|entry| {
+            let shape = packed_shape(entry);
+            let inputs = shape[shape.len() - 1];
+            let shape = [entry.elements() / inputs, inputs];
+            Candidate { name: &entry.name, kind: kind(entry), shape, tie: entry.owner() }
+        });
+        let candidates = Vec::from_iter(candidates);
+        let choices = recipe.choose(&candidates)?;
+        if !is_first && choices.iter().all(|choice| choice.scheme.is_none()) {
+            let actual = "only ones that are quantized already; dequantize it first".into();
+            return Err(Error::setting("quantizing a file", "a tensor of floats", actual));
+        }
+        self.notes =
+            spared_notes(candidates.iter().zip(&choices).filter_map(|(weight, choice)| {
+                Some((weight.name, choice.scheme.as_ref()?, choice.spared?))
+            }));
         let mut owners = HashMap::<String, (String, Option<&Scheme>)>::new();
-        for entry in self.entries.iter_mut().filter(|entry| is_weight(entry)) {
-            let scheme = recipe.scheme_for(&entry.name, kind(entry));
+        for (entry, choice) in self.entries.iter_mut().filter(|own| is_weight(own)).zip(&choices) {
+            let scheme = choice.scheme.as_ref();
             let owner = owners.entry(entry.owner().into());
             let (other, other_scheme) = owner.or_insert((entry.name.clone(), scheme));
             if scheme != *other_scheme {
@@ -68,7 +88,7 @@ impl Checkpoint {
             }
             entry.extras.dtype = None;
         }
-        self.recipe = None;
+        (self.recipe, self.notes) = (None, Vec::new());
         Ok(self)
     }
 }
@@ -98,8 +118,15 @@ fn packed_shape(entry: &Entry) -> Vec<usize> {
 }
 
 pub(super) fn quantized(entry: &Entry, scheme: &Scheme, device: &Device) -> Result<Entry> {
-    let (layout, device) =
-        (Layout::new(scheme, &packed_shape(entry))?, device.clone().without_autodiff());
+    let shape = packed_shape(entry);
+    let layout = match (scheme.granularity(), &shape[..]) {
+        // Each row of a stack of matrices is an output channel.
+        (Granularity::Axis(0), &[_, _, .., inputs]) => {
+            Layout::new(&scheme.with_granularity(Granularity::Block(vec![inputs]))?, &shape)?
+        }
+        _ => Layout::new(scheme, &shape)?,
+    };
+    let device = device.clone().without_autodiff();
     Ok(entry.derived(|source| Data::Quantized { source, layout, device }))
 }
 

@@ -12,7 +12,7 @@ use crate::{Error, Quantization, Recipe, Result, algorithms::transform::HostTran
 
 /// The key of the manifest in the file's metadata.
 pub(super) const KEY: &str = "cubequant";
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 
 /// What follows a packed tensor's name in those of its parts. An empty part of the parameters is
 /// left out.
@@ -116,7 +116,8 @@ impl Manifest {
 
 /// Adds the pool's tensors to `checkpoint`.
 pub(super) fn read(text: &str, mut pool: Pool, checkpoint: &mut Checkpoint) -> Result<()> {
-    let Manifest { tensors, ties, layers, recipe, keeps_types, .. } = Manifest::parse(text)?;
+    let Manifest { version, tensors, ties, layers, recipe, keeps_types } = Manifest::parse(text)?;
+    let recipe = if version == 1 { recipe.map(Recipe::of_version_1) } else { recipe };
     for (name, record) in tensors {
         join_parts(&name, record, &mut pool).map_err(|error| error.of_tensor(&name))?;
     }

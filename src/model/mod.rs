@@ -3,6 +3,7 @@
 mod adapters;
 mod calibrate;
 mod convolution;
+mod defaults;
 mod edit;
 mod faked;
 mod fold;
@@ -44,17 +45,18 @@ pub use self::{
         StepProgress,
     },
 };
-use self::{
-    pack::{pack, settled},
-    plan::{Goal, Plan},
-};
 pub(crate) use self::{
+    defaults::{Candidate, spared_notes},
     prepare::{States, activation},
     recipe::scheme_or_none,
     selection::Role,
     state::{LayerState, Parts},
     survey::{Found, saves_transposed, survey},
     weight::PackedWeight,
+};
+use self::{
+    pack::{pack, settled},
+    plan::{Goal, Plan},
 };
 use crate::{Error, Rejected, Result, Usage, hook::edit_all, quantizer::Quantizer};
 

@@ -7,6 +7,8 @@ use cubequant::Scheme;
 
 use super::{
     Layers, Recipe, Report, Role, WeightReport,
+    defaults::{Candidate, Choice},
+    matrix::matrix_shape,
     recipe::scheme_or_none,
     report::{bits_per_weight, short_block_note},
     survey::Found,
@@ -29,6 +31,29 @@ pub(super) enum Goal<'a> {
     Convert,
 }
 
+impl Goal<'_> {
+    /// One for each layer's weight.
+    fn choices(self, layers: &[&Found]) -> Result<Vec<Choice>> {
+        let Self::Follow(recipe) = self else {
+            let scheme =
+                |param: &Found| Some(param.state.as_ref()?.parts.faked.as_ref()?.scheme().clone());
+            return Ok(layers
+                .iter()
+                .map(|own| Choice { scheme: scheme(own), spared: None })
+                .collect());
+        };
+        recipe
+            .selections()
+            .try_for_each(|(rule, needs_call)| check_rule(&rule, needs_call, layers))?;
+        let candidates = layers.iter().filter_map(|param| {
+            let role = param.role?;
+            let shape = matrix_shape(&param.shape, role.swapped);
+            Some(Candidate { name: &param.name, kind: role.kind, shape, tie: param.id })
+        });
+        recipe.choose(&Vec::from_iter(candidates))
+    }
+}
+
 pub(super) struct Plan {
     /// By the parameter's name.
     pub holders: HashMap<String, Holder>,
@@ -38,20 +63,16 @@ pub(super) struct Plan {
 
 impl Plan {
     pub fn new(found: &[Found], goal: Goal<'_>) -> Result<Self> {
-        if let Goal::Follow(recipe) = goal {
-            recipe
-                .selections()
-                .try_for_each(|(layers, needs_call)| check_rule(&layers, needs_call, found))?;
-        }
         let mut plan = Self { holders: HashMap::new(), report: Report::default() };
         // Layers come first, so that a tie from any other module finds its layer.
         let (layers, others): (Vec<_>, Vec<_>) =
             found.iter().partition(|param| param.role.is_some());
+        let mut choices = goal.choices(&layers)?.into_iter();
         let mut owners: HashMap<_, Vec<(&Found, Holder)>> = HashMap::new();
         for param in layers.into_iter().chain(others) {
             let owners = owners.entry(param.id).or_default();
-            let holder =
-                plan.add(param, goal, owners).map_err(|error| error.of_weight(&param.name))?;
+            let holder = plan.add((param, choices.next()), goal, owners);
+            let holder = holder.map_err(|error| error.of_weight(&param.name))?;
             plan.holders.extend(holder.map(|holder| (param.name.clone(), holder)));
         }
         Ok(plan)
@@ -60,14 +81,11 @@ impl Plan {
     /// `owners` are the weights so far with this parameter's id.
     fn add<'a>(
         &mut self,
-        param: &'a Found,
+        (param, choice): (&'a Found, Option<Choice>),
         goal: Goal<'_>,
         owners: &mut Vec<(&'a Found, Holder)>,
     ) -> Result<Option<Holder>> {
-        let scheme = param.role.map(|role| match goal {
-            Goal::Follow(recipe) => recipe.scheme_for(&param.name, role.kind),
-            Goal::Convert => Some(param.state.as_ref()?.parts.faked.as_ref()?.scheme()),
-        });
+        let scheme = choice.as_ref().map(|choice| choice.scheme.as_ref());
         let is_prepared =
             matches!(goal, Goal::Convert) && param.state.is_some() && param.packed().is_none();
         if let Some(found) = param.reparameterized.clone().filter(|_| !is_prepared) {
@@ -102,34 +120,35 @@ impl Plan {
             return Ok(None);
         };
         let holder = Holder { row: self.report.weights.len(), swapped: role.swapped };
-        self.report.weights.push(row(param, role, scheme.flatten())?);
+        self.report.weights.push(row(param, role, choice.unwrap_or_default())?);
         owners.push((param, holder));
         Ok(Some(holder))
     }
 }
 
-fn row(param: &Found, role: Role, scheme: Option<&Scheme>) -> Result<WeightReport> {
+fn row(param: &Found, role: Role, Choice { scheme, spared }: Choice) -> Result<WeightReport> {
     let mut bytes = (param.bytes)();
     let (float_bytes, mut note) = (bytes, None);
-    if let Some(scheme) = scheme {
+    if let Some(scheme) = &scheme {
         let matrix = (param.matrix)(role.swapped);
         bytes = checked_layout(&matrix, scheme)?.bytes();
         note = short_block_note(scheme, &matrix.dims());
         crate::ops::check::ensure_fuser(&matrix.device())?;
-        check_finite(matrix)?;
+        check_range(matrix, scheme)?;
     }
     let parameters = param.shape.iter().product();
     Ok(WeightReport {
         name: param.name.clone(),
         tied: Vec::new(),
         kind: role.kind,
-        scheme: scheme.cloned(),
+        scheme,
         parameters,
         float_bytes,
         bytes,
         bits_per_weight: bits_per_weight(bytes, parameters),
         error: 0.0,
         note,
+        spared: spared.map(String::from),
     })
 }
 
@@ -158,11 +177,22 @@ pub(super) fn check_finite(matrix: Tensor<2>) -> Result<()> {
     if is_finite { Ok(()) } else { Err(Error::NonFinite) }
 }
 
+/// Checks that the scheme can hold every value.
+pub(super) fn check_range(matrix: Tensor<2>, scheme: &Scheme) -> Result<()> {
+    check_finite(matrix.clone())?;
+    if matrix.dims().contains(&0) {
+        return Ok(());
+    }
+    let ends = Tensor::cat(vec![matrix.clone().min(), matrix.max()], 0);
+    let ends = ends.try_into_vec_as::<f32>().map_err(Error::device)?;
+    Ok(scheme.check_range(ends[0], ends[1])?)
+}
+
 fn all(flags: Tensor<2, Bool>) -> Result<bool> {
     flags.all().try_into_scalar().map_err(Error::device)
 }
 
-fn check_rule(rule: &Layers, needs_call: bool, found: &[Found]) -> Result<()> {
+fn check_rule(rule: &Layers, needs_call: bool, found: &[&Found]) -> Result<()> {
     let role = |param: &Found| param.role.filter(|role| role.has_call || !needs_call);
     rule.check_matches(found.iter().filter_map(|param| Some((&param.name[..], role(param)?.kind))))
 }

@@ -8,6 +8,10 @@ use crate::{Error, Learned, Quantization, Result};
 
 /// A default scheme, and rules that override it. The last rule that matches a weight wins.
 ///
+/// The default is a wish for the model as a whole: it gives 8 bits to the layers that it would ruin.
+/// A rule is an order. In both, a bare name under 8 bits has its usual groups, so `int4` is
+/// `int4-g32`, and `int4-tensor` asks for one scale.
+///
 /// ```
 /// use burn_cubequant::prelude::*;
 ///
@@ -30,6 +34,8 @@ use crate::{Error, Learned, Quantization, Result};
 pub struct Recipe {
     #[serde(with = "scheme_or_none")]
     default: Option<Scheme>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    uniform: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     rules: Vec<Rule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -70,15 +76,22 @@ struct Rule {
 }
 
 impl Recipe {
-    /// Gives every layer this scheme.
+    /// Gives every layer this scheme, but for embeddings, output heads and thin convolutions, which
+    /// get 8-bit integers if it is coarser than those. The [`Report`](crate::Report) names them.
     pub fn new(default: Scheme) -> Self {
         Self { default: Some(default), ..Self::none() }
+    }
+
+    /// Gives every layer this scheme, whatever that does to the model.
+    pub fn uniform(default: Scheme) -> Self {
+        Self { uniform: true, ..Self::new(default) }
     }
 
     /// Leaves every layer as it is, for rules to pick from.
     pub fn none() -> Self {
         Self {
             default: None,
+            uniform: false,
             rules: Vec::new(),
             inputs: Vec::new(),
             outputs: Vec::new(),
@@ -178,9 +191,25 @@ impl Recipe {
         self
     }
 
-    pub(crate) fn scheme_for(&self, name: &str, kind: LayerKind) -> Option<&Scheme> {
-        let rule = self.rules.iter().rev().find(|rule| rule.layers().matches(name, kind));
-        rule.map_or(&self.default, |rule| &rule.scheme).as_ref()
+    /// The scheme of the last rule that matches, if one does.
+    pub(super) fn rule_for(&self, name: &str, kind: LayerKind) -> Option<Option<Scheme>> {
+        let rule = self.rules.iter().rev().find(|rule| rule.layers().matches(name, kind))?;
+        Some(rule.scheme.as_ref().map(Scheme::for_weights))
+    }
+
+    pub(super) fn default_scheme(&self) -> Option<Scheme> {
+        self.default.as_ref().map(Scheme::for_weights)
+    }
+
+    pub(super) fn spares(&self) -> bool {
+        self.default.is_some() && !self.uniform
+    }
+
+    /// What a recipe in a file of version 1 meant: no layer was spared, and a bare name had one scale.
+    pub(crate) fn of_version_1(mut self) -> Self {
+        let schemes = self.rules.iter_mut().map(|rule| &mut rule.scheme).chain([&mut self.default]);
+        schemes.flatten().for_each(|scheme| *scheme = scheme.literally());
+        Self { uniform: self.default.is_some(), ..self }
     }
 
     pub(super) fn for_weights(&self, scheme: &Scheme) -> Quantization {

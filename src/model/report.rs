@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use cubequant::{Granularity, Scheme};
 use serde::{Deserialize, Serialize};
 
-use super::{LayerKind, recipe::scheme_or_none};
+use super::{LayerKind, defaults::spared_notes, recipe::scheme_or_none};
 
 /// One weight. Sizes count scales, zero points and padding.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -33,6 +33,9 @@ pub struct WeightReport {
     /// What was done where the scheme's blocks do not divide the weight.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
+    /// What it is, if the recipe's default would have ruined it and so gave it more bits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spared: Option<String>,
 }
 
 /// The weights of a quantized model. It prints as a table.
@@ -126,6 +129,9 @@ impl fmt::Display for Report {
             });
             writeln!(f, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
         }
+        let spared = (self.weights.iter())
+            .filter_map(|row| Some((&row.name[..], row.scheme.as_ref()?, row.spared.as_deref()?)));
+        spared_notes(spared).iter().try_for_each(|note| writeln!(f, "Spared: {note}."))?;
         let mut notes = BTreeMap::<_, usize>::new();
         for note in self.weights.iter().filter_map(|row| row.note.as_ref()) {
             *notes.entry(note).or_default() += 1;

@@ -78,8 +78,9 @@ pub fn scheme(name: &str) -> Scheme {
     name.parse().unwrap()
 }
 
+/// Gives every layer exactly this scheme, so a bare name has one scale.
 pub fn recipe(name: &str) -> Recipe {
-    Recipe::new(scheme(name))
+    Recipe::uniform(scheme(name).literally())
 }
 
 pub fn tensor<const D: usize>(values: &[f32], shape: [usize; D], device: &Device) -> Tensor<D> {

@@ -25,7 +25,8 @@ fn every_format_works_in_a_recipe(backend: &str) {
         (LinearConfig::new(576, 8).with_bias(false).init(device), random(0, [1, 576], device));
     for scheme in schemes(backend) {
         let weight = layer.weight.val().transpose().fake_quantize(&scheme).unwrap();
-        let (packed, report) = layer.clone().quantize(&Recipe::new(scheme.clone())).unwrap();
+        let (packed, report) =
+            layer.clone().quantize(&Recipe::uniform(scheme.literally())).unwrap();
         assert_close(packed.forward(input.clone()), input.clone().matmul(weight.transpose()));
         assert!((1e-5..0.75).contains(&report.weights[0].error), "{scheme}: {report}");
     }

@@ -7,7 +7,7 @@ use burn::{
     },
     prelude::*,
 };
-use burn_cubequant::{BackendKind, Descent, Error, Gptq, Report, prelude::*};
+use burn_cubequant::{BackendKind, Budget, Descent, Error, Gptq, Report, prelude::*};
 use rstest::rstest;
 
 use crate::common::{recipe, scheme, tensor};
@@ -68,7 +68,8 @@ fn a_bad_recipe_names_its_fault(#[case] json: &str, #[case] message: &str) {
 
 #[test]
 fn a_steps_name_alone_gives_its_defaults() {
-    let json = r#"{"default": "int4", "steps": ["awq", "gptq", "distill"]}"#;
+    let json =
+        r#"{"default": "int4-tensor", "uniform": true, "steps": ["awq", "gptq", "distill"]}"#;
     let steps = [Step::Awq, Step::Gptq(Gptq::default()), Step::Distill(Descent::default())];
     let expected = steps.into_iter().fold(recipe("int4"), Recipe::step);
     assert_eq!(serde_json::from_str::<Recipe>(json).unwrap(), expected);
@@ -107,4 +108,79 @@ fn the_report_prints_as_a_table() {
          other parameters                                 0            0\n\
          total                                           16           12\n"
     );
+}
+
+fn schemes(recipe: &Recipe) -> [String; 4] {
+    let (_, report) = model().quantize(recipe).unwrap();
+    [0, 1, 2, 13].map(|row| report.weights[row].scheme.as_ref().unwrap().to_string())
+}
+
+/// The embedding, the thin convolution, a hidden layer, and the head, which has the embedding's shape.
+#[rstest]
+#[case(Recipe::new(scheme("uint4-g32")), ["int8-g32", "int8-channel", "uint4-g32", "int8-g32"])]
+#[case(Recipe::new(scheme("q4_0")), ["q8_0", "q8_0", "q4_0", "q8_0"])]
+#[case(Recipe::new(scheme("mxfp8")), ["int8-g32", "int8-channel", "mxfp8", "int8-g32"])]
+#[case(Recipe::new(scheme("int8")), ["int8-g32", "int8-channel", "int8", "int8-g32"])]
+#[case(Recipe::new(scheme("int8-channel")), ["int8-channel"; 4])]
+#[case(Recipe::new(scheme("bf16")), ["bf16"; 4])]
+#[case(Recipe::uniform(scheme("uint4-g32")), ["uint4-g32"; 4])]
+#[case(Recipe::new(scheme("int8-g32")).with("*", scheme("int2-g16")), ["int2-g16"; 4])]
+fn a_default_spares_fragile_layers_and_a_rule_is_an_order(
+    #[case] recipe: Recipe,
+    #[case] expected: [&str; 4],
+) {
+    assert_eq!(schemes(&recipe), expected);
+}
+
+#[rstest]
+#[case("int4", "int4-g32")]
+#[case("uint3-offset", "uint3-g32-offset")]
+#[case("nf4", "nf4-g64")]
+#[case("ternary", "ternary-g128")]
+#[case("int4-tensor", "int4")]
+#[case("int8", "int8")]
+fn a_bare_name_under_8_bits_has_its_usual_groups(#[case] name: &str, #[case] expected: &str) {
+    let written = serde_json::to_string(&Recipe::new(scheme(name))).unwrap();
+    assert_eq!(schemes(&serde_json::from_str(&written).unwrap())[2], expected);
+    assert_eq!(schemes(&Recipe::none().with("*", scheme(name)))[2], expected);
+}
+
+#[test]
+fn the_report_says_what_was_spared_and_why() {
+    let text = model().quantize(&Recipe::new(scheme("int4"))).unwrap().1.to_string();
+    for line in [
+        "an embedding or an output head needs more bits than the default's, so `int8-g32` went to `embedding.weight`, `lm_head.weight`",
+        "a convolution of under 256 inputs an output needs more bits than the default's, so `int8-channel` went to `stem.weight`",
+    ] {
+        assert!(text.contains(line), "{text}");
+    }
+}
+
+#[test]
+fn a_default_follows_the_rule_for_a_weight_that_it_is_tied_to() {
+    let embedding = model().embedding;
+    let head = Linear { weight: embedding.weight.clone().map(Tensor::transpose), bias: None };
+    let recipe = Recipe::new(scheme("int4")).with(LayerKind::Embedding, scheme("int4"));
+    let (_, report) = (head, embedding).quantize(&recipe).unwrap();
+    let [row] = &report.weights[..] else { panic!("{report}") };
+    assert_eq!((row.scheme.clone(), row.tied.len()), (Some(scheme("int4-g32")), 1));
+}
+
+#[test]
+fn a_budget_without_data_keeps_what_the_default_spares() {
+    let chosen = Budget::bits(4.0).recipe(&model(), &Recipe::new(scheme("int4")), None).unwrap();
+    let [embedding, stem, _, head] = schemes(&chosen);
+    assert_eq!([embedding, stem, head], ["int8-g32", "int8-channel", "int8-g32"]);
+}
+
+#[rstest]
+#[case("f16", 1e5)]
+#[case("q4_0", -1e6)]
+#[case("e2m1-g32-plain_e4m3", 3000.)]
+fn a_weight_that_its_scheme_cannot_hold_is_refused(#[case] name: &str, #[case] value: f32) {
+    let weight = tensor(&[1., value], [2, 1], &BackendKind::best().device().unwrap());
+    let layer = Linear { weight: burn::module::Param::from_tensor(weight), bias: None };
+    let message = layer.quantize(&recipe(name)).unwrap_err().to_string();
+    assert!(message.starts_with("weight `weight`: expected values within"), "{message}");
+    assert!(message.ends_with(&format!("got {value:e}")), "{message}");
 }

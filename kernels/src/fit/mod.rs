@@ -29,7 +29,7 @@ pub(crate) struct Choice {
 impl Format {
     /// The steps that a block's extent is divided into; under `NoClipping`, its positive side.
     #[inline(always)]
-    fn steps(self) -> f32 {
+    pub(crate) fn steps(self) -> f32 {
         let top = self.integer().map_or(0.0, |integer| integer.top as f32);
         match self.rule {
             Rule::Range(Mapping::NoClipping) => self.element.ends().1,

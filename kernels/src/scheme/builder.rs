@@ -18,9 +18,11 @@ impl Kind {
 }
 
 impl SchemeBuilder {
-    /// Sets which elements share a scale.
+    /// Sets which elements share a scale. Without this call, a model's recipe gives a scheme of
+    /// under 8 bits its usual groups.
     pub fn granularity(self, granularity: Granularity) -> Self {
-        Self(Spec { granularity, ..self.0 })
+        let names_one_scale = granularity == Granularity::Tensor;
+        Self(Spec { granularity, names_one_scale, ..self.0 })
     }
 
     /// One scale for each index of `axis`.
@@ -84,7 +86,12 @@ impl SchemeBuilder {
     pub fn build(self) -> Result<Scheme> {
         let spec = Spec { scale_type: Some(self.0.scale_type()), ..self.0 };
         match spec.fault() {
-            None => Ok(Scheme { format: spec.format(), spec }),
+            None => {
+                let format = spec.format();
+                // Wider schemes have one scale wherever they are used, so they keep one name.
+                let names_one_scale = spec.names_one_scale && format.bits() < 8;
+                Ok(Scheme { format, spec: Spec { names_one_scale, ..spec } })
+            }
             Some(reason) => Err(Error::Scheme { name: spec.name(), reason }),
         }
     }

@@ -2,7 +2,9 @@
 
 mod builder;
 mod name;
+mod range;
 mod spec;
+mod suggest;
 
 pub use self::builder::SchemeBuilder;
 use self::spec::{Kind, Spec};
@@ -146,6 +148,36 @@ impl Scheme {
         }
     }
 
+    /// What it means for a model's weights. One scale would ruin those under 8 bits, so there a
+    /// bare name such as `int4` has its usual groups, and `int4-tensor` has one scale.
+    #[doc(hidden)]
+    pub fn for_weights(&self) -> Self {
+        let mut spec = Spec { names_one_scale: false, ..self.spec.clone() };
+        if self.spec.names_one_scale || self.bits() >= 8 || spec.granularity != Granularity::Tensor
+        {
+            return Self { spec, ..*self };
+        }
+        let group = match spec.kind {
+            Kind::Table(table) if *table == NF4 => 64,
+            Kind::Binary | Kind::Ternary | Kind::BitNet => 128,
+            _ => 32,
+        };
+        spec.scale_type = spec.scale_type.filter(|kind| *kind != spec.default_scale_type());
+        SchemeBuilder(spec).group(group).build().unwrap_or_else(|_| self.clone())
+    }
+
+    /// The scheme that [`for_weights`](Self::for_weights) turns into this very one.
+    #[doc(hidden)]
+    pub fn literally(&self) -> Self {
+        self.with_granularity(self.granularity().clone()).unwrap_or_else(|_| self.clone())
+    }
+
+    /// Whether one of ggml's block types holds it.
+    #[doc(hidden)]
+    pub fn is_ggml(&self) -> bool {
+        self.block_type().is_some()
+    }
+
     /// Checks that a block's smallest and largest value are enough to choose its parameters.
     ///
     /// # Errors
@@ -202,7 +234,10 @@ impl Scheme {
     pub(crate) fn regrouped(&self, granularity: Granularity) -> Self {
         match self.spec.kind {
             Kind::Half(_) | Kind::Ggml(_) => self.clone(),
-            _ => Self { format: self.format, spec: Spec { granularity, ..self.spec.clone() } },
+            _ => {
+                let spec = Spec { granularity, names_one_scale: false, ..self.spec.clone() };
+                Self { format: self.format, spec }
+            }
         }
     }
 

@@ -5,6 +5,7 @@ use std::{fmt, str::FromStr};
 use super::{
     Granularity, Scheme, SchemeBuilder,
     spec::{Kind, Spec},
+    suggest,
 };
 use crate::{
     Error, FloatType, Mapping, PowerRounding, Result, ScaleType,
@@ -58,8 +59,8 @@ fn meaning_of<T: Copy>(table: &[(&str, T)], word: &str) -> Option<T> {
     table.iter().find(|entry| entry.0 == word).map(|entry| entry.1)
 }
 
-fn listed<T>(table: &[(&str, T)]) -> String {
-    table.iter().map(|entry| format!("`{}`, ", entry.0)).collect()
+fn words<'a, T>(table: &'a [(&'a str, T)]) -> impl Iterator<Item = &'a str> {
+    table.iter().map(|entry| entry.0)
 }
 
 fn joined<T: ToString>(values: &[T], separator: &str) -> String {
@@ -106,7 +107,7 @@ impl Spec {
 
     fn granularity_word(&self) -> Option<String> {
         Some(match &self.granularity {
-            Granularity::Tensor => return None,
+            Granularity::Tensor => return self.names_one_scale.then(|| "tensor".into()),
             Granularity::Axis(0) => "channel".into(),
             Granularity::Axis(axis) => format!("axis{axis}"),
             Granularity::Block(block) if block.len() == 1 => format!("g{}", block[0]),
@@ -186,16 +187,13 @@ fn parse_element(word: &str) -> Result<SchemeBuilder, String> {
         .or(meaning_of(FloatType::NAMED, word).map(Scheme::float))
         .or(meaning_of(ELEMENTS, word).map(Kind::builder))
         .ok_or_else(|| {
-            let blocks = listed(&Vec::from_iter(ggml::TYPES.iter().map(|kind| (kind.name, ()))));
-            let known = [
-                listed(&HALVES),
-                listed(FloatType::NAMED),
-                listed(ELEMENTS),
-                listed(&STANDARDS),
-                blocks,
-            ]
-            .concat();
-            format!("expected `intB`, `uintB`, {known}or `table(LEVELS)`, got `{word}`")
+            let integers = ["int4", "int8", "uint4", "uint8"];
+            let known = (words(&HALVES).chain(integers).chain(words(FloatType::NAMED)))
+                .chain(words(ELEMENTS))
+                .chain(words(&STANDARDS))
+                .chain(ggml::TYPES.iter().map(|kind| kind.name));
+            let nearest = suggest::element(word, known);
+            format!("expected a known name, got `{word}`; the nearest is `{nearest}`")
         })
 }
 
@@ -221,11 +219,12 @@ fn parse_option(
     } else if let Some(value) = word.strip_prefix("min=") {
         ("minimum scale", builder.min_scale(number("min=", value)?))
     } else {
-        let known = [listed(&MAPPINGS), listed(&SCALE_TYPES), listed(&POWERS)].concat();
-        return Err(format!(
-            "expected `channel`, `axisN`, `gN`, `RxC`, {known}`overflow`, `threshold=X`, `seed=N` \
-             or `min=X`, got `{word}`"
-        ));
+        let size: String = word.matches(|digit: char| digit.is_ascii_digit()).take(6).collect();
+        let group = format!("g{}", if size.is_empty() { "32" } else { &size });
+        let others = [&group, "tensor", "channel", "overflow", "threshold=X", "seed=N", "min=X"];
+        let known = others.into_iter().chain(words(&MAPPINGS)).chain(words(&SCALE_TYPES));
+        let nearest = suggest::nearest(word, known.chain(words(&POWERS)).map(|name| (name, name)));
+        return Err(format!("expected an option, got `{word}`; the nearest is `{nearest}`"));
     })
 }
 
@@ -235,6 +234,7 @@ fn parse_granularity(word: &str) -> Option<Granularity> {
         (sides.len() > 1).then_some(Granularity::Block(sides))
     };
     ((word == "channel").then_some(Granularity::Axis(0)))
+        .or((word == "tensor").then_some(Granularity::Tensor))
         .or(number_after(word, "axis").map(Granularity::Axis))
         .or(number_after(word, "g").map(|size| Granularity::Block(vec![size])))
         .or_else(tile)

@@ -25,6 +25,8 @@ pub(super) enum Kind {
 pub(super) struct Spec {
     pub kind: Kind,
     pub granularity: Granularity,
+    /// Whether one scale for the tensor was asked for, and is not only the default.
+    pub names_one_scale: bool,
     pub mapping: Mapping,
     /// A finished scheme has one, so that it stays when a view changes the granularity.
     pub scale_type: Option<ScaleType>,
@@ -41,6 +43,7 @@ impl Spec {
         Self {
             kind,
             granularity: Granularity::Tensor,
+            names_one_scale: false,
             mapping: if is_unsigned { Mapping::Affine } else { Mapping::Symmetric },
             scale_type: None,
             power: PowerRounding::default(),

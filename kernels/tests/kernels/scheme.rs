@@ -44,7 +44,15 @@ fn every_format_has_its_own_name() {
 }
 
 #[rstest]
-#[case("", "expected `intB`")]
+#[case("", "expected a known name")]
+#[case("int4_g128", "the nearest is `int4-g128`")]
+#[case("W4A16", "the nearest is `int4-g128`")]
+#[case("fp8", "the nearest is `e4m3-channel`")]
+#[case("fp16", "the nearest is `f16`")]
+#[case("q4_k_m", "the nearest is `q4_k`")]
+#[case("unit4-g32", "the nearest is `uint4`")]
+#[case("int4-gs64", "the nearest is `g64`")]
+#[case("int8-chanel", "the nearest is `channel`")]
 #[case("float4", "got `float4`")]
 #[case("int0", "1 to 8 or 16 bits, got 0")]
 #[case("int9", "1 to 8 or 16 bits, got 9")]
@@ -68,7 +76,43 @@ fn every_format_has_its_own_name() {
 #[case("table(0,nan)", "got NaN")]
 fn a_bad_name_says_what_was_expected(#[case] name: &str, #[case] reason: &str) {
     let message = name.parse::<Scheme>().unwrap_err().to_string();
-    assert!(message.contains(reason), "{message}");
+    assert!(message.contains(reason) && message.len() < 120, "{message}");
+}
+
+/// Each limit is the largest scale times the largest level.
+#[rstest]
+#[case("f16", 65504.)]
+#[case("int4-g32-f16", 65504. * 7.)]
+#[case("uint4-g32-f16", 65504. * 15.)]
+#[case("uint4-g32-offset-f16", 65504.)]
+#[case("e2m1-g16-plain_e4m3", 448. * 6.)]
+#[case("nf4-g64-f16", 65504.)]
+#[case("q4_0", 65504. * 8.)]
+#[case("q6_k", 65504. * 128. * 32.)]
+fn a_value_past_the_largest_scale_is_refused(#[case] name: &str, #[case] limit: f32) {
+    let scheme: Scheme = name.parse().unwrap();
+    for (least, most) in [(0., limit), (-limit, 0.)] {
+        assert_eq!(scheme.check_range(least, most), Ok(()));
+        let message = scheme.check_range(1.1 * least, 1.1 * most).unwrap_err().to_string();
+        assert!(message.contains(&format!("`{name}` can hold")), "{message}");
+    }
+}
+
+#[test]
+fn a_value_that_is_not_refused_comes_back() {
+    for scheme in testing::schemes() {
+        let layout = cubequant::Layout::new(&scheme, &[1, 256]).unwrap();
+        for value in (1..13).flat_map(|power| [1., -1.].map(|sign| sign * 9f32.powi(power))) {
+            if scheme.check_range(value, value).is_ok() {
+                let decoded = reference::fake_quantize(&[value; 256], &layout, None).unwrap();
+                let mean = decoded.iter().sum::<f32>() / 256.;
+                // One side of a scheme of one bit, or of a lopsided codebook, is short at any size.
+                let small = reference::fake_quantize(&[value.signum(); 256], &layout, None);
+                let kept = small.unwrap().iter().sum::<f32>().abs() / 256.;
+                assert!(mean / value >= 0.45 * kept, "{scheme}: {value} gave {mean}");
+            }
+        }
+    }
 }
 
 #[rstest]

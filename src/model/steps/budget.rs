@@ -10,7 +10,7 @@ use super::{
     job::Job,
 };
 use crate::{
-    Error, Recipe, Result,
+    Error, LayerKind, Recipe, Result,
     algorithms::{
         allocate::{allocate, smallest},
         dense,
@@ -99,7 +99,8 @@ impl Budget {
     }
 
     /// `base` with a rule for each weight that it quantizes, whatever scheme it has for that. Its
-    /// steps are kept, and so are the layers that it skips or gives 16-bit floats.
+    /// steps are kept, and so are the layers that it skips or gives 16-bit floats. Without
+    /// `calibration`, so are those that its default spares.
     ///
     /// With `calibration`, an error counts by how much it moves the model's output, which chooses
     /// far better. Without, it counts by its square. Steps that round by the data help some layers
@@ -123,12 +124,17 @@ impl Budget {
         Step::check_all(base.steps())?;
         let trial = base.with_steps(base.steps().iter().filter_map(for_trial).collect());
         let mut job = Job::new(model.clone(), &trial, &plan, calibration)?;
+        if calibration.is_none() {
+            // Their errors are like any other's, and only data shows what those cost.
+            job.layers.retain(|layer| plan.report.weights[layer.row].spared.is_none());
+        }
         job.rotate()?;
         let is_even =
             job.gptq().is_some() && job.layers.iter().all(|own| own.transform.rotation.is_some());
         let mapping =
             if base.steps().contains(&Step::Hqq) { Mapping::Offset } else { Mapping::Affine };
         let schemes = self.schemes(if is_even { &[] } else { &GROUPS }, mapping)?;
+        let schemes = Vec::from_iter(schemes.iter().map(Scheme::for_weights));
         let shapes =
             Vec::from_iter(job.layers.iter().map(|own| [own.layout.shape()[0], own.inputs()]));
         let mut others = plan.report.clone();
@@ -172,10 +178,9 @@ impl Budget {
         let chosen =
             self.choose(measured, spare, |at, error| error.of_weight(job.layers[at].name()))?;
         let mut rows = plan.report.weights;
-        job.layers
-            .iter()
-            .zip(chosen)
-            .for_each(|(own, at)| rows[own.row].scheme = Some(schemes[at].clone()));
+        for (layer, at) in job.layers.iter().zip(chosen) {
+            rows[layer.row].scheme = Some(schemes[at].clone());
+        }
         let names = rows
             .iter()
             .flat_map(|row| [&row.name].into_iter().chain(&row.tied).map(move |own| (own, row)));
@@ -183,8 +188,8 @@ impl Budget {
         // A name also matches the longer ones that hold it, so those come later.
         names.sort_by_key(|(name, _)| name.split('.').count());
         Ok(names.into_iter().fold(base.clone(), |recipe, (name, row)| match &row.scheme {
-            own if recipe.scheme_for(name, row.kind) == own.as_ref() => recipe,
-            Some(scheme) => recipe.with(&name[..], scheme.clone()),
+            scheme if is_given(&recipe, name, row.kind, scheme) => recipe,
+            Some(scheme) => recipe.with(&name[..], scheme.literally()),
             None => recipe.skip(&name[..]),
         }))
     }
@@ -258,6 +263,12 @@ impl Budget {
         };
         measured.into_iter().enumerate().map(pick).collect()
     }
+}
+
+/// Whether a recipe is sure to give a weight this scheme.
+fn is_given(recipe: &Recipe, name: &str, kind: LayerKind, scheme: &Option<Scheme>) -> bool {
+    let by_default = || (!recipe.spares()).then(|| recipe.default_scheme());
+    recipe.rule_for(name, kind).or_else(by_default).as_ref() == Some(scheme)
 }
 
 /// A step as it is tried, if it shows in each layer's own errors.

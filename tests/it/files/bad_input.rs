@@ -106,9 +106,9 @@ fn a_manifest_is_checked_against_the_tensors() {
             *text = manifest.to_string().into();
         }))
     };
-    let newer = edited(|own| *own = json!({ "version": 2, "tensors": "anything" }));
+    let newer = edited(|own| *own = json!({ "version": 3, "tensors": "anything" }));
     assert!(
-        matches!(newer, Error::File { cause, .. } if matches!(*cause, Error::NewerVersion { found: 2, .. }))
+        matches!(newer, Error::File { cause, .. } if matches!(*cause, Error::NewerVersion { found: 3, .. }))
     );
     let misshapen = edited(|own| own["tensors"]["w"]["shape"] = json!([16, 64]));
     assert_says(misshapen, &["`w:codes`", "expected [16, 8], got [16, 4]"]);

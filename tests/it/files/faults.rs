@@ -36,7 +36,7 @@ fn zeros_come_back_from_each_gguf_type() {
     assert!(types.len() >= 16);
     for scheme in types {
         let zeros = checkpoint(&[("w", &[1, 256], &[0.0; 256])]);
-        let zeros = zeros.quantize(&Recipe::new(scheme.clone()), &device("flex")).unwrap();
+        let zeros = zeros.quantize(&Recipe::uniform(scheme.literally()), &device("flex")).unwrap();
         let file = scratch.reopened(&zeros, "w.gguf");
         assert_eq!(floats(&file, "w"), [0.0; 256], "{scheme}");
         assert!(packed(&file, "w").params().scales.iter().all(|scale| scale.is_finite()));

@@ -23,7 +23,8 @@ fn every_scheme_is_saved_as_the_reference_packs_it() {
         for shape in [&[3, 5], large] {
             let input = testing::random(1, shape.iter().product());
             let source = checkpoint(&[("w", shape, &input)]);
-            let source = source.quantize(&Recipe::new(scheme.clone()), &device("flex")).unwrap();
+            let source =
+                source.quantize(&Recipe::uniform(scheme.literally()), &device("flex")).unwrap();
             let file = scratch.reopened(&source, "w.safetensors");
             let layout = Layout::new(&scheme, shape).unwrap();
             let expected = reference::quantize(&input, &layout, None).unwrap();

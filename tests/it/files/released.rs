@@ -37,7 +37,9 @@ fn a_file_of_version_1_loads(backend: &str) {
     let file = Checkpoint::open(FIXTURE).unwrap();
     assert_eq!(file.info("1.weight").unwrap().tied_to.as_deref(), Some("0.weight"));
     assert_eq!(file.metadata("layers"), Some(&5u32.into()));
-    assert!(file.recipe().is_some());
+    // Version 1 spared no layer, so its recipe would otherwise give the table 8 bits.
+    let stored = serde_json::to_value(file.recipe().unwrap()).unwrap();
+    assert_eq!((&stored["default"], &stored["uniform"]), (&"int4-channel".into(), &true.into()));
 }
 
 #[apply(tuning_backends)]
@@ -110,7 +112,7 @@ fn a_manifests_recipe_keeps_its_spelling() {
         Step::Distill(descent),
     ];
     let observed = Quantization::observed(scheme("uint8"), Observer::Percentile(99.0));
-    let expected = (steps.into_iter().fold(recipe("int4-g32"), Recipe::step))
+    let expected = (steps.into_iter().fold(Recipe::new(scheme("int4-g32")), Recipe::step))
         .inputs("*", observed.learn(Learned::Clipping).start_after(1).freeze_after(2))
         .learn(Learned::ScaleAndOrigin)
         .start_after(3)

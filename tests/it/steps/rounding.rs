@@ -43,8 +43,8 @@ fn every_format_takes_every_step_and_gains_by_them() {
         testing::schemes().into_iter().chain(["uint4-5x7", "int4", "int4-axis1"].map(scheme));
     let scalings = [Step::Awq, Step::SmoothQuant(SmoothQuant::default())];
     for (scheme, scaling) in schemes.zip(scalings.into_iter().cycle()) {
-        let nearest = decoded(&weight, &Recipe::new(scheme.clone()));
-        let clipped = decoded(&weight, &Recipe::new(scheme.clone()).step(Step::Mse));
+        let nearest = decoded(&weight, &Recipe::uniform(scheme.literally()));
+        let clipped = decoded(&weight, &Recipe::uniform(scheme.literally()).step(Step::Mse));
         let [before, after] = [&nearest, &clipped].map(|own| distance(own.clone(), weight.clone()));
         assert!(after <= 1.001 * before, "{scheme}: {after} {before}");
 
@@ -58,7 +58,8 @@ fn every_format_takes_every_step_and_gains_by_them() {
             Step::Distill(brief),
         ];
         let hqq = (scheme.has_offsets() || scheme.has_zero_points()).then_some(Step::Hqq);
-        let recipe = steps.into_iter().chain(hqq).fold(Recipe::new(scheme.clone()), Recipe::step);
+        let recipe =
+            steps.into_iter().chain(hqq).fold(Recipe::uniform(scheme.literally()), Recipe::step);
         let ours = linear(weight.clone())
             .quantize_calibrated(&recipe, &data)
             .unwrap()

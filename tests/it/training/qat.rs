@@ -36,7 +36,7 @@ fn check_conversion<M: Module>(model: M, recipe: &Recipe, weights: impl Fn(&M) -
 fn every_format_converts_to_the_weights_that_training_saw() {
     let device = &device("flex").autodiff();
     for scheme in testing::schemes() {
-        let plain = Recipe::new(scheme);
+        let plain = Recipe::uniform(scheme.literally());
         let learned = [Learned::Scale, Learned::ScaleAndOrigin, Learned::Clipping]
             .map(|learned| plain.clone().learn(learned));
         for recipe in learned.iter().chain([&plain]) {

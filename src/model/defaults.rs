@@ -1,0 +1,102 @@
+//! Which scheme each weight gets, where a default spares those that it would ruin.
+//!
+//! `docs/quality.md` has the measurements behind the rule.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    hash::Hash,
+};
+
+use cubequant::{Granularity, Scheme};
+
+use super::{LayerKind, Recipe};
+use crate::{Result, error::listed};
+
+/// A convolution with fewer inputs for each output has too few for its errors to cancel.
+const THIN: usize = 256;
+
+/// A weight of a model or of a file.
+pub(crate) struct Candidate<'a, K> {
+    pub name: &'a str,
+    pub kind: LayerKind,
+    /// Its outputs, and the inputs of each.
+    pub shape: [usize; 2],
+    /// What it has in common with the weights that it is tied to.
+    pub tie: K,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Choice {
+    pub scheme: Option<Scheme>,
+    /// Why that is not the default scheme, unless a rule asked for it.
+    pub spared: Option<&'static str>,
+}
+
+impl Recipe {
+    /// A choice for each of a model's weights.
+    pub(crate) fn choose<K: Eq + Hash>(&self, weights: &[Candidate<'_, K>]) -> Result<Vec<Choice>> {
+        let rules = Vec::from_iter(weights.iter().map(|own| self.rule_for(own.name, own.kind)));
+        let ruled_ties: HashMap<_, _> = (weights.iter().zip(&rules))
+            .filter_map(|(weight, rule)| Some((&weight.tie, rule.as_ref()?)))
+            .collect();
+        let tables: HashSet<_> = (weights.iter().filter(|own| own.kind == LayerKind::Embedding))
+            .map(|own| own.shape)
+            .collect();
+        let choose = |(weight, rule): (&Candidate<'_, K>, &Option<_>)| {
+            let tied_rule = ruled_ties.get(&weight.tie).copied().filter(|_| self.spares());
+            if let Some(scheme) = rule.as_ref().or(tied_rule) {
+                return Ok(Choice { scheme: Option::clone(scheme), spared: None });
+            }
+            let scheme = self.default_scheme();
+            let wider = (scheme.as_ref().filter(|_| self.spares()))
+                .and_then(|scheme| spare(scheme, weight, tables.contains(&weight.shape)));
+            Ok(match wider {
+                Some((name, reason)) => {
+                    Choice { scheme: Some(name.parse()?), spared: Some(reason) }
+                }
+                None => Choice { scheme, spared: None },
+            })
+        };
+        weights.iter().zip(&rules).map(choose).collect()
+    }
+}
+
+/// The name of a scheme to take the place of `default`, and the reason.
+fn spare<K>(
+    default: &Scheme,
+    weight: &Candidate<'_, K>,
+    has_table_shape: bool,
+) -> Option<(&'static str, &'static str)> {
+    let has_fine_steps = default.is_integer() && *default.granularity() != Granularity::Tensor;
+    if default.bits() > 8 || (default.bits() == 8 && has_fine_steps) {
+        return None;
+    }
+    // A GGUF file holds only ggml's types.
+    let wide = |name| if default.is_ggml() { "q8_0" } else { name };
+    match weight.kind {
+        LayerKind::Conv if weight.shape[1] < THIN => {
+            Some((wide("int8-channel"), "a convolution of under 256 inputs an output"))
+        }
+        LayerKind::Embedding | LayerKind::Linear if has_table_shape => {
+            Some((wide("int8-g32"), "an embedding or an output head"))
+        }
+        _ => None,
+    }
+}
+
+/// A sentence for each reason. Each weight comes with its scheme and why it was spared.
+pub(crate) fn spared_notes<'a>(
+    weights: impl Iterator<Item = (&'a str, &'a Scheme, &'a str)>,
+) -> Vec<String> {
+    let mut names = BTreeMap::<_, Vec<_>>::new();
+    for (name, scheme, reason) in weights {
+        names.entry((scheme.to_string(), reason)).or_default().push(name.to_owned());
+    }
+    let sentence = |((scheme, reason), names): (_, Vec<_>)| {
+        format!(
+            "{reason} needs more bits than the default's{}",
+            listed(&format!(", so `{scheme}` went to"), &names)
+        )
+    };
+    names.into_iter().map(sentence).collect()
+}
