@@ -56,7 +56,11 @@ impl BackendKind {
             #[cfg(feature = "cuda")]
             Self::Cuda => open(cubecl::Device::cuda(0)),
             #[cfg(feature = "wgpu")]
-            Self::Wgpu => open(cubecl::Device::wgpu(Default::default())),
+            Self::Wgpu => {
+                #[cfg(target_os = "linux")]
+                quiet_wayland();
+                open(cubecl::Device::wgpu(Default::default()))
+            }
             #[cfg(feature = "flex")]
             Self::Flex => Ok(Device::flex()),
             #[cfg(feature = "cpu")]
@@ -88,6 +92,30 @@ fn keep_kernels_on_disk() {
         let mut config = Config::default();
         config.compilation.cache = true;
         Config::try_set(config.override_from_env());
+    }
+}
+
+/// Mesa looks for a Wayland display whenever adapters are listed. On a machine with no desktop,
+/// libwayland would print an error for each look.
+#[cfg(all(feature = "wgpu", target_os = "linux"))]
+fn quiet_wayland() {
+    use std::ffi::{c_char, c_void};
+
+    type Handler = extern "C" fn(*const c_char, *mut c_void);
+    extern "C" fn ignore(_: *const c_char, _: *mut c_void) {}
+
+    if std::env::var_os("XDG_RUNTIME_DIR").is_some() {
+        return;
+    }
+    // SAFETY: the library runs nothing when it is loaded, and this is the function's signature.
+    unsafe {
+        let Ok(library) = libloading::Library::new("libwayland-client.so.0") else { return };
+        if let Ok(set) = library.get::<unsafe extern "C" fn(Handler)>(b"wl_log_set_handler_client")
+        {
+            set(ignore);
+        }
+        // It keeps the handler only while it stays loaded.
+        std::mem::forget(library);
     }
 }
 

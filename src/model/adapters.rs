@@ -8,14 +8,10 @@ use burn::{
 use super::{
     LayerKind,
     edit::{Editor, edit_layers},
-    matrix::as_matrix,
-    placeholder,
-    plan::check_finite,
     state::LayerState,
     survey::{Found, survey},
-    weight::PackedWeight,
 };
-use crate::{Error, QuantizeTensor, Rejected, Result};
+use crate::{Error, Rejected, Result};
 
 fn takes_adapter(state: &LayerState) -> bool {
     state.parts.packed.is_some() && state.role.kind == LayerKind::Linear && state.role.swapped
@@ -64,38 +60,5 @@ impl Editor for Lora {
             state.parts.lora = self.reparameterize(name, param.clone()).1;
         }
         Ok(param.clone())
-    }
-}
-
-pub(super) fn merge<M: Module>(model: M) -> Result<M, Rejected<M>> {
-    let check = |param: &Found| {
-        let adapter = param.state.iter().filter_map(|state| state.parts.lora.as_ref());
-        let mut factors = adapter.flat_map(|adapter| [adapter.a.val(), adapter.b.val()]);
-        factors.try_for_each(check_finite).map_err(|error| error.of_weight(&param.name))
-    };
-    match survey(&model).iter().try_for_each(check) {
-        Ok(()) => edit_layers(model, &mut Merger),
-        Err(error) => Err(Rejected::new(error, model)),
-    }
-}
-
-struct Merger;
-
-impl Editor for Merger {
-    fn edit<const D: usize>(
-        &mut self,
-        _: &str,
-        param: &Param<Tensor<D>>,
-        state: &mut LayerState,
-    ) -> Result<Param<Tensor<D>>> {
-        let (Some(packed), Some(adapter)) = (&state.parts.packed, state.parts.lora.take()) else {
-            return Ok(param.clone());
-        };
-        let merged =
-            as_matrix(packed.adapted(&adapter.valid(), param.val().without_autodiff()), true);
-        let merged =
-            packed.transform.store(merged, 1).quantize_to(packed.matrix.layout().scheme())?;
-        let packed = PackedWeight::new(merged).transformed(packed.transform.clone());
-        Ok(placeholder::replace(param.clone(), state.parts.packed.insert(packed), true))
     }
 }

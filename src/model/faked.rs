@@ -48,23 +48,18 @@ impl FakedWeight {
         self.layout.scheme()
     }
 
-    pub fn apply<const D: usize>(&self, base: Tensor<D>, swapped: bool) -> Tensor<D> {
-        let forward = |matrix: Tensor<2>| {
-            self.quantizer
-                .forward(matrix)
-                .unwrap_or_else(|error| panic!("a prepared weight: {error}"))
-        };
-        let shape = base.dims();
+    pub fn apply<const D: usize>(&self, base: Tensor<D>, swapped: bool) -> Result<Tensor<D>> {
+        let (shape, quantizer) = (base.dims(), &self.quantizer);
         if D == 2 && swapped == self.is_transposed {
-            return reshaped(forward(reshaped(base, [shape[0], shape[1]])), shape);
+            return Ok(reshaped(quantizer.forward(reshaped(base, [shape[0], shape[1]]))?, shape));
         }
         let matrix = as_matrix(base, swapped);
         let faked = if self.is_transposed {
-            forward(matrix.transpose()).transpose()
+            quantizer.forward(matrix.transpose())?.transpose()
         } else {
-            forward(matrix)
+            quantizer.forward(matrix)?
         };
-        from_matrix(faked, shape, swapped)
+        Ok(from_matrix(faked, shape, swapped))
     }
 
     /// Packs the matrix with the scales that fake-quant gives it.

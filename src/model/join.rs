@@ -13,9 +13,7 @@ use crate::PackedTensor;
 pub(super) fn bare_weight(layer: &Linear) -> Option<&PackedWeight> {
     match parts(&layer.weight, true)? {
         Parts { packed: Some(weight), faked: None, lora: None, input: None, output: None } => {
-            let transform = &weight.transform;
-            let is_bare = transform.scales.is_none() && transform.rotation.is_none();
-            (is_bare && weight.order.is_none()).then_some(weight)
+            weight.takes_bare_inputs().then_some(weight)
         }
         _ => None,
     }
@@ -82,11 +80,9 @@ fn packed_linear(
 ) -> Linear {
     let [outputs, inputs] = weight.matrix.dims();
     let empty = placeholder::of(&[inputs, outputs], &like.device(), like.dtype());
-    let param = placeholder::replace(Param::initialized(ParamId::new(), empty), &weight, true);
-    let state = LayerState {
-        role: Role { kind: LayerKind::Linear, swapped: true, has_call: true },
-        recipe: like.reparameterization::<LayerState>().and_then(|state| state.recipe.clone()),
-        parts: Parts { packed: Some(weight), ..Parts::default() },
-    };
+    let param = placeholder::replace("weight", param_like(empty, like), &weight, true);
+    let role = Role { kind: LayerKind::Linear, swapped: true, has_call: true };
+    let recipe = like.reparameterization::<LayerState>().and_then(|state| state.recipe.clone());
+    let state = LayerState::new(role, recipe, Parts { packed: Some(weight), ..Parts::default() });
     States([("weight".into(), state)].into()).attach(Linear { weight: param, bias })
 }

@@ -5,7 +5,7 @@ use burn::{
     nn::{Embedding, Linear},
     tensor::{Int, Tensor, module::linear},
 };
-use cubequant::Window;
+use cubequant::{Granularity, Window};
 
 use super::{
     matrix::{as_rows, reshaped},
@@ -13,7 +13,7 @@ use super::{
     tap,
     weight::PackedWeight,
 };
-use crate::quantizer::{Quantizer, Tied};
+use crate::quantizer::{Quantizer, Tied, non_finite};
 
 /// The explicit call on Burn's `Linear`.
 pub trait PackedLinear: Sealed {
@@ -54,7 +54,8 @@ impl Sealed for Embedding {}
 /// What is attached to the parameter, if it is stored this way round.
 pub(super) fn parts<const D: usize>(param: &Param<Tensor<D>>, swapped: bool) -> Option<&Parts> {
     let state = param.reparameterization::<LayerState>()?;
-    (state.role.swapped == swapped).then_some(&state.parts)
+    state.note_qforward();
+    (state.role.swapped == swapped).then(|| state.parts_for(param))
 }
 
 fn packed(param: &Param<Tensor<2>>) -> Option<&PackedWeight> {
@@ -70,7 +71,7 @@ pub(super) fn faked<const D: usize>(
     let Some(quantizer) = quantizer.filter(|_| !shape.contains(&0)) else { return values };
     reshaped(
         quantizer
-            .forward(as_rows(values, split))
+            .forward_activations(as_rows(values, split))
             .unwrap_or_else(|error| panic!("qforward: {error}")),
         shape,
     )
@@ -96,11 +97,24 @@ impl Parts {
         {
             return None;
         }
-        let packed = quantizer.quantize(as_rows(input.clone(), split)).ok()??;
-        let output =
+        let mut rows = as_rows(input.clone(), split);
+        let marks = non_finite(&rows);
+        // An infinity would take a scale that other rows share.
+        let shares_scale = *quantizer.scheme().granularity() != Granularity::Axis(0);
+        if let Some(marks) =
+            marks.as_ref().filter(|_| shares_scale && !quantizer.settings.is_static())
+        {
+            rows = rows.mask_fill(marks.clone(), 0.0);
+        }
+        let packed = quantizer.quantize(rows).ok()??;
+        let output: Tensor<E> =
             packed.integer_layer(&weight.matrix, bias.map(Param::val), windows, groups).ok()?;
         weight.site.count_integer();
-        Some(output)
+        // Codes have no NaN, so the rows that had one get it back here.
+        let shape = output.dims();
+        let by_row = std::array::from_fn::<_, E, _>(|axis| if axis == 0 { shape[0] } else { 1 });
+        let marks = marks.map(|marks| marks.any_dim(1).reshape(by_row).expand(shape));
+        Some(marks.into_iter().fold(output, |output, marks| output.mask_fill(marks, f32::NAN)))
     }
 }
 

@@ -11,6 +11,7 @@ mod fused;
 mod join;
 mod layers;
 mod matrix;
+mod merge;
 mod order;
 mod pack;
 pub(crate) mod placeholder;
@@ -23,6 +24,7 @@ mod state;
 mod steps;
 mod survey;
 mod tap;
+mod watch;
 mod weight;
 
 use std::collections::BTreeMap;
@@ -51,7 +53,8 @@ pub(crate) use self::{
     recipe::scheme_or_none,
     selection::Role,
     state::{LayerState, Parts},
-    survey::{Found, saves_transposed, survey},
+    survey::{Found, survey},
+    watch::saves_transposed,
     weight::PackedWeight,
 };
 use self::{
@@ -85,7 +88,7 @@ pub trait QuantizeModule: Module {
     /// Those of `quantize`, and [`Error::Setting`] for no batches, over 2,048, or a [`Fold`] that
     /// changes the output. [`Error::Unreached`] and [`Error::NonFiniteActivations`] come inside an
     /// [`Error::Weight`] where one layer is at fault. [`Error::Quantizer`] is for an observer that
-    /// no batch reached, and [`Error::Io`] for a thread that cannot start.
+    /// no batch reached, and [`Error::Io`] for a thread or a stack that cannot be had.
     ///
     /// # Panics
     ///
@@ -161,7 +164,7 @@ pub trait QuantizeModule: Module {
     /// # Errors
     ///
     /// The model comes back unchanged in an [`Error::Weight`] for a weight
-    /// that is not finite, or an [`Error::Quantizer`] for an observer with
+    /// that is not finite or has lost its quantizer, or an [`Error::Quantizer`] for an observer with
     /// no range. One with nothing to convert is an [`Error::Setting`].
     fn convert(self) -> Result<(Self, Report), Rejected<Self>> {
         let plan = calibrate::check(&self, |_| true).and_then(|quantizers| match quantizers {
@@ -170,7 +173,10 @@ pub trait QuantizeModule: Module {
                 "a model from `prepare_qat`",
                 "nothing to convert".into(),
             )),
-            _ => Plan::new(&survey(&self), Goal::Convert),
+            _ => {
+                let found = survey(&self);
+                prepare::check_none_lost(&found).and_then(|()| Plan::new(&found, Goal::Convert))
+            }
         });
         match plan {
             Ok(plan) => pack(self, plan).map(|(model, report)| (settled(model), report)),
@@ -205,13 +211,26 @@ pub trait QuantizeModule: Module {
         adapters::add(self, lora)
     }
 
-    /// Adds each adapter to its weight, and packs that again in the same scheme.
+    /// Adds each adapter to its weight. Rounding to the old scheme would often undo what was learned,
+    /// so each weight gets the narrowest of that scheme, 8 bits, 16 bits and floats whose squared
+    /// error is under 5% of the adapter's squared change.
     ///
     /// # Errors
     ///
     /// [`Error::Weight`] for an adapter that is not finite.
     fn merge_adapters(self) -> Result<Self, Rejected<Self>> {
-        adapters::merge(self)
+        merge::merge(self, false).map(|(model, _)| model)
+    }
+
+    /// [`merge_adapters`](Self::merge_adapters) into the schemes that the weights have, whatever that
+    /// loses. It gives each one's squared error over its adapter's squared change: at 1 or more,
+    /// the merge has undone the training.
+    ///
+    /// # Errors
+    ///
+    /// Those of `merge_adapters`.
+    fn merge_adapters_lossy(self) -> Result<(Self, BTreeMap<String, f64>), Rejected<Self>> {
+        merge::merge(self, true)
     }
 
     /// How each packed weight has been used, by name. Tied weights count together, under the first
@@ -226,15 +245,15 @@ pub trait QuantizeModule: Module {
         by_site.into_values().collect()
     }
 
-    /// Burn's `to_device` for a quantized model. That one works too, but takes as much memory on
-    /// the new device as the float weights would.
+    /// Burn's `to_device` for a quantized model. That one takes the memory of the float weights when
+    /// it moves from Flex, and cannot move to Flex.
     ///
     /// # Panics
     ///
     /// Where that would, and if the device has none of our kernels or cannot hold a packed weight.
     #[must_use]
     fn move_to(self, device: &Device) -> Self {
-        placeholder::while_shrunk(self, |model| model.to_device(device))
+        placeholder::move_packed(self, device).to_device(device)
     }
 }
 

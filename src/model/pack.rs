@@ -58,7 +58,7 @@ impl Editor for Packer {
         }
         // A recipe's steps may have packed it already.
         let Some(weight) = &state.parts.packed else { return Ok(param.clone()) };
-        Ok(placeholder::replace(param.clone(), weight, holder.swapped))
+        Ok(placeholder::replace(name, param.clone(), weight, holder.swapped))
     }
 }
 

@@ -1,65 +1,102 @@
-//! What Burn holds as a packed weight's own tensor: one NaN, repeated by a stride of 0.
-//!
-//! Layers read its shape and type. It is NaN so that code which bypasses `Param::val` fails visibly.
+//! Putting a placeholder in the place of a packed weight's floats, and keeping it there through
+//! Burn's saving, loading and moving.
 
 use burn::{
-    module::{Module, ModuleMapper, Param},
+    module::{Module, Param},
     tensor::{DType, Device, Tensor},
 };
 
-use super::{survey::survey, weight::PackedWeight};
+use super::{
+    edit::{Editor, edit_layers},
+    matrix::{from_matrix, leaf_like},
+    state::LayerState,
+    weight::PackedWeight,
+};
+use crate::{Result, ops::Base};
 
+/// One NaN, repeated by a stride of 0, for what reads only a shape, a type and a device.
 pub(crate) fn of<const D: usize>(shape: &[usize], device: &Device, dtype: DType) -> Tensor<D> {
     let shape: [usize; D] = std::array::from_fn(|axis| shape[axis]);
     Tensor::<D>::full([1; D], f32::NAN, (device, dtype)).expand(shape)
 }
 
-fn like<const D: usize>(values: &Tensor<D>, shape: [usize; D]) -> Tensor<D> {
-    of(&shape, &values.device(), values.dtype())
+/// It trains if `like` does, so that a materialized weight trains again.
+fn new<const D: usize>(
+    name: &str,
+    weight: &PackedWeight,
+    like: &Tensor<D>,
+    swapped: bool,
+) -> Tensor<D> {
+    let (shape, dtype, packed) = (like.dims(), like.dtype(), weight.clone());
+    let decode = move || from_matrix(packed.decode(dtype), shape, swapped);
+    let form = (shape, dtype, &weight.matrix.device());
+    leaf_like(weight.site.placeholders.make(name, form, decode), like)
 }
 
-fn is_placeholder<const D: usize>(values: &Tensor<D>) -> bool {
-    let first = || values.clone().slice([1; D].map(|end| 0..end)).try_into_scalar::<f32>();
-    values.shape().num_elements() > 0 && first().is_ok_and(f32::is_nan)
+/// Whether `values` are exactly what the weight decodes to.
+pub(super) fn are_decoded<const D: usize>(
+    values: &Tensor<D>,
+    weight: &PackedWeight,
+    shape: [usize; D],
+    swapped: bool,
+) -> bool {
+    let values = values.clone().without_autodiff();
+    let are_equal = || {
+        let weight = weight.clone().moved(&values.device());
+        let decoded = from_matrix(weight.decode(values.dtype()), shape, swapped);
+        decoded.equal(values.clone()).all().try_into_scalar().unwrap_or(false)
+    };
+    values.dims() == shape && values.dtype().is_float() && (shape.contains(&0) || are_equal())
 }
 
-/// Drops a parameter's floats. Burn's own save then stores the decoded weight in their place.
+/// Drops a parameter's floats. Burn's own save then stores the decoded weight in their place, and
+/// loading those very values leaves the weight packed.
 pub(crate) fn replace<const D: usize>(
+    name: &str,
     param: Param<Tensor<D>>,
     weight: &PackedWeight,
     swapped: bool,
 ) -> Param<Tensor<D>> {
     let (id, values, mapper) = param.consume();
-    let find = weight.finder();
-    Param::from_mapped_value(id, like(&values, values.dims()), mapper.clone())
-        .set_require_grad(false)
+    let (name, shape, placeholder) =
+        (name.to_owned(), values.dims(), new(name, weight, &values, swapped));
+    // `materialize` keeps these mappers, so they hold no memory of the weight.
+    let [(saved, saver), (loaded, loader)] = [(); 2].map(|()| (weight.finder(), mapper.clone()));
+    Param::from_mapped_value(id, placeholder, mapper)
         .save_mapper(move |values| {
-            // `materialize` keeps this mapper, but gives the parameter real values again.
-            mapper.on_save(match find().filter(|_| is_placeholder(&values)) {
+            let weight = saved(&values.device())
+                .filter(|weight| weight.site.placeholders.inspect(&values) == Base::Placeholder);
+            saver.on_save(match weight {
                 Some(weight) => weight.decoded(values, swapped),
                 None => values,
             })
         })
+        .load_mapper(move |values| {
+            let values = loader.on_load(values);
+            match loaded(&values.device()).filter(|own| are_decoded(&values, own, shape, swapped)) {
+                Some(weight) => new(&name, &weight, &values, swapped),
+                None => values,
+            }
+        })
 }
 
-/// Runs `change` with each placeholder at one element, because moving a tensor fills in its strides.
-pub(super) fn while_shrunk<M: Module>(model: M, change: impl FnOnce(M) -> M) -> M {
-    let shapes: Vec<_> = survey(&model)
-        .into_iter()
-        .map(|param| param.packed().is_some().then_some(param.shape))
-        .collect();
-    let shrunk = shapes.iter().map(|shape| shape.as_ref().map(|shape| vec![1; shape.len()]));
-    change(model.map(&mut Resize(shrunk))).map(&mut Resize(shapes.into_iter()))
+/// Moves each packed weight, and gives it a placeholder there, which Burn then has no need to move.
+pub(super) fn move_packed<M: Module>(model: M, device: &Device) -> M {
+    edit_layers(model, &mut Mover(device)).unwrap_or_else(|rejected| *rejected.model)
 }
 
-/// Has a new shape for each parameter that is packed.
-struct Resize<I>(I);
+struct Mover<'a>(&'a Device);
 
-impl<I: Iterator<Item = Option<Vec<usize>>>> ModuleMapper for Resize<I> {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        match self.0.next().flatten().and_then(|shape| shape.try_into().ok()) {
-            Some(shape) => param.map(|values| like(&values, shape)),
-            None => param,
-        }
+impl Editor for Mover<'_> {
+    fn edit<const D: usize>(
+        &mut self,
+        name: &str,
+        param: &Param<Tensor<D>>,
+        state: &mut LayerState,
+    ) -> Result<Param<Tensor<D>>> {
+        let Some(weight) = state.parts.packed.take() else { return Ok(param.clone()) };
+        let weight = state.parts.packed.insert(weight.moved(self.0));
+        state.watch.moves = 0;
+        Ok(param.clone().map(|old| new(name, weight, &old, state.role.swapped)))
     }
 }

@@ -15,6 +15,7 @@ use super::{
     plan::{Goal, Plan},
     state::{LayerState, Parts},
     survey::{Found, survey},
+    watch::saves_transposed,
 };
 use crate::{
     Error, Quantization, Result,
@@ -67,10 +68,8 @@ impl States {
             };
             let parts = parts().map_err(|error| error.of_weight(&param.name))?;
             if parts.faked.is_some() || parts.input.is_some() || parts.output.is_some() {
-                states.insert(
-                    param.name.clone(),
-                    LayerState { role, recipe: Some(shared.clone()), parts },
-                );
+                states
+                    .insert(param.name.clone(), LayerState::new(role, Some(shared.clone()), parts));
             }
         }
         Ok((Self(states), plan))
@@ -108,6 +107,42 @@ impl Reparameterizer for States {
         name: &str,
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<LayerState>) {
-        (param, self.0.remove(name))
+        let Some(mut state) = self.0.remove(name) else { return (param, None) };
+        let param = if state.parts.faked.is_some() { loadable(param) } else { param };
+        (state.watch(name, param), Some(state))
     }
+}
+
+/// Burn checks a record against the shape of a weight that is made, and only then transposes it for
+/// `LinearLayout::Col`. Preparing has made the weight, so such a one becomes lazy again.
+fn loadable<const D: usize>(param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+    if !cfg!(feature = "autodiff") || D != 2 || !param.is_initialized() || !saves_transposed(&param)
+    {
+        return param;
+    }
+    let trains =
+        if param.is_autodiff() { param.clone() } else { param.clone().train() }.is_require_grad();
+    let (id, values, loader) = param.consume();
+    let (mut shape, device, saver) = (values.dims(), values.device(), loader.clone());
+    shape.swap(0, 1);
+    let init =
+        move |device: &Device, trains| values.to_device(device).detach().set_require_grad(trains);
+    Param::uninitialized(id, init, device, trains, shape.into())
+        .load_mapper(move |values| loader.on_load(values))
+        .save_mapper(move |values| saver.on_save(values))
+}
+
+/// Checks that every weight that was prepared beside the others still is.
+pub(super) fn check_none_lost(found: &[Found]) -> Result<()> {
+    let recipes = || found.iter().filter_map(|param| param.state.as_ref()?.recipe.as_ref());
+    let is_lost = |param: &&Found| {
+        let last =
+            (param.role.is_some() && param.state.is_none()).then(&param.last_recipe).flatten();
+        last.is_some_and(|last| recipes().any(|recipe| Arc::ptr_eq(recipe, &last)))
+    };
+    found.iter().find(is_lost).map_or(Ok(()), |param| {
+        let actual = "one whose quantizer `Param::map` or `Param::set_require_grad` has dropped; \
+                      prepare it again, and freeze its layer with `no_grad`";
+        Err(Error::setting("convert", "a prepared weight", actual.into()).of_weight(&param.name))
+    })
 }

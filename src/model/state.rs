@@ -8,9 +8,9 @@ use burn::{
     tensor::{Device, Tensor},
 };
 
-use super::{Recipe, Role, faked::FakedWeight, weight::PackedWeight};
+use super::{Recipe, Role, faked::FakedWeight, watch::Watch, weight::PackedWeight};
 use crate::{
-    hook,
+    Error, Result, hook,
     quantizer::{Quantizer, Tied},
 };
 
@@ -20,9 +20,10 @@ pub(crate) struct LayerState {
     /// What it was quantized by, for the file that it is saved in.
     pub recipe: Option<Arc<Recipe>>,
     pub parts: Parts,
+    pub watch: Watch,
 }
 
-/// A weight is faked, or packed, or neither. Only a packed one has an adapter.
+/// A weight is faked, or packed, or neither. Only one that is or was packed has an adapter.
 #[derive(Module, Debug, Default)]
 pub(crate) struct Parts {
     pub faked: Option<FakedWeight>,
@@ -32,16 +33,49 @@ pub(crate) struct Parts {
     pub output: Option<Tied<Quantizer>>,
 }
 
+impl Parts {
+    /// For floats in the place of the packed weight.
+    pub fn unpacked(&self) -> Result<Self> {
+        if self.input.is_some() && self.packed.as_ref().is_some_and(|own| !own.takes_bare_inputs())
+        {
+            let expected = "a packed weight, as its input's quantizer follows a transform";
+            return Err(Error::setting("a layer", expected, "floats in its place".into()));
+        }
+        Ok(Self { packed: None, ..self.clone() })
+    }
+}
+
+impl LayerState {
+    pub fn new(role: Role, recipe: Option<Arc<Recipe>>, parts: Parts) -> Self {
+        Self { role, recipe, parts, watch: Watch::default() }
+    }
+
+    /// Burn has just moved the parameter's own tensor to `device`.
+    fn moved(mut self, device: &Device, parts: fn(Parts, &Device) -> Parts) -> Self {
+        let plain = device.clone().without_autodiff();
+        if let Some(weight) = self.parts.packed.as_ref().filter(|own| own.matrix.device() != plain)
+        {
+            self.watch.moves += 1;
+            weight.site.placeholders.note_move(&plain, self.watch.moves);
+        }
+        self.with_parts(parts(self.parts.clone(), device))
+    }
+}
+
 impl Reparameterization for LayerState {
     const NAME: &'static str = "quantized";
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
-        match &self.parts {
+        self.note_read(&base);
+        match self.parts_for(&base) {
             Parts { packed: Some(packed), lora: Some(adapter), .. } => {
                 packed.adapted(adapter, base)
             }
             Parts { packed: Some(packed), .. } => packed.decoded(base, self.role.swapped),
-            Parts { faked: Some(faked), .. } => faked.apply(base, self.role.swapped),
+            Parts { lora: Some(adapter), .. } => adapter.apply(base),
+            Parts { faked: Some(faked), .. } => faked
+                .apply(base, self.role.swapped)
+                .unwrap_or_else(|error| panic!("prepared {}", error.of_weight(&self.watch.name))),
             _ => base,
         }
     }
@@ -54,15 +88,19 @@ impl Module for LayerState {
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        hook::offer(Self { parts: self.parts.map(mapper), ..self }, mapper)
+        self.check_mapper(mapper);
+        let parts = self.parts.clone().map(mapper);
+        let mut state = hook::offer(self.with_parts(parts), mapper);
+        let parts = std::mem::take(&mut state.parts);
+        state.with_parts(parts)
     }
 
     fn to_device(self, device: &Device) -> Self {
-        Self { parts: self.parts.to_device(device), ..self }
+        self.moved(device, Parts::to_device)
     }
 
     fn fork(self, device: &Device) -> Self {
-        Self { parts: self.parts.fork(device), ..self }
+        self.moved(device, Parts::fork)
     }
 
     fn collect_devices(&self, devices: Devices) -> Devices {
@@ -70,11 +108,11 @@ impl Module for LayerState {
     }
 
     fn train(self) -> Self {
-        Self { parts: self.parts.train(), ..self }
+        self.with_parts(self.parts.clone().train())
     }
 
     fn valid(&self) -> Self {
-        Self { role: self.role, recipe: self.recipe.clone(), parts: self.parts.valid() }
+        self.with_parts(self.parts.valid())
     }
 
     fn materialize(self) -> Self {

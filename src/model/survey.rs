@@ -1,12 +1,23 @@
 //! Lists a model's float parameters, with their names and the layers that hold them.
 
+use std::sync::Arc;
+
 use burn::{
     module::{Module, ModuleVisitor, Param, ParamId},
     tensor::{Device, Tensor},
 };
 
-use super::{LayerKind, Role, matrix::as_matrix, state::LayerState, weight::PackedWeight};
-use crate::hook;
+use super::{
+    LayerKind, Recipe, Role,
+    matrix::as_matrix,
+    state::LayerState,
+    watch::{last_recipe, saves_transposed},
+    weight::PackedWeight,
+};
+use crate::{
+    hook,
+    ops::{Base, Site, check::is_host},
+};
 
 pub(crate) struct Found {
     pub name: String,
@@ -20,6 +31,12 @@ pub(crate) struct Found {
     /// Calls [`as_matrix`]. Until then a lazy parameter stays uninitialized.
     pub matrix: Box<dyn Fn(bool) -> Tensor<2>>,
     pub bytes: Box<dyn Fn() -> usize>,
+    /// Calls [`last_recipe`].
+    pub last_recipe: Box<dyn Fn() -> Option<Arc<Recipe>>>,
+    /// Whether its own tensor is a packed weight's placeholder, on Flex.
+    pub is_placeholder: Box<dyn Fn() -> bool>,
+    /// Gives a state the parts that hold for this parameter.
+    settle: Box<dyn Fn(&LayerState) -> LayerState>,
 }
 
 impl Found {
@@ -42,13 +59,6 @@ pub(crate) fn survey(model: &impl Module) -> Vec<Found> {
     survey.found
 }
 
-/// Whether the weight of a `Linear` has `LinearLayout::Col`. A lazy one stays lazy.
-pub(crate) fn saves_transposed<const D: usize>(param: &Param<Tensor<D>>) -> bool {
-    let probe =
-        Tensor::<D>::empty(std::array::from_fn::<_, D, _>(|axis| axis + 1), &param.lazy_device());
-    param.clone().transform_for_load(probe, param.id).base().dims()[0] != 1
-}
-
 impl ModuleVisitor for Survey {
     fn enter_module(&mut self, name: &str, container: &str) {
         // Burn visits a reparameterization right after its parameter.
@@ -57,7 +67,7 @@ impl ModuleVisitor for Survey {
                 last.reparameterized = Some(name.into());
             }
             hook::with(container, |state: &mut LayerState| {
-                (last.role, last.state) = (Some(state.role), Some(state.clone()));
+                (last.role, last.state) = (Some(state.role), Some((last.settle)(state)));
             });
         }
         self.path.push((name.into(), container.into()));
@@ -69,7 +79,7 @@ impl ModuleVisitor for Survey {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let fields: Vec<_> = self.path.iter().map(|(field, _)| &field[..]).collect();
-        let (values, sized) = (param.clone(), param.clone());
+        let [values, sized, loaded, held, base] = [(); 5].map(|()| param.clone());
         let role = self.path.last().and_then(|(field, container)| Role::of(container, field, D));
         let mut shape = param.lazy_shape().to_vec();
         // Until it is made, a weight gives the shape that it is saved in.
@@ -87,6 +97,17 @@ impl ModuleVisitor for Survey {
             device: param.lazy_device(),
             matrix: Box::new(move |swapped| as_matrix(values.val().without_autodiff(), swapped)),
             bytes: Box::new(move || sized.shape().num_elements() * sized.dtype().size()),
+            last_recipe: Box::new(move || last_recipe(&loaded)),
+            is_placeholder: Box::new(move || {
+                let is_own =
+                    |site: &Arc<Site>| site.placeholders.inspect(&held) == Base::Placeholder;
+                // Elsewhere, reading it fails.
+                held.is_initialized() && is_host(&held.device()) && Site::all().iter().any(is_own)
+            }),
+            settle: Box::new(move |state| match state.parts.packed {
+                Some(_) => state.with_parts(state.parts_for(&base).clone()),
+                None => state.clone(),
+            }),
         });
     }
 }

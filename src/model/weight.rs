@@ -6,7 +6,7 @@ use burn::{
     backend::Dispatch,
     module::{
         Content, Devices, LoraAdapter, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper,
-        ModuleVisitor, Param, ParamId,
+        ModuleVisitor,
     },
     tensor::{DType, Device, Int, Tensor},
 };
@@ -20,11 +20,6 @@ use crate::{
     algorithms::transform::Transform,
     ops::{PackedOps, Site},
 };
-
-const CONTAINER: &str = "Struct:PackedWeight";
-/// No record has a tensor of this name, so loading floats into a packed weight, where they would
-/// be ignored, ends in Burn's own error with this hint in it.
-const LOAD_GUARD: &str = "load_the_floats_before_quantizing";
 
 /// Every copy of one matrix that some model still holds, on whichever device.
 #[derive(Debug, Default)]
@@ -80,14 +75,38 @@ impl PackedWeight {
         }
     }
 
-    /// Finds the weight again, if a model still has it, without keeping its memory in use.
-    pub fn finder(&self) -> impl Fn() -> Option<Self> + Send + Sync + use<> {
+    /// Another matrix, in the same order and basis.
+    pub fn with_matrix(&self, matrix: PackedTensor<2>) -> Self {
+        Self { order: self.order.clone(), transform: self.transform.clone(), ..Self::new(matrix) }
+    }
+
+    /// # Panics
+    ///
+    /// If the device has none of our kernels, or cannot hold it.
+    pub fn moved(self, device: &Device) -> Self {
+        // Tied weights find the copy that the first of them made, and so stay one.
+        let plain = device.clone().without_autodiff();
+        let known = self.copies.find(|copy| copy.device() == plain);
+        let moved = || {
+            let copy = PackedTensor::clone(&self.matrix).to_device(device);
+            self.copies.add(copy.unwrap_or_else(|error| panic!("moving a packed weight: {error}")))
+        };
+        let matrix = known.unwrap_or_else(moved);
+        let transform = self.transform.moved(&plain);
+        Self { matrix, order: self.order.map(|order| order.moved(&plain)), transform, ..self }
+    }
+
+    /// Finds the weight again, if a model still has it on a device, without keeping its memory in use.
+    pub fn finder(&self) -> impl Fn(&Device) -> Option<Self> + Send + Sync + use<> {
         let Self { order, transform, site, copies, .. } = self.clone();
-        move || {
-            let matrix = copies.find(|_| true)?;
-            let order = order.clone().map(|order| order.moved(&matrix.device()));
-            let transform = transform.clone().moved(&matrix.device());
-            Some(Self { matrix, order, transform, site: site.clone(), copies: copies.clone() })
+        move |device| {
+            let plain = device.clone().without_autodiff();
+            let matrix = copies.find(|copy| copy.device() == plain)?;
+            let (order, transform) = (order.clone(), transform.clone());
+            Some(
+                Self { matrix, order, transform, site: site.clone(), copies: copies.clone() }
+                    .moved(device),
+            )
         }
     }
 
@@ -124,6 +143,11 @@ impl PackedWeight {
         Ok(self.restored(rows, 1))
     }
 
+    /// Whether it has no order and no transform.
+    pub fn takes_bare_inputs(&self) -> bool {
+        self.order.is_none() && self.transform.scales.is_none() && self.transform.rotation.is_none()
+    }
+
     /// An input as the matrix takes it.
     pub fn input<const D: usize>(&self, values: Tensor<D>) -> Tensor<D> {
         self.transform.input(self.sorted(values, D - 1), D - 1)
@@ -144,7 +168,7 @@ impl PackedWeight {
         self.order.iter().fold(values, |values, order| order.restore(values, axis))
     }
 
-    fn decode(&self, dtype: DType) -> Tensor<2> {
+    pub fn decode(&self, dtype: DType) -> Tensor<2> {
         let buffers = self.matrix.buffers();
         #[cfg(feature = "cube")]
         crate::ops::fusion::drain(&buffers.codes);
@@ -164,27 +188,12 @@ impl ModuleDisplay for PackedWeight {}
 impl Module for PackedWeight {
     fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
 
-    fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        let init = |device: &Device, _| Tensor::<1, Int>::zeros([1], device);
-        let guard =
-            Param::uninitialized(ParamId::new(), init, self.matrix.device(), false, [1].into());
-        mapper.enter_module(LOAD_GUARD, CONTAINER);
-        mapper.map_int(guard);
-        mapper.exit_module(LOAD_GUARD, CONTAINER);
+    fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
         self
     }
 
     fn to_device(self, device: &Device) -> Self {
-        // Tied weights find the copy that the first of them made, and so stay one.
-        let plain = device.clone().without_autodiff();
-        let known = self.copies.find(|copy| copy.device() == plain);
-        let moved = || {
-            let copy = PackedTensor::clone(&self.matrix).to_device(device);
-            self.copies.add(copy.unwrap_or_else(|error| panic!("moving a packed weight: {error}")))
-        };
-        let matrix = known.unwrap_or_else(moved);
-        let transform = self.transform.moved(&plain);
-        Self { matrix, order: self.order.map(|order| order.moved(&plain)), transform, ..self }
+        self.moved(device)
     }
 
     fn fork(self, device: &Device) -> Self {

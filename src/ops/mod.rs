@@ -15,6 +15,7 @@ mod flex;
 mod fused;
 #[cfg(feature = "cube")]
 pub(crate) mod fusion;
+mod placeholder;
 mod site;
 
 use std::sync::Arc;
@@ -33,6 +34,7 @@ pub(crate) use self::fused::FusedOps;
 pub use self::site::Usage;
 pub(crate) use self::{
     attention::{Attended, AttentionOps, CacheBuffers},
+    placeholder::Base,
     site::Site,
 };
 

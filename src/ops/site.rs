@@ -13,6 +13,8 @@ use std::{
 
 use cubequant::Layout;
 
+use super::placeholder::Placeholders;
+
 /// How a packed weight has been used so far.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
@@ -42,6 +44,7 @@ static NEXT_TOKEN: AtomicU64 = AtomicU64::new(0);
 pub(crate) struct Site {
     pub token: u64,
     pub layout: Layout,
+    pub placeholders: Placeholders,
     packed: AtomicU64,
     integer: AtomicU64,
     decoded: AtomicU64,
@@ -53,6 +56,7 @@ impl Site {
         let site = Arc::new(Self {
             token,
             layout,
+            placeholders: Placeholders::default(),
             packed: 0.into(),
             integer: 0.into(),
             decoded: 0.into(),
@@ -64,6 +68,11 @@ impl Site {
     #[cfg(feature = "cube")]
     pub fn find(token: u64) -> Option<Arc<Self>> {
         SITES.read().unwrap_or_else(PoisonError::into_inner).get(&token)?.upgrade()
+    }
+
+    pub fn all() -> Vec<Arc<Self>> {
+        let sites = SITES.read().unwrap_or_else(PoisonError::into_inner);
+        sites.values().filter_map(Weak::upgrade).collect()
     }
 
     pub fn count_packed(&self) {

@@ -68,7 +68,7 @@ impl FakeQuant {
     ///
     /// Those of [`QuantizeTensor`](crate::QuantizeTensor).
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
-        self.quantizer.forward(input)
+        self.quantizer.forward_activations(input)
     }
 
     /// A second layer for the same model, with the same observer and the same learned scales. A

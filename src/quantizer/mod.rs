@@ -1,5 +1,6 @@
 //! Fake-quant with a memory: observed ranges, learned scales and a schedule.
 
+mod finite;
 mod layer;
 mod learning;
 mod module;
@@ -20,7 +21,7 @@ use burn::{
 use cubequant::{Layout, Scheme};
 
 use self::observer::Seen;
-pub(crate) use self::tied::Tied;
+pub(crate) use self::{finite::non_finite, module::with_autodiff, tied::Tied};
 pub use self::{
     layer::FakeQuant,
     settings::{Learned, Observer, Quantization},
@@ -124,7 +125,20 @@ impl Quantizer {
         }
     }
 
-    /// The same, packed. It is `None` where `forward` would pass the values through.
+    /// The same, but an infinity passes through and does not count toward a dynamic scale, where it
+    /// would round all other values to zero.
+    pub fn forward_activations<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
+        let is_dynamic = !self.settings.is_static() && input.dtype().is_float();
+        match is_dynamic.then(|| non_finite(&input)).flatten() {
+            None => self.forward(input),
+            Some(marks) => {
+                let finite = input.clone().mask_fill(marks.clone(), 0.0);
+                Ok(self.forward(finite)?.mask_where(marks, input))
+            }
+        }
+    }
+
+    /// [`forward`](Self::forward), packed. It is `None` where `forward` would pass the values through.
     pub fn quantize<const D: usize>(&self, input: Tensor<D>) -> Result<Option<PackedTensor<D>>> {
         self.step(&input)?.map(|source| source.quantize(input, self.scheme())).transpose()
     }

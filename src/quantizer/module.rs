@@ -41,10 +41,25 @@ impl Quantizer {
     /// reads it, so finding it made after a mapper means that a record was loaded.
     fn counters(&self, state: &State) -> Param<Tensor<1, Int>> {
         let flags = [state.has_observed, state.has_started, self.is_enabled, self.is_frozen];
-        let values = [&[state.passes as i32][..], &flags.map(i32::from)].concat();
+        let mut values = [&[state.passes as i32][..], &flags.map(i32::from)].concat();
+        values[4] |= self.fingerprint() << 1;
         let (shape, device) = ([values.len()].into(), self.device.clone().without_autodiff());
         let init = move |device: &Device, _| Tensor::from_data(&values[..], (device, DType::I32));
         Param::uninitialized(self.ids[4], init, device, false, shape)
+    }
+
+    /// Tells schemes and kinds of learning apart, in 30 bits beside a switch. A record of version 1
+    /// has 0 there. This is FNV-1a, as the standard library's hash may change between releases.
+    fn fingerprint(&self) -> i32 {
+        let text = serde_json::json!([self.scheme(), self.settings.learn]).to_string();
+        let mix = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+        (text.bytes().fold(0x811c_9dc5, mix) >> 2).max(1) as i32
+    }
+
+    /// A mapper has no error to give, so this makes the loader miss a tensor that names the cause.
+    fn refuse_record(&self, mapper: &mut impl ModuleMapper) {
+        let name = format!("the_record_is_not_for_this_recipes_{}", self.scheme());
+        map_field(mapper, &name, self.counters(&State::default()));
     }
 
     /// Data-parallel training expects every float of a model in training to have autodiff.
@@ -87,7 +102,7 @@ impl Module for Quantizer {
 
     fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
         let mut state = self.state().clone();
-        self.moved = map_field(mapper, "learned", self.moved);
+        let moved = map_field(mapper, "learned", self.moved.clone());
         self.training = map_field(mapper, "training", self.training);
         let counters = map_field(mapper, "counters", self.counters(&state));
         for (index, values) in state.tensors().into_iter().enumerate() {
@@ -100,11 +115,20 @@ impl Module for Quantizer {
             .is_initialized()
             .then(|| counters.val().try_into_vec_as::<i32>().ok())
             .flatten();
+        if loaded
+            .iter()
+            .flat_map(|own| own.get(4))
+            .any(|last| ![0, self.fingerprint()].contains(&(last >> 1)))
+        {
+            self.refuse_record(mapper);
+            return hook::offer(self, mapper);
+        }
+        self.moved = moved;
         if let Some(&[passes, has_observed, has_started, is_enabled, is_frozen]) = loaded.as_deref()
         {
             (state.passes, state.observed) = (passes as u32, None);
             (state.has_observed, state.has_started) = (has_observed != 0, has_started != 0);
-            (self.is_enabled, self.is_frozen) = (is_enabled != 0, is_frozen != 0);
+            (self.is_enabled, self.is_frozen) = (is_enabled != 0, is_frozen & 1 != 0);
             self.state = Arc::new(Mutex::new(state));
         }
         hook::offer(self, mapper)
@@ -163,7 +187,7 @@ fn map_field<T: Module>(mapper: &mut impl ModuleMapper, name: &str, field: T) ->
     field
 }
 
-fn with_autodiff(device: Device) -> Device {
+pub(crate) fn with_autodiff(device: Device) -> Device {
     #[cfg(feature = "autodiff")]
     if !device.is_autodiff() {
         return device.autodiff();

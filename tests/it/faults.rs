@@ -307,3 +307,19 @@ fn zeros_give_no_nan_in_fp8_or_ggml_blocks(backend: &str) {
         assert_eq!(decoded(&packed), [0.; 256], "{name}");
     }
 }
+
+/// Mesa's drivers look for a desktop whenever adapters are listed.
+#[cfg(all(feature = "wgpu", target_os = "linux"))]
+#[test]
+fn finding_a_device_prints_nothing_where_there_is_no_desktop() {
+    const CHILD: &str = "CUBEQUANT_FIND_DEVICE";
+    if std::env::var_os(CHILD).is_some() {
+        return assert!(burn_cubequant::BackendKind::best().device().is_ok());
+    }
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", std::thread::current().name().unwrap()]).env(CHILD, "1");
+    let output =
+        child.env_remove("XDG_RUNTIME_DIR").env_remove("WAYLAND_DISPLAY").output().unwrap();
+    assert!(output.status.success());
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+}

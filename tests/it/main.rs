@@ -13,6 +13,8 @@ mod formats;
 mod fusion;
 #[cfg(all(feature = "autodiff", feature = "flex"))]
 mod generation;
+#[cfg(all(feature = "autodiff", feature = "flex"))]
+mod habits;
 mod model;
 mod recipe;
 #[cfg(all(feature = "autodiff", feature = "flex"))]

@@ -114,7 +114,7 @@ fn a_model_moves_between_backends(backend: &str) {
 }
 
 #[apply(backends)]
-fn burns_save_stores_the_decoded_weights_and_its_load_refuses(backend: &str) {
+fn burns_save_stores_the_decoded_weights(backend: &str) {
     let device = &device(backend);
     for layout in [LinearLayout::Row, LinearLayout::Col] {
         // Square, because Burn checks a record's shape before it transposes.
@@ -122,9 +122,6 @@ fn burns_save_stores_the_decoded_weights_and_its_load_refuses(backend: &str) {
         let (packed, expected) = linears(config(), "int4-g8", device);
         let loaded = config().init(device).load_record(packed.clone().into_record());
         assert_eq!(values(loaded.weight.val()), values(expected.weight.val()));
-
-        let error = packed.clone().try_load_record(loaded.into_record()).unwrap_err().to_string();
-        assert!(error.contains("load_the_floats_before_quantizing"), "{error}");
 
         let mut changed = packed.clone().materialize();
         changed.weight = changed.weight.map(|weight| weight * 2.0);

@@ -115,7 +115,7 @@ impl Checkpoint {
                 .filter(|_| is_packed && slot.is_linear && swapped)
                 .map(|own| adapter(own, slot));
             let parts = Parts { input: input?, output: output?, lora, ..Parts::default() };
-            states.insert(slot.name.clone(), LayerState { role, recipe: recipe.clone(), parts });
+            states.insert(slot.name.clone(), LayerState::new(role, recipe.clone(), parts));
         }
         Ok(states)
     }
@@ -213,7 +213,12 @@ impl<'a> Loader<'a> {
         };
         self.weights.insert(entry.owner(), weight.clone());
         let empty = placeholder::of(&self.shapes[name], &device, dtype);
-        Ok(placeholder::replace(with_values(param, empty), self.pending.insert(weight), swapped))
+        Ok(placeholder::replace(
+            name,
+            with_values(param, empty),
+            self.pending.insert(weight),
+            swapped,
+        ))
     }
 
     fn floats<const D: usize>(

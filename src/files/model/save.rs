@@ -86,6 +86,15 @@ fn entry(name: String, slot: &Slot) -> Result<Entry> {
             });
             Data::Packed { layout, is_reordered, transform, read }
         }
+        None if slot
+            .float
+            .as_ref()
+            .is_some_and(|found| found.role.is_some() && (found.is_placeholder)()) =>
+        {
+            let actual = "one that `Param::map` or `Param::set_require_grad` has parted from its \
+                          codes; freeze its layer with `no_grad`, or `materialize` the model first";
+            return Err(Error::setting("saving", "a packed or a float weight", actual.into()));
+        }
         None => {
             let read = Arc::new(move || Ok(Region::owned(plain::bytes_of(read()?))));
             Data::Plain { dtype, read }
@@ -98,6 +107,10 @@ fn extras(LayerState { parts, .. }: &LayerState) -> Result<Extras> {
     if parts.faked.is_some() {
         let actual = "one that is prepared; `convert` the model, or save it with Burn to train on";
         return Err(Error::setting("saving", "a packed or a float weight", actual.into()));
+    }
+    if parts.lora.is_some() && parts.packed.is_none() {
+        let actual = "one over floats; `merge_adapters` first".into();
+        return Err(Error::setting("saving", "an adapter over a packed weight", actual));
     }
     let [input, output] =
         [&parts.input, &parts.output].map(|own| own.as_ref().map(|own| (*own.settings).clone()));

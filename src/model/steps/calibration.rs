@@ -1,17 +1,13 @@
 //! The data that steps are calibrated on, and how the model is run on it.
 
-use std::{
-    fmt,
-    sync::Arc,
-    thread::{Builder, Scope, ScopedJoinHandle},
-};
+use std::{fmt, sync::Arc};
 
 use burn::tensor::{DType, Tensor};
 
 use super::blocks::{BlockCall, Blocks};
 use crate::{Error, Layers, Result, model::matrix::as_rows};
 
-/// Each batch takes a thread, and two under [`Gptq::correction`](crate::Gptq::correction).
+/// Each batch takes a stack, and two under [`Gptq::correction`](crate::Gptq::correction).
 const MOST_BATCHES: usize = 2048;
 
 /// Batches, and a closure that runs a model of type `M` on one.
@@ -28,14 +24,6 @@ pub struct Calibration<'a, M> {
 
 /// Gives the output for the batch of this index, as a matrix.
 pub(super) type Run<'a, M> = Box<dyn Fn(&M, usize) -> Tensor<2> + Sync + 'a>;
-
-/// Starts a thread that runs the model, with the stack of a program's main thread.
-pub(super) fn spawn<'scope, T: Send + 'scope>(
-    scope: &'scope Scope<'scope, '_>,
-    work: impl FnOnce() -> T + Send + 'scope,
-) -> Result<ScopedJoinHandle<'scope, T>> {
-    Ok(Builder::new().stack_size(8 << 20).spawn_scoped(scope, work)?)
-}
 
 /// How far one stage of calibration has come.
 #[derive(Debug, Clone, Copy)]

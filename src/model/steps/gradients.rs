@@ -2,6 +2,7 @@
 
 use std::{
     panic::resume_unwind,
+    sync::mpsc::channel,
     thread::{self, ScopedJoinHandle},
 };
 
@@ -14,10 +15,10 @@ use rayon::prelude::*;
 
 use super::{
     Calibration, Descent, Step,
-    calibration::spawn,
     changes::with_weights,
     costs::Sensitivity,
     job::{Job, Layer, Visit},
+    threads::{cores, receive, spawn},
 };
 use crate::{
     Error, Result,
@@ -164,24 +165,37 @@ impl<M: Module> Job<'_, M> {
         let data @ Calibration { run, has_logits, .. } = self.data()?;
         let run_floats = data.run_floats();
         let judged = |output| if *has_logits { softmax(output, 1) } else { output };
-        thread::scope(|scope| {
-            let start = |batch| {
-                let run = move |model: &M| run(model, batch);
-                let [teacher, student] = [(); 2].map(|()| self.model.valid());
-                let expected = move || judged(run_floats(&teacher, batch).without_autodiff());
-                let expected = spawn(scope, expected)?;
-                let weights = self.layers.iter().zip(weights.iter().cloned());
-                let upstream = move |output| judged(output) - joined(expected);
-                spawn(scope, move || gradients((student, run), weights, upstream))
-            };
-            let mut sums = vec![None; weights.len()];
-            for thread in batches.map(start).collect::<Result<Vec<_>>>()? {
-                for (sum, own) in sums.iter_mut().zip(joined(thread)?) {
-                    own.into_iter().for_each(|own| add_to(sum, own));
+        let mut sums = vec![None; weights.len()];
+        for batches in Vec::from_iter(batches).chunks(cores()) {
+            thread::scope(|scope| -> Result<()> {
+                let (alive, ended) = channel::<()>();
+                let start = |&batch| {
+                    let run = move |model: &M| run(model, batch);
+                    let [teacher, student] = [(); 2].map(|()| (self.model.valid(), alive.clone()));
+                    let expected = move || {
+                        let (teacher, _alive) = teacher;
+                        judged(run_floats(&teacher, batch).without_autodiff())
+                    };
+                    let expected = spawn(scope, expected)?;
+                    let weights = self.layers.iter().zip(weights.iter().cloned());
+                    let upstream = move |output| judged(output) - joined(expected);
+                    spawn(scope, move || {
+                        let (student, _alive) = student;
+                        gradients((student, run), weights, upstream)
+                    })
+                };
+                let threads: Result<Vec<_>> = batches.iter().map(start).collect();
+                drop(alive);
+                receive(&ended);
+                for thread in threads? {
+                    for (sum, own) in sums.iter_mut().zip(joined(thread)?) {
+                        own.into_iter().for_each(|own| add_to(sum, own));
+                    }
                 }
-            }
-            Ok(sums)
-        })
+                Ok(())
+            })?;
+        }
+        Ok(sums)
     }
 }
 

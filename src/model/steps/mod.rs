@@ -8,11 +8,13 @@ mod costs;
 #[cfg_attr(not(feature = "autodiff"), path = "no_gradients.rs")]
 mod gradients;
 mod job;
+mod lanes;
 mod neighbours;
 mod options;
 mod rounding;
 mod spelling;
 mod sweep;
+mod threads;
 mod transforms;
 
 use burn::module::Module;

@@ -1,14 +1,12 @@
 //! Taking all batches through a model side by side, one layer at a time.
 //!
-//! Each batch runs the user's closure on a thread of its own, which waits inside `qforward` until
+//! Each batch runs the user's closure in a lane of its own, which waits inside `qforward` until
 //! that layer has been quantized. So a layer sees the errors of all before it, the model runs once
 //! for each batch, and only one layer's statistics exist.
 
 use std::{
     collections::{HashMap, HashSet},
-    panic::resume_unwind,
-    sync::mpsc::{Receiver, Sender, channel},
-    thread::{self, Scope, ScopedJoinHandle},
+    thread,
 };
 
 use burn::{
@@ -17,110 +15,26 @@ use burn::{
 };
 
 use super::{
-    calibration::{Run, spawn},
+    calibration::Run,
     job::{Job, Layer, Visit},
+    lanes::{ABREAST, Call, Carriers, Lane, advance},
 };
 use crate::{
     Error, QuantizeTensor, Result,
     algorithms::statistics::{Needs, Statistics},
-    model::tap,
 };
 
-/// The lanes that run at a time, and whose rows are then multiplied as one matrix.
-const ABREAST: usize = 4;
-
-/// A weight's id, and the rows that it is about to multiply.
-type Call = (ParamId, Tensor<2>);
-
-struct Lane<'scope> {
-    thread: Option<ScopedJoinHandle<'scope, ()>>,
-    answers: Option<Sender<Option<Tensor<2>>>>,
-    /// `None` says that the closure has returned.
-    calls: Receiver<Option<Call>>,
-    /// Where it waits, unless it has finished.
-    call: Option<Call>,
+fn start<'scope, M: Module + 'scope>(
+    carriers: &mut Carriers<'scope>,
+    (model, run): (M, &'scope Run<'_, M>),
+    batch: usize,
+) -> Result<Lane<'scope>> {
+    carriers.start(move || drop(run(&model, batch)))
 }
 
-impl<'scope> Lane<'scope> {
-    /// Runs up to the first call.
-    fn start<M: Module + 'scope>(
-        scope: &'scope Scope<'scope, '_>,
-        (model, run): (M, &'scope Run<'_, M>),
-        batch: usize,
-    ) -> Result<Self> {
-        let ((answers, answered), (caller, calls)) = (channel(), channel());
-        let work = move || {
-            /// Reports the end, after a panic too.
-            struct End(Sender<Option<Call>>);
-
-            impl Drop for End {
-                fn drop(&mut self) {
-                    _ = self.0.send(None);
-                }
-            }
-
-            let _end = End(caller.clone());
-            tap::install(Box::new(move |id, rows| {
-                _ = caller.send(Some((id, rows)));
-                answered.recv().ok().flatten()
-            }));
-            drop(run(&model, batch));
-        };
-        let thread = spawn(scope, work)?;
-        let mut lane = Self { thread: Some(thread), answers: Some(answers), calls, call: None };
-        lane.wait();
-        Ok(lane)
-    }
-
-    fn wait(&mut self) {
-        self.call = self.calls.recv().ok().flatten();
-        if self.call.is_none() {
-            self.join();
-        }
-    }
-
-    fn join(&mut self) {
-        if let Some(Err(panic)) = self.thread.take().map(ScopedJoinHandle::join)
-            && !thread::panicking()
-        {
-            resume_unwind(panic);
-        }
-    }
-
-    fn rows_for(&self, id: ParamId) -> Option<Tensor<2>> {
-        let (_, rows) = self.call.as_ref().filter(|call| call.0 == id)?;
-        Some(rows.clone().without_autodiff().cast(DType::F32))
-    }
-}
-
-/// After an error the lanes end one by one, in floats, as all at once might not fit in memory.
-impl Drop for Lane<'_> {
-    fn drop(&mut self) {
-        self.answers = None;
-        self.join();
-    }
-}
-
-/// Answers each lane's calls until one for which `stops` holds.
-fn advance(
-    lanes: &mut [Lane<'_>],
-    stops: impl Fn(&ParamId) -> bool,
-    mut answer: impl FnMut(Call) -> Option<Tensor<2>>,
-) {
-    loop {
-        let mut running = Vec::new();
-        for lane in lanes.iter_mut() {
-            let Some(call) = lane.call.take_if(|call| !stops(&call.0)) else { continue };
-            if let Some(answers) = &lane.answers {
-                _ = answers.send(answer(call));
-            }
-            running.push(lane);
-        }
-        if running.is_empty() {
-            return;
-        }
-        running.into_iter().for_each(Lane::wait);
-    }
+fn rows_for(lane: &Lane<'_>, id: ParamId) -> Option<Tensor<2>> {
+    let (_, rows) = lane.call.as_ref().filter(|call| call.0 == id)?;
+    Some(rows.clone().without_autodiff().cast(DType::F32))
 }
 
 fn by_id(layers: &[Layer]) -> HashMap<ParamId, usize> {
@@ -135,7 +49,8 @@ pub(super) fn order<M: Module>(job: &Job<'_, M>, layers: &[usize]) -> Result<Vec
             called.extend(indices.get(&id).copied());
             None
         };
-        advance(&mut [Lane::start(scope, (job.model.valid(), run), 0)?], |_| false, note);
+        let lane = start(&mut Carriers::new(scope)?, (job.model.valid(), run), 0)?;
+        advance(&mut [lane], |_| false, note);
         Ok(())
     })?;
     let mut counts = vec![0; job.layers.len()];
@@ -158,8 +73,9 @@ pub(super) fn for_inputs<'a, M: Module>(
     let ids = Vec::from_iter(layers.iter().filter_map(|&own| Some((own, job.layers[own].own_id?))));
     let mut waiting: HashSet<_> = ids.iter().map(|own| own.1).collect();
     thread::scope(|scope| {
-        let start = |count: usize, run| -> Result<Vec<_>> {
-            (0..count).map(|batch| Lane::start(scope, (model.clone(), run), batch)).collect()
+        let mut carriers = Carriers::new(scope)?;
+        let mut start = |count: usize, run| -> Result<Vec<_>> {
+            (0..count).map(|batch| start(&mut carriers, (model.clone(), run), batch)).collect()
         };
         let mut lanes = start(data.batches, &data.run)?;
         let mut floats = start(data.batches * usize::from(needs.drift), data.run_floats())?;
@@ -169,7 +85,7 @@ pub(super) fn for_inputs<'a, M: Module>(
             let answer = |(id, rows): Call| product(&job.layers[*indices.get(&id)?], rows);
             lanes.chunks_mut(ABREAST).for_each(|own| advance(own, stops, answer));
             floats.chunks_mut(ABREAST).for_each(|own| advance(own, stops, |_| None));
-            let rows = Vec::from_iter(lanes.iter().chain(&floats).map(|own| own.rows_for(id)));
+            let rows = Vec::from_iter(lanes.iter().chain(&floats).map(|own| rows_for(own, id)));
             let (layer, cols) = (&job.layers[index], job.layers[index].inputs());
             // A query, a key and a value have the same inputs.
             let inputs = match last.take() {

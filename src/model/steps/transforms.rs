@@ -6,13 +6,17 @@ use burn::{module::Module, tensor::Tensor};
 
 use super::{Hadamard, Step, job::Job, neighbours::Group};
 use crate::{
-    Recipe, Result,
+    Error, Recipe, Result,
     algorithms::{
         scaling::{self, Reader},
         statistics::{Needs, Statistics},
+        total,
         transform::Transform,
     },
 };
+
+/// Rounding a fold to 16-bit floats moves a layer's inputs by far less.
+const MOST_CHANGE: f64 = 0.03;
 
 pub(super) fn scaling_step(recipe: &Recipe) -> Option<&Step> {
     recipe.steps().iter().find(|step| step.scales_inputs())
@@ -97,12 +101,35 @@ impl<M: Module> Job<'_, M> {
             sets.extend(own.first().copied().map(|first| (first, (own, group))));
         }
         let (firsts, mut folds) = (Vec::from_iter(sets.keys().copied()), Vec::new());
+        let mut expected = HashMap::new();
         self.for_inputs(step.name(), &firsts, scaling_needs(step), &mut |job, first, inputs| {
             let Some((layers, group)) = sets.remove(&first) else { return Ok(()) };
-            let scales = Some(job.input_scales(step, &layers, inputs)?);
-            folds.push((group, Transform { scales, rotation: None }));
+            let scales = job.input_scales(step, &layers, inputs)?;
+            expected.insert(first, (scales.clone(), inputs.squares.clone().sqrt()));
+            folds.push((group, Transform { scales: Some(scales), rotation: None }));
             Ok(())
         })?;
-        self.fold(folds)
+        self.fold(folds)?;
+        // A residual connection can hide a wrong fold from the model's output, but not from its layer.
+        self.for_inputs("folds", &firsts, Needs::default(), &mut |_, first, inputs| {
+            let Some((scales, before)) = expected.remove(&first) else { return Ok(()) };
+            check_scaled(before, inputs.squares.clone().sqrt() * scales)
+        })
     }
+}
+
+/// Compares the sizes of a layer's inputs before a fold with those after it, scaled back.
+fn check_scaled(before: Tensor<1>, after: Tensor<1>) -> Result<()> {
+    let size = |values: Tensor<1>| total(values.square().unsqueeze());
+    let moved = size(after - before.clone())?;
+    let change = (moved / size(before)?).sqrt();
+    if change > MOST_CHANGE {
+        let actual = format!(
+            "ones that are off by {:.0}%; its neighbour's output must be in proportion to that \
+             one's weights, which it is not for a gain of `1 + weight`",
+            100.0 * change
+        );
+        return Err(Error::setting("folding", "inputs that are only scaled", actual));
+    }
+    Ok(())
 }

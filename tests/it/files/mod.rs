@@ -3,6 +3,7 @@
 mod bad_input;
 #[cfg(feature = "cli")]
 mod command;
+mod defaults;
 mod exports;
 mod faults;
 mod fuzz;

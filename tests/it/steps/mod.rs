@@ -5,6 +5,7 @@ mod blocks;
 mod budget;
 mod gptq;
 mod rounding;
+mod threads;
 mod transforms;
 
 use burn::{

@@ -134,3 +134,35 @@ fn an_adapter_works_over_a_transform() {
     assert_close(layer.qforward(input.clone()), expected.clone());
     assert!(distance(layer.merge_adapters().unwrap().qforward(input), expected) < 0.02);
 }
+
+/// The branch adds about 1% to the stream, so the output hardly shows what happens to it.
+#[rstest::rstest]
+fn a_wrong_fold_is_refused_where_a_residual_hides_it(
+    #[values(Linear::forward, Linear::qforward)] call: super::Call,
+    #[values(0., 1.)] added_to_gain: f32,
+) {
+    use burn::{module::Param, tensor::DType};
+
+    #[derive(Module, Debug)]
+    struct Norm {
+        weight: Param<Tensor<1>>,
+    }
+
+    let device = &device("flex");
+    let narrow = |values: Tensor<2>| values.cast(DType::BF16);
+    let norm =
+        Norm { weight: Param::from_tensor(Tensor::full([WIDTH], 0.5, (device, DType::BF16))) };
+    let layer = linear(narrow(random(0, [WIDTH, WIDTH], device) * 0.003));
+    let batches = (0..2).map(|seed| narrow(inputs(seed, [128, WIDTH], device)));
+    let data = Calibration::new(batches, |(norm, layer): &(Norm, Linear), stream: Tensor<2>| {
+        stream.clone() + call(layer, stream * (norm.weight.val() + added_to_gain).unsqueeze())
+    });
+    let recipe = recipe("int4-g32").step(Step::Awq).fold(Fold::new("0", &["1"]));
+    match (norm, layer).quantize_calibrated(&recipe, &data.features()) {
+        Ok(_) => assert_eq!(added_to_gain, 0.),
+        Err(error) => {
+            assert!(error.to_string().starts_with("weight `1.weight`: folding"), "{error}");
+            assert_eq!(added_to_gain, 1.);
+        }
+    }
+}

@@ -141,3 +141,51 @@ fn an_empty_sequence_passes() {
         LinearConfig::new(4, 3).with_bias(false).init(device).quantize(&recipe).unwrap();
     assert_eq!(layer.qforward(Tensor::<3>::zeros([2, 0, 4], device)).dims(), [2, 0, 3]);
 }
+
+/// The weight is the identity, and the finite inputs lie on the grid of a scale of 1.
+#[apply(backends)]
+fn a_value_that_is_not_finite_spoils_its_own_row_alone(backend: &str) {
+    let device = &device(backend);
+    let weight = burn::module::Param::from_tensor(tensor(&[1., 0., 0., 1.], [2, 2], device));
+    let layer = burn::nn::Linear { weight, bias: None };
+    let finite = || tensor(&[127., -3., 5., -127.], [2, 2], device);
+    let inputs = [
+        Quantization::dynamic(scheme("int8")),
+        Quantization::dynamic(scheme("int8-channel")),
+        Quantization::observed(scheme("int8"), Observer::MinMax),
+    ];
+    // The first multiplies in integers, and the second in floats.
+    for weights in ["int8-channel", "int4-channel"] {
+        for inputs in inputs.iter().take(if weights == "int8-channel" { 3 } else { 2 }) {
+            let recipe = recipe(weights).inputs("*", inputs.clone());
+            let run = |layer: &burn::nn::Linear, batch| layer.qforward::<2>(batch).dims()[0];
+            let (layer, _) = layer.clone().quantize_observed(&recipe, [finite()], 2, run).unwrap();
+            for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+                let input = Tensor::cat(vec![finite(), tensor(&[bad, 1.], [1, 2], device)], 0);
+                let output = layer.qforward(input);
+                assert_close(output.clone().slice(s![..2]), finite());
+                assert!(!values(output)[4].is_finite(), "{weights}, {inputs:?}, {bad}");
+            }
+        }
+    }
+    let fake = Quantization::dynamic(scheme("int8")).init(device).unwrap();
+    let input = [127., 2.25, f32::INFINITY];
+    assert_eq!(values(fake.forward(tensor(&input, [3], device))), [127., 2., f32::INFINITY]);
+}
+
+#[rstest::rstest]
+#[case(Quantization::dynamic(scheme("int8")))]
+#[case(Quantization::observed(scheme("uint8"), Observer::MinMax))]
+#[should_panic(
+    expected = "weight `layers.0.mha.query.weight`: the recipe quantizes its layer's activations"
+)]
+fn a_stock_forward_under_an_activation_rule_stops_within_a_few_steps(#[case] inputs: Quantization) {
+    use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
+
+    let device = &device("flex").autodiff();
+    let model = TransformerEncoderConfig::new(8, 8, 2, 1).init(device);
+    let model = model.prepare_qat(&recipe("int8-channel").inputs("*", inputs)).unwrap();
+    for step in 0..4 {
+        model.forward(TransformerEncoderInput::new(random(step, [1, 2, 8], device)));
+    }
+}

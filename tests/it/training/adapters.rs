@@ -51,7 +51,7 @@ fn adapters_train_as_burns_do_and_merge(backend: &str) {
 
         let expected =
             ours.weight.val().transpose().fake_quantize(&scheme("nf4-g32")).unwrap().transpose();
-        let merged = ours.merge_adapters().unwrap();
+        let (merged, _) = ours.merge_adapters_lossy().unwrap();
         assert_eq!(values(merged.weight.val()), values(expected));
         assert_eq!(merged.num_params(), 64 * 8 + 8);
     }
@@ -71,7 +71,7 @@ fn adapters_need_a_packed_layer_that_has_none() {
     assert!(error(packed(device), &Lora::new(0, 8.0)).contains("a rank of 1 or more"));
 }
 
-fn with_seeded_factors(layer: Linear) -> Linear {
+pub fn with_seeded_factors<M: Module>(layer: M) -> M {
     struct Seeder;
 
     impl ModuleMapper for Seeder {
@@ -84,4 +84,44 @@ fn with_seeded_factors(layer: Linear) -> Linear {
     }
 
     layer.map(&mut Seeder)
+}
+
+/// The adapter is a change of rank 2, of this share of the weight's norm.
+#[rstest::rstest]
+#[case(0.0001, None)]
+#[case(0.01, Some("f16"))]
+#[case(0.03, Some("int8-g32"))]
+#[case(0.1, Some("int8-g32"))]
+#[case(1.0, Some("nf4-g64"))]
+fn merging_keeps_what_was_learned(#[case] share: f32, #[case] expected: Option<&str>) {
+    struct Factors([Tensor<2>; 2]);
+
+    impl ModuleMapper for Factors {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            let factor = self.0.iter().find(|factor| factor.dims()[..] == param.dims());
+            factor
+                .map_or(param.clone(), |own| Param::from_tensor(own.clone().reshape(param.dims())))
+        }
+    }
+
+    let device = &device("flex");
+    let squares = |values: Tensor<2>| values.square().sum().into_scalar::<f32>();
+    let float = seeded(LinearConfig::new(256, 256).with_bias(false).init(device));
+    let (base, _) = float.quantize(&recipe("nf4-g64")).unwrap();
+    let (down, up) = (random(1, [256, 2], device), random(2, [2, 256], device));
+    let size = (squares(base.weight.val()) / squares(down.clone().matmul(up.clone()))).sqrt();
+    let up = up * (share * size);
+    let change = down.clone().matmul(up.clone());
+    let target = base.weight.val() + change.clone();
+    let lost =
+        |merged: &Linear| squares(merged.weight.val() - target.clone()) / squares(change.clone());
+    let adapted = base.add_adapters(&Lora::new(2, 2.0)).unwrap().map(&mut Factors([down, up]));
+
+    let merged = adapted.clone().merge_adapters().unwrap();
+    assert!(lost(&merged) < 0.1, "{}", lost(&merged));
+    let file = burn_cubequant::Checkpoint::from_model(&merged, &Default::default()).unwrap();
+    assert_eq!(file.info("weight").unwrap().scheme, expected.map(scheme));
+
+    let (lossy, losses) = adapted.merge_adapters_lossy().unwrap();
+    assert!((losses["weight"] / f64::from(lost(&lossy)) - 1.).abs() < 0.01, "{losses:?}");
 }

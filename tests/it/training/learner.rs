@@ -7,6 +7,7 @@ use burn::{
         dataloader::{DataLoaderBuilder, batcher::Batcher},
         dataset::InMemDataset,
     },
+    module::Lora,
     optim::AdamConfig,
     prelude::*,
     train::{
@@ -15,10 +16,11 @@ use burn::{
     },
 };
 use burn_cubequant::prelude::*;
+use rstest::rstest;
 use rstest_reuse::apply;
 
-use super::{Net, images, progress::Quiet, state, stateful_recipe};
-use crate::common::{device, slow_backends, values};
+use super::{Net, adapters::with_seeded_factors, images, progress::Quiet, state, stateful_recipe};
+use crate::common::{device, recipe, slow_backends, values};
 
 impl InferenceStep for Net {
     type Input = Tensor<4>;
@@ -59,29 +61,39 @@ fn training(folder: &Path, epochs: usize) -> SupervisedTraining<Net> {
 }
 
 fn launch(training: SupervisedTraining<Net>, device: &Device) -> Net {
-    let model = Net::new(device).prepare_qat(&stateful_recipe()).unwrap();
+    launch_model(training, Net::new(device).prepare_qat(&stateful_recipe()).unwrap())
+}
+
+fn launch_model(training: SupervisedTraining<Net>, model: Net) -> Net {
     let result = training.launch(Learner::new(model, AdamConfig::new().init(), 1e-2));
     assert!(result.error.is_none(), "{:?}", result.error);
     result.model
 }
 
-#[test]
-fn a_run_resumed_in_a_fresh_process_ends_with_the_same_weights() {
+fn with_adapters(device: &Device) -> Net {
+    let (packed, _) = Net::new(device).quantize(&recipe("nf4-g32")).unwrap();
+    with_seeded_factors(packed.add_adapters(&Lora::new(2, 4.0)).unwrap())
+}
+
+#[rstest]
+#[case::qat(|device: &Device| Net::new(device).prepare_qat(&stateful_recipe()).unwrap())]
+#[case::qlora(with_adapters)]
+fn a_run_resumed_in_a_fresh_process_ends_with_the_same_weights(#[case] model: fn(&Device) -> Net) {
     const FOLDER: &str = "CUBEQUANT_RESUME_FROM";
     let device = &device("flex").autodiff();
     let run = |folder: &Path, epochs| training(folder, epochs).with_default_checkpointers();
     if let Some(folder) = env::var_os(FOLDER) {
-        let resumed = launch(run(folder.as_ref(), 3).checkpoint(1), device);
+        let resumed = launch_model(run(folder.as_ref(), 3).checkpoint(1), model(device));
+        assert_eq!(resumed.packed_usage().len(), model(device).packed_usage().len());
         return fs::write(Path::new(&folder).join("state"), bytemuck::cast_slice(&state(&resumed)))
             .unwrap();
     }
     let [whole, stopped] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let expected = state(&launch(run(whole.path(), 3), device));
-    assert_ne!(state(&launch(run(stopped.path(), 1), device)), expected);
-    let name = "training::learner::a_run_resumed_in_a_fresh_process_ends_with_the_same_weights";
+    let expected = state(&launch_model(run(whole.path(), 3), model(device)));
+    assert_ne!(state(&launch_model(run(stopped.path(), 1), model(device))), expected);
     // Burn loads an optimizer's state on its default device.
     let child = Command::new(env::current_exe().unwrap())
-        .args(["--exact", name])
+        .args(["--exact", std::thread::current().name().unwrap()])
         .env(FOLDER, stopped.path())
         .env("BURN_DEVICE", "flex")
         .output()
