@@ -37,7 +37,7 @@ enum Model {
     /// Llama 3 8B's shape, in a 16-bit type. It needs 25 GB.
     #[value(name = "8b")]
     Large,
-    /// SmolLM2-135M's shape, in f32, with its tied embedding at `q8_0` as llama.cpp has it.
+    /// SmolLM2-135M's shape, in f32, with a tied embedding.
     #[value(name = "135m")]
     Small,
     /// A stock `TransformerEncoder` of 12 layers by 768, in f32, on 128 tokens.
@@ -48,7 +48,7 @@ enum Model {
 struct Options {
     #[arg(default_value = "135m")]
     model: Model,
-    /// The scheme of the weights.
+    /// The recipe's default scheme, which leaves the embedding and the head 8 bits.
     #[arg(long, default_value = "q4_0")]
     scheme: Scheme,
     /// The caches to time, each one scheme or KEYS/VALUES.
@@ -190,10 +190,7 @@ fn time_llama(options: &Options, device: &Device) -> Result<()> {
     let dtype = short.filter(|_| is_large).unwrap_or(DType::F32);
     let float =
         Llama::new(&config, device, dtype)?.map(&mut Randomizer { dtype, is_linear: false });
-    let mut recipe = Recipe::new(options.scheme.clone());
-    if config.tie_word_embeddings {
-        recipe = recipe.with(LayerKind::Embedding, "q8_0".parse()?);
-    }
+    let recipe = Recipe::new(options.scheme.clone());
     let (packed, _) = float.clone().quantize(&recipe).map_err(burn_cubequant::Error::from)?;
     let names = [dtype.name().into(), format!("{} on {}", options.scheme, dtype.name())];
     if options.op_by_op {

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time llama.cpp on a Llama-shaped model of random weights, as `cargo bench --bench decode` does."""
+"""Time llama.cpp on a Llama-shaped model of random weights, as the `decode` benchmark does."""
 
 import argparse
 import functools

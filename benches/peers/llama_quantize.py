@@ -136,7 +136,7 @@ def compare(options: argparse.Namespace, source: Path, kind: str) -> list[str]:
     pure = "--pure", "--output-tensor-type", kind, "--token-embedding-type", kind
     peer = [options.llama_cpp / "llama-quantize", *pure, source, out, kind, options.threads]
     theirs, types = measure(peer, source, out), tensor_types(out)
-    flags = "--scheme", kind, "-o", out, "--backend", "flex", "--threads", options.threads
+    flags = "--scheme", kind, "--uniform", "-o", out, "--threads", options.threads
     ours = measure([options.cubequant, "quantize", source, *flags], source, out)
     if tensor_types(out) != types:
         sys.exit(

@@ -113,6 +113,7 @@ fn run(options: Options) -> Result<()> {
     let embedding = options.embedding_scheme.clone().unwrap_or(embedding.into());
     let recipe = serde_json::from_value(json!({
         "default": embedding,
+        "uniform": true,
         "rules": [{ "pattern": "layers", "scheme": options.scheme }],
     }))?;
     let text = options.eval.as_deref().map(read_text).transpose()?;

@@ -78,7 +78,7 @@ fn main() -> Result<()> {
 
     let bits = job.options.bits;
     let activations = Quantization::observed(Scheme::unsigned(bits).build()?, Observer::Mse);
-    let recipe = Recipe::new(Scheme::unsigned(bits).axis(0).build()?)
+    let recipe = Recipe::uniform(Scheme::unsigned(bits).axis(0).build()?)
         .learn(Learned::Clipping)
         .inputs("*", activations.learn(Learned::Clipping))
         .inputs("first", Quantization::observed("uint8".parse()?, Observer::MinMax));

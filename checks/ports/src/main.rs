@@ -86,7 +86,8 @@ fn check<M: Port>(options: &Options) -> Result<()> {
     let float: M = weights::load(&device)?;
     let expected = float.run(&input);
     let embeddings = options.embeddings.as_ref().unwrap_or(&options.scheme);
-    let recipe = Recipe::new(options.scheme.clone()).with(LayerKind::Embedding, embeddings.clone());
+    let recipe =
+        Recipe::uniform(options.scheme.clone()).with(LayerKind::Embedding, embeddings.clone());
     let (model, report) = float.quantize(&recipe).map_err(Error::from)?;
     let actual = model.run(&input);
 
