@@ -39,7 +39,7 @@ fn the_layer_that_moves_the_output_gets_the_bits(backend: &str) {
         model.0.forward(x.clone()) + model.1.forward(x) * 0.01
     };
     let data = Calibration::new([random(0, [32, 32], device)], run).features();
-    let budget = Budget::bits(6.1).among(["int4", "int8"].map(scheme));
+    let budget = Budget::bits(6.1).among(["int4-tensor", "int8"].map(scheme));
     let chosen = |data| budget.recipe(&model, &recipe("int4"), data).unwrap();
     assert_eq!(chosen(Some(&data)), recipe("int4").with("0.weight", scheme("int8")));
     assert_eq!(chosen(None), recipe("int4").with("1.weight", scheme("int8")));
@@ -55,7 +55,7 @@ fn a_layer_whose_errors_gptq_cancels_gives_up_its_bits() {
         model[0].qforward(equal) + model[1].qforward(x)
     };
     let data = Calibration::new([random(0, [256, 32], device)], run).features();
-    let budget = Budget::bits(6.1).among(["int4", "int8"].map(scheme));
+    let budget = Budget::bits(6.1).among(["int4-tensor", "int8"].map(scheme));
     let gptq = recipe("int4").step(Step::Gptq(Gptq::default()));
     for (base, wider) in [(recipe("int4"), "0.weight"), (gptq, "1.weight")] {
         let chosen = budget.recipe(&model, &base, Some(&data)).unwrap();
