@@ -54,13 +54,15 @@ impl Checkpoint {
     }
 
     /// Maps a safetensors or GGUF file, or a model's folder, and reads its headers. Quantized layers
-    /// of compressed-tensors, GPTQ, AWQ, MLX and bitsandbytes become packed tensors.
+    /// of compressed-tensors, GPTQ, AWQ, MLX and bitsandbytes become packed tensors. The linear layers
+    /// of a file of Burn's store get their outputs first.
     ///
     /// No program may change the files in place while the checkpoint lives. Saving over them is safe.
     ///
     /// # Errors
     ///
-    /// [`Error::File`], with what is wrong inside it.
+    /// [`Error::File`], with what is wrong inside it. That includes a quantization setting that is
+    /// not implemented, an unknown tensor beside a quantized one, and a missing shard.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         Ok(Self { path: Some(path.into()), ..open(path).map_err(|error| error.of_file(path))? })

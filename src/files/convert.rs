@@ -9,6 +9,7 @@ use cubequant::{Granularity, Layout, Scheme};
 use super::{
     Checkpoint,
     entry::{Data, Entry},
+    manifest::STATE,
     plain,
 };
 use crate::{
@@ -74,7 +75,8 @@ impl Checkpoint {
         Ok(self)
     }
 
-    /// Makes every tensor one of floats. Integers stay as they are if that would change one.
+    /// Makes every tensor one of floats, and adds each adapter to its weight. Integers stay as they
+    /// are if that would change one, and so does the state of activation quantizers.
     ///
     /// # Errors
     ///
@@ -82,7 +84,8 @@ impl Checkpoint {
     /// found only when its tensor is read or saved.
     pub fn dequantize(mut self, dtype: FloatDType) -> Result<Self> {
         let dtype = plain::from_burn(dtype.into())?;
-        for entry in &mut self.entries {
+        self.merge_adapters()?;
+        for entry in self.entries.iter_mut().filter(|entry| !entry.name.contains(STATE)) {
             if changes(entry, dtype).map_err(|error| error.of_tensor(&entry.name))? {
                 *entry = entry.derived(|source| Data::Decoded { source, dtype });
             }
@@ -94,7 +97,8 @@ impl Checkpoint {
 }
 
 fn is_weight(entry: &Entry) -> bool {
-    entry.shape.len() > 1 && entry.elements() > 0 && entry.dtype().is_some_and(plain::is_float)
+    let is_float = entry.dtype().is_some_and(plain::is_float);
+    is_float && entry.shape.len() > 1 && entry.elements() > 0 && !entry.name.contains(STATE)
 }
 
 pub(super) fn kind(entry: &Entry) -> LayerKind {

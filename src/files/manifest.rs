@@ -20,6 +20,8 @@ pub(super) const CODES: &str = ":codes";
 pub(super) const PARAMS: [&str; 3] = [":scales", ":origins", ":outer_scales"];
 pub(super) const COLUMNS: &str = ":columns";
 pub(super) const INPUT_SCALES: &str = ":input_scales";
+/// What follows a weight's name in those of its adapter's and its quantizers' tensors.
+pub(super) const STATE: &str = ".quantized.";
 /// The tensor with the metadata that is not text, in GGUF's encoding.
 pub(super) const TYPED_METADATA: &str = ":metadata";
 
@@ -68,6 +70,12 @@ pub(super) struct Extras {
     /// of a `Linear` and of no other.
     #[serde(skip_serializing_if = "is_default")]
     pub swapped: Option<bool>,
+    /// Whether it came from Burn's store, so that only the model can tell which way round it is.
+    #[serde(skip_serializing_if = "is_default")]
+    pub from_burn: bool,
+    /// Whether Burn's store has its first two axes the other way round.
+    #[serde(skip_serializing_if = "is_default")]
+    pub turned: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub input: Option<Quantization>,
     #[serde(skip_serializing_if = "is_default")]
@@ -121,6 +129,7 @@ pub(super) fn read(text: &str, mut pool: Pool, checkpoint: &mut Checkpoint) -> R
     for (name, record) in tensors {
         join_parts(&name, record, &mut pool).map_err(|error| error.of_tensor(&name))?;
     }
+    check_no_parts(&pool)?;
     if let Some(typed) = pool.take_optional(TYPED_METADATA) {
         checkpoint.metadata.extend(gguf::read_keys(&typed.bytes)?);
     }
@@ -134,6 +143,19 @@ pub(super) fn read(text: &str, mut pool: Pool, checkpoint: &mut Checkpoint) -> R
         checkpoint.entries[place].extras = extras;
     }
     Ok(())
+}
+
+/// Refuses a part of a packed tensor that no manifest accounts for.
+pub(super) fn check_no_parts(pool: &Pool) -> Result<()> {
+    let is_part =
+        |name: &str| [CODES, COLUMNS].iter().chain(&PARAMS).any(|own| name.ends_with(own));
+    match pool.raws().find(|raw| raw.dtype == Dtype::U32 && is_part(&raw.name)) {
+        Some(raw) => {
+            let expected = format!("one that the metadata key `{KEY}` describes");
+            Err(raw.fault("its role", expected, "a part of another packed tensor"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// The shape of the code words.

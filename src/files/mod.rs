@@ -1,12 +1,15 @@
 //! Reading, converting and writing files of tensors.
 
+mod burn_store;
 mod checkpoint;
 mod convert;
 mod decoder;
 mod entry;
 mod foreign;
 mod gguf;
+mod json;
 mod manifest;
+mod merge;
 mod metadata;
 mod model;
 mod open;
@@ -15,6 +18,7 @@ mod pool;
 mod rearrange;
 mod region;
 mod safetensors;
+mod shards;
 mod strip;
 mod text;
 mod write;

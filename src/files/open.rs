@@ -7,7 +7,8 @@ use std::{
 };
 
 use super::{
-    Checkpoint, foreign, gguf, manifest, pool::Pool, region::Region, safetensors, text::read_json,
+    Checkpoint, foreign, gguf, manifest, pool::Pool, region::Region, safetensors,
+    shards::check_one_model, text::read_json,
 };
 use crate::{Error, Result};
 
@@ -40,12 +41,10 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
     let files = match (with(".safetensors"), &indices[..], &ggufs[..]) {
         _ if names.contains(WEIGHTS) => vec![path.join(WEIGHTS)],
         (_, [_], _) => indices,
-        (files, [], _) if !files.is_empty() => files,
-        (_, [], [first, rest @ ..]) if rest.is_empty() || split_name(first).is_some() => {
-            vec![first.clone()]
-        }
+        (files, [], _) if !files.is_empty() => check_one_model(&files).map(|()| files)?,
+        (_, [], [_, ..]) => check_one_model(&ggufs).map(|()| ggufs)?,
         _ => {
-            let actual = match indices.len() + ggufs.len() {
+            let actual = match indices.len() {
                 0 if !with(".bin").is_empty() => "PyTorch pickles; save them as safetensors",
                 0 => "neither",
                 _ => "several models; name the file",
@@ -113,14 +112,18 @@ fn open_safetensors(
     let mut checkpoint = Checkpoint::new();
     checkpoint.metadata = metadata.into_iter().map(|(key, text)| (key, text.into())).collect();
     checkpoint.folder = is_model_folder.then(|| Path::new(".").join(folder));
-    match own {
-        Some(text) => manifest::read(&text, pool, &mut checkpoint)?,
+    match &own {
+        Some(text) => manifest::read(text, pool, &mut checkpoint)?,
         None => {
+            manifest::check_no_parts(&pool)?;
             let entries = foreign::read(pool, folder, is_model_folder)?;
             entries.into_iter().try_for_each(|entry| checkpoint.push(entry))?;
         }
     }
     checkpoint.metadata = gguf::last_of_each(checkpoint.metadata);
+    if checkpoint.take_burns_mark() && own.is_none() {
+        checkpoint.turn_burns_linears()?;
+    }
     Ok(checkpoint)
 }
 
@@ -140,35 +143,10 @@ fn check_start(file: &[u8]) -> Result<()> {
     Err(Error::malformed("the file", "safetensors or GGUF", actual))
 }
 
-/// What comes before the numbers in `NAME-00001-of-00003.gguf`.
-fn split_name(path: &Path) -> Option<&str> {
-    let (start, _) = path.file_name()?.to_str()?.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-    Some(start.rsplit_once('-')?.0)
-}
-
 fn open_gguf(path: &Path, file: &Region) -> Result<Checkpoint> {
+    let (entries, keys) = gguf::read_parts(path, file)?;
     let mut checkpoint = Checkpoint::new();
-    let mut entries;
-    (entries, checkpoint.metadata) = gguf::read(file)?;
-    let count = checkpoint.metadata("split.count").and_then(|count| count.as_integer());
-    if let Some(count @ 2..) = count {
-        let unnamed = || {
-            let expected = format!("NAME-00001-of-{count:05}.gguf for a part of a split file");
-            Error::malformed("its name", expected, "another")
-        };
-        let name = split_name(path).ok_or_else(unnamed)?;
-        entries.clear();
-        for number in 1..=count {
-            let path = path.with_file_name(format!("{name}-{number:05}-of-{count:05}.gguf"));
-            let part = Region::map(&path).and_then(|file| gguf::read(&file));
-            let (own, keys) = part.map_err(|error| error.of_file(&path))?;
-            entries.extend(own);
-            if number == 1 {
-                checkpoint.metadata = keys;
-            }
-        }
-    }
-    checkpoint.metadata.retain(|(key, _)| !key.starts_with("split."));
+    checkpoint.metadata = keys;
     entries.into_iter().try_for_each(|entry| checkpoint.push(entry))?;
     Ok(checkpoint)
 }

@@ -114,6 +114,14 @@ impl Pool {
             .filter_map(|slot| if let Slot::Raw(raw) = slot { Some(raw) } else { None })
     }
 
+    /// The names of the tensors that were put together.
+    pub fn packed(&self) -> impl Iterator<Item = &str> {
+        self.slots.iter().filter_map(|slot| match slot {
+            Slot::Made(entry) => Some(&entry.name[..]),
+            _ => None,
+        })
+    }
+
     pub fn get(&self, name: &str) -> Option<&Raw> {
         if let Slot::Raw(raw) = &self.slots[*self.places.get(name)?] { Some(raw) } else { None }
     }
@@ -128,6 +136,13 @@ impl Pool {
         self.slots[place] = Slot::Taken;
         self.taken.push((place, raw.bytes.clone()));
         Some(raw)
+    }
+
+    /// Leaves out a tensor, if there is one of that name.
+    pub fn discard(&mut self, name: &str) {
+        if self.get(name).is_some() {
+            self.slots[self.places[name]] = Slot::Taken;
+        }
     }
 
     pub fn take(&mut self, name: &str) -> Result<Raw> {

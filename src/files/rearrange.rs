@@ -3,6 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use cubequant::Layout;
+use rayon::prelude::*;
 
 use super::{
     Checkpoint,
@@ -31,15 +32,12 @@ impl Checkpoint {
     /// [`Error::UnmatchedRule`], and [`Error::Tensor`] for a matrix that is packed.
     pub fn transposed(self, pattern: &str) -> Result<Self> {
         self.replaced(pattern, |entry| {
-            let &[rows, cols] = &entry.shape[..] else { return Ok(vec![entry.clone()]) };
-            let transpose = move |bytes: Region, size: usize| {
-                let mut turned = Vec::with_capacity(bytes.len());
-                for at in (0..rows * cols).map(|at| at % rows * cols + at / rows) {
-                    turned.extend_from_slice(&bytes[at * size..][..size]);
-                }
-                Ok(Region::owned(turned))
-            };
-            Ok(vec![from_bytes(entry, vec![cols, rows], transpose)?])
+            if entry.shape.len() != 2 {
+                return Ok(vec![entry.clone()]);
+            }
+            let mut swapped = swapped_axes(entry)?;
+            swapped.extras.turned = entry.extras.from_burn && !entry.extras.turned;
+            Ok(vec![swapped])
         })
     }
 
@@ -93,6 +91,32 @@ impl Checkpoint {
         self.recipe = None;
         Ok(self)
     }
+}
+
+/// A tensor that is not packed, with its first two axes swapped.
+pub(super) fn swapped_axes(entry: &Entry) -> Result<Entry> {
+    /// So many columns are moved together, so that each line of the cache is read once.
+    const BAND: usize = 32;
+    let [rows, cols, ref rest @ ..] = entry.shape[..] else {
+        return Err(Error::malformed(
+            "its shape",
+            "two axes or more",
+            format!("{:?}", entry.shape),
+        ));
+    };
+    let inner: usize = rest.iter().product();
+    from_bytes(entry, [&[cols, rows], rest].concat(), move |bytes, size| {
+        let (size, mut swapped) = (size * inner, vec![0; bytes.len()]);
+        let bands = swapped.par_chunks_mut((BAND * rows).saturating_mul(size).max(1));
+        bands.enumerate().for_each(|(band, swapped)| {
+            for (row, own) in bytes.chunks(cols * size).enumerate() {
+                for (col, value) in own[band * BAND * size..].chunks(size).take(BAND).enumerate() {
+                    swapped[(col * rows + row) * size..][..size].copy_from_slice(value);
+                }
+            }
+        });
+        Ok(Region::owned(swapped))
+    })
 }
 
 /// `change` is given the entry's bytes, and the size of an element.

@@ -3,35 +3,55 @@
 use ::safetensors::Dtype;
 use cubequant::{Layout, Scheme};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{
-    check_setting, each_layer,
+    each_layer,
     fields::{codes, per_block, transposed},
+    gptq::check_shared_keys,
     groups::{Groups, swapped_scales},
+    settings::{check_setting, parse},
 };
 use crate::{
     Result,
-    files::{plain, pool::Pool},
+    algorithms::transform::HostTransform,
+    files::{
+        entry::Data,
+        plain,
+        pool::{Pool, Raw},
+    },
 };
 
+/// The layers that follow an activation whose outputs AutoAWQ divides by its `scales`.
+const AFTER_ACTIVATIONS: [&str; 4] = ["c_proj", "dense_4h_to_h", "down_proj", "fc_out"];
+const ACTIVATIONS: [&str; 2] = ["act", "gelu_impl"];
+
 #[derive(Deserialize)]
-pub(super) struct Settings {
-    #[serde(alias = "w_bit")]
+struct Settings {
     bits: u8,
-    #[serde(alias = "q_group_size")]
     group_size: i64,
-    version: Option<String>,
     format: Option<String>,
+    backend: Option<String>,
 }
 
-pub(super) fn read(pool: &mut Pool, settings: &Settings) -> Result<()> {
-    check_setting("bits", Some(&settings.bits.to_string()), &["4"])?;
-    check_setting(
-        "version",
-        settings.version.as_deref().or(settings.format.as_deref()),
-        &["gemm"],
-    )?;
-    each_layer(pool, ".qweight", |pool, layer| join(pool, layer, settings.group_size))
+pub(super) fn read(pool: &mut Pool, settings: &Value) -> Result<()> {
+    check_shared_keys(settings)?;
+    let Settings { bits, group_size, format, backend } = parse(settings)?;
+    check_setting("bits", Some(&bits.to_string()), &["4"])?;
+    // Every other backend is a kernel for the same layout.
+    let layout = backend.filter(|own| own.eq_ignore_ascii_case("llm-awq")).or(format);
+    check_setting("version", layout.as_deref(), &["gemm"])?;
+    each_layer(pool, ".qweight", |pool, layer| join(pool, layer, group_size))?;
+    match pool.raws().find(|raw| raw.name.ends_with(".scales")) {
+        Some(raw) => Err(raw.fault("its role", "scales for a packed layer", "others")),
+        None => Ok(()),
+    }
+}
+
+fn take_input_scales(pool: &mut Pool, layer: &str) -> Option<Raw> {
+    let (start, own) = layer.split_at(layer.rfind('.').map_or(0, |dot| dot + 1));
+    let mut activations = ACTIVATIONS.iter().filter(|_| AFTER_ACTIVATIONS.contains(&own));
+    activations.find_map(|own| pool.take_optional(&format!("{start}{own}.scales")))
 }
 
 /// From the word that holds this output and seven others.
@@ -49,7 +69,9 @@ fn join(pool: &mut Pool, layer: &str, group_size: i64) -> Result<()> {
         Layout::new(&scheme.scale_type(scales.scale_type()?).build()?, &[8 * words, inputs])?;
     scales.check_shape(&[layout.grid()[1], 8 * words])?;
     zeros.check_shape(&[layout.grid()[1], words])?;
-    pool.put(format!("{layer}.weight"), layout, None, move |layout, _| {
+    let divisors = take_input_scales(pool, layer).map(|raw| raw.floats()).transpose()?;
+    let checked = HostTransform { scales: divisors, rotation: None }.checked(layout.shape())?;
+    let entry = pool.put(format!("{layer}.weight"), layout, None, move |layout, _| {
         let (rows, zeros) =
             (transposed(&plain::elements(&weight.bytes), [inputs, words]), zeros.words());
         let codes =
@@ -58,5 +80,8 @@ fn join(pool: &mut Pool, layer: &str, group_size: i64) -> Result<()> {
             per_block(layout, 4, |output, group| nibble(zeros[group * words + output / 8], output));
         Ok((codes, [swapped_scales(layout, &scales), zeros, Vec::new()]))
     });
+    if let Data::Packed { transform, .. } = &mut entry.data {
+        *transform = checked;
+    }
     Ok(())
 }

@@ -3,7 +3,11 @@
 use cubequant::{Layout, ScaleType, Scheme};
 use serde::Deserialize;
 
-use super::{each_layer, fields::codes};
+use super::{
+    each_layer,
+    fields::codes,
+    settings::{check_keys, parse},
+};
 use crate::{
     Error, Result,
     files::{
@@ -11,6 +15,14 @@ use crate::{
         pool::{Pool, Raw},
     },
 };
+
+/// Those of a model's settings. None is needed, as each tensor has its own.
+pub(super) const KEYS: &str = "_load_in_4bit _load_in_8bit bnb_4bit_compute_dtype \
+    bnb_4bit_quant_storage bnb_4bit_quant_type bnb_4bit_use_double_quant \
+    llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight llm_int8_skip_modules \
+    llm_int8_threshold load_in_4bit load_in_8bit quant_method";
+const STATE_KEYS: &str =
+    "blocksize dtype nested_blocksize nested_dtype nested_offset quant_type shape";
 
 #[derive(Deserialize)]
 struct State {
@@ -41,8 +53,10 @@ pub(super) fn read(pool: &mut Pool) -> Result<()> {
 fn join(pool: &mut Pool, name: &str, suffix: &str) -> Result<()> {
     let mut take = |part: &str| pool.take(&format!("{name}{part}"));
     let (weight, scales, table) = (take("")?, take(".absmax")?, take(".quant_map")?);
-    let state: State = serde_json::from_slice(&take(suffix)?.bytes)
+    let state = serde_json::from_slice(&take(suffix)?.bytes)
         .map_err(|error| Error::syntax("JSON", error))?;
+    check_keys(&state, &[STATE_KEYS])?;
+    let state: State = parse(&state)?;
     let (elements, size) = (checked_elements(&state.shape)?, state.blocksize.get());
     if elements == 0 || weight.bytes.len() != elements.div_ceil(2) {
         return Err(weight.misshapen(format!("half a byte for each of {:?}", state.shape)));
@@ -55,10 +69,14 @@ fn join(pool: &mut Pool, name: &str, suffix: &str) -> Result<()> {
         scales.clone().of_type(&[::safetensors::Dtype::U8])?;
         levels.check_shape(&[256])?;
         outer.check_shape(&[blocks.div_ceil(size.get())])?;
-        let offset = state.nested_offset.unwrap_or_default() as f32;
+        let lacking = || Error::malformed("nested_offset", "a number", "none");
+        let offset = state.nested_offset.ok_or_else(lacking)? as f32;
         Ok(Nested { levels, scales: outer, size: size.get(), offset })
     });
     let nested = nested.transpose()?;
+    if nested.is_none() {
+        scales.scale_type()?;
+    }
 
     // FP4's table is not in order, and has both zeros.
     let table: Vec<_> = table.floats()?.iter().map(|level| level + 0.0).collect();

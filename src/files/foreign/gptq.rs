@@ -3,11 +3,13 @@
 use ::safetensors::Dtype;
 use cubequant::{Layout, Mapping, Scheme};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{
-    check_setting, each_layer,
+    each_layer,
     fields::{codes, field, per_block, transposed, words_for},
     groups::{Groups, swapped_scales},
+    settings::{TUNING, check_keys, check_setting, members, parse},
 };
 use crate::{
     Result,
@@ -17,20 +19,31 @@ use crate::{
     },
 };
 
+/// What a layer may have of its own under `dynamic`. Its tensors show these.
+const LAYER_KEYS: &str = "bits group_size sym";
+
 #[derive(Deserialize)]
-pub(super) struct Settings {
+struct Settings {
     bits: u8,
     group_size: Option<i64>,
     sym: Option<bool>,
-    checkpoint_format: Option<String>,
     format: Option<String>,
     pack_dtype: Option<String>,
     is_marlin_format: Option<bool>,
 }
 
-pub(super) fn read(pool: &mut Pool, settings: &Settings) -> Result<()> {
+/// GPTQModel writes AWQ too, with the same keys.
+pub(super) fn check_shared_keys(settings: &Value) -> Result<()> {
+    let own = "backend dynamic format is_marlin_format pack_dtype quant_method";
+    check_keys(settings, &[LAYER_KEYS, own])?;
+    members(&settings["dynamic"]).try_for_each(|layer| check_keys(layer, &[LAYER_KEYS, TUNING]))
+}
+
+pub(super) fn read(pool: &mut Pool, settings: &Value) -> Result<()> {
+    check_shared_keys(settings)?;
+    let settings: &Settings = &parse(settings)?;
     let marlin = settings.is_marlin_format.filter(|&flag| flag).map(|_| "marlin");
-    let format = marlin.or(settings.checkpoint_format.as_deref()).or(settings.format.as_deref());
+    let format = marlin.or(settings.format.as_deref());
     check_setting("checkpoint_format", format, &["gptq", "gptq_v2"])?;
     check_setting("pack_dtype", settings.pack_dtype.as_deref(), &["int32"])?;
     let is_v1 = format.is_none_or(|format| format.eq_ignore_ascii_case("gptq"));

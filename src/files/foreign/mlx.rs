@@ -5,8 +5,13 @@ use cubequant::{FloatType, Layout, Mapping, ScaleType, Scheme};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{check_setting, each_layer, parse};
+use super::{
+    each_layer,
+    settings::{check_keys, check_setting, others, parse, unknown},
+};
 use crate::{Result, files::pool::Pool};
+
+const KEYS: &str = "bits group_size mode quant_method";
 
 #[derive(Deserialize)]
 struct Settings {
@@ -16,12 +21,21 @@ struct Settings {
 }
 
 pub(super) fn read(pool: &mut Pool, settings: &Value) -> Result<()> {
+    // Other keys are layers, each with its own settings or with whether it is quantized.
+    for (layer, own) in others(settings, &[KEYS])? {
+        let is_layer = pool.get(&format!("{layer}.weight")).is_some();
+        match own {
+            Value::Bool(is_quantized) if is_layer || !is_quantized => {}
+            Value::Object(_) if is_layer || own.get("bits").is_some() => check_keys(own, &[KEYS])?,
+            _ => return Err(unknown(layer)),
+        }
+    }
     each_layer(pool, ".scales", |pool, layer| {
         if pool.get(&format!("{layer}.weight")).is_none_or(|weight| weight.dtype != Dtype::U32) {
             return Ok(());
         }
         let own = settings.get(layer).filter(|own| own.is_object()).unwrap_or(settings);
-        join(pool, layer, &parse(own.clone())?)
+        join(pool, layer, &parse(own)?)
     })
 }
 

@@ -1,6 +1,7 @@
 //! Reading GGUF, versions 2 and 3.
 
 pub(super) mod cursor;
+mod split;
 pub(super) mod types;
 
 use std::collections::HashMap;
@@ -8,6 +9,7 @@ use std::collections::HashMap;
 use cubequant::Layout;
 
 use self::cursor::Cursor;
+pub(super) use self::split::read_parts;
 use super::{
     MAX_ENTRIES, MAX_RANK, Metadata, check_limit, checked_elements,
     entry::{Data, Entry},
@@ -29,7 +31,7 @@ struct Declared {
     offset: u64,
 }
 
-pub(super) fn read(file: &Region) -> Result<(Vec<Entry>, Keys)> {
+fn read(file: &Region) -> Result<(Vec<Entry>, Keys)> {
     let mut cursor = Cursor::new(file);
     cursor.take(MAGIC.len() as u64)?;
     check_version(cursor.u32()?)?;
@@ -50,6 +52,33 @@ pub(super) fn read(file: &Region) -> Result<(Vec<Entry>, Keys)> {
     let entries = entries.collect::<Result<Vec<_>>>()?;
     check_disjoint(entries.iter().map(|entry| (&entry.name[..], &entry.regions[0])))?;
     Ok((entries, keys))
+}
+
+fn integer(keys: &Keys, key: &str) -> Option<i128> {
+    keys.iter().find(|own| own.0 == key)?.1.as_integer()
+}
+
+/// Refuses blocks that do not give a weight by themselves.
+fn check_understood(entries: &[Entry], keys: &Keys) -> Result<()> {
+    const VERSION: &str = "general.quantization_version";
+    let packed = || entries.iter().filter(|entry| entry.layout().is_some());
+    if let Some(version @ 3..) = integer(keys, VERSION).filter(|_| packed().next().is_some()) {
+        return Err(Error::malformed(VERSION, "2", version.to_string()));
+    }
+    let layers: HashMap<_, _> =
+        packed().filter_map(|own| Some((own.name.strip_suffix(".weight")?, own))).collect();
+    for entry in entries {
+        let Some((layer, field)) = entry.name.rsplit_once('.') else { continue };
+        let Some(weight) = layers.get(layer) else { continue };
+        // llama.cpp multiplies a layer's outputs by its `scale`. Experts have theirs in floats too.
+        let is_own = field == "input_scale" || field == "scale" && weight.shape.len() > 2;
+        if field.contains("scale") && !is_own {
+            let actual = format!("a scale for the blocks of `{}`", weight.name);
+            let refused = Error::malformed("its role", "one that is implemented", actual);
+            return Err(refused.of_tensor(&entry.name));
+        }
+    }
+    Ok(())
 }
 
 fn check_version(version: u32) -> Result<()> {

@@ -34,8 +34,11 @@ impl Checkpoint {
     /// Fills a model that is fresh from its `init`, on the model's device. A packed tensor goes into
     /// its layer packed, one at a time. Any other parameter gets floats.
     ///
-    /// A `Linear` takes a tensor of `[outputs, inputs]`, unless Burn wrote the file. A norm's `gamma`
-    /// and `beta` also answer to `weight` and `bias`.
+    /// A `Linear` takes a tensor of `[outputs, inputs]`. A norm's `gamma` and `beta` also answer to
+    /// `weight` and `bias`.
+    ///
+    /// A file of Burn's store loads with or without `BurnToPyTorchAdapter`. If it has only square
+    /// weights and no norm, its metadata `format` must say which: `pt` with it, `burn` without.
     ///
     /// # Errors
     ///

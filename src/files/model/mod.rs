@@ -1,5 +1,6 @@
 //! Between a Burn model and a checkpoint.
 
+mod axes;
 mod load;
 mod names;
 mod save;

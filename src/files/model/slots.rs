@@ -12,6 +12,8 @@ use crate::{
     model::{Found, Role, saves_transposed, survey},
 };
 
+const NORMS: [&str; 4] = ["BatchNorm", "GroupNorm", "LayerNorm", "RmsNorm"];
+
 /// Gives its type, and a way to read it later, with its first two axes swapped if that is asked.
 type Open = Box<dyn Fn(bool) -> (DType, Arc<dyn Fn() -> Result<TensorData> + Send + Sync>)>;
 
@@ -26,6 +28,8 @@ pub(super) struct Slot {
     pub is_linear: bool,
     /// Whether Burn's own files have it that way round too.
     pub saves_transposed: Box<dyn Fn() -> bool>,
+    /// Whether it is a `gamma` that `BurnToPyTorchAdapter` renames.
+    pub is_norms_gain: bool,
     pub open: Open,
 }
 
@@ -74,6 +78,7 @@ macro_rules! slot {
             float: None,
             is_linear: false,
             saves_transposed: Box::new(|| false),
+            is_norms_gain: false,
             open,
         }
     }};
@@ -91,12 +96,16 @@ impl ModuleVisitor for Lister {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let (slot, own) = (slot!(self, param), param.clone());
         let role = self.path.last().and_then(|(field, container)| Role::of(container, field, D));
+        let is_norms_gain = self.path.last().is_some_and(|(field, container)| {
+            field == "gamma" && NORMS.contains(&container.trim_start_matches("Struct:"))
+        });
         let float = self.floats.remove(&slot.name);
         self.slots.push(Slot {
             shape: float.as_ref().map_or(slot.shape.clone(), |found| found.shape.clone()),
             float,
             is_linear: role.is_some_and(|role| role.kind == LayerKind::Linear),
             saves_transposed: Box::new(move || saves_transposed(&own)),
+            is_norms_gain,
             ..slot
         });
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{NameMap, slots::Slot};
+use super::{NameMap, axes, slots::Slot};
 use crate::{
     Checkpoint, Error, Result,
     error::nearest,
@@ -31,17 +31,18 @@ pub(super) fn sources<'a>(
     // Files leave out all but one name of a tied tensor.
     let by_id: HashMap<_, _> =
         wanted().filter_map(|(slot, name)| Some((slot.id, find(file, &name)?))).collect();
-    let is_burns =
-        file.metadata("producer").and_then(|own| own.as_str()).as_deref() == Some("burn");
-    let source = |(slot, name): (&Slot, String)| {
+    let pairs = wanted().map(|(slot, name)| {
         let found = find(file, &name).or_else(|| by_id.get(&slot.id).copied());
-        let entry = found.ok_or_else(|| missing(file, slot, &name))?;
-        let usual = || slot.is_linear && (!is_burns || (slot.saves_transposed)());
-        let swapped = slot.shape.len() > 1 && entry.extras.swapped.unwrap_or_else(usual);
+        Ok((slot, found.ok_or_else(|| missing(file, slot, &name))?))
+    });
+    let pairs = pairs.collect::<Result<Vec<_>>>()?;
+    let is_adapted = axes::is_adapted(file, &pairs)?;
+    let source = |(slot, entry): (&Slot, &'a Entry)| {
+        let swapped = axes::is_swapped(slot, entry, is_adapted);
         check(slot, entry, swapped).map_err(|error| error.of_tensor(&entry.name))?;
         Ok((slot.name.clone(), Source { entry, swapped }))
     };
-    wanted().map(source).collect()
+    pairs.into_iter().map(source).collect()
 }
 
 /// Suggests only tensors of the parameter's size, if there are any.

@@ -8,7 +8,6 @@ use burn::{
         conv::{Conv1d, Conv1dConfig, ConvTranspose1d, ConvTranspose1dConfig},
     },
     prelude::*,
-    store::{ModuleSnapshot, SafetensorsStore},
 };
 use burn_cubequant::{Checkpoint, NameMap, prelude::*};
 use rstest_reuse::apply;
@@ -141,18 +140,12 @@ fn adapters_are_saved_and_train_on() {
 }
 
 #[test]
-fn linears_are_stored_outputs_first_and_burns_own_files_are_not() {
-    let (scratch, device) = (Scratch::new(), &device("flex"));
-    let fresh = || LinearConfig::new(2, 2).with_bias(false).init(device);
+fn linears_are_stored_outputs_first() {
+    let device = &device("flex");
     let weight = Param::from_tensor(tensor(&[7., 1., -2., 3.], [2, 2], device));
     let (layer, _) = Linear { weight, bias: None }.quantize(&recipe("int4")).unwrap();
     let ours = Checkpoint::from_model(&layer, &NameMap::new()).unwrap();
     assert_eq!(floats(&ours, "weight"), [7., -2., 1., 3.]);
-
-    let path = scratch.path("burn.safetensors");
-    layer.save_into(&mut SafetensorsStore::from_file(&path)).unwrap();
-    assert_eq!(floats(&Checkpoint::open(&path).unwrap(), "weight"), [7., 1., -2., 3.]);
-    assert_eq!(values(fresh().load_quantized(&path).unwrap().weight.val()), [7., 1., -2., 3.]);
 }
 
 #[test]

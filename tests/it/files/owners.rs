@@ -120,7 +120,7 @@ fn settings_that_are_not_read_or_do_not_suit_the_tensors_are_named() {
     for (name, key, value, expected) in [
         ("gptq-v1-int4", "checkpoint_format", json!("marlin"), "`marlin`"),
         ("gptq-v1-int4", "quant_method", json!("exl2"), "`exl2`"),
-        ("gptq-v1-int4", "quant_method", json!("mlx"), "its packing"),
+        ("awq-gemm", "quant_method", json!("mlx"), "`version`"),
         ("awq-gemm", "version", json!("gemv"), "`gemv`"),
         ("awq-gemm", "group_size", json!(7), "scales`: its shape"),
         ("ct-int4", "format", json!("marlin-24"), "`marlin-24`"),

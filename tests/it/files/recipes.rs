@@ -21,29 +21,38 @@ const JSON: &str = r#"{
   "rules": [{ "kind": "embedding", "scheme": "int8-channel" }, { "pattern": "lm_head", "scheme": "none" }]
 }"#;
 
-fn read(text: impl AsRef<[u8]>) -> burn_cubequant::Result<Recipe> {
-    Recipe::from_file(Scratch::new().write("recipe", text))
+fn read(extension: &str, text: impl AsRef<[u8]>) -> burn_cubequant::Result<Recipe> {
+    Recipe::from_file(Scratch::new().write(&format!("recipe.{extension}"), text))
 }
 
 #[test]
-fn a_mark_other_line_ends_and_capitals_change_nothing() {
+fn a_mark_windows_line_ends_and_capitals_change_nothing() {
     let names = ["embed_tokens.weight", "up.weight", "lm_head.weight"];
     let source = checkpoint(&names.map(|name| (name, &[1, 2][..], &[1., 2.][..])));
-    for text in [TOML, JSON] {
-        let clean = recipe("uint4-g32").with(LayerKind::Embedding, scheme("int8-channel"));
-        assert_eq!(read(text), Ok(clean.skip("lm_head")));
+    for (extension, text) in [("toml", TOML), ("JSON", JSON)] {
+        let clean =
+            Recipe::new(scheme("uint4-g32")).with(LayerKind::Embedding, scheme("int8-channel"));
+        assert_eq!(read(extension, text), Ok(clean.skip("lm_head")));
         let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         for saved in [
             marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             marked.into_bytes(),
-            text.replace('\n', "\r").into(),
             text.to_uppercase().into(),
         ] {
-            let file = source.clone().quantize(&read(saved).unwrap(), &device("flex")).unwrap();
+            let file =
+                source.clone().quantize(&read(extension, saved).unwrap(), &device("flex")).unwrap();
             let encodings: Vec<_> = file.tensors().map(|own| own.encoding).collect();
             assert_eq!(encodings, ["int8-channel", "uint4-g32", "f32"]);
         }
     }
+}
+
+#[test]
+fn the_extension_alone_chooses_the_syntax() {
+    assert_says(read("toml", JSON).unwrap_err(), &["invalid TOML", "line 1"]);
+    assert_says(read("json", TOML).unwrap_err(), &["invalid JSON", "line 1"]);
+    assert_says(read("txt", TOML).unwrap_err(), &["recipe.txt", "`.toml` or `.json`"]);
+    assert_says(read("toml", b"# caf\xe9").unwrap_err(), &["UTF-8"]);
 }
 
 #[test]
@@ -52,18 +61,21 @@ fn the_manuals_recipes_read() {
         let text = std::fs::read_to_string(format!("docs/{page}.md")).unwrap();
         let blocks = Vec::from_iter(text.split("```").filter_map(|own| own.strip_prefix(language)));
         assert!(!blocks.is_empty(), "{page}");
-        assert_eq!(blocks.into_iter().find_map(|own| read(own).err()), None, "{page}");
+        assert_eq!(blocks.into_iter().find_map(|own| read(language, own).err()), None, "{page}");
     }
 }
 
 #[test]
 fn a_slip_is_named() {
-    for text in [TOML, JSON] {
+    for (extension, text) in [("toml", TOML), ("json", JSON)] {
         for (right, wrong) in [("pattern", "patern"), ("default", "defualt"), ("int8", "itn8")] {
-            assert_says(read(text.replace(right, wrong)).unwrap_err(), &["recipe", wrong]);
+            assert_says(
+                read(extension, text.replace(right, wrong)).unwrap_err(),
+                &["recipe", wrong],
+            );
         }
     }
-    assert_says(read(TOML.replace("\"none\"", "none")).unwrap_err(), &["line 10"]);
+    assert_says(read("toml", TOML.replace("\"none\"", "none")).unwrap_err(), &["line 10"]);
     let source = checkpoint(&[("lm_head.weight", &[1, 1], &[1.])]);
     let error = source.quantize(&recipe("int4").skip("lm_haed"), &device("flex")).unwrap_err();
     assert_says(error, &["lm_haed", "`lm_head.weight`"]);

@@ -14,7 +14,7 @@ use crate::common::{
 };
 
 pub const FIXTURE: &str = "tests/fixtures/version-1.safetensors";
-const EXTRAS: &str = "tests/fixtures/version-1-extras.safetensors";
+pub const EXTRAS: &str = "tests/fixtures/version-1-extras.safetensors";
 
 #[apply(backends)]
 fn a_file_of_version_1_loads(backend: &str) {

@@ -1,16 +1,17 @@
 //! compressed-tensors: integers packed along the inputs, plain bytes, or pairs of 4-bit floats.
 
-use std::collections::BTreeMap;
+mod config;
 
 use ::safetensors::Dtype;
 use cubequant::{FloatType, Granularity, Layout, Mapping, ScaleType, Scheme};
-use serde::Deserialize;
 use serde_json::Value;
 
+use self::config::{Settings, Weights};
 use super::{
-    check_setting, each_layer,
+    each_layer,
     fields::{codes, field, per_block, transposed, words_for},
     groups::Groups,
+    settings::check_setting,
 };
 use crate::{
     Error, Result,
@@ -20,43 +21,9 @@ use crate::{
     },
 };
 
-const FORMATS: [&str; 9] = [
-    "pack-quantized",
-    "int-quantized",
-    "float-quantized",
-    "naive-quantized",
-    "nvfp4-pack-quantized",
-    "mxfp4-pack-quantized",
-    "mxfp8-quantized",
-    "mixed-precision",
-    "dense",
-];
-
-#[derive(Deserialize)]
-pub(super) struct Settings {
-    format: Option<String>,
-    #[serde(default)]
-    config_groups: BTreeMap<String, Group>,
-    #[serde(default)]
-    sparsity_config: Value,
-}
-
-#[derive(Deserialize)]
-struct Group {
-    #[serde(default)]
-    targets: Vec<String>,
-    format: Option<String>,
-    weights: Option<Weights>,
-}
-
-#[derive(Deserialize)]
-struct Weights {
-    num_bits: u8,
-    symmetric: Option<bool>,
-    strategy: Option<String>,
-    group_size: Option<i64>,
-    block_structure: Option<[usize; 2]>,
-}
+/// What a layer has for its activations. These change no weight, and stay plain tensors.
+pub(super) const ACTIVATIONS: &str = "input_global_scale input_scale input_zero_point \
+    output_global_scale output_scale output_zero_point";
 
 /// The tensors of one layer.
 struct Layer {
@@ -67,27 +34,22 @@ struct Layer {
     shape: [usize; 2],
 }
 
-pub(super) fn read(pool: &mut Pool, settings: Settings) -> Result<()> {
-    let groups = || settings.config_groups.values();
-    let mut formats = groups().map(|group| &group.format).chain([&settings.format]);
-    formats.try_for_each(|format| check_setting("format", format.as_deref(), &FORMATS))?;
-    check_setting("sparsity_config", settings.sparsity_config["format"].as_str(), &["dense"])?;
+pub(super) fn read(pool: &mut Pool, settings: &Value) -> Result<()> {
+    let settings = Settings::parse(settings)?;
+    let candidates = settings.candidates();
     each_layer(pool, ".weight_scale", |pool, layer| {
-        if pool.get(&format!("{layer}.weight")).is_some_and(|own| plain::is_float(own.dtype)) {
-            return Ok(());
+        if pool.get(&format!("{layer}.weight")).is_none_or(|own| !plain::is_float(own.dtype)) {
+            return join(pool, layer, &candidates(layer));
         }
-        // Other targets are classes and regular expressions, so there the shapes decide.
-        let named = groups().find(|group| group.targets.iter().any(|target| target == layer));
-        let candidates = named.map_or_else(|| groups().collect(), |group| vec![group]);
-        join(pool, layer, candidates.into_iter().filter_map(|group| group.weights.as_ref()))
+        settings.check_floats_are_final()?;
+        for part in ["scale", "zero_point", "global_scale", "g_idx", "shape"] {
+            pool.discard(&format!("{layer}.weight_{part}"));
+        }
+        Ok(())
     })
 }
 
-fn join<'a>(
-    pool: &mut Pool,
-    name: &str,
-    candidates: impl Iterator<Item = &'a Weights>,
-) -> Result<()> {
+fn join(pool: &mut Pool, name: &str, candidates: &[&Weights]) -> Result<()> {
     let part = |part: &str| format!("{name}.weight{part}");
     let packed =
         pool.take_optional(&part("_packed")).map(|own| own.of_type(&[Dtype::I32, Dtype::U8]));
@@ -107,7 +69,7 @@ fn join<'a>(
     let layer = Layer { weight, scales, zeros, global_scale, shape };
 
     let (fits, misfits): (Vec<_>, Vec<_>) =
-        candidates.map(|own| layer.layout(own)).partition(Result::is_ok);
+        candidates.iter().map(|own| layer.layout(own)).partition(Result::is_ok);
     let unclear =
         |actual| Error::malformed("config_groups", "one group that suits the layer", actual);
     if fits.iter().any(|fit| *fit != fits[0]) {
@@ -200,6 +162,10 @@ impl Layer {
         if bits != usize::from(settings.num_bits) {
             return Err(self.weight.mistyped(format!("one for {} bits", settings.num_bits)));
         }
+        let kind = if layout.scheme().is_integer() { "int" } else { "float" };
+        if let Some(own) = settings.kind.as_ref().filter(|own| !own.eq_ignore_ascii_case(kind)) {
+            return Err(self.weight.mistyped(format!("one for `{own}`")));
+        }
         if self.weight.dtype == Dtype::I32 && self.weight.shape != [rows, padded_words(cols, bits)]
         {
             let shape = [rows, words_for(cols, bits)];
@@ -209,7 +175,13 @@ impl Layer {
         }
         self.scales.check_shape(grid)?;
         self.global_scale.iter().try_for_each(|scale| scale.check_shape(&[1]))?;
-        match self.zeros.as_ref().filter(|_| layout.param_parts()[1] > 0) {
+        match &self.zeros {
+            // Old versions store zeros here, and the owner subtracts whatever it finds.
+            Some(zeros) if layout.param_parts()[1] == 0 => {
+                if zeros.dtype == Dtype::I32 || zeros.bytes.iter().any(|&byte| byte != 0) {
+                    return Err(zeros.fault("its values", "zeros, as it is symmetric", "others"));
+                }
+            }
             Some(zeros) if zeros.dtype == Dtype::I32 => {
                 zeros.check_shape(&[words_for(grid[0], bits), grid[1]]).or_else(|error| {
                     zeros.check_shape(&[padded_words(grid[0], bits), grid[1]]).map_err(|_| error)
