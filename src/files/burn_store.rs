@@ -59,6 +59,17 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// A file with no packed tensor has its `turned` ones as Burn's store does, so that the store
+    /// can load it. This goes between the checkpoint and such a file, in either direction.
+    pub(super) fn with_burns_axes(mut self) -> Result<Self> {
+        if self.entries.iter().all(|entry| entry.layout().is_none()) {
+            for entry in self.entries.iter_mut().filter(|entry| entry.extras.turned) {
+                *entry = swapped_axes(entry).map_err(|error| error.of_tensor(&entry.name))?;
+            }
+        }
+        Ok(self)
+    }
+
     fn bias(&self, weight: &Entry) -> Option<&Entry> {
         self.find(&format!("{}bias", weight.name.strip_suffix("weight")?))
     }

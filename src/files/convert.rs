@@ -75,8 +75,8 @@ impl Checkpoint {
         Ok(self)
     }
 
-    /// Makes every tensor one of floats, and adds each adapter to its weight. Integers stay as they
-    /// are if that would change one, and so does the state of activation quantizers.
+    /// Gives every weight in `dtype`, with its adapter added to it. Integers, booleans and the state
+    /// of activation quantizers stay as they are.
     ///
     /// # Errors
     ///
@@ -139,14 +139,5 @@ fn changes(entry: &Entry, dtype: Dtype) -> Result<bool> {
     let Some(own) = entry.dtype() else {
         return entry.layout().map(|_| true).ok_or_else(|| entry.unreadable());
     };
-    if own == dtype || plain::integers(own, &[]).is_none() {
-        return plain::floats(own, &[]).map(|_| own != dtype);
-    }
-    let exact = match dtype {
-        Dtype::BF16 => 1 << half::bf16::MANTISSA_DIGITS,
-        Dtype::F16 => 1 << half::f16::MANTISSA_DIGITS,
-        _ => 1 << f32::MANTISSA_DIGITS,
-    };
-    let (_, bytes) = entry.bytes()?;
-    Ok(plain::integers(own, &bytes).is_some_and(|mut all| all.all(|value| value.abs() <= exact)))
+    plain::floats(own, &[]).map(|_| own != dtype && plain::integers(own, &[]).is_none())
 }

@@ -122,9 +122,9 @@ fn open_safetensors(
     }
     checkpoint.metadata = gguf::last_of_each(checkpoint.metadata);
     if checkpoint.take_burns_mark() && own.is_none() {
-        checkpoint.turn_burns_linears()?;
+        return checkpoint.turn_burns_linears().map(|()| checkpoint);
     }
-    Ok(checkpoint)
+    checkpoint.with_burns_axes()
 }
 
 /// Names what a file is, if it does not start like safetensors.

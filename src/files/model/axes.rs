@@ -16,6 +16,17 @@ pub(super) fn is_swapped(slot: &Slot, entry: &Entry, is_adapted: bool) -> bool {
     swapped && slot.shape.len() > 1
 }
 
+/// Notes which of a model's tensors Burn's store has the other way round.
+pub(super) fn note_turned(checkpoint: &mut Checkpoint, slots: &[Slot]) -> Result<()> {
+    for slot in slots {
+        let place = checkpoint.place(&slot.name)?;
+        let entry = &mut checkpoint.entries[place];
+        let in_burn = slot.is_linear && (slot.saves_transposed)();
+        entry.extras.turned = is_swapped(slot, entry, false) != in_burn;
+    }
+    Ok(())
+}
+
 /// Whether Burn's store wrote these tensors through `BurnToPyTorchAdapter`.
 pub(super) fn is_adapted(file: &Checkpoint, pairs: &[(&Slot, &Entry)]) -> Result<bool> {
     let linears = || pairs.iter().filter(|(slot, entry)| slot.is_linear && entry.extras.from_burn);

@@ -20,11 +20,15 @@ pub trait QuantizedFile: Module {
     /// Saves the model with its weights packed, with its ties, activation quantizers and adapters.
     /// `path` ends in `.safetensors`, or names another format of [`Checkpoint::save`].
     ///
+    /// Once no weight is packed, as after [`Checkpoint::dequantize`], Burn's own store loads the file.
+    ///
     /// # Errors
     ///
     /// Those of [`Checkpoint::from_model`] and [`Checkpoint::save`].
     fn save_quantized(&self, path: impl AsRef<Path>) -> Result<Saved> {
-        Checkpoint::from_model(self, &NameMap::new())?.save(path)
+        let mut checkpoint = Checkpoint::from_model(self, &NameMap::new())?;
+        axes::note_turned(&mut checkpoint, &slots::slots(self))?;
+        checkpoint.save(path)
     }
 
     /// Loads such a file into a model that is fresh from its `init`. Burn makes a parameter only

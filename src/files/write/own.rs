@@ -17,6 +17,7 @@ use crate::{
 };
 
 pub(super) fn plan(checkpoint: &Checkpoint, notes: &mut Vec<String>) -> Result<Plan> {
+    let checkpoint = &checkpoint.clone().with_burns_axes()?;
     let (recipe, keeps_types) = (checkpoint.recipe.clone(), checkpoint.keeps_types);
     let mut manifest = Manifest { recipe, keeps_types, ..Manifest::default() };
     let has_packed = checkpoint.entries.iter().any(|entry| entry.layout().is_some());

@@ -75,7 +75,7 @@ fn only_float_matrices_are_quantized_and_the_rest_is_copied() {
     assert_eq!(file.metadata("layers"), Some(&vec![3u16, 4].into()));
 
     let file = scratch.reopened(&file.dequantize(FloatDType::F16).unwrap(), "w.safetensors");
-    assert_eq!(encoding(&file), ["f16", "f16", "f16", "f16", "i64", "f16"]);
+    assert_eq!(encoding(&file), ["f16", "f16", "f16", "f16", "i64", "bool"]);
     assert_eq!((floats(&file, "w"), floats(&file, "mask")), (vec![7., -1.], vec![1., 0.]));
     assert!(matches!(file.read("ids").unwrap(), Stored::Plain(data) if data == ids));
     assert_eq!(scratch.names(), ["w.safetensors"]);

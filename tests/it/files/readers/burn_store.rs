@@ -7,12 +7,15 @@ use burn::{
     nn::{
         Embedding, EmbeddingConfig, LayerNormConfig, Linear, LinearConfig, LinearLayout,
         attention::{MhaInput, MultiHeadAttention, MultiHeadAttentionConfig},
+        conv::ConvTranspose1dConfig,
     },
     prelude::*,
     store::{BurnToPyTorchAdapter, ModuleSnapshot, SafetensorsStore},
+    tensor::FloatDType,
 };
 use burn_cubequant::{Checkpoint, NameMap, prelude::*};
 
+use super::decoded::decoded;
 use crate::{
     common::{assert_close, device, random, recipe, tensor, values},
     files::{Scratch, assert_says, floats, quantized},
@@ -143,4 +146,28 @@ fn its_linears_are_listed_and_exported_with_their_outputs_first() {
     let fresh = LinearConfig::new(2, 2).with_bias(false).init(device);
     let loaded = scratch.reopened(&file, "folder").load(fresh, &NameMap::new()).unwrap();
     assert_eq!(values(loaded.weight.val()), [7., 1., -2., 3.]);
+}
+
+#[test]
+fn it_loads_what_was_decoded_from_a_model_or_from_its_own_file() {
+    let (scratch, device) = (Scratch::new(), &device("flex"));
+    let fresh = || (Net::new(), attention(), ConvTranspose1dConfig::new([8, 8], 2).init(device));
+    let (floats, [ours, theirs]) =
+        (fresh(), ["a", "b"].map(|own| scratch.path(&format!("{own}.safetensors"))));
+    let file = Checkpoint::open(stored(&scratch, &floats, false)).unwrap();
+    quantized(file, "uint4-g8").save(&theirs).unwrap();
+    let (model, _) = floats.quantize(&recipe("uint4-g8")).unwrap();
+    model.save_quantized(&ours).unwrap();
+    for (path, is_from_model) in [(ours, true), (theirs, false)] {
+        let (path, mut by_burn) = (decoded(&scratch, path, FloatDType::F32), fresh());
+        by_burn.load_from(&mut SafetensorsStore::from_file(&path)).unwrap();
+        for loaded in [by_burn, fresh().load_quantized(&path).unwrap()] {
+            assert!(loaded.0.weights() == model.0.weights());
+            assert_close(attend(&loaded.1), attend(&model.1));
+            // A file does not show that a convolution is transposed, so there its groups differ.
+            assert!(
+                !is_from_model || values(loaded.2.weight.val()) == values(model.2.weight.val())
+            );
+        }
+    }
 }

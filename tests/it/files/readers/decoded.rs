@@ -1,7 +1,11 @@
 //! A model's file that was decoded to floats loads into the model.
 
+use std::path::{Path, PathBuf};
+
 use burn::{
+    module::{Param, ParamId},
     nn::{EmbeddingConfig, LinearConfig, conv::Conv1dConfig},
+    prelude::*,
     tensor::FloatDType,
 };
 use burn_cubequant::{Checkpoint, prelude::*};
@@ -11,7 +15,7 @@ use crate::{
     files::{Scratch, released},
 };
 
-fn decoded(scratch: &Scratch, path: &str, dtype: FloatDType) -> std::path::PathBuf {
+pub fn decoded(scratch: &Scratch, path: impl AsRef<Path>, dtype: FloatDType) -> PathBuf {
     let output = scratch.path("floats.safetensors");
     Checkpoint::open(path).unwrap().dequantize(dtype).unwrap().save(&output).unwrap();
     output
@@ -44,4 +48,19 @@ fn an_adapter_is_added_to_its_weight_and_quantizers_keep_their_types() {
     assert_eq!(values(model.load_quantized(&path).unwrap().1.weight.val()), [13., 9., 10., 19.]);
     let file = Checkpoint::open(path).unwrap();
     assert_eq!(file.info("2.weight.quantized.output.histogram").unwrap().encoding, "f32");
+}
+
+#[test]
+fn integers_and_booleans_stay_what_they_are() {
+    let (scratch, device) = (Scratch::new(), &device("flex"));
+    let new = |id: i32, flag: bool| {
+        let ids = Param::initialized(ParamId::new(), Tensor::<1, Int>::from_data([id], device));
+        let mask = Param::initialized(ParamId::new(), Tensor::<1, Bool>::from_data([flag], device));
+        (ids, mask)
+    };
+    let path = scratch.path("m.safetensors");
+    new(8, true).save_quantized(&path).unwrap();
+    let (ids, mask) =
+        new(0, false).load_quantized(decoded(&scratch, path, FloatDType::F16)).unwrap();
+    assert_eq!([values(ids.val().float()), values(mask.val().float())], [[8.], [1.]]);
 }
