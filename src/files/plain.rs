@@ -115,7 +115,13 @@ pub(super) fn floats(dtype: Dtype, bytes: &[u8]) -> Result<Cow<'_, [f32]>> {
             let widen = |&bits: &[u8; 2]| f32::from_bits(u32::from(u16::from_le_bytes(bits)) << 16);
             bytes.as_chunks().0.iter().map(widen).collect()
         }
-        Dtype::F64 => elements::<f64>(bytes).iter().map(|&value| value as f32).collect(),
+        Dtype::F64 => {
+            let wide = elements::<f64>(bytes);
+            match wide.iter().find(|&&value| value.is_finite() && (value as f32).is_infinite()) {
+                Some(value) => return Err(out_of_range(Dtype::F32, format!("{value:e}"))),
+                None => wide.iter().map(|&value| value as f32).collect(),
+            }
+        }
         Dtype::F8_E4M3 => looked_up(&E4M3)?,
         Dtype::F8_E5M2 => looked_up(&E5M2)?,
         _ => match integers(dtype, bytes) {
@@ -150,10 +156,11 @@ pub(super) fn from_floats(dtype: Dtype, values: &[f32]) -> Result<Vec<u8>> {
         _ => return Ok(bytemuck::cast_slice(values).to_vec()),
     };
     match values.iter().find(|value| value.abs() >= limit && value.is_finite()) {
-        Some(value) => {
-            let expected = format!("values within the range of {}", name(dtype));
-            Err(Error::malformed("its data", expected, format!("{value:e}")))
-        }
+        Some(value) => Err(out_of_range(dtype, format!("{value:e}"))),
         None => Ok(bytes),
     }
+}
+
+pub(super) fn out_of_range(dtype: Dtype, actual: impl Into<String>) -> Error {
+    Error::malformed("its data", format!("values within the range of {}", name(dtype)), actual)
 }

@@ -6,6 +6,7 @@ mod hub;
 mod inspect;
 mod page;
 mod print;
+mod signals;
 
 use std::{
     io::ErrorKind,
@@ -18,6 +19,8 @@ use anyhow::Result;
 use burn::tensor::FloatDType;
 use burn_cubequant::{BackendKind, Checkpoint, Recipe, Scheme};
 use clap::{Parser, Subcommand, ValueEnum, error::ErrorKind as Usage};
+
+use crate::convert::Output;
 
 /// Quantizes, decodes, lists and compares the tensors of model files.
 ///
@@ -43,19 +46,20 @@ enum Command {
         /// Such as uint4-g32, int8-channel, nf4-g64, mxfp4 or q4_k.
         #[arg(long, required_unless_present = "recipe")]
         scheme: Option<Scheme>,
+        /// Give the scheme also to the embeddings, heads and thin convolutions that it would ruin.
+        #[arg(long, conflicts_with = "recipe")]
+        uniform: bool,
         /// A TOML or JSON file with a default scheme and rules.
         #[arg(long, value_name = "FILE", conflicts_with = "scheme")]
         recipe: Option<PathBuf>,
-        /// NAME.safetensors, NAME.gguf, or a folder for compressed-tensors.
-        #[arg(short, long)]
-        output: PathBuf,
+        #[command(flatten)]
+        output: Output,
     },
     /// Decode every tensor to floats.
     Dequantize {
         input: PathBuf,
-        /// NAME.safetensors, NAME.gguf or a folder.
-        #[arg(short, long)]
-        output: PathBuf,
+        #[command(flatten)]
+        output: Output,
         #[arg(long, default_value = "f32", ignore_case = true)]
         dtype: Float,
     },
@@ -87,27 +91,11 @@ enum Float {
     F64,
 }
 
-/// What a reader needs beside the weights, and what a written folder takes along.
-const SETTINGS: [&str; 1] = ["config.json"];
-const WHOLE_MODEL: [&str; 9] = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
-];
+/// What a reader needs beside the weights.
+const SETTINGS: [&str; 4] =
+    ["config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json"];
 
 fn main() -> ExitCode {
-    // A write past `ulimit -f` then fails as one on a full disk does, and the partial file is removed.
-    #[cfg(unix)]
-    // SAFETY: ignoring a signal installs no handler.
-    unsafe {
-        libc::signal(libc::SIGXFSZ, libc::SIG_IGN)
-    };
     let options = match Options::try_parse() {
         Ok(options) => options,
         Err(error)
@@ -142,26 +130,34 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn open(input: &Path, output: Option<&Path>) -> Result<Checkpoint> {
-    let is_file = |path: &Path| {
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        extension == "safetensors" || extension == "gguf"
-    };
-    let others = if output.is_none_or(is_file) { &SETTINGS[..] } else { &WHOLE_MODEL };
-    Ok(Checkpoint::open(hub::find(input, others)?)?)
+/// The model's path. For a folder to be written, its side files come from the hub too.
+fn find(input: &Path, output: Option<&Output>) -> Result<PathBuf> {
+    if !output.is_some_and(Output::is_folder) {
+        return hub::find(input, &SETTINGS);
+    }
+    hub::find_with(input, &|file| {
+        SETTINGS.contains(&file) || Checkpoint::is_side_file(file.as_ref())
+    })
 }
 
 fn run(Options { command, backend, threads }: Options) -> Result<()> {
+    signals::handle()?;
     if let Some(threads) = threads {
         rayon::ThreadPoolBuilder::new().num_threads(threads.get().into()).build_global()?;
     }
     let device = backend.device()?;
     match command {
-        Command::Quantize { input, scheme, recipe, output } => {
-            let recipe = scheme
-                .map(Recipe::new)
-                .map_or_else(|| Recipe::from_file(recipe.unwrap_or_default()), Ok)?;
-            convert::quantize(open(&input, Some(&output))?, &recipe, &device, &output)
+        Command::Quantize { input, scheme, uniform, recipe: file, output } => {
+            let recipe = match scheme {
+                Some(scheme) if uniform => Recipe::uniform(scheme),
+                Some(scheme) => Recipe::new(scheme),
+                None => Recipe::from_file(file.clone().unwrap_or_default())?,
+            };
+            let input = find(&input, Some(&output))?;
+            let model = Checkpoint::open(&input)?;
+            let inputs = Vec::from_iter([&*input].into_iter().chain(file.as_deref()));
+            model.check_keeps(&inputs, &output.path)?;
+            convert::quantize(model, &recipe, &device, &output)
         }
         Command::Dequantize { input, output, dtype } => {
             let dtype = match dtype {
@@ -170,11 +166,18 @@ fn run(Options { command, backend, threads }: Options) -> Result<()> {
                 Float::Bf16 => FloatDType::BF16,
                 Float::F64 => FloatDType::F64,
             };
-            convert::dequantize(open(&input, Some(&output))?, dtype, &output)
+            let input = find(&input, Some(&output))?;
+            let model = Checkpoint::open(&input)?;
+            model.check_keeps(&[&input], &output.path)?;
+            convert::dequantize(model, dtype, &output)
         }
-        Command::Inspect { file, json } => inspect::run(&open(&file, None)?, json),
+        Command::Inspect { file, json } => {
+            inspect::run(&Checkpoint::open(find(&file, None)?)?, json)
+        }
         Command::Compare { a, b, json, html } => {
-            let files = [open(&a, None)?, open(&b, None)?];
+            let paths = [find(&a, None)?, find(&b, None)?];
+            let files = [Checkpoint::open(&paths[0])?, Checkpoint::open(&paths[1])?];
+            html.iter().try_for_each(|page| files[0].check_keeps(&[&paths[0], &paths[1]], page))?;
             let comparison = compare::Comparison::new(&files)?;
             if let Some(path) = html {
                 page::write(&comparison, &files, [&a, &b], &path)?;

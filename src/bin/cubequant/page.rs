@@ -5,7 +5,10 @@ use std::{io::Write, path::Path};
 use anyhow::{Context, Result, ensure};
 use burn_cubequant::Checkpoint;
 
-use crate::compare::{Comparison, Row, by_piece};
+use crate::{
+    compare::{Comparison, Row, by_piece},
+    signals::uninterrupted,
+};
 
 const CHARTED: usize = 20;
 const WITH_HISTOGRAMS: usize = 6;
@@ -54,14 +57,6 @@ pub fn write(
     names: [&Path; 2],
     path: &Path,
 ) -> Result<()> {
-    let is_input = |name: &&Path| {
-        name.canonicalize().is_ok_and(|own| path.canonicalize().is_ok_and(|page| page == own))
-    };
-    ensure!(
-        !names.iter().any(is_input),
-        "{}: the page would replace a file that it compares",
-        path.display()
-    );
     let mut worst: Vec<_> = comparison.tensors.iter().collect();
     worst.sort_by(|a, b| b.relative_error.total_cmp(&a.relative_error));
     let [a, b] = names.map(|name| escaped(&name.to_string_lossy()));
@@ -81,7 +76,7 @@ pub fn write(
         comparison.tensors.iter().map(|row| format!("<tr>{}</tr>\n", tagged("td", row.cells()))),
     );
     page += "</table>\n</html>\n";
-    replace(path, &page).with_context(|| path.display().to_string())
+    uninterrupted(|| replace(path, &page)).with_context(|| path.display().to_string())
 }
 
 /// An old page stays until the new one is whole.

@@ -1,15 +1,18 @@
 //! Saving a checkpoint in the format that a path names.
 
 mod compressed;
+mod contents;
 mod folder;
 mod gguf;
+mod inputs;
 mod output;
 mod own;
 mod stream;
+mod unfinished;
 
 use std::{collections::BTreeMap, path::Path};
 
-use self::stream::{Encoder, Plan};
+use self::stream::{Encoder, Observer, Plan};
 use super::{
     Checkpoint,
     entry::{Data, Entry},
@@ -36,7 +39,8 @@ pub struct SaveProgress<'a> {
 pub struct Saved {
     /// The size of the file of tensors.
     pub bytes: u64,
-    /// A sentence for each thing that the format could not take as it was asked for.
+    /// A sentence for each kind of tensor that the default scheme spared, and for each thing that
+    /// the format could not take as it was asked for.
     pub notes: Vec<String>,
 }
 
@@ -44,12 +48,14 @@ impl Checkpoint {
     /// Writes our own file if `path` ends in `.safetensors`, GGUF version 3 if in `.gguf`, and a
     /// compressed-tensors folder if it is a folder, ends in a separator or has no extension.
     ///
-    /// An old file is replaced only by a whole new one. Memory holds at most one tensor.
+    /// An old file at `path` is replaced, and only by a whole new one. In a folder nothing is
+    /// replaced; see [`save_over`](Self::save_over). Memory holds at most one tensor.
     ///
     /// # Errors
     ///
     /// [`Error::Tensor`] for one that cannot be read or that the format cannot hold, and
-    /// [`Error::File`] for another extension or a failed write.
+    /// [`Error::File`] for another extension, a folder whose files are in the way, or a failed
+    /// write.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<Saved> {
         self.save_with_progress(path, |_| {})
     }
@@ -64,7 +70,26 @@ impl Checkpoint {
         path: impl AsRef<Path>,
         mut observer: impl FnMut(SaveProgress<'_>) + Send,
     ) -> Result<Saved> {
-        let (path, mut notes) = (path.as_ref(), Vec::new());
+        self.write(path.as_ref(), false, &mut observer)
+    }
+
+    /// [`save_with_progress`](Self::save_with_progress) that may replace the files of a folder. It
+    /// also removes the shards, the index and the quantization settings of the weights that were
+    /// there.
+    ///
+    /// # Errors
+    ///
+    /// Those of `save`. The folder that the checkpoint was opened from is still refused.
+    pub fn save_over(
+        &self,
+        path: impl AsRef<Path>,
+        mut observer: impl FnMut(SaveProgress<'_>) + Send,
+    ) -> Result<Saved> {
+        self.write(path.as_ref(), true, &mut observer)
+    }
+
+    fn write(&self, path: &Path, may_replace: bool, observer: Observer<'_>) -> Result<Saved> {
+        let mut notes = self.notes.clone();
         let is_folder = path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator);
         let extension = path.extension().map(|own| own.to_string_lossy().to_lowercase());
         let plan = match extension.as_deref() {
@@ -77,11 +102,11 @@ impl Checkpoint {
                 );
             }
             _ => {
-                let bytes = folder::write(self, path, &mut notes, &mut observer)?;
+                let bytes = folder::write(self, path, may_replace, &mut notes, observer)?;
                 return Ok(Saved { bytes, notes });
             }
         };
-        plan.write(path, &mut observer)?.commit()?;
+        unfinished::commit(&[plan.write(path, observer)?], &[])?;
         Ok(Saved { bytes: plan.length, notes })
     }
 }

@@ -1,7 +1,7 @@
 //! A file that takes its name only once it is whole.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
     sync::{
@@ -11,8 +11,9 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use tempfile::{Builder, TempPath};
+use tempfile::Builder;
 
+use super::unfinished::{Finished, Unfinished};
 use crate::{Error, Result};
 
 /// The disk is asked to catch up after this many bytes.
@@ -21,7 +22,7 @@ const FLUSH_BYTES: u64 = 64 << 20;
 /// Dropping it leaves no trace.
 pub(super) struct Output {
     path: PathBuf,
-    partial: TempPath,
+    partial: Unfinished,
     writer: Mutex<Writer>,
 }
 
@@ -30,12 +31,6 @@ struct Writer {
     unflushed: u64,
     /// Started only for a large file.
     flusher: Option<(SyncSender<()>, JoinHandle<io::Result<()>>)>,
-}
-
-/// A whole file that is on the disk, under another name.
-pub(super) struct Finished {
-    path: PathBuf,
-    partial: TempPath,
 }
 
 impl Output {
@@ -54,8 +49,8 @@ impl Output {
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
         let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
         folder.metadata()?;
-        let made = builder.prefix(".cubequant-").suffix(".partial").tempfile_in(folder)?;
-        let (file, partial) = made.into_parts();
+        builder.prefix(".cubequant-").suffix(".partial");
+        let (file, partial) = Unfinished::new(|| Ok(builder.tempfile_in(folder)?.keep()?))?;
         old.into_iter().try_for_each(|old| file.set_permissions(old.permissions()))?;
         Ok(Self {
             path: path.into(),
@@ -116,22 +111,4 @@ impl Writer {
         self.file.set_len(length)?;
         self.file.sync_all()
     }
-}
-
-impl Finished {
-    /// Replaces any old file in one step. A link is replaced, not followed, as the hub's cache
-    /// shares the files behind its links.
-    pub fn commit(self) -> Result<()> {
-        let Self { path, partial } = self;
-        partial.persist(&path).map_err(|error| Error::from(error.error).of_file(&path))
-    }
-}
-
-/// Runs `fill` on a folder that exists. One that it had to make is gone again if `fill` fails.
-pub(super) fn in_folder<T>(folder: &Path, fill: impl FnOnce() -> Result<T>) -> Result<T> {
-    let is_new = !folder.is_dir();
-    if is_new {
-        fs::create_dir(folder).map_err(|error| Error::from(error).of_file(folder))?;
-    }
-    fill().inspect_err(|_| _ = is_new.then(|| fs::remove_dir(folder)))
 }

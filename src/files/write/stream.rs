@@ -6,30 +6,20 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use rayon::prelude::*;
-
-use super::{
-    SaveProgress,
-    output::{Finished, Output},
-};
+use super::{SaveProgress, output::Output, unfinished::Finished};
 use crate::{
     Result,
     files::{
         Decoder,
         entry::{Data, Entry, Weight},
         plain,
-        strip::quantize_rows,
+        strip::{Strips, for_ranges},
     },
-    ops::check::is_host,
 };
 
-/// A strip's floats stay in a core's cache.
-const HOST_STRIP: usize = 1 << 17;
-/// Worth a trip to a GPU, and within the buffers that any has.
-const DEVICE_STRIP: usize = 1 << 22;
 const COPY_BYTES: usize = 8 << 20;
 
-/// Gives the bytes of each of a packed tensor's parts. Those of its strips go end to end.
+/// Gives the bytes of each of a packed tensor's parts. See [`Strips`] for those of a strip.
 pub(super) type Encoder = fn(&Weight) -> Result<Vec<Vec<u8>>>;
 
 /// A file whose every byte has its place, though none of its tensors was read yet.
@@ -83,10 +73,12 @@ impl Plan {
         let put_strip = |weight: Weight, index: usize, is_last: bool| {
             (self.encode)(&weight)?.iter().zip(places).try_for_each(|(bytes, place)| {
                 let size = bytes.len() as u64;
-                put(
-                    if is_last { place.end - size } else { place.start + index as u64 * size },
-                    bytes,
-                )
+                match () {
+                    // Every strip has the whole of a part that they share.
+                    () if index > 0 && size == place.end - place.start => Ok(()),
+                    () if is_last => put(place.end - size, bytes),
+                    () => put(place.start + index as u64 * size, bytes),
+                }
             })
         };
         match &entry.data {
@@ -96,39 +88,16 @@ impl Plan {
             Data::Blocks { .. } | Data::Packed { .. } => put_strip(entry.weight()?, 0, true),
             Data::Decoded { source, dtype } => {
                 let source = Decoder::new(source)?;
-                for_strips(source.elements(), source.piece_len(), true, |_, range| {
+                for_ranges(source.elements(), source.piece_len(), true, |_, range| {
                     let start = places[0].start + plain::size(*dtype, range.start) as u64;
                     put(start, &plain::from_floats(*dtype, &source.read(range)?)?)
                 })
             }
             Data::Quantized { source, layout, device } => {
-                let (source, rows) = (Decoder::new(source)?, layout.shape()[0]);
-                let values = if is_host(device) { HOST_STRIP } else { DEVICE_STRIP };
-                let height = layout.strip().map_or(rows, |least| {
-                    let unit = least << self.rows.ilog2().saturating_sub(least.trailing_zeros());
-                    unit * (values / (source.elements() / rows) / unit).max(1)
-                });
-                for_strips(rows, height, is_host(device), |index, own| {
-                    let is_last = own.end == rows;
-                    put_strip(quantize_rows(&source, layout, own, device)?.into(), index, is_last)
-                })
+                let source = Decoder::new(source)?;
+                let strips = Strips::new(&source, layout, device, self.rows)?;
+                strips.for_each(|packed, index, is_last| put_strip(packed.into(), index, is_last))
             }
         }
-    }
-}
-
-fn for_strips(
-    count: usize,
-    size: usize,
-    is_parallel: bool,
-    work: impl Fn(usize, Range<usize>) -> Result<()> + Sync,
-) -> Result<()> {
-    let mut strips = 0..count.div_ceil(size);
-    let work = |index: usize| work(index, index * size..count.min((index + 1) * size));
-    if is_parallel && strips.len() > 1 {
-        // Unlike halving the range, this goes through the file in order.
-        strips.par_bridge().try_for_each(work)
-    } else {
-        strips.try_for_each(work)
     }
 }

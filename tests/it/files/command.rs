@@ -1,7 +1,7 @@
 //! The `cubequant` command.
 
 use std::{
-    fs,
+    env, fs,
     process::{Command, Output},
 };
 
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Scratch, assert_says, checkpoint, floats, recipes::TOML};
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_cubequant");
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_cubequant");
 const MARKUP: &str = "<script>alert(1)</script>\u{1b}[2J";
 
 fn with_input() -> Scratch {
@@ -24,16 +24,41 @@ fn with_input() -> Scratch {
     scratch
 }
 
-fn run(scratch: &Scratch, arguments: &str) -> Output {
-    let mut command = Command::new(PROGRAM);
-    command.current_dir(scratch.path("")).args(arguments.split(' ')).output().unwrap()
+/// It runs in the scratch folder, with a hub's cache of its own, and offline.
+pub fn isolated(program: &str, scratch: &Scratch) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in env::vars_os() {
+        let upper = name.to_string_lossy().to_uppercase();
+        if ["HF_", "HUGGING", "TRANSFORMERS_", "_PROXY"].iter().any(|part| upper.contains(part)) {
+            command.env_remove(name);
+        }
+    }
+    command.env("HF_HOME", scratch.path("home")).env("HF_HUB_OFFLINE", "1");
+    command.current_dir(scratch.path(""));
+    command
+}
+
+pub fn run(scratch: &Scratch, arguments: &str) -> Output {
+    isolated(PROGRAM, scratch).args(arguments.split(' ')).output().unwrap()
+}
+
+/// After a line of the shell's, such as one that sets a limit.
+#[cfg(unix)]
+pub fn after(scratch: &Scratch, line: &str, arguments: &str) -> Command {
+    let mut command = isolated("sh", scratch);
+    command.args(["-c", &format!(r#"{line}; exec "$0" {arguments}"#), PROGRAM]);
+    command
 }
 
 #[track_caller]
-fn printed(scratch: &Scratch, arguments: &str) -> String {
-    let output = run(scratch, arguments);
+pub fn assert_succeeds(output: Output) -> String {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+pub fn printed(scratch: &Scratch, arguments: &str) -> String {
+    assert_succeeds(run(scratch, arguments))
 }
 
 #[track_caller]
@@ -43,7 +68,7 @@ fn row(scratch: &Scratch, arguments: &str, name: &str) -> Value {
 }
 
 #[track_caller]
-fn assert_fails(output: Output, parts: &[&str]) {
+pub fn assert_fails(output: Output, parts: &[&str]) {
     let message = String::from_utf8(output.stderr).unwrap();
     assert!(
         matches!(output.status.code(), Some(1 | 2)) && message.lines().count() == 1,
@@ -55,7 +80,7 @@ fn assert_fails(output: Output, parts: &[&str]) {
 #[test]
 fn a_file_is_quantized_listed_compared_and_decoded() {
     let (scratch, name) = (&with_input(), "embed_tokens.weight");
-    printed(scratch, "quantize in.safetensors --scheme INT4 -o q.safetensors");
+    printed(scratch, "quantize in.safetensors --scheme INT4-Tensor --uniform -o q.safetensors");
     let listed = row(scratch, "inspect q.safetensors --json", name);
     assert_eq!(
         ["shape", "scheme", "bytes"].map(|key| listed[key].clone()),
@@ -68,10 +93,25 @@ fn a_file_is_quantized_listed_compared_and_decoded() {
         (compared["relative_error"].as_f64().unwrap() - 0.25 / 54.0625f64.sqrt()).abs() < 1e-12
     );
 
-    printed(scratch, "dequantize q.safetensors -o q.safetensors --dtype bf16");
-    let decoded = Checkpoint::open(scratch.path("q.safetensors")).unwrap();
+    printed(scratch, "dequantize q.safetensors -o d.safetensors --dtype bf16");
+    let decoded = Checkpoint::open(scratch.path("d.safetensors")).unwrap();
     assert_eq!(floats(&decoded, name), [7., 1., -2., 0.]);
     assert!(decoded.tensors().all(|own| own.encoding == "bf16"));
+}
+
+#[test]
+fn fragile_tensors_are_spared_and_named_unless_the_scheme_is_uniform() {
+    let scratch = &with_input();
+    for (option, embedding) in [("", "int8-g32"), (" --uniform", "int4-g32")] {
+        let arguments = format!("quantize in.safetensors --scheme int4 -o q.safetensors{option}");
+        let notes = String::from_utf8(run(scratch, &arguments).stderr).unwrap();
+        match option {
+            "" => assert_says(notes, &["an embedding", "`int8-g32`", "`embed_tokens.weight`"]),
+            _ => assert_eq!(notes, ""),
+        }
+        let scheme = |name| row(scratch, "inspect q.safetensors --json", name)["scheme"].clone();
+        assert_eq!(["embed_tokens.weight", "lm_head.weight"].map(scheme), [embedding, "int4-g32"]);
+    }
 }
 
 #[test]
@@ -111,10 +151,10 @@ fn a_failure_is_one_line() {
         ("inspect absent.safetensors", "absent.safetensors"),
         ("inspect cut.gguf", "cut short"),
         ("quantize in.safetensors -o q.gguf", "--scheme"),
+        ("quantize in.safetensors --recipe r.toml --uniform -o q.gguf", "--uniform"),
         ("quantize in.safetensors --scheme int44 -o q.gguf", "int44"),
         ("quantize in.safetensors --scheme int4 -o q.gguf", "q4_0"),
         ("quantize in.safetensors --scheme int4 -o q.safetensors --backend tpu", "tpu"),
-        ("compare in.safetensors in.safetensors --html in.safetensors", "would replace"),
     ] {
         assert_fails(run(scratch, arguments), &[expected]);
     }
@@ -127,10 +167,8 @@ fn a_failure_is_one_line() {
 fn a_full_disk_leaves_the_old_output_whole() {
     let scratch = with_input();
     let old = scratch.write("old.safetensors", "old");
-    let script =
-        r#"ulimit -f 2; exec "$0" quantize in.safetensors --scheme int8 -o old.safetensors"#;
-    let mut command = Command::new("sh");
-    let output = command.current_dir(scratch.path("")).args(["-c", script, PROGRAM]).output();
+    let arguments = "quantize in.safetensors --scheme int8 -o old.safetensors";
+    let output = after(&scratch, "ulimit -f 2", arguments).output();
     assert_fails(output.unwrap(), &["old.safetensors", "too large"]);
     assert_eq!(fs::read(old).unwrap(), b"old");
     assert_eq!(scratch.names(), ["in.safetensors", "old.safetensors"]);

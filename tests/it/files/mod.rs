@@ -11,6 +11,8 @@ mod gguf;
 mod handmade;
 #[cfg(feature = "cli")]
 mod hub;
+#[cfg(feature = "cli")]
+mod mock_hub;
 mod models;
 mod outputs;
 mod own;
@@ -19,8 +21,10 @@ mod readers;
 mod rearrange;
 mod recipes;
 mod released;
+#[cfg(feature = "cli")]
+mod writing;
 
-use std::{fmt::Display, fs, path::PathBuf};
+use std::{collections::BTreeMap, fmt::Display, fs, path::PathBuf};
 
 use burn::prelude::*;
 use burn_cubequant::{Checkpoint, Stored, cubequant::Packed};
@@ -41,6 +45,7 @@ impl Scratch {
     }
 
     fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> PathBuf {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), bytes).unwrap();
         self.path(name)
     }
@@ -53,6 +58,21 @@ impl Scratch {
         names
     }
 
+    /// The bytes of every file under one of its folders, by their paths there.
+    fn files(&self, folder: &str) -> BTreeMap<String, Vec<u8>> {
+        let mut files = BTreeMap::new();
+        for entry in fs::read_dir(self.path(folder)).unwrap().map(Result::unwrap) {
+            let name = entry.file_name().into_string().unwrap();
+            if entry.file_type().unwrap().is_dir() {
+                let inner = self.files(&format!("{folder}/{name}")).into_iter();
+                files.extend(inner.map(|(path, bytes)| (format!("{name}/{path}"), bytes)));
+            } else {
+                files.insert(name, fs::read(entry.path()).unwrap_or_default());
+            }
+        }
+        files
+    }
+
     /// A copy of the files of one of the owners' checkpoints.
     fn of_owner(name: &str) -> Self {
         let scratch = Self::new();
@@ -63,7 +83,7 @@ impl Scratch {
     }
 
     fn reopened(&self, checkpoint: &Checkpoint, name: &str) -> Checkpoint {
-        checkpoint.save(self.path(name)).unwrap();
+        checkpoint.save_over(self.path(name), |_| {}).unwrap();
         Checkpoint::open(self.path(name)).unwrap()
     }
 }

@@ -3,7 +3,7 @@
 use burn::{prelude::*, tensor::FloatDType};
 use burn_cubequant::{
     Checkpoint, Layout, Stored,
-    cubequant::{reference, testing},
+    cubequant::{Granularity, reference, testing},
     prelude::*,
 };
 use rstest_reuse::apply;
@@ -26,13 +26,33 @@ fn every_scheme_is_saved_as_the_reference_packs_it() {
             let source =
                 source.quantize(&Recipe::uniform(scheme.literally()), &device("flex")).unwrap();
             let file = scratch.reopened(&source, "w.safetensors");
-            let layout = Layout::new(&scheme, shape).unwrap();
+            // Each row of a stack is a channel.
+            let by_rows = (shape.len() == 3 && *scheme.granularity() == Granularity::Axis(0))
+                .then(|| scheme.with_granularity(Granularity::Block(vec![shape[2]])).unwrap());
+            let layout = Layout::new(by_rows.as_ref().unwrap_or(&scheme), shape).unwrap();
             let expected = reference::quantize(&input, &layout, None).unwrap();
             assert!(packed(&file, "w") == expected, "{layout:?}");
             let decoded = file.dequantize(FloatDType::F32).unwrap();
             let decoded = scratch.reopened(&decoded, "floats.safetensors");
             assert!(floats(&decoded, "w") == reference::dequantize(&expected), "{layout:?}");
         }
+    }
+}
+
+/// The extremes are in strips of their own, and every other strip would choose a smaller scale.
+#[apply(backends)]
+fn strips_share_the_scales_of_the_whole_tensor(backend: &str) {
+    let rows = if backend == "flex" { 200 } else { 2200 };
+    let (scratch, shape) = (Scratch::new(), [rows, 2050]);
+    let mut input = testing::random(5, rows * 2050);
+    (input[7], input[rows * 2050 - 3]) = (-40., 90.);
+    let names = ["int8", "nvfp4", "uint8", "int8-axis1", "e4m3", "e2m1-16x16-e4m3", "int8-seed=1"];
+    for name in &names[..if backend == "flex" { names.len() } else { 2 }] {
+        let source = checkpoint(&[("w", &shape, &input)]);
+        let source = source.quantize(&recipe(name), &device(backend)).unwrap();
+        let layout = Layout::new(&scheme(name), &shape).unwrap();
+        let expected = reference::quantize(&input, &layout, None).unwrap();
+        assert!(packed(&scratch.reopened(&source, "w.safetensors"), "w") == expected, "{name}");
     }
 }
 
@@ -97,10 +117,12 @@ fn any_range_of_a_packed_tensor_can_be_read() {
 #[test]
 fn progress_rises_to_the_size_of_the_tensors() {
     let (scratch, input) = (Scratch::new(), testing::random(4, 1 << 19));
-    let source = quantized(checkpoint(&[("w", &[512, 1024], &input)]), "q8_0");
-    let mut seen = Vec::new();
-    let observer = |now: burn_cubequant::SaveProgress<'_>| seen.push((now.written, now.total));
-    source.save_with_progress(scratch.path("w.gguf"), observer).unwrap();
-    assert!(seen.len() > 1 && seen.is_sorted());
-    assert_eq!(seen.last(), Some(&(34 << 14, 34 << 14)));
+    for (name, total) in [("q8_0", 34 << 14), ("int8", (1 << 19) + 4)] {
+        let source = quantized(checkpoint(&[("w", &[512, 1024], &input)]), name);
+        let mut seen = Vec::new();
+        let observer = |now: burn_cubequant::SaveProgress<'_>| seen.push((now.written, now.total));
+        source.save_with_progress(scratch.path("w.safetensors"), observer).unwrap();
+        assert!(seen.len() > 2 && seen.is_sorted());
+        assert_eq!(seen.last(), Some(&(total, total)));
+    }
 }
