@@ -12,14 +12,17 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from checks import exports, gguf_files, readers
+from checks import architectures, exports, gguf_files, gguf_models, readers, transformers_models
 from checks.common import Result, Setup
 
 CHECKS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "readers": readers.check,
     "gguf-read": gguf_files.check_reading,
     "gguf-write": gguf_files.check_writing,
+    "gguf-models": gguf_models.check,
     "transformers": exports.check,
+    "transformers-models": transformers_models.check,
+    "architectures": architectures.check,
 }
 
 

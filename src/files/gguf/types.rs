@@ -95,3 +95,9 @@ pub(in crate::files) fn file_type(id: u32) -> Option<u32> {
         _ => BLOCKS.iter().find(|own| own.0 == id)?.3,
     }
 }
+
+/// The type that a file of this `general.file_type` is mostly of, unless that names a mix.
+pub(in crate::files) fn labelled(label: u32) -> Option<u32> {
+    let mut ids = PLAIN.iter().map(|plain| plain.0).chain(BLOCKS.iter().map(|block| block.0));
+    ids.find(|&id| file_type(id) == Some(label))
+}

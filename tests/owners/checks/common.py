@@ -38,9 +38,10 @@ class Setup:
     seed: int
     scratch: Path
 
-    def quantize(self, source: Path, scheme: str, out: Path | str) -> None:
-        """Run `cubequant quantize`."""
-        run(self.cubequant, "quantize", source, "--scheme", scheme, "-o", out, "--backend", "flex")
+    def quantize(self, source: Path, how: str | Path, out: Path | str) -> None:
+        """Run `cubequant quantize` with a recipe's file, or with a scheme and any options."""
+        options = ["--recipe", how] if isinstance(how, Path) else ["--scheme", *how.split()]
+        run(self.cubequant, "quantize", source, *options, "-o", out, "--backend", "flex")
 
     def dequantize(self, source: Path) -> dict[str, torch.Tensor]:
         """Give the tensors that `cubequant dequantize` decodes."""
@@ -59,6 +60,11 @@ def run(*command: object) -> subprocess.CompletedProcess[str]:
         message = f"`{' '.join(words)}` exited with {done.returncode}: {done.stderr[-1000:]}"
         raise CommandError(message.strip())
     return done
+
+
+def distance(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    """Give the error's norm over that of the wanted values."""
+    return float((found.double() - wanted.double()).norm() / wanted.double().norm())
 
 
 def model_folder() -> Path:
@@ -83,6 +89,6 @@ def compare(
     figure = f"{sum(differing.values())} of {total} values differ"
     if differing:
         name = next(iter(differing))
-        distance = (found[name].float() - wanted[name].float()).abs().max()
-        figure += f", first in {name} by up to {distance:.3g}"
+        most = (found[name].float() - wanted[name].float()).abs().max()
+        figure += f", first in {name} by up to {most:.3g}"
     return Result(subject, figure, passed=total > 0 and not differing)

@@ -40,8 +40,8 @@ def check_export(setup: Setup, source: Path, scheme: str, export: Path) -> Resul
     """Require our own format's values in quantized layers, and the source's everywhere else."""
     subject, own = export.name, setup.scratch / f"{export.name}.safetensors"
     try:
-        setup.quantize(source, scheme, f"{export}/")
-        setup.quantize(source, scheme, own)
+        setup.quantize(source, f"{scheme} --uniform", f"{export}/")
+        setup.quantize(source, f"{scheme} --uniform", own)
         decoded = setup.dequantize(own)
     except CommandError as error:
         return Result(subject, str(error), passed=False)

@@ -95,7 +95,7 @@ def check_writing(setup: Setup) -> Iterator[Result]:
     for kind, tolerance in WRITE_TOLERANCES.items():
         out = setup.scratch / f"{kind}.gguf"
         reference = llama.quantized(kind, pure=True)
-        setup.quantize(llama.f16(), kind, out)
+        setup.quantize(llama.f16(), f"{kind} --uniform", out)
         ours, theirs = gguf.GGUFReader(out), gguf.GGUFReader(reference)
         yield same_metadata(kind, ours, source)
         yield same_layout(kind, ours, theirs)

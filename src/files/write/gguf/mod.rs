@@ -1,10 +1,11 @@
 //! Laying out a GGUF file of version 3.
 
-use std::collections::BTreeMap;
+mod keys;
+mod llama_cpp;
 
 use super::{cannot_hold, for_others, stream::Plan};
 use crate::{
-    Checkpoint, Metadata, Result,
+    Checkpoint, Error, Metadata, Result,
     files::{
         MAX_ENTRIES, MAX_HEADER, check_limit,
         convert::quantized,
@@ -18,23 +19,35 @@ const FORMAT: &str = "GGUF";
 /// ggml opens no file that is past these.
 const MAX_NAME: usize = 63;
 const MAX_AXES: usize = 4;
-const FILE_TYPE: &str = "general.file_type";
-const ARCHITECTURE: &str = "general.architecture";
 
 struct Typed {
     entry: Entry,
     id: u32,
     bytes: u64,
+    /// The type of blocks that the checkpoint has for it, which its rows may not have allowed.
+    asked: Option<u32>,
+    /// Whether llama.cpp needs it in another type than the checkpoint's.
+    is_spared: bool,
 }
 
 pub(super) fn plan(checkpoint: &Checkpoint, notes: &mut Vec<String>) -> Result<Plan> {
     check_limit("the header", "tensors", MAX_ENTRIES, checkpoint.entries.len() as u64)?;
+    let architecture = keys::architecture(checkpoint)?;
     let tensors = checkpoint.entries.iter().map(|entry| {
-        let own = for_others(entry, FORMAT).and_then(|entry| fitted(entry, notes)).and_then(typed);
-        own.map_err(|error| error.of_tensor(&entry.name))
+        typed(entry, architecture.as_deref(), notes).map_err(|error| error.of_tensor(&entry.name))
     });
     let tensors = tensors.collect::<Result<Vec<_>>>()?;
-    let keys = keys(checkpoint, &tensors)?;
+    if architecture.is_some() {
+        check_any_is_quantized(checkpoint, &tensors)?;
+    }
+    let mut spared = tensors.iter().filter(|tensor| tensor.is_spared);
+    if let Some(Typed { entry, .. }) = spared.next() {
+        let (name, count) = (&entry.name, 1 + spared.count());
+        notes.push(format!(
+            "tensors such as `{name}`, {count} in all, keep the types that llama.cpp needs"
+        ));
+    }
+    let keys = keys::keys(checkpoint, &tensors)?;
     let alignment = gguf::alignment(&keys)?;
 
     let mut header = [gguf::MAGIC, &3u32.to_le_bytes()].concat();
@@ -43,7 +56,7 @@ pub(super) fn plan(checkpoint: &Checkpoint, notes: &mut Vec<String>) -> Result<P
     );
     keys.iter().for_each(|(key, value)| gguf::write_key(key, value, &mut header));
     let (mut offsets, mut end) = (Vec::new(), 0u64);
-    for Typed { entry, id, bytes } in &tensors {
+    for Typed { entry, id, bytes, .. } in &tensors {
         header.extend(Metadata::from(&entry.name[..]).bytes);
         header.extend((entry.shape.len() as u32).to_le_bytes());
         header.extend(entry.shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
@@ -67,6 +80,36 @@ pub(super) fn plan(checkpoint: &Checkpoint, notes: &mut Vec<String>) -> Result<P
     })
 }
 
+fn typed(entry: &Entry, architecture: Option<&str>, notes: &mut Vec<String>) -> Result<Typed> {
+    let entry = for_others(entry, FORMAT)?;
+    let asked = entry.layout().and_then(|layout| types::block_id(layout.scheme()));
+    let spared = architecture.and_then(|name| llama_cpp::spared(&entry, name));
+    let is_spared = spared.is_some();
+    let entry = spared.unwrap_or(entry);
+    if architecture.is_some() {
+        llama_cpp::check_type(&entry)?;
+    }
+    let entry = fitted(entry, notes)?;
+    let (id, bytes) = stored_as(&entry)?;
+    Ok(Typed { entry, id, bytes: bytes as u64, asked, is_spared })
+}
+
+/// In a model that is quantized already, a recipe finds only the floats that must stay.
+fn check_any_is_quantized(checkpoint: &Checkpoint, tensors: &[Typed]) -> Result<()> {
+    let is_pending = |entry: &Entry| matches!(entry.data, Data::Quantized { .. });
+    let pairs = checkpoint.entries.iter().zip(tensors);
+    let mut asked = pairs.filter(|(entry, _)| is_pending(entry)).map(|pair| pair.1).peekable();
+    // A scheme of 16 bits is no type of blocks, and is done once the tensor has that type.
+    let is_done =
+        |tensor: &Typed| is_pending(&tensor.entry) || tensor.asked.is_none() && !tensor.is_spared;
+    if asked.peek().is_none() || asked.any(is_done) {
+        return Ok(());
+    }
+    let actual =
+        "only tensors that llama.cpp needs in floats; `dequantize` first to change packed ones";
+    Err(Error::malformed("quantizing", "a float weight", actual))
+}
+
 /// GGUF has no short blocks, so a tensor that is yet to be quantized may get another type.
 fn fitted(entry: Entry, notes: &mut Vec<String>) -> Result<Entry> {
     let Data::Quantized { source, layout, device } = &entry.data else { return Ok(entry) };
@@ -87,11 +130,12 @@ fn fitted(entry: Entry, notes: &mut Vec<String>) -> Result<Entry> {
     Ok(other)
 }
 
-fn typed(entry: Entry) -> Result<Typed> {
+/// Its type's id, and its bytes.
+fn stored_as(entry: &Entry) -> Result<(u32, usize)> {
     check_limit("a name in GGUF", "bytes", MAX_NAME, entry.name.len() as u64)?;
     check_limit("a shape in GGUF", "axes", MAX_AXES, entry.shape.len() as u64)?;
     let encoding = format!("`{}`", entry.encoding());
-    let (id, bytes) = match (&entry.data, entry.layout(), entry.dtype()) {
+    Ok(match (&entry.data, entry.layout(), entry.dtype()) {
         (Data::Unknown { id, bytes }, ..) => (*id, bytes.len()),
         (_, Some(layout), _) => {
             let expected = format!("f16, bf16, {}", types::block_names());
@@ -109,36 +153,5 @@ fn typed(entry: Entry) -> Result<Typed> {
             let (id, dtype) = dtype.and_then(types::plain_id).zip(dtype).ok_or_else(refused)?;
             (id, plain::size(dtype, entry.elements()))
         }
-    };
-    Ok(Typed { entry, id, bytes: bytes as u64 })
-}
-
-/// The checkpoint's metadata, with the keys that describe the tensors brought up to date.
-fn keys(checkpoint: &Checkpoint, tensors: &[Typed]) -> Result<gguf::Keys> {
-    let mut own = Checkpoint::new();
-    own.metadata.clone_from(&checkpoint.metadata);
-    if own.metadata(ARCHITECTURE).is_none() {
-        own.metadata.insert(0, (ARCHITECTURE.into(), "unknown".into()));
-    }
-    if own.metadata(gguf::ALIGNMENT).is_some() {
-        let alignment = gguf::alignment(&own.metadata)?;
-        own.set_metadata(gguf::ALIGNMENT, alignment as u32);
-    }
-    if tensors.iter().any(|tensor| tensor.entry.layout().is_some()) {
-        own.set_metadata("general.quantization_version", 2u32);
-    }
-    // By what was asked for, as llama.cpp has it, whatever the rows allowed.
-    let mut changed = BTreeMap::<u32, usize>::new();
-    for (asked, tensor) in checkpoint.entries.iter().zip(tensors) {
-        if matches!(asked.data, Data::Quantized { .. } | Data::Decoded { .. }) {
-            let id = asked.layout().and_then(|layout| types::block_id(layout.scheme()));
-            *changed.entry(id.unwrap_or(tensor.id)).or_default() += asked.elements();
-        }
-    }
-    match changed.into_iter().max_by_key(|own| own.1).map(|own| types::file_type(own.0)) {
-        Some(Some(file_type)) => own.set_metadata(FILE_TYPE, file_type),
-        Some(None) => own.metadata.retain(|(key, _)| key != FILE_TYPE),
-        None => {}
-    }
-    Ok(own.metadata)
+    })
 }

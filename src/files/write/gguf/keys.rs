@@ -1,0 +1,87 @@
+//! The metadata of a GGUF file that is to be written.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Typed;
+use crate::{
+    Checkpoint, Error, Result,
+    files::{
+        entry::Data,
+        foreign::CONFIG,
+        gguf::{self, types},
+    },
+};
+
+const FILE_TYPE: &str = "general.file_type";
+const ARCHITECTURE: &str = "general.architecture";
+/// That of a file that only holds tensors.
+const NO_ARCHITECTURE: &str = "unknown";
+/// They often have more bits than the rest, which a file is labelled by.
+const VOCABULARIES: [&str; 3] =
+    ["token_embd.weight", "per_layer_token_embd.weight", "output.weight"];
+
+/// What llama.cpp is to run the file as, unless it is a mere container of tensors.
+pub(super) fn architecture(checkpoint: &Checkpoint) -> Result<Option<String>> {
+    if let Some(value) = checkpoint.metadata(ARCHITECTURE) {
+        return Ok(value.as_str().filter(|name| name != NO_ARCHITECTURE).map(String::from));
+    }
+    // transformers and MLX name their framework in each file that they save.
+    let framework = checkpoint.metadata("format").and_then(|value| value.as_str());
+    let is_hugging_face = framework.is_some_and(|name| matches!(&name[..], "pt" | "mlx"))
+        || checkpoint.folder.as_ref().is_some_and(|folder| folder.join(CONFIG).exists());
+    if !is_hugging_face {
+        return Ok(None);
+    }
+    let actual = "a Hugging Face model, whose names and tokenizer llama.cpp would not find; \
+        convert it with llama.cpp's convert_hf_to_gguf.py first";
+    Err(Error::malformed(ARCHITECTURE, "a model that was read from GGUF", actual))
+}
+
+/// The checkpoint's metadata, with the keys that describe the tensors brought up to date.
+pub(super) fn keys(checkpoint: &Checkpoint, tensors: &[Typed]) -> Result<gguf::Keys> {
+    let mut file = Checkpoint::new();
+    file.metadata.clone_from(&checkpoint.metadata);
+    if file.metadata(ARCHITECTURE).is_none() {
+        file.metadata.insert(0, (ARCHITECTURE.into(), NO_ARCHITECTURE.into()));
+    }
+    if file.metadata(gguf::ALIGNMENT).is_some() {
+        let alignment = gguf::alignment(&file.metadata)?;
+        file.set_metadata(gguf::ALIGNMENT, alignment as u32);
+    }
+    if tensors.iter().any(|tensor| tensor.entry.layout().is_some()) {
+        file.set_metadata("general.quantization_version", 2u32);
+    }
+    let old = file.metadata(FILE_TYPE).and_then(|value| u32::try_from(value.as_integer()?).ok());
+    match label(old, tensors) {
+        new if new == old => {}
+        Some(new) => file.set_metadata(FILE_TYPE, new),
+        None => file.metadata.retain(|(key, _)| key != FILE_TYPE),
+    }
+    Ok(file.metadata)
+}
+
+/// The `general.file_type` of the type that most weights have.
+fn label(old: Option<u32>, tensors: &[Typed]) -> Option<u32> {
+    let is_new =
+        |tensor: &Typed| matches!(tensor.entry.data, Data::Quantized { .. } | Data::Decoded { .. });
+    if old.is_none() && !tensors.iter().any(is_new) {
+        return None;
+    }
+    let present = BTreeSet::from_iter(tensors.iter().map(|tensor| tensor.id));
+    let mut sizes = BTreeMap::<_, [usize; 2]>::new();
+    for Typed { entry, id, asked, .. } in tensors.iter().filter(|tensor| !tensor.is_spared) {
+        // As in llama.cpp, a type counts for the one that it stands in for.
+        let id = asked
+            .filter(|asked| entry.layout().is_some() && present.contains(asked))
+            .unwrap_or(*id);
+        let is_copied = matches!(entry.data, Data::Blocks { .. } | Data::Unknown { .. });
+        let is_minor = entry.shape.len() < 2 || VOCABULARIES.contains(&&entry.name[..]);
+        sizes.entry((id, is_copied)).or_default()[usize::from(is_minor)] += entry.elements();
+    }
+    let Some(((id, is_copied), _)) = sizes.into_iter().max_by_key(|(_, sizes)| *sizes) else {
+        return old;
+    };
+    // The source's label may say more, as that of a mix such as Q4_K_M does.
+    let holds = |&old: &u32| types::labelled(old).is_none_or(|id| present.contains(&id));
+    old.filter(|old| is_copied && holds(old)).or(types::file_type(id))
+}
