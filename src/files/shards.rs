@@ -7,7 +7,7 @@ use crate::{Error, Result};
 /// What the names of a model's shards have in common.
 #[derive(PartialEq)]
 pub(super) struct Shards<'a> {
-    name: &'a str,
+    pub name: &'a str,
     pub count: usize,
     extension: &'a str,
 }

@@ -11,6 +11,7 @@ use crate::{
     Checkpoint, Error, Result,
     files::{
         foreign::{CONFIG, OWN_FILES},
+        shards::Shards,
         text::read_json,
     },
 };
@@ -32,7 +33,7 @@ pub(super) fn is_weights(path: &Path) -> bool {
 
 /// The names of the files that say how a folder's weights are stored.
 pub(super) fn settings() -> impl Iterator<Item = &'static str> {
-    [CONFIG, "hf_quant_config.json"].into_iter().chain(OWN_FILES.iter().map(|own| own.0))
+    [CONFIG].into_iter().chain(OWN_FILES.iter().map(|own| own.0))
 }
 
 /// sentence-transformers keeps each later stage of a model in a folder such as `2_Dense`.
@@ -60,8 +61,7 @@ impl Checkpoint {
 
 /// What comes before the numbers in `NAME-00001-of-00003.safetensors`.
 pub(super) fn shard_stem(name: &str) -> Option<&str> {
-    let (stem, number) = name.rsplit_once("-of-")?.0.rsplit_once('-')?;
-    number.parse::<u32>().is_ok().then_some(stem)
+    Shards::of(Path::new(name)).map(|(shards, _)| shards.name)
 }
 
 /// The shards that an index names, if it can be read.
