@@ -217,8 +217,7 @@ impl PackedTensor<2> {
     ///
     /// [`Error::WrongDevice`](crate::Error::WrongDevice), and [`cubequant::Error::UnsupportedType`]
     /// for indices narrower than 32 bits. One out of range is [`cubequant::Error::OutOfRange`] on
-    /// Flex. The other backends would have to wait to see it, and give a row of NaN instead, or if
-    /// the tensor is transposed, what Burn's `select` gives.
+    /// Flex. The other backends would have to wait to see it, and give a row of NaN instead.
     pub fn gather(&self, rows: Tensor<1, Int>) -> Result<Tensor<2>> {
         self.gather_as(rows, self.dtype)
     }
@@ -229,7 +228,11 @@ impl PackedTensor<2> {
         target.floats("output", &self.plain_layout()?.gather_shape(&rows.dims())?, dtype)?;
         target.indices(&rows, self.dims()[0])?;
         if self.transposed {
-            return Ok(self.dequantize_as(dtype.into())?.select(0, rows));
+            // Burn's `select` would read other memory for an index that is out of range.
+            let inside = rows.clone().clamp(0, self.dims()[0].saturating_sub(1) as i64);
+            let picked = self.dequantize_as(dtype.into())?.select(0, inside.clone());
+            let outside = inside.not_equal(rows).unsqueeze_dim::<2>(1).expand(picked.dims());
+            return Ok(picked.mask_fill(outside, f32::NAN));
         }
         let (rows, layout) = (rows.into_dispatch(), self.stored.clone());
         Ok(Tensor::from_dispatch(Dispatch::packed_gather(self.buffers(), rows, layout, dtype)))

@@ -74,6 +74,18 @@ fn flex_refuses_a_row_that_is_not_there_and_burns_own_quantized_type() {
     ));
 }
 
+#[cfg(feature = "cube")]
+#[apply(cube_backends)]
+fn other_backends_give_nan_for_a_row_that_is_not_there(backend: &str) {
+    let device = &device(backend);
+    let packed = random(0, [4, 4], device).quantize_to(&scheme("int8")).unwrap();
+    for table in [packed.clone(), packed.transpose()] {
+        let rows = values(table.gather(Tensor::from_data([-1, 3, 4], device)).unwrap());
+        let are_nan = Vec::from_iter(rows.into_iter().map(f32::is_nan));
+        assert_eq!(are_nan, [[true; 4], [false; 4], [true; 4]].concat());
+    }
+}
+
 #[cfg(all(feature = "flex", feature = "wgpu"))]
 #[test]
 fn operands_must_share_a_device() {
