@@ -39,6 +39,15 @@ static LATEST: RwLock<Option<Arc<Job>>> = RwLock::new(None);
 static POSTED: AtomicUsize = AtomicUsize::new(0);
 static HELPERS: AtomicUsize = AtomicUsize::new(0);
 
+/// Unoptimized, an inlined SIMD loop takes 5 MB of stack, and a thread has 2.
+fn with_enough_stack(work: impl FnOnce()) {
+    #[cfg(all(unoptimized, any(unix, windows)))]
+    if let Ok(stack) = corosensei::stack::DefaultStack::new(32 << 20) {
+        return corosensei::on_stack(stack, work);
+    }
+    work();
+}
+
 impl Job {
     fn work(&self) {
         let mut done = 0;
@@ -69,7 +78,7 @@ fn help() {
             }
             seen = posted;
             let job = LATEST.read().unwrap_or_else(PoisonError::into_inner).clone();
-            job.inspect(|job| job.work());
+            job.inspect(|job| with_enough_stack(|| job.work()));
             idle_since = Instant::now();
         }
         // Rayon's own jobs must not wait for us.
@@ -92,7 +101,7 @@ pub(super) fn for_ranges(count: usize, size: usize, task: impl Fn(Range<usize>) 
 pub(super) fn run(count: usize, task: &Task<'_>) {
     let wanted = threads().min(count).saturating_sub(1);
     if wanted == 0 {
-        return (0..count).for_each(task);
+        return with_enough_stack(|| (0..count).for_each(task));
     }
     let job = Arc::new(Job {
         // SAFETY: only the lifetime changes, and this function outlasts every call of `task`.
@@ -108,7 +117,7 @@ pub(super) fn run(count: usize, task: &Task<'_>) {
         HELPERS.fetch_add(1, Ordering::Relaxed);
         rayon::spawn(help);
     }
-    job.work();
+    with_enough_stack(|| job.work());
     let mut spins = 0u32;
     while job.finished.load(Ordering::Acquire) < count {
         spins = spins.saturating_add(1);
