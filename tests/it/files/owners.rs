@@ -100,7 +100,7 @@ fn an_export_of_several_strips_reads_back_and_leaves_the_embedding_in_floats() {
     for name in ["uint3-g32", "uint4", "uint8-channel", "int4-g128", "e4m3-128x128"] {
         let source = quantized(source.clone(), name);
         assert_says(
-            source.save(scratch.path("out")).unwrap().notes.concat(),
+            source.save_over(scratch.path("out"), |_| {}).unwrap().notes.concat(),
             &["`embed_tokens.weight`"],
         );
         let file = Checkpoint::open(scratch.path("out")).unwrap();

@@ -27,8 +27,11 @@ fn read(extension: &str, text: impl AsRef<[u8]>) -> burn_cubequant::Result<Recip
 
 #[test]
 fn a_mark_windows_line_ends_and_capitals_change_nothing() {
-    let names = ["embed_tokens.weight", "up.weight", "lm_head.weight"];
-    let source = checkpoint(&names.map(|name| (name, &[1, 2][..], &[1., 2.][..])));
+    let source = checkpoint(&[
+        ("embed_tokens.weight", &[1, 2], &[1., 2.]),
+        ("up.weight", &[2, 1], &[1., 2.]),
+        ("lm_head.weight", &[1, 2], &[1., 2.]),
+    ]);
     for (extension, text) in [("toml", TOML), ("JSON", JSON)] {
         let clean =
             Recipe::new(scheme("uint4-g32")).with(LayerKind::Embedding, scheme("int8-channel"));

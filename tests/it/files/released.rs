@@ -3,7 +3,7 @@
 //! Their weights lie on their schemes' grids, so the expected values come from arithmetic.
 
 use burn::{
-    nn::{EmbeddingConfig, LinearConfig, conv::Conv1dConfig},
+    nn::{Embedding, EmbeddingConfig, Linear, LinearConfig, conv::Conv1dConfig},
     prelude::*,
 };
 use burn_cubequant::{Checkpoint, Descent, Fold, Gptq, Hadamard, SmoothQuant, prelude::*};
@@ -65,6 +65,33 @@ fn the_optional_parts_of_version_1_load(backend: &str) {
     // The output's histogram reaches from -255 to 254, in steps of about 2.
     let output = values(clipped.qforward(tensor(&[4., 201., 0., 600.], [2, 2], device)));
     assert!((output[0] - 180.).abs() < 1.5 && (output[1] + 255.).abs() < 1.5, "{output:?}");
+}
+
+/// A table, and a layer with a square weight, for files of version 2.
+fn table_and_layer(device: &Device) -> (Embedding, Linear) {
+    let layer = LinearConfig::new(32, 32).with_bias(false).init(device);
+    (EmbeddingConfig::new(1, 32).init(device), layer)
+}
+
+/// Its rows and its columns all reach 7, and it is not its own transpose.
+fn square() -> Vec<f32> {
+    Vec::from_iter((0..32 * 32).map(|at| ((at / 32 + 2 * (at % 32)) % 15 - 7) as f32))
+}
+
+#[apply(tuning_backends)]
+fn files_of_version_2_load(backend: &str) {
+    // From a model, from a file of Burn's store, and the first of these decoded.
+    for (name, packed) in [("", 2), ("-from-burn", 1), ("-decoded", 0)] {
+        let path = format!("tests/fixtures/version-2{name}.safetensors");
+        let model = table_and_layer(&device(backend)).load_quantized(&path).unwrap();
+        assert_eq!(model.packed_usage().len(), packed, "{path}");
+        assert_eq!(values(model.0.weight.val()), Vec::from_iter((96u8..128).map(f32::from)));
+        assert_eq!(values(model.1.weight.val()), square(), "{path}");
+    }
+    let file = Checkpoint::open("tests/fixtures/version-2.safetensors").unwrap();
+    assert_eq!(file.recipe(), Some(&Recipe::new(scheme("int4"))));
+    let schemes = Vec::from_iter(file.tensors().map(|tensor| tensor.encoding));
+    assert_eq!(schemes, ["int8-g32", "int4-g32"]);
 }
 
 #[cfg(feature = "autodiff")]
