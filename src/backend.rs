@@ -49,7 +49,10 @@ impl BackendKind {
         }
         #[cfg(feature = "cube")]
         let open = |found: Result<cubecl::Device, _>| match found {
-            Ok(device) => Ok(Device::new(burn::backend::DispatchDevice::Cube(device))),
+            Ok(device) => {
+                crate::ops::capture_mode::relax(&device);
+                Ok(Device::new(burn::backend::DispatchDevice::Cube(device)))
+            }
             Err(error) => Err(unavailable(format!("{error}"))),
         };
         match self {

@@ -29,6 +29,7 @@ impl Target {
             #[cfg(feature = "cube")]
             DispatchDevice::Cube(device) => {
                 let client = device.client();
+                super::capture_mode::relax(device);
                 cubequant::device::check_layout(&client, layout)?;
                 Ok(Self::Cube(client))
             }

@@ -6,6 +6,8 @@
 mod attention;
 #[cfg(feature = "autodiff")]
 mod autodiff;
+#[cfg(feature = "cube")]
+pub(crate) mod capture_mode;
 pub(crate) mod check;
 #[cfg(feature = "cube")]
 mod cube;

@@ -2,14 +2,17 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{CubeDevice, fusion::FusionCubeRuntime, tensor::CubeTensor};
+use burn_fusion::client::GlobalFusionClient;
 use cubecl::client::Client;
 
 use super::{
     Walk,
     buffers::{copied, overwrite, resolved, with_buffers},
+    ownership::reads_only_local,
     watch::drain,
 };
+use crate::ops::capture_mode;
 
 /// Nothing may be allocated while recording, so these passes fill the pools first. Burn plans the
 /// fusion of a pass in the first of them, and only then allocates as it will later.
@@ -41,10 +44,15 @@ impl<O: Walk> Graph<O> {
         };
         let client: &Client = &first.client;
         drain(&first.device);
+        let is_cuda = matches!(first.device, CubeDevice::Cuda(_));
+        if is_cuda {
+            relax_servers(client, &first.device)?;
+        }
         client.graph_prepare().ok()?;
-        let is_warm = (0..WARM_UPS).all(|_| pass().is_some_and(|(_, buffers)| buffers.is_some()));
-        drain(&first.device);
-        let recorded = (is_warm && client.start_capture().is_ok()).then(pass).flatten();
+        let warm_up = || (0..WARM_UPS).all(|_| pass().is_some_and(|(_, own)| own.is_some()));
+        let (is_warm, is_local) = reads_only_local(&first.device, warm_up);
+        let is_ready = is_warm && (is_local || !is_cuda);
+        let recorded = (is_ready && client.start_capture().is_ok()).then(pass).flatten();
         // This also ends a recording that failed, or never began.
         let launches = client.stop_capture().ok()?;
         let (output, outputs) = recorded?;
@@ -60,4 +68,11 @@ impl<O: Walk> Graph<O> {
         unsafe { self.launches.replay() }.ok()?;
         Some(with_buffers(self.output.clone(), self.outputs.iter().map(copied)))
     }
+}
+
+/// Burn's and CubeCL's own threads go on serving other streams while one records.
+fn relax_servers(client: &Client, device: &CubeDevice) -> Option<()> {
+    let relax = || capture_mode::relax(device);
+    GlobalFusionClient::<FusionCubeRuntime>::load(device).run(relax).ok()?;
+    client.exclusive(relax).ok()
 }

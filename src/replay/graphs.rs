@@ -12,10 +12,13 @@ use super::{
     graph::Graph,
     watch::watched,
 };
+use crate::ops::capture_mode;
 
 const MOST_GRAPHS: usize = 8;
 /// Forms with no graph cost little to remember.
 const MOST_FORMS: usize = 256;
+/// A wait for the device on a thread of CubeCL's own can spoil a recording, so it is tried again.
+const CUDA_ATTEMPTS: u8 = 3;
 
 /// Inputs that are equal in this give the same launches.
 #[derive(PartialEq)]
@@ -28,7 +31,9 @@ struct Form {
 
 enum State<O> {
     /// Its next call records it. So a form that comes only once costs no recording.
-    Seen,
+    Seen {
+        attempts_left: u8,
+    },
     Recorded(Graph<O>),
     Plain,
 }
@@ -69,8 +74,10 @@ fn describe<I: Walk, O>(input: I) -> (I, Option<Entry<O>>) {
         let device = devices.first()?.clone();
         let has_graphs = !matches!(device, CubeDevice::Cpu(_));
         (has_graphs && !is_plain && devices.iter().all(|other| *other == device)).then(|| {
+            let attempts_left =
+                if matches!(device, CubeDevice::Cuda(_)) { CUDA_ATTEMPTS } else { 1 };
             let form = Form { stream: StreamId::current(), device, tensors, marks };
-            Entry { form, dependencies, state: State::Seen }
+            Entry { form, dependencies, state: State::Seen { attempts_left } }
         })
     };
     (input, entry())
@@ -81,9 +88,12 @@ impl<O: Walk> Graphs<O> {
         self.entries.retain(|entry| entry.dependencies.iter().all(|weak| weak.strong_count() > 0));
         let (input, entry) = describe(input);
         let Some(mut entry) = entry else { return forward(input) };
+        capture_mode::relax(&entry.form.device);
         let Some(known) = self.entries.iter().position(|known| known.form == entry.form) else {
             let (output, is_repeatable) = watched(&entry.form.device, || forward(input));
-            entry.state = if is_repeatable { State::Seen } else { State::Plain };
+            if !is_repeatable {
+                entry.state = State::Plain;
+            }
             self.entries.truncate(MOST_FORMS - 1);
             self.entries.insert(0, entry);
             return output;
@@ -94,10 +104,13 @@ impl<O: Walk> Graphs<O> {
         }
         let (input, buffers) = resolved(input);
         let Some(buffers) = buffers else { return forward(input) };
-        if matches!(self.entries[0].state, State::Seen) {
+        if let State::Seen { attempts_left } = self.entries[0].state {
             self.make_room();
-            let graph = Graph::record(&input, &buffers, forward);
-            self.entries[0].state = graph.map_or(State::Plain, State::Recorded);
+            self.entries[0].state = match Graph::record(&input, &buffers, forward) {
+                Some(graph) => State::Recorded(graph),
+                None if attempts_left > 1 => State::Seen { attempts_left: attempts_left - 1 },
+                None => State::Plain,
+            };
         }
         let State::Recorded(graph) = &self.entries[0].state else { return forward(input) };
         let output = graph.replay(&buffers);

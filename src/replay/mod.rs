@@ -6,6 +6,8 @@ mod buffers;
 mod graph;
 #[cfg(feature = "cube")]
 mod graphs;
+#[cfg(feature = "cube")]
+mod ownership;
 mod walk;
 #[cfg(feature = "cube")]
 mod watch;
@@ -41,7 +43,8 @@ pub(crate) use self::walk::{Walk, Walker};
 /// ```
 ///
 /// A forward that a graph cannot stand for stays a plain call: one that draws random numbers, reads
-/// a tensor back, takes tensors with autodiff, or on wgpu uploads data, as `arange` does.
+/// a tensor back, takes tensors with autodiff, or on wgpu uploads data, as `arange` does. On CUDA
+/// so does one whose model or cache another thread made.
 /// [`replays`](Self::replays) tells. The function must depend on its arguments alone, and not on a
 /// static or a clock, as it is called more than once to record and not at all to replay.
 pub struct Replay<M, I, O> {

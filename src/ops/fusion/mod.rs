@@ -52,6 +52,7 @@ pub(crate) fn ensure_registered() -> Result<()> {
 /// A fuser sees a run of operations from its start, so a weight's decoding has to start a run.
 pub(crate) fn drain(words: &DispatchTensor) {
     if let DispatchTensorKind::Cube(BackendTensor::Int(words)) = &words.kind {
+        super::capture_mode::relax(words.client.device());
         words.client.sync(|| ());
     }
 }

@@ -72,7 +72,30 @@ fn each_cache_keeps_its_own_text_on_any_thread(backend: &str) {
         };
         assert!(text.chunks(1).flat_map(step).collect::<Vec<_>>() == logits);
     }
-    assert_eq!(replay.replays(), with_graphs(backend, 3 * 2 * 3));
+    // CUDA cannot record over another thread's memory.
+    assert_eq!(replay.replays(), if backend == "wgpu" { 3 * 2 * 3 } else { 0 });
+}
+
+#[apply(backends)]
+fn threads_record_and_read_at_once(backend: &str) {
+    let device = &device(backend);
+    let serve = |seed| {
+        let layer = packed_layer(seed, device);
+        let mut replay = Replay::new(layer.clone(), |layer, x: Tensor<2>| layer.qforward(x));
+        let mut replays = 0;
+        // A new graph in each round, while the other threads wait for the device.
+        for round in 0..10 {
+            for call in 0..4 {
+                let x = random(4 * round + call, [1, 32], device);
+                assert!(values(replay.run(x.clone())) == values(layer.qforward(x)));
+            }
+            replays += replay.replays();
+            replay.set_model(layer.clone());
+        }
+        // On CUDA another test may spoil a few recordings.
+        assert!(replays >= with_graphs(backend, 25), "{replays}");
+    };
+    std::thread::scope(|scope| (0..3).for_each(|seed| _ = scope.spawn(move || serve(seed))));
 }
 
 #[apply(backends)]
