@@ -37,8 +37,8 @@ pub struct Checkpoint {
     places: HashMap<String, usize>,
     pub(super) metadata: Keys,
     pub(super) recipe: Option<Recipe>,
-    /// What quantizing did otherwise than its default says, for [`Saved::notes`](crate::Saved::notes).
-    pub(super) notes: Vec<String>,
+    /// Each tensor that the default scheme spared, with its own scheme and the reason.
+    pub(super) spared: Vec<(String, cubequant::Scheme, &'static str)>,
     /// Whether a model that loads it takes its float types.
     pub(super) keeps_types: bool,
     /// What was opened, for errors.

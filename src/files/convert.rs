@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Error, LayerKind, Recipe, Result,
-    model::{Candidate, scheme_or_none, spared_notes},
+    model::{Candidate, scheme_or_none},
 };
 
 /// Shorter rows would each pay for a scale and a whole word.
@@ -53,10 +53,11 @@ impl Checkpoint {
             let actual = "only ones that are quantized already; dequantize it first".into();
             return Err(Error::setting("quantizing a file", "a tensor of floats", actual));
         }
-        self.notes =
-            spared_notes(candidates.iter().zip(&choices).filter_map(|(weight, choice)| {
-                Some((weight.name, choice.scheme.as_ref()?, choice.spared?))
-            }));
+        self.spared = (candidates.iter().zip(&choices))
+            .filter_map(|(own, choice)| {
+                Some((own.name.into(), choice.scheme.clone()?, choice.spared?))
+            })
+            .collect();
         let mut owners = HashMap::<String, (String, Option<&Scheme>)>::new();
         for (entry, choice) in self.entries.iter_mut().filter(|own| is_weight(own)).zip(&choices) {
             let scheme = choice.scheme.as_ref();
@@ -91,7 +92,7 @@ impl Checkpoint {
             }
             entry.extras.dtype = None;
         }
-        (self.recipe, self.notes) = (None, Vec::new());
+        (self.recipe, self.spared) = (None, Vec::new());
         Ok(self)
     }
 }

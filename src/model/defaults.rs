@@ -3,7 +3,7 @@
 //! `docs/quality.md` has the measurements behind the rule.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     hash::Hash,
 };
 
@@ -39,9 +39,15 @@ impl Recipe {
         let ruled_ties: HashMap<_, _> = (weights.iter().zip(&rules))
             .filter_map(|(weight, rule)| Some((&weight.tie, rule.as_ref()?)))
             .collect();
-        let tables: HashSet<_> = (weights.iter().filter(|own| own.kind == LayerKind::Embedding))
-            .map(|own| own.shape)
-            .collect();
+        let mut counts = HashMap::<_, usize>::new();
+        weights.iter().for_each(|own| *counts.entry((own.kind, own.shape)).or_default() += 1);
+        // A table of positions may have the shape of a layer that every block has.
+        let is_table_or_head = |own: &Candidate<'_, K>| {
+            let count = |kind| counts.get(&(kind, own.shape)).copied().unwrap_or(0);
+            let is_in_block = own.name.split('.').any(|part| part.parse::<usize>().is_ok());
+            let is_repeated = is_in_block && count(LayerKind::Linear) > count(LayerKind::Embedding);
+            own.kind == LayerKind::Embedding || count(LayerKind::Embedding) > 0 && !is_repeated
+        };
         let choose = |(weight, rule): (&Candidate<'_, K>, &Option<_>)| {
             let tied_rule = ruled_ties.get(&weight.tie).copied().filter(|_| self.spares());
             if let Some(scheme) = rule.as_ref().or(tied_rule) {
@@ -49,7 +55,7 @@ impl Recipe {
             }
             let scheme = self.default_scheme();
             let wider = (scheme.as_ref().filter(|_| self.spares()))
-                .and_then(|scheme| spare(scheme, weight, tables.contains(&weight.shape)));
+                .and_then(|scheme| spare(scheme, weight, is_table_or_head(weight)));
             Ok(match wider {
                 Some((name, reason)) => {
                     Choice { scheme: Some(name.parse()?), spared: Some(reason) }
@@ -65,7 +71,7 @@ impl Recipe {
 fn spare<K>(
     default: &Scheme,
     weight: &Candidate<'_, K>,
-    has_table_shape: bool,
+    is_table_or_head: bool,
 ) -> Option<(&'static str, &'static str)> {
     let has_fine_steps = default.is_integer() && *default.granularity() != Granularity::Tensor;
     if default.bits() > 8 || (default.bits() == 8 && has_fine_steps) {
@@ -77,7 +83,7 @@ fn spare<K>(
         LayerKind::Conv if weight.shape[1] < THIN => {
             Some((wide("int8-channel"), "a convolution of under 256 inputs an output"))
         }
-        LayerKind::Embedding | LayerKind::Linear if has_table_shape => {
+        LayerKind::Embedding | LayerKind::Linear if is_table_or_head => {
             Some((wide("int8-g32"), "an embedding or an output head"))
         }
         _ => None,

@@ -35,7 +35,7 @@ pub(super) fn read(mut pool: Pool, folder: &Path, is_model_folder: bool) -> Resu
     bitsandbytes::read(&mut pool)?;
     let needs_settings = is_model_folder || leftovers::find(&pool, "").is_some();
     let found = if needs_settings { settings::find(folder)? } else { None };
-    let (mut expected, mut harmless) = (format!("one that a {CONFIG} beside the file gives"), "");
+    let (mut expected, mut harmless) = (format!("a {CONFIG} beside the file that explains it"), "");
     if let Some((method, settings)) = &found {
         match &method[..] {
             "compressed-tensors" => {
@@ -48,14 +48,14 @@ pub(super) fn read(mut pool: Pool, folder: &Path, is_model_folder: bool) -> Resu
             "bitsandbytes" => settings::check_keys(settings, &[bitsandbytes::KEYS])?,
             other => return Err(Error::malformed("quant_method", METHODS, format!("`{other}`"))),
         }
-        expected = format!("one that is implemented for {method}");
+        expected = format!("only the tensors of {method}, which the settings name");
     }
     let Some(Leftover { name, codes }) = leftovers::find(&pool, harmless) else {
         return Ok(pool.into_entries());
     };
     let whole = codes.map_or("a quantized layer".into(), |codes| format!("`{codes}`"));
     let actual = format!("an unknown part of {whole}");
-    Err(Error::malformed("its role", expected, actual).of_tensor(name))
+    Err(Error::malformed("its quantization", expected, actual).of_tensor(name))
 }
 
 /// Runs `join` on the name of each layer that has a tensor with this ending.

@@ -42,6 +42,11 @@ fn is_in_stage(path: &Path) -> bool {
     first.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok())
 }
 
+/// PEFT keeps an adapter's weights beside its settings, which are of no use alone.
+fn is_adapter(path: &Path) -> bool {
+    path.file_stem().is_some_and(|stem| stem == "adapter_model")
+}
+
 fn is_hidden(path: &Path) -> bool {
     path.iter().any(|name| name.as_encoded_bytes().starts_with(b"."))
 }
@@ -55,7 +60,8 @@ impl Checkpoint {
     #[doc(hidden)]
     pub fn is_side_file(path: &Path) -> bool {
         let is_rewritten = is_weights(path) || settings().any(|name| path == Path::new(name));
-        !is_hidden(path) && (!is_rewritten || (is_nested(path) && is_in_stage(path)))
+        let is_other_model = is_nested(path) && is_in_stage(path) || is_adapter(path);
+        !is_hidden(path) && (!is_rewritten || is_other_model)
     }
 }
 

@@ -9,7 +9,7 @@ use super::{
     compressed,
     contents::{INDEX, is_nested, is_weights, listed, settings, shard_stem, walk},
     output::Output,
-    stream::Observer,
+    stream::{Observer, Plan},
     unfinished::{self, Folders},
 };
 use crate::{
@@ -27,7 +27,7 @@ pub(super) fn write(
     may_replace: bool,
     notes: &mut Vec<String>,
     observer: Observer<'_>,
-) -> Result<u64> {
+) -> Result<Plan> {
     let (plan, config) = compressed::plan(checkpoint, notes)?;
     checkpoint.check_keeps(checkpoint.folder.as_deref().as_slice(), folder)?;
     let copies = side_files(checkpoint, folder, notes)?;
@@ -47,7 +47,7 @@ pub(super) fn write(
     // Writing may have taken hours.
     check()?;
     unfinished::commit(&files, &stale(folder)?)?;
-    Ok(plan.length)
+    Ok(plan)
 }
 
 struct Copied {

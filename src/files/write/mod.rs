@@ -10,7 +10,10 @@ mod own;
 mod stream;
 mod unfinished;
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::{BTreeMap, HashSet},
+    path::Path,
+};
 
 use self::stream::{Encoder, Observer, Plan};
 use super::{
@@ -19,7 +22,7 @@ use super::{
     plain,
     safetensors::{self, Part},
 };
-use crate::{Error, Result};
+use crate::{Error, Result, model::spared_notes};
 
 /// How far saving has come.
 #[derive(Debug, Clone, Copy)]
@@ -89,7 +92,7 @@ impl Checkpoint {
     }
 
     fn write(&self, path: &Path, may_replace: bool, observer: Observer<'_>) -> Result<Saved> {
-        let mut notes = self.notes.clone();
+        let mut notes = Vec::new();
         let is_folder = path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator);
         let extension = path.extension().map(|own| own.to_string_lossy().to_lowercase());
         let plan = match extension.as_deref() {
@@ -102,12 +105,22 @@ impl Checkpoint {
                 );
             }
             _ => {
-                let bytes = folder::write(self, path, may_replace, &mut notes, observer)?;
-                return Ok(Saved { bytes, notes });
+                let plan = folder::write(self, path, may_replace, &mut notes, observer)?;
+                return Ok(self.saved(&plan, notes));
             }
         };
         unfinished::commit(&[plan.write(path, observer)?], &[])?;
-        Ok(Saved { bytes: plan.length, notes })
+        Ok(self.saved(&plan, notes))
+    }
+
+    /// A format may have taken a spared tensor in floats after all, and then says so itself.
+    fn saved(&self, plan: &Plan, notes: Vec<String>) -> Saved {
+        let packed = plan.tensors.iter().filter(|(entry, _)| entry.layout().is_some());
+        let packed: HashSet<_> = packed.map(|(entry, _)| &entry.name).collect();
+        let spared = self.spared.iter().filter(|(name, ..)| packed.contains(name));
+        let spared =
+            spared_notes(spared.map(|(name, scheme, reason)| (&name[..], scheme, *reason)));
+        Saved { bytes: plan.length, notes: [spared, notes].concat() }
     }
 }
 

@@ -115,7 +115,8 @@ fn a_failed_save_leaves_a_folder_as_it_was() {
 fn all_that_is_not_weights_comes_along() {
     let scratch = with_model();
     let kept = "LICENSE README.md modeling_own.py source.spm spiece.model voices/a.pt \
-        1_Pooling/config.json 2_Dense/config.json 2_Dense/model.safetensors";
+        1_Pooling/config.json 2_Dense/config.json 2_Dense/model.safetensors \
+        adapter_config.json adapter_model.safetensors";
     let left = "pytorch_model.bin pytorch_model.bin.index.json tf_model.h5 onnx/model.onnx \
         original/consolidated.00.pth .git/HEAD";
     for name in kept.split(' ').chain(left.split(' ')) {

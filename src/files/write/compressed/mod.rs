@@ -64,6 +64,16 @@ pub(super) fn plan(checkpoint: &Checkpoint, notes: &mut Vec<String>) -> Result<(
     let (mut config, storage) = (source.clone(), export.storage(&model));
     if export.groups.is_empty() {
         config::set_float_type(&mut config, &checkpoint.entries);
+        if !export.changes.is_empty() {
+            let advice = "a `.safetensors` file holds them packed";
+            notes.push(format!("transformers loads none of these layers packed, so the folder is no smaller; {advice}"));
+        }
+    } else if !source["pretrained_cfg"].is_null() {
+        return Err(cannot_hold(
+            FORMAT,
+            "a model of transformers",
+            "one of timm, which loads only floats",
+        ));
     } else {
         config[SETTINGS[0]] = export.settings(&model, storage, &old)?;
     }

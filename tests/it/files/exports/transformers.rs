@@ -275,3 +275,9 @@ fn a_layer_that_we_quantize_does_not_take_the_activations_of_the_others() {
         assert_eq!(group["input_activations"].is_null(), is_ours);
     }
 }
+
+#[test]
+fn a_model_of_timm_is_refused_packed() {
+    let source = Folder::new(json!({ "pretrained_cfg": { "num_classes": 32 } }), &["fc"]);
+    assert_says(source.export(&recipe("int8")).err().unwrap(), &["timm", "`.safetensors`"]);
+}
