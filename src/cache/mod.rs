@@ -1,6 +1,7 @@
 //! The keys and values of the tokens so far, packed, and the attention that reads them.
 
 mod config;
+mod progress;
 mod rotary;
 mod step;
 mod storage;
@@ -10,12 +11,12 @@ use std::sync::Arc;
 use burn::tensor::{DType, Tensor, TensorData};
 use cubequant::AttentionLayer;
 
-use self::storage::Storage;
 pub use self::{
     config::KvCacheConfig,
     rotary::Rotary,
     step::{Attention, KvStep},
 };
+use self::{progress::Span, storage::Storage};
 use crate::{Error, Result, ops::check};
 
 /// The keys and values of every layer, for a batch of sequences. Its memory is reserved once, by
@@ -77,26 +78,36 @@ impl KvCache {
         });
         let positions = TensorData::new(positions.collect(), [tokens.len(), widest]);
         let positions = Tensor::from_data(positions, (&self.storage.device, DType::I32));
-        self.lengths = new().map(|(length, count)| length + count).collect();
+        let ranges = Vec::from_iter(new().map(|(length, count)| length..length + count));
+        self.lengths = ranges.iter().map(|range| range.end).collect();
+        let span = Arc::new(Span { ranges, cuts: self.storage.progress().cuts });
         let longest =
             AttentionLayer::length_class(self.lengths.iter().copied().fold(0, usize::max));
-        Ok(KvStep { storage: self.storage.clone(), positions, longest })
+        Ok(KvStep { storage: self.storage.clone(), positions, longest, span })
     }
 
     /// Forgets all but the first `length` tokens of a sequence. With 0 its place is free for a new one.
+    /// Earlier steps are then void, as they are after [`clear`](Self::clear).
     ///
     /// # Errors
     ///
     /// [`cubequant::Error::OutOfRange`] for a sequence that it does not have.
     pub fn truncate(&mut self, sequence: usize, length: usize) -> Result<()> {
         check::index("sequence", sequence, self.lengths.len())?;
-        self.lengths[sequence] = self.lengths[sequence].min(length);
+        self.cut(sequence, length);
         Ok(())
+    }
+
+    fn cut(&mut self, sequence: usize, length: usize) {
+        if length < self.lengths[sequence] {
+            self.lengths[sequence] = length;
+            self.storage.progress().cut(sequence, length);
+        }
     }
 
     /// Forgets every token, and keeps the memory.
     pub fn clear(&mut self) {
-        self.lengths.fill(0);
+        (0..self.lengths.len()).for_each(|sequence| self.cut(sequence, 0));
     }
 
     /// The tokens that each sequence has.

@@ -8,7 +8,7 @@ use burn::{
 };
 use cubequant::AttentionLayer;
 
-use super::{Rotary, Storage};
+use super::{Rotary, Span, Storage};
 use crate::{
     Error, Result,
     ops::{
@@ -75,6 +75,7 @@ pub struct KvStep {
     pub(super) storage: Arc<Storage>,
     pub(super) positions: Tensor<2, Int>,
     pub(super) longest: usize,
+    pub(super) span: Arc<Span>,
 }
 
 impl KvStep {
@@ -94,7 +95,8 @@ impl KvStep {
     ///
     /// [`cubequant::Error::Shape`] for a tensor or a [`Rotary`] that does not suit the cache or the
     /// step, [`cubequant::Error::OutOfRange`] for a layer that it lacks, [`Error::WrongDevice`], and
-    /// [`Error::Setting`] for a bad option or a tensor that wants a gradient. Nothing is then stored.
+    /// [`Error::Setting`] for a bad option, a tensor that wants a gradient, a void step, or one that
+    /// follows a step which this layer missed. Nothing is then stored, and the step can be tried again.
     pub fn attend(
         &self,
         layer: usize,
@@ -125,7 +127,7 @@ impl KvStep {
             check::same_device("rotary table", table.device(), device.clone())?;
             target.floats("rotary table", &table.dims(), table.dtype())?;
         }
-        self.storage.update(layer, |cache| {
+        self.storage.update(layer, &self.span, |cache| {
             let (projected, positions) = (projected.without_autodiff(), self.positions.clone());
             let (projected, positions) = (projected.into_dispatch(), positions.into_dispatch());
             Dispatch::packed_attend(
@@ -145,6 +147,13 @@ impl Walk for KvStep {
     fn walk(self, walker: &mut Walker<'_>) -> Self {
         // A graph writes to the cache without a call of `attend`.
         walker.is_plain |= self.storage.take_over().is_err();
+        let (storage, span) = (self.storage.clone(), self.span.clone());
+        let layers = storage.progress().used_layers();
+        walker.is_plain |=
+            layers.iter().any(|&layer| storage.progress().check(layer, &span).is_err());
+        walker.after_replay.push(Box::new(move || {
+            layers.into_iter().for_each(|layer| storage.progress().note(layer, &span));
+        }));
         walker.mark(self.longest);
         walker.depend_on(&self.storage);
         Self { positions: self.positions.walk(walker), ..self }

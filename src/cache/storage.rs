@@ -1,6 +1,6 @@
 //! A cache's buffers, which its steps share.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use burn::{
     backend::Dispatch,
@@ -8,6 +8,7 @@ use burn::{
 };
 use cubequant::{KvLayout, Layout};
 
+use super::progress::{Progress, Span};
 use crate::{
     Error, Result,
     ops::{
@@ -28,6 +29,7 @@ pub(crate) struct Storage {
     layers: Mutex<Vec<Option<CacheBuffers<Dispatch>>>>,
     /// The stream that wrote to it last.
     stream: Mutex<StreamId>,
+    progress: Mutex<Progress>,
 }
 
 impl Storage {
@@ -59,7 +61,13 @@ impl Storage {
             Some(CacheBuffers { keys, values })
         };
         let layers = Mutex::new((0..layer_count).map(layer).collect());
-        Ok(Self { layout, device, layer_count, layers, stream: Mutex::new(StreamId::current()) })
+        let stream = Mutex::new(StreamId::current());
+        let progress = Mutex::new(Progress::new(layer_count));
+        Ok(Self { layout, device, layer_count, layers, stream, progress })
+    }
+
+    pub(super) fn progress(&self) -> MutexGuard<'_, Progress> {
+        self.progress.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn bytes(&self) -> usize {
@@ -78,18 +86,21 @@ impl Storage {
     }
 
     /// Runs an operation on a layer's buffers, and returns its output.
-    pub fn update(
+    pub(super) fn update(
         &self,
         layer: usize,
+        span: &Span,
         operation: impl FnOnce(CacheBuffers<Dispatch>) -> Attended<Dispatch>,
     ) -> Result<Tensor<3>> {
         check::index("layer", layer, self.layer_count)?;
+        self.progress().check(layer, span)?;
         self.take_over()?;
         let mut layers = self.layers.lock().unwrap_or_else(PoisonError::into_inner);
         let lost =
             || Error::device("an earlier call panicked while it had this layer of the cache");
         let Attended { output, cache } = operation(layers[layer].take().ok_or_else(lost)?);
         layers[layer] = Some(cache);
+        self.progress().note(layer, span);
         Ok(Tensor::from_dispatch(output))
     }
 }

@@ -39,6 +39,9 @@ pub struct FusedLinear {
     #[module(skip)]
     activation: Option<Activation>,
     is_gated: bool,
+    /// Those that follow the first activation and the gate, which no kernel takes in.
+    #[module(skip)]
+    later: Vec<Activation>,
 }
 
 impl FusedLinear {
@@ -74,10 +77,10 @@ impl FusedLinear {
     }
 
     fn of(layers: Vec<Linear>) -> Self {
-        Self { norm: None, layers, activation: None, is_gated: false }
+        Self { norm: None, layers, activation: None, is_gated: false, later: Vec::new() }
     }
 
-    /// Normalizes the input first.
+    /// Normalizes the input first, in place of any norm that it had.
     ///
     /// # Errors
     ///
@@ -90,10 +93,14 @@ impl FusedLinear {
         Ok(Self { norm: Some(norm.clone()), ..self })
     }
 
-    /// Applies this to each output, after the bias.
+    /// Applies this to each output, after the bias and any gate.
     #[must_use]
-    pub fn with_activation(self, activation: Activation) -> Self {
-        Self { activation: Some(activation), ..self }
+    pub fn with_activation(mut self, activation: Activation) -> Self {
+        match self.activation {
+            Some(_) => self.later.push(activation),
+            None => self.activation = Some(activation),
+        }
+        self
     }
 
     /// Runs it, over the last axis.
@@ -115,6 +122,18 @@ impl FusedLinear {
     }
 
     fn run<const D: usize>(&self, input: Tensor<D>, residual: Option<Tensor<D>>) -> Tensor<D> {
+        if self.later.is_empty() {
+            return self.run_fused(input, residual);
+        }
+        let output = self.later.iter().copied().fold(self.run_fused(input, None), activated);
+        residual.into_iter().fold(output, Tensor::add)
+    }
+
+    fn run_fused<const D: usize>(
+        &self,
+        input: Tensor<D>,
+        residual: Option<Tensor<D>>,
+    ) -> Tensor<D> {
         #[cfg(feature = "cube")]
         if let Some(output) = self.in_one_operation(&input, residual.as_ref()) {
             return output;

@@ -10,6 +10,7 @@ use super::{
     Walk,
     buffers::{copied, overwrite, resolved, with_buffers},
     ownership::reads_only_local,
+    walk::after_replay,
     watch::drain,
 };
 use crate::ops::capture_mode;
@@ -55,7 +56,8 @@ impl<O: Walk> Graph<O> {
         let recorded = (is_ready && client.start_capture().is_ok()).then(pass).flatten();
         // This also ends a recording that failed, or never began.
         let launches = client.stop_capture().ok()?;
-        let (output, outputs) = recorded?;
+        // A step that came back would keep the places of the recorded one.
+        let (output, outputs) = recorded.filter(|(own, _)| after_replay(own.clone()).is_empty())?;
         Some(Self { launches, inputs, outputs: outputs?, output })
     }
 

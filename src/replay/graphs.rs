@@ -10,6 +10,7 @@ use super::{
     Walk, Walker,
     buffers::{queued, resolved},
     graph::Graph,
+    walk::after_replay,
     watch::watched,
 };
 use crate::ops::capture_mode;
@@ -113,9 +114,10 @@ impl<O: Walk> Graphs<O> {
             };
         }
         let State::Recorded(graph) = &self.entries[0].state else { return forward(input) };
-        let output = graph.replay(&buffers);
-        self.replays += u64::from(output.is_some());
-        output.unwrap_or_else(|| forward(input))
+        let Some(output) = graph.replay(&buffers) else { return forward(input) };
+        self.replays += 1;
+        after_replay(input).into_iter().for_each(|note| note());
+        output
     }
 
     /// Forgets the forms of the oldest graphs. If more forms take turns than there is room for, a

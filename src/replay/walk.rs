@@ -13,7 +13,8 @@ use burn::{
 use crate::Result;
 
 /// What a [`Replay`](super::Replay) can take and give: tensors, a [`KvStep`](crate::KvStep), and
-/// tuples, arrays, `Vec`s, `Option`s and this crate's `Result`s of them.
+/// tuples, arrays, `Vec`s, `Option`s and this crate's `Result`s of them. A function that gives a
+/// step back stays a plain call.
 pub trait Replayable: Walk {}
 
 pub trait Walk: Clone {
@@ -29,12 +30,20 @@ pub struct Walker<'a> {
     pub(crate) dependencies: Vec<Weak<dyn Any + Send + Sync>>,
     /// Whether no graph may serve it.
     pub(crate) is_plain: bool,
+    /// What the host must note when a graph has served it.
+    pub(crate) after_replay: Vec<Box<dyn FnOnce()>>,
 }
 
 impl<'a> Walker<'a> {
     #[cfg_attr(not(feature = "cube"), expect(dead_code))]
     pub(super) fn new(replace: &'a mut dyn FnMut(DispatchTensor) -> DispatchTensor) -> Self {
-        Self { replace, marks: Vec::new(), dependencies: Vec::new(), is_plain: false }
+        Self {
+            replace,
+            marks: Vec::new(),
+            dependencies: Vec::new(),
+            is_plain: false,
+            after_replay: Vec::new(),
+        }
     }
 
     pub(crate) fn mark(&mut self, mark: usize) {
@@ -110,4 +119,13 @@ impl<T: Walk> Walk for Result<T> {
         walker.is_plain |= self.is_err();
         self.map(|part| part.walk(walker))
     }
+}
+
+/// The [`Walker::after_replay`] of a value.
+#[cfg(feature = "cube")]
+pub(super) fn after_replay(value: impl Walk) -> Vec<Box<dyn FnOnce()>> {
+    let mut keep = |tensor| tensor;
+    let mut walker = Walker::new(&mut keep);
+    _ = value.walk(&mut walker);
+    walker.after_replay
 }

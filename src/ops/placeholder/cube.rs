@@ -31,7 +31,8 @@ impl Made {
     pub fn add(&mut self, name: &str, shape: Shape, dtype: DType, device: &CubeDevice) -> Queued {
         let error = TensorError::new(ExecutionError::with_context(format!(
             "weight `{name}` is packed, so on this backend only its layer can read it; to visit, map \
-             or tie its values, `materialize` the model first, and to move it, call `move_to`"
+             or tie its values, `materialize` the model first, to move it, call `move_to`, and to \
+             freeze it, call the layer's `no_grad` and not the parameter's `set_require_grad`"
         )));
         let client = GlobalFusionClient::<FusionCubeRuntime>::load(device);
         let id = client.create_empty_handle();

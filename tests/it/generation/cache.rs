@@ -1,7 +1,9 @@
 //! The cache gives what attending to the whole text gives, and refuses what does not fit.
 
-use burn::prelude::*;
-use burn_cubequant::{Attention, Error, KvCacheConfig, Rotary, RotaryPairs, cubequant};
+use burn::{nn::Linear, prelude::*};
+use burn_cubequant::{
+    Attention, Error, KvCacheConfig, KvStep, Replay, Rotary, RotaryPairs, cubequant,
+};
 use rstest_reuse::apply;
 
 use super::{Decoder, HEAD, Stock, batch, text};
@@ -112,4 +114,27 @@ fn bad_input_is_named_and_stores_nothing(backend: &str) {
     let tracked = random(0, good, &device.clone().autodiff()).require_grad();
     assert!(matches!(step.attend(0, tracked, &plain), Err(Error::Setting { .. })));
     assert_eq!(values(attend(0, good, &plain).unwrap()), first);
+}
+
+#[apply(backends)]
+fn a_void_or_a_missed_step_is_refused_and_shows_no_earlier_text(backend: &str) {
+    let device = &device(backend);
+    let mut cache = KvCacheConfig::new(1, 1, 8, 4).init(device).unwrap();
+    let attend = |_: &Linear, (x, step): (Tensor<3>, KvStep)| step.attend(0, x, &Attention::new());
+    let mut replay = Replay::new(super::linear(1, 1, device), attend);
+    let mut run = |step, value: f32| replay.run((Tensor::full([1, 1, 24], value, device), step));
+    (0..3).for_each(|_| _ = run(cache.advance(1).unwrap(), 7.0).unwrap());
+
+    let void = cache.advance(1).unwrap();
+    cache.clear();
+    assert!(run(void, 7.0).unwrap_err().to_string().contains("`clear`"));
+
+    let _missed = cache.advance(3).unwrap();
+    let error = run(cache.advance(1).unwrap(), 0.0).unwrap_err().to_string();
+    assert!(error.contains("position 3") && error.contains("has 0 tokens"), "{error}");
+
+    cache.truncate(0, 0).unwrap();
+    for _ in 0..2 {
+        assert_eq!(values(run(cache.advance(1).unwrap(), 0.0).unwrap()), [0.0; 8]);
+    }
 }

@@ -40,7 +40,12 @@ fn check(outputs: usize, recipe: Option<&Recipe>, device: &Device) -> usize {
         joined.forward(input.clone()),
         gelu(Tensor::cat(vec![a.clone(), b.clone(), c], 2)),
     );
-    assert_close(gated.forward_add(input, residual(device)), silu(a) * b + residual(flex));
+    assert_close(
+        gated.forward_add(input.clone(), residual(device)),
+        silu(a.clone()) * b.clone() + residual(flex),
+    );
+    let twice = gated.with_activation(Activation::Gelu);
+    assert_close(twice.forward_add(input, residual(device)), gelu(silu(a) * b) + residual(flex));
     joined.packed_usage().len()
 }
 
