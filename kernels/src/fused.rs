@@ -38,6 +38,10 @@ impl<T> Default for Fused<T> {
 
 impl<T> Fused<T> {
     /// The shape of the result for this weight and input.
+    ///
+    /// # Errors
+    ///
+    /// For an input or a gate that does not suit the weight.
     pub fn output_shape(&self, weight: &Layout, input: &[usize]) -> Result<Vec<usize>> {
         let (mut shape, [rows, cols]) = (weight.matmul_shape(input)?, weight.matrix()?);
         if !rows.is_multiple_of(self.sums_per_output()) || (cols == 0 && self.has_epilogue()) {

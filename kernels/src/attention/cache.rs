@@ -25,6 +25,10 @@ pub struct KvLayout {
 
 impl KvLayout {
     /// For the schemes of keys and of values, and `[sequences, heads, capacity, head size]`.
+    ///
+    /// # Errors
+    ///
+    /// For a shape or a scheme that a cache cannot have.
     pub fn new([keys, values]: [&Scheme; 2], shape: [usize; 4]) -> Result<Self> {
         let [sequences, heads, capacity, head_size] = shape;
         if shape.contains(&0) || head_size > LARGEST_HEAD || !head_size.is_multiple_of(8) {
@@ -107,6 +111,6 @@ fn check_scheme(scheme: &Scheme, head_size: usize) -> Result<()> {
     } else {
         return Ok(());
     };
-    let reason = format!("a cache needs {reason}; try `f16`, `q8_0` or `q4_0`");
+    let reason = format!("a cache needs {reason}; try `f16`, `q8_0` or `int8-g8`");
     Err(Error::scheme(scheme.to_string(), reason))
 }

@@ -79,6 +79,10 @@ pub struct AttentionLayer {
 
 impl AttentionLayer {
     /// Causal attention with the usual scale, for an input of this shape.
+    ///
+    /// # Errors
+    ///
+    /// For a shape that does not suit the cache.
     pub fn new(cache: &KvLayout, input: &[usize]) -> Result<Self> {
         let (sequences, heads, head_size) = (cache.sequences(), cache.heads(), cache.head_size());
         let shared = heads * head_size;
@@ -107,6 +111,10 @@ impl AttentionLayer {
     }
 
     /// Turns queries and keys by a table of this shape.
+    ///
+    /// # Errors
+    ///
+    /// For a table that is too short for the cache, or too wide for a head.
     pub fn with_rotary(self, table: &[usize], pairs: RotaryPairs) -> Result<Self> {
         let (capacity, head_size) = (self.cache.capacity(), self.cache.head_size());
         match *table {

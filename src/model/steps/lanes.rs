@@ -25,6 +25,7 @@ pub(super) type Call = (ParamId, Tensor<2>);
 /// Their product, or `None` to leave it to the layer.
 type Answer = Option<Tensor<2>>;
 
+#[allow(clippy::large_enum_variant, reason = "nearly every message is of that kind")]
 enum Reply {
     Call(Call),
     End,
@@ -32,6 +33,7 @@ enum Reply {
     NoStack(io::Error),
 }
 
+#[allow(clippy::large_enum_variant, reason = "nearly every message is of that kind")]
 enum Order<'scope> {
     Start(Box<dyn FnOnce() + Send + 'scope>),
     Resume(Answer),
@@ -76,10 +78,10 @@ fn carry(messages: Receiver<Message<'_>>) {
                     tap::with(&mut |id, rows| yielder.suspend((id, rows)), work);
                 };
                 match DefaultStack::new(STACK_BYTES) {
-                    // SAFETY: the coroutine is dropped in this function, so within what `work` borrows.
                     Ok(stack) => {
-                        _ = lanes
-                            .insert(id, unsafe { Coroutine::with_stack_unchecked(stack, body) })
+                        // SAFETY: it is dropped in this function, so within what `work` borrows.
+                        let lane = unsafe { Coroutine::with_stack_unchecked(stack, body) };
+                        lanes.insert(id, lane);
                     }
                     Err(error) => _ = replies.send(Reply::NoStack(error)),
                 }

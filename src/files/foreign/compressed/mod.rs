@@ -178,7 +178,9 @@ impl Layer {
         match &self.zeros {
             // Old versions store zeros here, and the owner subtracts whatever it finds.
             Some(zeros) if layout.param_parts()[1] == 0 => {
-                if zeros.dtype == Dtype::I32 || zeros.bytes.iter().any(|&byte| byte != 0) {
+                let are_zero =
+                    zeros.dtype != Dtype::I32 && zeros.bytes.iter().all(|&byte| byte == 0);
+                if !are_zero {
                     return Err(zeros.fault("its values", "zeros, as it is symmetric", "others"));
                 }
             }
