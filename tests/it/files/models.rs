@@ -80,6 +80,8 @@ fn a_model_comes_back_bit_for_bit_on_any_backend(backend: &str) {
     let model = Net::saved(device);
     model.save_quantized(&first).unwrap();
     let loaded = Net::new(device).load_quantized(&first).unwrap();
+    // Burn fuses a first pass otherwise than later ones, which changes the last bits.
+    _ = (loaded.run(), model.run());
     assert_eq!(loaded.run(), model.run());
     assert_eq!(loaded.packed_usage(), model.packed_usage());
     assert_eq!(loaded.packed_usage().len(), 5);

@@ -101,6 +101,8 @@ fn a_transform_is_saved_decoded_and_moved(backend: &str) {
     let path = folder.path().join("model.safetensors");
     model.save_quantized(&path).unwrap();
     let loaded = Net::new(device).load_quantized(&path).unwrap();
+    // Burn fuses a first pass otherwise than later ones, which changes the last bits.
+    _ = values(model.output(Linear::qforward));
     assert_eq!(values(loaded.output(Linear::qforward)), values(model.output(Linear::qforward)));
 
     let file = Checkpoint::open(&path).unwrap();
