@@ -5,22 +5,22 @@ use serde_json::Value;
 
 /// Their layers are split, joined, shared or replaced as they load, or are no `Linear`.
 pub(super) const REARRANGES: &str = "\
-    bailing_hybrid d_fine deformable_detr deimv2 ergo ernie4_5_vl_moe glm5_next glm5_next_text \
-    gradium_phonon_tts gte hrm_text ibert inkling2 inkling2_loop inkling2_loop_text inkling2_text \
-    inkling_mm_model jina_embeddings_v3 kimi_k25 kimi_linear lara_mini llama4 llama4_text \
-    minimax_m3_vl mistral_large4 molmo2 molmo2_text molmo3 molmo3_text nemo_speechlm \
-    nemotron_h_omni nomic_bert olmo_hybrid ovis2_5 param2moe pe_audio_video phimoe qianfan_ocr \
-    radio rf_detr rt_detr_v2 sapiens2 sarvam_moe step3p7 tipsv2 tipsv2_text_model \
-    tipsv2_vision_model unlimited_ocr wavtokenizer zamba zamba2";
+    bailing_hybrid d_fine deformable_detr deimv2 depth_pro dinov2 dinov2_with_registers ergo \
+    ernie4_5_vl_moe glm5_next glm5_next_text gradium_phonon_tts gte hrm_text ibert inkling2 \
+    inkling2_loop inkling2_loop_text inkling2_text inkling_mm_model jina_embeddings_v3 kimi_k25 \
+    kimi_linear lara_mini llama4 llama4_text minimax_m3_vl mistral_large4 molmo2 molmo2_text \
+    molmo3 molmo3_text nemo_speechlm nemotron_h_omni nomic_bert olmo_hybrid ovis2_5 param2moe \
+    pe_audio_video phimoe qianfan_ocr radio rf_detr rt_detr_v2 sapiens2 sarvam_moe step3p7 tipsv2 \
+    tipsv2_text_model tipsv2_vision_model unlimited_ocr wavtokenizer zamba zamba2";
 
 /// Their layers get other names within a block, so no target can single one out.
 pub(super) const RENAMES: &str = "\
-    audio-spectrogram-transformer axk2 beit cohere_asr cohere_asr_v2 conditional_detr \
-    cosmos3_edge cosmos3_omni deepseek_v4 deit depth_pro detr dinov2 dinov2_with_registers dory \
-    dots3_note exaone grounding-dino hy_v3 hy_v4 hy_v4_vl hy_v4_vl_text ijepa laguna lfm3 lfm3_vl \
-    liquid_codec lw_detr mask2former maskformer minicpm5_moe mistral_large4_text \
-    mm-grounding-dino oneformer pixio pp_doclayout_v2 pp_doclayout_v3 pp_doclayout_v4 rt_detr \
-    segformer swin timesfm2_5 vit vit_mae vit_msn vivit";
+    audio-spectrogram-transformer axk2 beit cohere_asr cohere_asr_v2 conditional_detr cosmos3_edge \
+    cosmos3_omni deepseek_v4 deit detr dory dots3_note exaone grounding-dino hunyuan_vl hy_v3 \
+    hy_v4 hy_v4_vl hy_v4_vl_text ijepa laguna lfm3 lfm3_vl liquid_codec lw_detr mask2former \
+    maskformer minicpm5_moe mistral_large4_text mm-grounding-dino oneformer pe_audio_video_encoder \
+    pi0 pixio pp_doclayout_v2 pp_doclayout_v3 pp_doclayout_v4 rt_detr segformer swin timesfm2_5 \
+    vit vit_mae vit_msn vivit";
 
 /// Their initialization runs after loading and reads each layer's `weight`, which a layer that has
 /// `weight_packed` lacks.

@@ -47,8 +47,9 @@ pub(super) struct Model<'a> {
 
 impl<'a> Model<'a> {
     pub fn new(config: &'a Value, entries: &[Entry]) -> Self {
-        let is_built = config["model_type"].is_string()
-            && entries.iter().any(|entry| layer(entry).is_some_and(|name| block(name).is_some()));
+        let is_in_block =
+            |entry: &Entry| entry.name.strip_suffix(".weight").and_then(block).is_some();
+        let is_built = config["model_type"].is_string() && entries.iter().any(is_in_block);
         let find = |list, skipped| find(list, config, skipped).filter(|_| is_built);
         let initializes_weights = find(INITIALIZES_WEIGHTS, Some("vision_config"));
         // These two widen their inputs, so the longer axis is the outputs.

@@ -65,7 +65,8 @@ pub(super) fn targets(
             return Err(refused(format!("transformers renames those of `{kind}`")));
         }
         let pattern = patterns(name).find(|pattern| reached[pattern].len() == 1);
-        let pattern = pattern.ok_or_else(|| refused("no part of its name is its own".into()))?;
+        let pattern = pattern
+            .ok_or_else(|| refused("transformers could not tell it apart by name".into()))?;
         tensor.group.map_or(&mut ignore, |group| &mut groups[group]).insert(pattern);
     }
     Ok(Targets { groups, ignore })
