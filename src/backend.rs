@@ -50,7 +50,7 @@ impl BackendKind {
         #[cfg(feature = "cube")]
         let open = |found: Result<cubecl::Device, _>| match found {
             Ok(device) => {
-                crate::ops::capture_mode::relax(&device);
+                crate::burn_shims::capture_mode::relax(&device);
                 Ok(Device::new(burn::backend::DispatchDevice::Cube(device)))
             }
             Err(error) => Err(unavailable(format!("{error}"))),

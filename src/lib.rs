@@ -23,18 +23,19 @@ compile_error!("enable at least one of the features `flex`, `wgpu`, `cuda` and `
 
 mod algorithms;
 mod backend;
-mod cache;
+mod burn_shims;
 mod error;
 mod files;
-mod hook;
-mod model;
+mod layer;
 mod ops;
+mod pipeline;
 mod quantizer;
+mod recipe;
 mod replay;
 mod tensor;
 
 pub use backend::BackendKind;
-pub use cache::{Attention, KvCache, KvCacheConfig, KvStep, Rotary};
+pub use burn_shims::weight_registry::Usage;
 pub use cubequant::{
     self, Activation, FloatType, Granularity, Layout, Mapping, Packed, Params, PowerRounding,
     RotaryPairs, ScaleType, Scheme, SchemeBuilder,
@@ -43,21 +44,24 @@ pub use error::{Error, Rejected, Result};
 pub use files::{
     Checkpoint, Decoder, Metadata, NameMap, QuantizedFile, SaveProgress, Saved, Stored, TensorInfo,
 };
-pub use model::{
-    BlockCall, Budget, Calibration, Descent, Fold, FoldBatchNorm, FusedLinear, Gptq, Hadamard,
-    LayerKind, Layers, PackedConv, PackedEmbedding, PackedLinear, QuantizeModule, Recipe, Report,
-    SmoothQuant, Step, StepProgress, WeightReport,
+pub use layer::{
+    Attention, FoldBatchNorm, FusedLinear, KvCache, KvCacheConfig, KvStep, PackedConv,
+    PackedEmbedding, PackedLinear, Rotary,
 };
-pub use ops::Usage;
-pub use quantizer::{FakeQuant, Learned, Observer, Quantization};
+pub use pipeline::{BlockCall, Budget, Calibration, QuantizeModule, StepProgress};
+pub use quantizer::{ActivationQuant, FakeQuant, Learned, Observer};
+pub use recipe::{
+    Descent, Fold, Gptq, Hadamard, LayerKind, Layers, Recipe, Report, SmoothQuant, Step,
+    WeightReport,
+};
 pub use replay::{Replay, Replayable};
 pub use tensor::{LearnedScales, PackedTensor, QuantizeTensor, Scales};
 
 /// The traits, and the types that most programs name.
 pub mod prelude {
     pub use crate::{
-        Calibration, FakeQuant, FoldBatchNorm, LayerKind, Learned, Observer, PackedConv,
-        PackedEmbedding, PackedLinear, PackedTensor, Quantization, QuantizeModule, QuantizeTensor,
+        ActivationQuant, Calibration, FakeQuant, FoldBatchNorm, LayerKind, Learned, Observer,
+        PackedConv, PackedEmbedding, PackedLinear, PackedTensor, QuantizeModule, QuantizeTensor,
         QuantizedFile, Recipe, Scheme, Step,
     };
 }

@@ -26,3 +26,9 @@ pub(crate) fn dense(matrix: Tensor<2>) -> Tensor<2> {
     let shape = matrix.dims();
     matrix.without_autodiff().cast(DType::F32).flatten::<1>(0, 1).reshape(shape)
 }
+
+pub(crate) fn check_finite(matrix: Tensor<2>) -> Result<()> {
+    let is_finite = matrix.dims().contains(&0)
+        || matrix.is_finite().all().try_into_scalar().map_err(Error::device)?;
+    if is_finite { Ok(()) } else { Err(Error::NonFinite) }
+}

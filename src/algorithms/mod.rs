@@ -13,4 +13,4 @@ pub(crate) mod search;
 pub(crate) mod statistics;
 pub(crate) mod transform;
 
-pub(crate) use self::floats::{dense, download, total, upload};
+pub(crate) use self::floats::{check_finite, dense, download, total, upload};

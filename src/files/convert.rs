@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Error, LayerKind, Recipe, Result,
-    model::{Candidate, scheme_or_none},
+    recipe::{Candidate, choose_schemes, scheme_or_none},
 };
 
 /// Shorter rows would each pay for a scale and a whole word.
@@ -48,7 +48,7 @@ impl Checkpoint {
             Candidate { name: &entry.name, kind: kind(entry), shape, tie: entry.owner() }
         });
         let candidates = Vec::from_iter(candidates);
-        let choices = recipe.choose(&candidates)?;
+        let choices = choose_schemes(recipe, &candidates)?;
         if !is_first && choices.iter().all(|choice| choice.scheme.is_none()) {
             let actual = "only ones that are quantized already; dequantize it first".into();
             return Err(Error::setting("quantizing a file", "a tensor of floats", actual));

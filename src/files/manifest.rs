@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Checkpoint, checked_elements, entry::Data, gguf, pool::Pool};
-use crate::{Error, Quantization, Recipe, Result, algorithms::transform::HostTransform};
+use crate::{ActivationQuant, Error, Recipe, Result, algorithms::transform::HostTransform};
 
 /// The key of the manifest in the file's metadata.
 pub(super) const KEY: &str = "cubequant";
@@ -77,9 +77,9 @@ pub(super) struct Extras {
     #[serde(skip_serializing_if = "is_default")]
     pub turned: bool,
     #[serde(skip_serializing_if = "is_default")]
-    pub input: Option<Quantization>,
+    pub input: Option<ActivationQuant>,
     #[serde(skip_serializing_if = "is_default")]
-    pub output: Option<Quantization>,
+    pub output: Option<ActivationQuant>,
     #[serde(skip_serializing_if = "is_default")]
     pub adapter: Option<Adapter>,
 }

@@ -34,8 +34,8 @@ pub(crate) struct Attended<B: Backend> {
 pub(crate) trait AttentionOps: Backend {
     /// Writes to the cache in place. It is handed back, so that a lazy backend keeps the order of
     /// its writes.
-    #[fusion(meta = |projected: &super::fusion::TensorSpec, _, _, cache: &CacheBuffersMetadata, layer: &AttentionLayer| {
-        let output = super::fusion::TensorSpec::new(layer.output_shape().into(), projected.dtype);
+    #[fusion(meta = |projected: &super::spec::TensorSpec, _, _, cache: &CacheBuffersMetadata, layer: &AttentionLayer| {
+        let output = super::spec::TensorSpec::new(layer.output_shape().into(), projected.dtype);
         AttendedMetadata { output, cache: cache.clone() }
     })]
     fn packed_attend(

@@ -29,7 +29,7 @@ impl Target {
             #[cfg(feature = "cube")]
             DispatchDevice::Cube(device) => {
                 let client = device.client();
-                super::capture_mode::relax(device);
+                crate::burn_shims::capture_mode::relax(device);
                 cubequant::device::check_layout(&client, layout)?;
                 Ok(Self::Cube(client))
             }
@@ -137,7 +137,7 @@ pub(crate) fn is_host(device: &Device) -> bool {
 pub(crate) fn ensure_fuser(device: &Device) -> Result<()> {
     #[cfg(feature = "cube")]
     if !is_host(device) {
-        super::fusion::ensure_registered()?;
+        crate::burn_shims::fuser::ensure_registered()?;
     }
     Ok(())
 }

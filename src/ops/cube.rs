@@ -12,6 +12,7 @@ use super::{
     Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, FusedOps, Gradients, OptionalFloats,
     PackedOps, Source,
 };
+use crate::burn_shims::fuser::PackedKernels;
 
 pub(super) fn element(dtype: DType) -> ElemType {
     dtype_to_storage_type(dtype)
@@ -191,6 +192,21 @@ impl PackedOps for CubeBackend {
         let (home, weight) = unwrap(weight, layout);
         let output = device::matmul(&home.client, &input.into(), &weight);
         home.tensor(output)
+    }
+}
+
+impl PackedKernels for CubeBackend {
+    fn matmul(input: CubeTensor, [codes, params]: [CubeTensor; 2], layout: Layout) -> CubeTensor {
+        Self::packed_matmul(input, Buffers { codes, params }, layout)
+    }
+
+    fn gather(
+        [codes, params]: [CubeTensor; 2],
+        indices: CubeTensor,
+        layout: Layout,
+        dtype: DType,
+    ) -> CubeTensor {
+        Self::packed_gather(Buffers { codes, params }, indices, layout, dtype)
     }
 }
 

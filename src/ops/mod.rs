@@ -6,8 +6,6 @@
 mod attention;
 #[cfg(feature = "autodiff")]
 mod autodiff;
-#[cfg(feature = "cube")]
-pub(crate) mod capture_mode;
 pub(crate) mod check;
 #[cfg(feature = "cube")]
 mod cube;
@@ -16,9 +14,7 @@ mod flex;
 #[cfg(feature = "cube")]
 mod fused;
 #[cfg(feature = "cube")]
-pub(crate) mod fusion;
-mod placeholder;
-mod site;
+mod spec;
 
 use std::sync::Arc;
 
@@ -31,14 +27,10 @@ use burn::{
 };
 use cubequant::{IntegerLayer, Layout};
 
+pub(crate) use self::attention::{Attended, AttentionOps, CacheBuffers};
 #[cfg(feature = "cube")]
 pub(crate) use self::fused::FusedOps;
-pub use self::site::Usage;
-pub(crate) use self::{
-    attention::{Attended, AttentionOps, CacheBuffers},
-    placeholder::Base,
-    site::Site,
-};
+use crate::burn_shims::weight_registry::RegisteredWeight;
 
 const CHECKED: &str = "the operands were checked before the operation";
 
@@ -104,10 +96,10 @@ pub(crate) struct Gradients<B: Backend> {
     Fusion: cfg(feature = "cube"),
 )]
 pub(crate) trait PackedOps: Backend {
-    #[fusion(meta = |_, layout: &Layout| fusion::words(layout.param_words()))]
+    #[fusion(meta = |_, layout: &Layout| spec::words(layout.param_words()))]
     fn packed_fit(input: FloatTensor<Self>, layout: Layout) -> IntTensor<Self>;
 
-    #[fusion(meta = |_, _, layout: &Layout| fusion::words(layout.param_words()))]
+    #[fusion(meta = |_, _, layout: &Layout| spec::words(layout.param_words()))]
     fn packed_fit_range(
         min: FloatTensor<Self>,
         max: FloatTensor<Self>,
@@ -115,8 +107,8 @@ pub(crate) trait PackedOps: Backend {
     ) -> IntTensor<Self>;
 
     #[fusion(meta = |_, _, layout: &Layout| BuffersMetadata {
-        codes: fusion::words(layout.code_words()),
-        params: fusion::words(layout.param_words()),
+        codes: spec::words(layout.code_words()),
+        params: spec::words(layout.param_words()),
     })]
     fn packed_quantize(
         input: FloatTensor<Self>,
@@ -139,10 +131,10 @@ pub(crate) trait PackedOps: Backend {
         layout: Layout,
     ) -> FloatTensor<Self>;
 
-    #[fusion(meta = |_, layout: &Layout| fusion::words(layout.param_words()))]
+    #[fusion(meta = |_, layout: &Layout| spec::words(layout.param_words()))]
     fn packed_from_floats(floats: FloatTensor<Self>, layout: Layout) -> IntTensor<Self>;
 
-    #[fusion(meta = |_, layout: &Layout| fusion::floats(layout))]
+    #[fusion(meta = |_, layout: &Layout| spec::floats(layout))]
     fn packed_to_floats(params: IntTensor<Self>, layout: Layout) -> FloatTensor<Self>;
 
     /// `factor` multiplies the gradient of `floats`.
@@ -158,9 +150,9 @@ pub(crate) trait PackedOps: Backend {
         Self::packed_fake_quantize(input, Source::Given(params), layout)
     }
 
-    #[fusion(meta = |input: &fusion::TensorSpec, _, _, layout: &Layout, _| GradientsMetadata {
+    #[fusion(meta = |input: &spec::TensorSpec, _, _, layout: &Layout, _| GradientsMetadata {
         input: input.clone(),
-        floats: fusion::floats(layout),
+        floats: spec::floats(layout),
     })]
     fn packed_learned_gradients(
         input: FloatTensor<Self>,
@@ -173,7 +165,7 @@ pub(crate) trait PackedOps: Backend {
     #[fusion(dtype = DType::F32, shape = [2 * layout.grid().iter().product::<usize>()].into())]
     fn packed_ranges(input: FloatTensor<Self>, layout: Layout) -> FloatTensor<Self>;
 
-    #[fusion(meta = |_, _| fusion::words(cubequant::HISTOGRAM_BINS))]
+    #[fusion(meta = |_, _| spec::words(cubequant::HISTOGRAM_BINS))]
     fn packed_histogram(input: FloatTensor<Self>, range: FloatTensor<Self>) -> IntTensor<Self>;
 
     #[fusion(dtype = *dtype, shape = layer.output_shape().into())]
@@ -205,14 +197,14 @@ pub(crate) trait PackedOps: Backend {
     ) -> FloatTensor<Self>;
 
     /// Dequantizes a model's weight, unless the fuser finds a way not to.
-    #[fusion(dtype = *dtype, shape = site.layout.shape().to_vec().into())]
+    #[fusion(dtype = *dtype, shape = weight.layout.shape().to_vec().into())]
     fn packed_weight(
         #[extension_type] packed: Buffers<Self>,
-        #[fusion(scalar = site.token)] site: Arc<Site>,
+        #[fusion(scalar = weight.token)] weight: Arc<RegisteredWeight>,
         dtype: DType,
     ) -> FloatTensor<Self> {
-        site.count_decoded();
-        Self::packed_dequantize(packed, site.layout.clone(), dtype)
+        weight.count_decoded();
+        Self::packed_dequantize(packed, weight.layout.clone(), dtype)
     }
 
     #[fusion(dtype = *dtype, shape = layout.gather_shape(indices).expect(CHECKED).into())]

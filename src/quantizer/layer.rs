@@ -5,7 +5,7 @@ use burn::{
     tensor::{Device, Shape, Tensor},
 };
 
-use super::{Quantization, Quantizer, Tied};
+use super::{ActivationQuant, Quantizer, Tied};
 use crate::{Error, Result, Scales};
 
 /// A layer that fake-quantizes whatever passes through it.
@@ -19,7 +19,7 @@ use crate::{Error, Result, Scales};
 /// use burn_cubequant::prelude::*;
 ///
 /// let device = Device::flex().autodiff();
-/// let layer = Quantization::observed("int8".parse()?, Observer::MinMax).init(&device)?;
+/// let layer = ActivationQuant::observed("int8".parse()?, Observer::MinMax).init(&device)?;
 /// layer.forward(Tensor::<1>::from_data([-1.0, 127.0], &device));
 ///
 /// let output = layer.valid().forward(Tensor::<1>::from_data([1000.0], &Device::flex()));
@@ -31,7 +31,7 @@ pub struct FakeQuant {
     quantizer: Tied<Quantizer>,
 }
 
-impl Quantization {
+impl ActivationQuant {
     /// A layer that is dynamic, or has one scale.
     ///
     /// # Errors

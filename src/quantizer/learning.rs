@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 use cubequant::{Layout, Scheme};
 
 use super::{
-    Learned, Quantization,
+    ActivationQuant, Learned,
     observer::{counting, ranges},
 };
 use crate::{QuantizeTensor, Result};
@@ -34,7 +34,7 @@ pub(super) fn start<const D: usize>(values: Tensor<D>, layout: &Layout) -> Resul
 const GAIN: f32 = 4.0;
 
 /// `start` is the scales and any origins, and so is the result.
-pub(super) fn floats(settings: &Quantization, start: Tensor<1>, moved: Tensor<1>) -> Tensor<1> {
+pub(super) fn floats(settings: &ActivationQuant, start: Tensor<1>, moved: Tensor<1>) -> Tensor<1> {
     let (scheme, count) = (&settings.scheme, start.dims()[0]);
     let halves = |both: Tensor<1>| (both.clone().slice(..count / 2), both.slice(count / 2..));
     if settings.learn != Some(Learned::Clipping) {

@@ -7,7 +7,6 @@ mod module;
 mod observer;
 mod search;
 mod settings;
-mod tied;
 
 use std::{
     fmt,
@@ -21,19 +20,20 @@ use burn::{
 use cubequant::{Layout, Scheme};
 
 use self::observer::Seen;
-pub(crate) use self::{finite::non_finite, module::with_autodiff, tied::Tied};
+pub(crate) use self::{finite::non_finite, module::with_autodiff};
 pub use self::{
     layer::FakeQuant,
-    settings::{Learned, Observer, Quantization},
+    settings::{ActivationQuant, Learned, Observer},
 };
 use crate::{
     Error, LearnedScales, PackedTensor, QuantizeTensor, Result, Scales,
+    burn_shims::tied::Tied,
     tensor::{check_same_blocks, checked_layout},
 };
 
 #[derive(Debug, Clone)]
 pub(crate) struct Quantizer {
-    pub settings: Arc<Quantization>,
+    pub settings: Arc<ActivationQuant>,
     /// That of a tensor with the blocks that it keeps scales for, if it keeps any.
     layout: Option<Layout>,
     /// What the optimizer has added to the state's start. Weight decay draws it back there.
@@ -75,7 +75,7 @@ pub(crate) enum Source {
 
 impl Quantizer {
     /// `shape` is that of a tensor with as many blocks as those to come.
-    pub fn new(settings: Quantization, shape: &[usize], device: &Device) -> Result<Tied<Self>> {
+    pub fn new(settings: ActivationQuant, shape: &[usize], device: &Device) -> Result<Tied<Self>> {
         settings.check()?;
         let layout =
             settings.is_static().then(|| Layout::new(&settings.scheme, shape)).transpose()?;

@@ -8,7 +8,7 @@ use burn::{
 };
 
 use super::{Quantizer, State};
-use crate::hook;
+use crate::burn_shims::state_access;
 
 const CONTAINER: &str = "Struct:Quantizer";
 const TENSORS: [&str; 4] = ["low", "high", "histogram", "start"];
@@ -121,7 +121,7 @@ impl Module for Quantizer {
             .any(|last| ![0, self.fingerprint()].contains(&(last >> 1)))
         {
             self.refuse_record(mapper);
-            return hook::offer(self, mapper);
+            return state_access::offer(self, mapper);
         }
         self.moved = moved;
         if let Some(&[passes, has_observed, has_started, is_enabled, is_frozen]) = loaded.as_deref()
@@ -131,7 +131,7 @@ impl Module for Quantizer {
             (self.is_enabled, self.is_frozen) = (is_enabled != 0, is_frozen & 1 != 0);
             self.state = Arc::new(Mutex::new(state));
         }
-        hook::offer(self, mapper)
+        state_access::offer(self, mapper)
     }
 
     fn to_device(self, device: &Device) -> Self {

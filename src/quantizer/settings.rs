@@ -47,14 +47,14 @@ pub enum Learned {
 /// ```
 /// use burn_cubequant::prelude::*;
 ///
-/// let per_token = Quantization::dynamic("int8-channel".parse()?);
-/// let trained = Quantization::observed("uint4".parse()?, Observer::Mse).learn(Learned::Clipping);
+/// let per_token = ActivationQuant::dynamic("int8-channel".parse()?);
+/// let trained = ActivationQuant::observed("uint4".parse()?, Observer::Mse).learn(Learned::Clipping);
 /// # Ok::<(), burn_cubequant::Error>(())
 /// ```
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]
-pub struct Quantization {
+pub struct ActivationQuant {
     pub(crate) scheme: Scheme,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) observer: Option<Observer>,
@@ -66,7 +66,7 @@ pub struct Quantization {
     pub(super) freeze_after: Option<u32>,
 }
 
-impl Quantization {
+impl ActivationQuant {
     /// Chooses scales from each tensor that comes.
     pub fn dynamic(scheme: Scheme) -> Self {
         Self { scheme, observer: None, learn: None, start_after: None, freeze_after: None }

@@ -13,7 +13,7 @@ use super::{
     walk::after_replay,
     watch::drain,
 };
-use crate::ops::capture_mode;
+use crate::burn_shims::capture_mode;
 
 /// Nothing may be allocated while recording, so these passes fill the pools first. Burn plans the
 /// fusion of a pass in the first of them, and only then allocates as it will later.

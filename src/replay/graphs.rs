@@ -13,7 +13,7 @@ use super::{
     walk::after_replay,
     watch::watched,
 };
-use crate::ops::capture_mode;
+use crate::burn_shims::capture_mode;
 
 const MOST_GRAPHS: usize = 8;
 /// Forms with no graph cost little to remember.

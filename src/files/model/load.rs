@@ -19,15 +19,19 @@ use super::{
 };
 use crate::{
     Checkpoint, Error, LayerKind, PackedTensor, Rejected, Result,
+    burn_shims::{
+        placeholder,
+        state_access::{self, edit_all},
+    },
     files::{
         entry::{Entry, Weight},
         manifest::Adapter,
         plain,
     },
-    hook::{self, edit_all},
-    model::{LayerState, PackedWeight, Parts, Role, States, activation, placeholder},
+    layer::{LayerState, LayerStates, PackedWeight, Parts, activation_quantizer, with_placeholder},
     ops::check::{Target, ensure_fuser, is_host},
     quantizer::Quantizer,
+    recipe::WeightRole,
 };
 
 impl Checkpoint {
@@ -54,7 +58,7 @@ impl Checkpoint {
         let states = self.states(&slots(&model), names)?;
         let is_adapted = states.values().any(|state| state.parts.lora.is_some());
         // The states bring parameters of their own.
-        let model = States(states).attach(model);
+        let model = LayerStates(states).attach(model);
         let slots = slots(&model);
         let sources = sources(self, &slots, names)?;
         if !names.allows_unused {
@@ -107,10 +111,11 @@ impl Checkpoint {
                 continue;
             }
             found.reparameterized.iter().try_for_each(|name| Err(taken(slot, name)))?;
-            let other = Role { kind: LayerKind::Embedding, swapped, has_call: false };
-            let role = Role { swapped, ..found.role.unwrap_or(other) };
+            let other = WeightRole { kind: LayerKind::Embedding, swapped, has_qforward: false };
+            let role = WeightRole { swapped, ..found.role.unwrap_or(other) };
             let [input, output] = [&extras.input, &extras.output].map(|settings| {
-                let made = settings.clone().map(|settings| activation(settings, &slot.device));
+                let made =
+                    settings.clone().map(|settings| activation_quantizer(settings, &slot.device));
                 made.transpose().map_err(|error| error.of_tensor(&entry.name))
             });
             let lora = extras
@@ -215,13 +220,8 @@ impl<'a> Loader<'a> {
             }
         };
         self.weights.insert(entry.owner(), weight.clone());
-        let empty = placeholder::of(&self.shapes[name], &device, dtype);
-        Ok(placeholder::replace(
-            name,
-            with_values(param, empty),
-            self.pending.insert(weight),
-            swapped,
-        ))
+        let empty = placeholder::shape_only(&self.shapes[name], &device, dtype);
+        Ok(with_placeholder(name, with_values(param, empty), self.pending.insert(weight), swapped))
     }
 
     fn floats<const D: usize>(
@@ -281,7 +281,7 @@ fn with_values<const D: usize>(param: Param<Tensor<D>>, values: Tensor<D>) -> Pa
     let param = if param.is_initialized() {
         param
     } else {
-        let empty = placeholder::of(&param.lazy_shape(), &device, values.dtype());
+        let empty = placeholder::shape_only(&param.lazy_shape(), &device, values.dtype());
         param.transform_for_load(empty, id)
     };
     param.map(|old| if old.is_require_grad() { values.require_grad() } else { values })
@@ -289,7 +289,7 @@ fn with_values<const D: usize>(param: Param<Tensor<D>>, values: Tensor<D>) -> Pa
 
 impl ModuleMapper for Loader<'_> {
     fn enter_module(&mut self, name: &str, container: &str) {
-        hook::with(container, |state: &mut LayerState| {
+        state_access::with(container, |state: &mut LayerState| {
             state.parts.packed = self.pending.take().or(state.parts.packed.take());
         });
         self.path.push(name.into());

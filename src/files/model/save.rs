@@ -16,7 +16,7 @@ use crate::{
         plain,
         region::Region,
     },
-    model::{LayerState, PackedWeight},
+    layer::{LayerState, PackedWeight},
 };
 
 impl Checkpoint {
@@ -36,7 +36,7 @@ impl Checkpoint {
             let Some(name) = names.file_name(&slot.name) else { continue };
             let mut add = |name| {
                 let mut entry = entry(name, slot)?;
-                let key = packed(slot).map(|weight| weight.site.token).ok_or(slot.id);
+                let key = packed(slot).map(|weight| weight.registered.token).ok_or(slot.id);
                 let owner = owners.entry(key).or_insert_with(|| entry.name.clone());
                 if let Some(owner) = checkpoint.find(owner)
                     && (key.is_ok() || has_same_values(owner, &entry)?)
@@ -104,7 +104,7 @@ fn entry(name: String, slot: &Slot) -> Result<Entry> {
 }
 
 fn extras(LayerState { parts, .. }: &LayerState) -> Result<Extras> {
-    if parts.faked.is_some() {
+    if parts.fake_quant.is_some() {
         let actual = "one that is prepared; `convert` the model, or save it with Burn to train on";
         return Err(Error::setting("saving", "a packed or a float weight", actual.into()));
     }

@@ -9,7 +9,9 @@ use burn::{
 
 use crate::{
     Error, LayerKind, Result,
-    model::{Found, Role, saves_transposed, survey},
+    burn_shims::load_probe::saves_transposed,
+    layer::{FloatParam, float_params},
+    recipe::WeightRole,
 };
 
 const NORMS: [&str; 4] = ["BatchNorm", "GroupNorm", "LayerNorm", "RmsNorm"];
@@ -23,7 +25,7 @@ pub(super) struct Slot {
     pub shape: Vec<usize>,
     pub device: Device,
     /// More about one of floats.
-    pub float: Option<Found>,
+    pub float: Option<FloatParam>,
     /// Whether it is the weight of a `Linear`, which files have as `[outputs, inputs]`.
     pub is_linear: bool,
     /// Whether Burn's own files have it that way round too.
@@ -46,12 +48,12 @@ impl Slot {
 
 struct Lister {
     path: Vec<(String, String)>,
-    floats: HashMap<String, Found>,
+    floats: HashMap<String, FloatParam>,
     slots: Vec<Slot>,
 }
 
 pub(super) fn slots(model: &impl Module) -> Vec<Slot> {
-    let floats = survey(model).into_iter().map(|found| (found.name.clone(), found)).collect();
+    let floats = float_params(model).into_iter().map(|found| (found.name.clone(), found)).collect();
     let mut lister = Lister { path: Vec::new(), floats, slots: Vec::new() };
     model.visit(&mut lister);
     lister.slots
@@ -95,7 +97,8 @@ impl ModuleVisitor for Lister {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let (slot, own) = (slot!(self, param), param.clone());
-        let role = self.path.last().and_then(|(field, container)| Role::of(container, field, D));
+        let role =
+            self.path.last().and_then(|(field, container)| WeightRole::of(container, field, D));
         let is_norms_gain = self.path.last().is_some_and(|(field, container)| {
             field == "gamma" && NORMS.contains(&container.trim_start_matches("Struct:"))
         });

@@ -22,7 +22,7 @@ use super::{
     plain,
     safetensors::{self, Part},
 };
-use crate::{Error, Result, model::spared_notes};
+use crate::{Error, Result, recipe::spared_notes};
 
 /// How far saving has come.
 #[derive(Debug, Clone, Copy)]

@@ -40,7 +40,7 @@ pub fn learnable(case: &Case, device: &Device) -> Outputs {
 fn observe(case: &Case, observer: Observer, batches: Vec<Tensor<RANK>>) -> Outputs {
     let mapping =
         if case.params["symmetric"] == true { Mapping::FullRange } else { Mapping::Affine };
-    let settings = Quantization::observed(scheme(case, RANK, mapping), observer);
+    let settings = ActivationQuant::observed(scheme(case, RANK, mapping), observer);
     let layer = settings.init_for(batches[0].dims(), &batches[0].device()).unwrap();
     batches.into_iter().fold(Outputs::default(), |outputs, batch| {
         layer.calibrate([batch], 1, |layer, batch| layer.forward(batch).dims()[0]).unwrap();

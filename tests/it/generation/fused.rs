@@ -5,7 +5,7 @@ use burn::{
     prelude::*,
     tensor::activation::{gelu, silu},
 };
-use burn_cubequant::{Activation, Error, FusedLinear, Quantization, cubequant, prelude::*};
+use burn_cubequant::{Activation, ActivationQuant, Error, FusedLinear, cubequant, prelude::*};
 use rstest_reuse::apply;
 
 use super::{Seeded, linear};
@@ -68,7 +68,7 @@ fn layers_that_cannot_be_one_matrix_stay_apart() {
     assert_eq!(check(16, Some(&recipe("q4_0").with("0", scheme("q8_0"))), device), 2);
     assert_eq!(check(16, Some(&recipe("q4_0").skip("1")), device), 2);
     let quantized_inputs =
-        recipe("int8-channel").inputs("*", Quantization::dynamic(scheme("int4-channel")));
+        recipe("int8-channel").inputs("*", ActivationQuant::dynamic(scheme("int4-channel")));
     for recipe in [recipe("int8"), recipe("nvfp4"), quantized_inputs] {
         assert_eq!(check(16, Some(&recipe), device), 3);
     }

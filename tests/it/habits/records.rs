@@ -74,10 +74,10 @@ fn training_resumes_in_either_layout(
 #[rstest]
 #[case(recipe("uint2").learn(Learned::Clipping))]
 #[case(recipe("uint4").learn(Learned::ScaleAndOrigin))]
-#[case(recipe("uint4").learn(Learned::Clipping).inputs("*", Quantization::dynamic(scheme("int4"))))]
+#[case(recipe("uint4").learn(Learned::Clipping).inputs("*", ActivationQuant::dynamic(scheme("int4"))))]
 fn a_checkpoint_of_another_recipe_is_refused(#[case] other: Recipe) {
     let device = &device("flex").autodiff();
-    let inputs = Quantization::dynamic(scheme("int8"));
+    let inputs = ActivationQuant::dynamic(scheme("int8"));
     let wanted = recipe("uint4").learn(Learned::Clipping).inputs("*", inputs);
     let record = floats(FLOATS, device).prepare_qat(&other).unwrap().into_record();
     let error = floats(FLOATS, device).prepare_qat(&wanted).unwrap().try_load_record(record);

@@ -17,7 +17,7 @@ use crate::{
     training::seeded,
 };
 
-/// Optimal Brain Quantization in one order for all rows, with the inverse Hessian, at `int4-channel`.
+/// Optimal Brain ActivationQuant in one order for all rows, with the inverse Hessian, at `int4-channel`.
 fn by_the_paper(weight: Tensor<2>, input: Tensor<2>, act_order: bool) -> Vec<f32> {
     let (size, input) = (weight.dims()[1], values(input));
     let product = |a, b| input.chunks(size).map(|x| f64::from(x[a]) * f64::from(x[b])).sum::<f64>();

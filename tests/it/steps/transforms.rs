@@ -84,7 +84,7 @@ fn scaling_spares_the_large_inputs(backend: &str) {
     assert!(run(&weights.clone().step(Step::Awq)).0 < 0.8 * run(&weights).0);
 
     let both = recipe("int8-channel")
-        .inputs("*", Quantization::observed(scheme("int8"), Observer::MinMax));
+        .inputs("*", ActivationQuant::observed(scheme("int8"), Observer::MinMax));
     let (smoothed, in_integers) =
         run(&both.clone().step(Step::SmoothQuant(SmoothQuant::default())));
     assert!(smoothed < 0.6 * run(&both).0 && in_integers == 1);

@@ -16,7 +16,7 @@ use crate::common::{
 };
 
 fn static_recipe() -> Recipe {
-    recipe("int8-channel").inputs("*", Quantization::observed(scheme("uint8"), Observer::MinMax))
+    recipe("int8-channel").inputs("*", ActivationQuant::observed(scheme("uint8"), Observer::MinMax))
 }
 
 fn run(model: &Net, batch: Tensor<4>) -> usize {
@@ -52,7 +52,7 @@ fn integer_convolutions_equal_burns(backend: &str) {
         input: Tensor<D>,
     ) {
         let recipe =
-            recipe("uint8-channel").inputs("*", Quantization::dynamic(scheme("uint8-channel")));
+            recipe("uint8-channel").inputs("*", ActivationQuant::dynamic(scheme("uint8-channel")));
         let (layer, _) = seeded(layer).quantize(&recipe).unwrap();
         let faked = input.clone().fake_quantize(&scheme("uint8-channel")).unwrap();
         assert_close(layer.qforward(input), forward(&layer, faked));
@@ -82,16 +82,16 @@ fn each_token_gets_its_own_scale_and_the_output_is_requantized(backend: &str) {
     let mut layer = LinearConfig::new(2, 1).with_bias(false).init(device);
     layer.weight = layer.weight.map(|_| tensor(&[127., 127.], [2, 1], device));
     let input = tensor(&[127., 0.6, 254., 0.6], [1, 2, 2], device);
-    let per_token = recipe("int8").inputs("*", Quantization::dynamic(scheme("int8-channel")));
+    let per_token = recipe("int8").inputs("*", ActivationQuant::dynamic(scheme("int8-channel")));
     let output =
         |recipe: Recipe| values(layer.clone().quantize(&recipe).unwrap().0.qforward(input.clone()));
     assert_eq!(output(per_token.clone()), [127. * 128., 127. * 254.]);
     assert_eq!(
-        output(per_token.outputs("*", Quantization::dynamic(scheme("int2")))),
+        output(per_token.outputs("*", ActivationQuant::dynamic(scheme("int2")))),
         [127. * 254.; 2]
     );
     assert_eq!(
-        output(recipe("int8").inputs("*", Quantization::dynamic(scheme("int8")))),
+        output(recipe("int8").inputs("*", ActivationQuant::dynamic(scheme("int8")))),
         [127. * 128., 127. * 254.]
     );
 }
@@ -104,7 +104,7 @@ fn calibration_that_cannot_work_leaves_the_float_model() {
         Net::new(device).quantize_observed(&static_recipe(), batches, 99, run).unwrap_err()
     };
     let grouped = recipe("int8")
-        .inputs("head", Quantization::observed(scheme("int8-channel"), Observer::MinMax));
+        .inputs("head", ActivationQuant::observed(scheme("int8-channel"), Observer::MinMax));
     for (rejected, message) in [
         (calibrate(vec![], run), "calibration: expected at least one sample, got none"),
         (
@@ -135,7 +135,7 @@ fn calibration_that_cannot_work_leaves_the_float_model() {
 
 #[test]
 fn an_empty_sequence_passes() {
-    let (device, dynamic) = (&device("flex"), Quantization::dynamic(scheme("int8")));
+    let (device, dynamic) = (&device("flex"), ActivationQuant::dynamic(scheme("int8")));
     let recipe = recipe("int8").inputs("*", dynamic.clone()).outputs("*", dynamic);
     let (layer, _) =
         LinearConfig::new(4, 3).with_bias(false).init(device).quantize(&recipe).unwrap();
@@ -150,9 +150,9 @@ fn a_value_that_is_not_finite_spoils_its_own_row_alone(backend: &str) {
     let layer = burn::nn::Linear { weight, bias: None };
     let finite = || tensor(&[127., -3., 5., -127.], [2, 2], device);
     let inputs = [
-        Quantization::dynamic(scheme("int8")),
-        Quantization::dynamic(scheme("int8-channel")),
-        Quantization::observed(scheme("int8"), Observer::MinMax),
+        ActivationQuant::dynamic(scheme("int8")),
+        ActivationQuant::dynamic(scheme("int8-channel")),
+        ActivationQuant::observed(scheme("int8"), Observer::MinMax),
     ];
     // The first multiplies in integers, and the second in floats.
     for weights in ["int8-channel", "int4-channel"] {
@@ -168,18 +168,20 @@ fn a_value_that_is_not_finite_spoils_its_own_row_alone(backend: &str) {
             }
         }
     }
-    let fake = Quantization::dynamic(scheme("int8")).init(device).unwrap();
+    let fake = ActivationQuant::dynamic(scheme("int8")).init(device).unwrap();
     let input = [127., 2.25, f32::INFINITY];
     assert_eq!(values(fake.forward(tensor(&input, [3], device))), [127., 2., f32::INFINITY]);
 }
 
 #[rstest::rstest]
-#[case(Quantization::dynamic(scheme("int8")))]
-#[case(Quantization::observed(scheme("uint8"), Observer::MinMax))]
+#[case(ActivationQuant::dynamic(scheme("int8")))]
+#[case(ActivationQuant::observed(scheme("uint8"), Observer::MinMax))]
 #[should_panic(
     expected = "weight `layers.0.mha.query.weight`: the recipe quantizes its layer's activations"
 )]
-fn a_stock_forward_under_an_activation_rule_stops_within_a_few_steps(#[case] inputs: Quantization) {
+fn a_stock_forward_under_an_activation_rule_stops_within_a_few_steps(
+    #[case] inputs: ActivationQuant,
+) {
     use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
 
     let device = &device("flex").autodiff();

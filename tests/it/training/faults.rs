@@ -44,7 +44,7 @@ fn a_bias_far_above_the_scales_is_kept(backend: &str) {
 fn a_histogram_survives_constant_and_growing_ranges(backend: &str) {
     let device = &device(backend);
     let observe = |observer, batches: &[&[f32]]| {
-        let layer = Quantization::observed(scheme("uint8"), observer).init(device).unwrap();
+        let layer = ActivationQuant::observed(scheme("uint8"), observer).init(device).unwrap();
         show(&layer, batches.iter().map(|batch| tensor(batch, [batch.len()], device)));
         (
             layer.observed_range().unwrap().map(|end| values(end)[0]),
@@ -102,7 +102,7 @@ fn converting_gives_what_training_saw(backend: &str) {
 #[apply(backends)]
 fn evaluation_changes_no_state(backend: &str) {
     let (plain, device) = (&device(backend), &device(backend).autodiff());
-    let layer = Quantization::observed(scheme("int8"), Observer::MinMax).init(device).unwrap();
+    let layer = ActivationQuant::observed(scheme("int8"), Observer::MinMax).init(device).unwrap();
     layer.forward(tensor(&[-1., 127.], [2], device));
     let before = state(&layer);
     for (layer, device) in
@@ -117,7 +117,7 @@ fn evaluation_changes_no_state(backend: &str) {
 fn an_observer_is_saved_and_loaded(backend: &str) {
     let device = &device(backend).autodiff();
     let fresh = || {
-        Quantization::observed(scheme("int4-channel"), Observer::MinMax)
+        ActivationQuant::observed(scheme("int4-channel"), Observer::MinMax)
             .init_for([2, 2], device)
             .unwrap()
     };
@@ -138,7 +138,7 @@ fn a_tied_scale_stays_one_parameter(backend: &str) {
     let device = &device(backend).autodiff();
     let fresh = || {
         let first =
-            Quantization::dynamic(scheme("int2")).learn(Learned::Scale).init(device).unwrap();
+            ActivationQuant::dynamic(scheme("int2")).learn(Learned::Scale).init(device).unwrap();
         (first.tied(), first)
     };
     let layers = fresh();

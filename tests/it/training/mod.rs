@@ -79,7 +79,7 @@ fn images(seed: u64, device: &Device) -> Tensor<4> {
 
 /// Learned weights, a learned input, an observed input and a late start.
 fn stateful_recipe() -> Recipe {
-    let observed = |observer| Quantization::observed(scheme("uint4"), observer);
+    let observed = |observer| ActivationQuant::observed(scheme("uint4"), observer);
     (recipe("uint4-g16").learn(Learned::ScaleAndOrigin).start_after(2))
         .inputs("conv", observed(Observer::MovingAverage(0.2)))
         .inputs("head", observed(Observer::Percentile(99.0)).learn(Learned::Clipping))

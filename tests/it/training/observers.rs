@@ -14,7 +14,7 @@ fn observed(
     batches: impl IntoIterator<Item = Tensor<1>>,
     device: &Device,
 ) -> FakeQuant {
-    let layer = Quantization::observed(scheme(name), observer).init(device).unwrap();
+    let layer = ActivationQuant::observed(scheme(name), observer).init(device).unwrap();
     show(&layer, batches);
     layer
 }
@@ -69,7 +69,7 @@ fn a_batch_that_overflowed_spoils_nothing(backend: &str) {
 fn fake_quant_starts_late_freezes_and_can_be_switched_off(backend: &str) {
     let device = &device(backend).autodiff();
     let settings =
-        Quantization::observed(scheme("int2"), Observer::MinMax).start_after(1).freeze_after(2);
+        ActivationQuant::observed(scheme("int2"), Observer::MinMax).start_after(1).freeze_after(2);
     let layer = settings.init(device).unwrap();
     let pass = |layer: &FakeQuant, peak| values(layer.forward(tensor(&[0.75, peak], [2], device)));
     assert_eq!([1., 2., 8.].map(|peak| pass(&layer, peak)), [[0.75, 1.], [0., 2.], [0., 2.]]);
@@ -97,7 +97,7 @@ fn an_observer_that_cannot_work_is_refused(
     #[case] observer: Observer,
     #[case] message: &str,
 ) {
-    let error = Quantization::observed(scheme(name), observer)
+    let error = ActivationQuant::observed(scheme(name), observer)
         .init_for([2, 2], &device("flex"))
         .unwrap_err();
     assert!(error.to_string().starts_with(message), "{error}");
@@ -106,7 +106,7 @@ fn an_observer_that_cannot_work_is_refused(
 #[test]
 fn an_input_with_other_channels_is_refused() {
     let device = &device("flex").autodiff();
-    let layer = Quantization::observed(scheme("int8-axis1"), Observer::MinMax)
+    let layer = ActivationQuant::observed(scheme("int8-axis1"), Observer::MinMax)
         .init_for([1, 3], device)
         .unwrap();
     let error = layer.try_forward(Tensor::<2>::ones([2, 4], device)).unwrap_err();
@@ -119,7 +119,8 @@ fn an_input_with_other_channels_is_refused() {
 #[test]
 fn learning_waits_for_a_finite_batch() {
     let device = &device("flex").autodiff();
-    let settings = Quantization::observed(scheme("uint8"), Observer::MinMax).learn(Learned::Scale);
+    let settings =
+        ActivationQuant::observed(scheme("uint8"), Observer::MinMax).learn(Learned::Scale);
     let layer = settings.init(device).unwrap();
     [f32::INFINITY, 510., 9e9]
         .into_iter()

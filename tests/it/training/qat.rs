@@ -189,7 +189,7 @@ fn a_frozen_layer_starts_with_the_others() {
 #[test]
 fn quantizing_one_layer_leaves_another_in_training() {
     let device = &device("flex").autodiff();
-    let observed = Quantization::observed(scheme("uint4"), Observer::MinMax);
+    let observed = ActivationQuant::observed(scheme("uint4"), Observer::MinMax);
     let head = Recipe::none().with("head", scheme("int4")).inputs("head", observed);
     let model = Net::new(device).prepare_qat(&head).unwrap();
     let (model, _) = model.quantize(&Recipe::none().with("conv", scheme("int8"))).unwrap();

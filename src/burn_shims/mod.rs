@@ -1,0 +1,14 @@
+//! Every workaround for something that Burn or CubeCL lacks. `docs/architecture.md` says which
+//! change there would remove each.
+
+#[cfg(feature = "cube")]
+pub(crate) mod capture_mode;
+#[cfg(feature = "cube")]
+pub(crate) mod fuser;
+pub(crate) mod input_capture;
+pub(crate) mod load_probe;
+pub(crate) mod mapper_probe;
+pub(crate) mod placeholder;
+pub(crate) mod state_access;
+pub(crate) mod tied;
+pub(crate) mod weight_registry;

@@ -1,0 +1,83 @@
+//! Folding a batch norm into the layer before it.
+
+use burn::{
+    module::{Module, Param},
+    nn::{
+        BatchNorm, Linear,
+        conv::{Conv1d, Conv2d, Conv3d},
+    },
+    tensor::{DType, Tensor},
+};
+
+use super::{matrix::leaf_like, params::float_params, qforward::Sealed};
+use crate::{Error, Rejected, Result, ops::check};
+
+/// A layer that can take in the batch norm that follows it. Fold before quantizing.
+pub trait FoldBatchNorm: Module + Sealed {
+    /// One layer that gives what this one and then `norm` give in evaluation. It has a bias.
+    ///
+    /// # Errors
+    ///
+    /// [`cubequant::Error::Length`] or [`Error::WrongDevice`] for a norm of another size or on
+    /// another device, and [`Error::Reparameterized`] or [`Error::Setting`] for a quantized weight.
+    ///
+    /// # Panics
+    ///
+    /// Where the layers' `forward` would, for a bias or statistics of another size or device.
+    fn fold_batch_norm(self, norm: &BatchNorm) -> Result<Self, Rejected<Self>>;
+}
+
+type Folded<const D: usize> = (Param<Tensor<D>>, Param<Tensor<1>>);
+
+/// The weight has its outputs on `axis`.
+fn fold<const D: usize>(
+    weight: &Param<Tensor<D>>,
+    bias: Option<&Param<Tensor<1>>>,
+    axis: usize,
+    norm: &BatchNorm,
+) -> Result<Folded<D>> {
+    if let Some(found) = float_params(weight).into_iter().find_map(|found| found.reparameterized) {
+        return Err(Error::Reparameterized { found });
+    }
+    let (norm, values) = (norm.valid(), weight.val().without_autodiff());
+    if !values.dtype().is_float() {
+        return Err(Error::setting("folding", "a float weight", values.dtype().name().into()));
+    }
+    check::length("batch norm", values.dims()[axis], norm.gamma.dims()[0])?;
+    check::same_device("batch norm", norm.gamma.device(), values.device())?;
+    let [gamma, beta, mean, variance] =
+        [norm.gamma.val(), norm.beta.val(), norm.running_mean.value(), norm.running_var.value()]
+            .map(|own| own.cast(DType::F32));
+    let gain = gamma / (variance + norm.epsilon).sqrt();
+    let before = bias
+        .map_or_else(|| mean.zeros_like(), |bias| bias.val().without_autodiff().cast(DType::F32));
+    let shift = (before - mean) * gain.clone() + beta;
+
+    let mut shape = [1; D];
+    shape[axis] = gain.dims()[0];
+    let scaled = values.cast(DType::F32) * gain.reshape(shape);
+    let old = weight.val();
+    let bias = match bias {
+        Some(bias) => bias.clone().map(|old| leaf_like(shift, &old)),
+        None => Param::from_tensor(leaf_like(shift, &old)),
+    };
+    Ok((weight.clone().map(|_| leaf_like(scaled, &old)), bias))
+}
+
+macro_rules! folds {
+    ($($layer:ident: $axis:expr),*) => {$(
+        impl FoldBatchNorm for $layer {
+            fn fold_batch_norm(mut self, norm: &BatchNorm) -> Result<Self, Rejected<Self>> {
+                match fold(&self.weight, self.bias.as_ref(), $axis, norm) {
+                    Ok((weight, bias)) => {
+                        (self.weight, self.bias) = (weight, Some(bias));
+                        Ok(self)
+                    }
+                    Err(error) => Err(Rejected::new(error, self)),
+                }
+            }
+        }
+    )*};
+}
+
+folds!(Linear: 1, Conv1d: 0, Conv2d: 0, Conv3d: 0);

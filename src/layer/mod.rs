@@ -1,0 +1,36 @@
+//! What this crate attaches to one of Burn's layers, and the calls that use it.
+
+pub(crate) mod adapters;
+mod batch_norm;
+mod cache;
+mod column_order;
+mod convolution;
+mod edit;
+mod fake_quant_weight;
+mod fused;
+mod join;
+mod matrix;
+mod merge;
+mod packed_param;
+mod packed_weight;
+mod params;
+mod qforward;
+mod state;
+
+pub use self::{
+    batch_norm::FoldBatchNorm,
+    cache::{Attention, KvCache, KvCacheConfig, KvStep, Rotary},
+    convolution::PackedConv,
+    fused::FusedLinear,
+    qforward::{PackedEmbedding, PackedLinear},
+};
+pub(crate) use self::{
+    edit::{Editor, edit_layers},
+    fake_quant_weight::FakeQuantWeight,
+    matrix::{as_matrix, as_rows, from_matrix, leaf_like, matrix_shape, reshaped},
+    merge::merge_adapters,
+    packed_param::{move_packed, with_placeholder},
+    packed_weight::PackedWeight,
+    params::{FloatParam, float_params},
+    state::{LayerState, LayerStates, Parts, activation_quantizer},
+};

@@ -1,0 +1,267 @@
+//! A packed matrix in the place of a layer's float weight.
+
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use burn::{
+    backend::Dispatch,
+    module::{
+        Content, Devices, LoraAdapter, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper,
+        ModuleVisitor,
+    },
+    tensor::{DType, Device, Int, Tensor},
+};
+
+use super::{
+    column_order::Order,
+    matrix::{beside, from_matrix},
+};
+use crate::{
+    PackedTensor, Result,
+    algorithms::{total, transform::Transform},
+    burn_shims::weight_registry::RegisteredWeight,
+    ops::PackedOps,
+};
+
+/// The values decoded at a time, so that measuring needs no second copy of a large weight.
+const CHUNK: usize = 1 << 22;
+
+/// Every copy of one matrix that some model still holds, on whichever device.
+#[derive(Debug, Default)]
+struct Copies(Mutex<Vec<Weak<PackedTensor<2>>>>);
+
+impl Copies {
+    fn find(&self, wanted: impl Fn(&PackedTensor<2>) -> bool) -> Option<Arc<PackedTensor<2>>> {
+        let copies = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        copies.iter().filter_map(Weak::upgrade).find(|copy| wanted(copy))
+    }
+
+    fn add(&self, matrix: PackedTensor<2>) -> Arc<PackedTensor<2>> {
+        let matrix = Arc::new(matrix);
+        let mut copies = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        copies.retain(|copy| copy.strong_count() > 0);
+        copies.push(Arc::downgrade(&matrix));
+        matrix
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct PackedWeight {
+    /// `[outputs, inputs]`.
+    pub matrix: Arc<PackedTensor<2>>,
+    pub order: Option<Order>,
+    pub transform: Transform,
+    pub registered: Arc<RegisteredWeight>,
+    copies: Arc<Copies>,
+}
+
+impl PackedWeight {
+    pub fn new(matrix: PackedTensor<2>) -> Self {
+        let (registered, copies) =
+            (RegisteredWeight::new(matrix.layout().clone()), Arc::<Copies>::default());
+        Self {
+            matrix: copies.add(matrix),
+            order: None,
+            transform: Transform::default(),
+            registered,
+            copies,
+        }
+    }
+
+    /// For a matrix that is in the basis of `transform`.
+    pub fn transformed(self, transform: Transform) -> Self {
+        Self { transform, ..self }
+    }
+
+    /// `inputs` has the input that each column is for, if they are not in order.
+    pub fn reordered(matrix: PackedTensor<2>, inputs: Option<&[u32]>) -> Self {
+        Self {
+            order: inputs.map(|inputs| Order::new(inputs, &matrix.device())),
+            ..Self::new(matrix)
+        }
+    }
+
+    /// Another matrix, in the same order and basis.
+    pub fn with_matrix(&self, matrix: PackedTensor<2>) -> Self {
+        Self { order: self.order.clone(), transform: self.transform.clone(), ..Self::new(matrix) }
+    }
+
+    /// # Panics
+    ///
+    /// If the device has none of our kernels, or cannot hold it.
+    pub fn moved(self, device: &Device) -> Self {
+        // Tied weights find the copy that the first of them made, and so stay one.
+        let plain = device.clone().without_autodiff();
+        let known = self.copies.find(|copy| copy.device() == plain);
+        let moved = || {
+            let copy = PackedTensor::clone(&self.matrix).to_device(device);
+            self.copies.add(copy.unwrap_or_else(|error| panic!("moving a packed weight: {error}")))
+        };
+        let matrix = known.unwrap_or_else(moved);
+        let transform = self.transform.moved(&plain);
+        Self { matrix, order: self.order.map(|order| order.moved(&plain)), transform, ..self }
+    }
+
+    /// Finds the weight again, if a model still has it on a device, without keeping its memory in use.
+    pub fn finder(&self) -> impl Fn(&Device) -> Option<Self> + Send + Sync + use<> {
+        let Self { order, transform, registered, copies, .. } = self.clone();
+        move |device| {
+            let plain = device.clone().without_autodiff();
+            let matrix = copies.find(|copy| copy.device() == plain)?;
+            let (order, transform) = (order.clone(), transform.clone());
+            Some(
+                Self {
+                    matrix,
+                    order,
+                    transform,
+                    registered: registered.clone(),
+                    copies: copies.clone(),
+                }
+                .moved(device),
+            )
+        }
+    }
+
+    /// The values of a parameter that has this placeholder, and its outputs on axis 1 if `swapped`.
+    pub fn decoded<const D: usize>(&self, placeholder: Tensor<D>, swapped: bool) -> Tensor<D> {
+        beside(
+            from_matrix(self.decode(placeholder.dtype()), placeholder.dims(), swapped),
+            &placeholder,
+        )
+    }
+
+    /// The same for a `Linear`, with an adapter's product added.
+    pub fn adapted<const D: usize>(
+        &self,
+        adapter: &LoraAdapter,
+        placeholder: Tensor<D>,
+    ) -> Tensor<D> {
+        let factors = [self.stored(adapter.a.val(), 0), adapter.b.val() * adapter.scale];
+        let [down, up] = factors.map(|factor| factor.cast(placeholder.dtype()).into_dispatch());
+        self.registered.count_decoded();
+        let (buffers, layout) = (self.matrix.buffers(), self.registered.layout.clone());
+        self.restored(Tensor::from_dispatch(Dispatch::packed_adapted(buffers, down, up, layout)), 0)
+    }
+
+    /// The input has passed [`PackedTensor::check_matmul`], and then [`Self::input`].
+    pub fn multiply<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        self.registered.count_packed();
+        self.matrix.matmul(input)
+    }
+
+    pub fn gather(&self, rows: Tensor<1, Int>, dtype: DType) -> Result<Tensor<2>> {
+        let rows = self.matrix.gather_as(rows, dtype)?;
+        self.registered.count_packed();
+        Ok(self.restored(rows, 1))
+    }
+
+    /// Whether `values` are exactly what the weight decodes to.
+    pub fn decodes_to<const D: usize>(
+        &self,
+        values: &Tensor<D>,
+        shape: [usize; D],
+        swapped: bool,
+    ) -> bool {
+        let values = values.clone().without_autodiff();
+        let are_equal = || {
+            let weight = self.clone().moved(&values.device());
+            let decoded = from_matrix(weight.decode(values.dtype()), shape, swapped);
+            decoded.equal(values.clone()).all().try_into_scalar().unwrap_or(false)
+        };
+        values.dims() == shape && values.dtype().is_float() && (shape.contains(&0) || are_equal())
+    }
+
+    /// `‖decoded - matrix‖ / ‖matrix‖`.
+    ///
+    /// Reading it back also keeps a lazy device from queueing more than one layer's work.
+    pub fn relative_error(&self, matrix: Tensor<2>) -> Result<f64> {
+        let ([rows, cols], device) = (matrix.dims(), matrix.device());
+        if rows * cols == 0 {
+            return Ok(0.0);
+        }
+        let energy = |values: Tensor<2>| total(values.square());
+        let (mut noise, mut signal, height) = (0.0, 0.0, CHUNK.div_ceil(cols));
+        for start in (0..rows).step_by(height) {
+            let end = rows.min(start + height);
+            let indices = Tensor::arange(start as i64..end as i64, (&device, DType::I32));
+            let original = matrix.clone().slice_dim(0, start..end).cast(DType::F32);
+            noise += energy(
+                self.restored(self.matrix.gather_as(indices, DType::F32)?, 1) - original.clone(),
+            )?;
+            signal += energy(original)?;
+        }
+        Ok(if noise == 0.0 { 0.0 } else { (noise / signal).sqrt() })
+    }
+
+    /// Whether it has no order and no transform.
+    pub fn takes_bare_inputs(&self) -> bool {
+        self.order.is_none() && self.transform.scales.is_none() && self.transform.rotation.is_none()
+    }
+
+    /// An input as the matrix takes it.
+    pub fn input<const D: usize>(&self, values: Tensor<D>) -> Tensor<D> {
+        self.transform.input(self.sorted(values, D - 1), D - 1)
+    }
+
+    /// A weight, whose `axis` runs over the inputs, as the matrix has it.
+    pub fn stored<const D: usize>(&self, values: Tensor<D>, axis: usize) -> Tensor<D> {
+        self.transform.store(self.sorted(values, axis), axis)
+    }
+
+    fn sorted<const D: usize>(&self, values: Tensor<D>, axis: usize) -> Tensor<D> {
+        self.order.iter().fold(values, |values, order| order.sort(values, axis))
+    }
+
+    /// The way back from [`Self::stored`].
+    pub fn restored<const D: usize>(&self, values: Tensor<D>, axis: usize) -> Tensor<D> {
+        let values = self.transform.restore(values, axis);
+        self.order.iter().fold(values, |values, order| order.restore(values, axis))
+    }
+
+    pub fn decode(&self, dtype: DType) -> Tensor<2> {
+        let buffers = self.matrix.buffers();
+        #[cfg(feature = "cube")]
+        crate::burn_shims::fuser::drain(&buffers.codes);
+        let decoded = Dispatch::packed_weight(buffers, self.registered.clone(), dtype);
+        self.restored(Tensor::from_dispatch(decoded), 1)
+    }
+}
+
+impl ModuleDisplayDefault for PackedWeight {
+    fn content(&self, content: Content) -> Option<Content> {
+        content.add_formatted(self.registered.layout.scheme()).optional()
+    }
+}
+
+impl ModuleDisplay for PackedWeight {}
+
+impl Module for PackedWeight {
+    fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
+
+    fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
+        self
+    }
+
+    fn to_device(self, device: &Device) -> Self {
+        self.moved(device)
+    }
+
+    fn fork(self, device: &Device) -> Self {
+        self.to_device(device)
+    }
+
+    fn collect_devices(&self, devices: Devices) -> Devices {
+        devices
+    }
+
+    fn train(self) -> Self {
+        self
+    }
+
+    fn valid(&self) -> Self {
+        self.clone()
+    }
+
+    fn materialize(self) -> Self {
+        self
+    }
+}

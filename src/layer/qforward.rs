@@ -1,0 +1,187 @@
+//! Calls on stock layers that use a packed weight directly, and quantize activations.
+
+use burn::{
+    module::Param,
+    nn::{Embedding, Linear},
+    tensor::{Int, Tensor, module::linear},
+};
+use cubequant::{Granularity, Window};
+
+use super::{
+    matrix::{as_rows, reshaped},
+    packed_weight::PackedWeight,
+    state::{LayerState, Parts},
+};
+use crate::{
+    burn_shims::{input_capture, tied::Tied},
+    quantizer::{Quantizer, non_finite},
+};
+
+/// The explicit call on Burn's `Linear`.
+pub trait PackedLinear: Sealed {
+    /// `forward`, from the packed weight on every backend, Flex included, and with no float copy
+    /// kept for the backward pass. It also quantizes the input and the output, if the recipe says
+    /// so. On a float layer it is `forward`.
+    ///
+    /// # Panics
+    ///
+    /// Where `forward` would, and if an activation quantizer cannot take the input: one of Burn's own
+    /// quantized tensors, one past the device's limit, or one on another device than its scales.
+    fn qforward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D>;
+}
+
+/// The explicit calls on Burn's `Embedding`. They work on a float layer too.
+pub trait PackedEmbedding: Sealed {
+    /// `forward`, decoding only the rows that are asked for. Off Flex, an id out of range gives a
+    /// row of NaN.
+    ///
+    /// # Panics
+    ///
+    /// Where `forward` would.
+    fn qforward(&self, ids: Tensor<2, Int>) -> Tensor<3>;
+
+    /// A tied output head: `hidden · weightᵀ`.
+    ///
+    /// # Panics
+    ///
+    /// Where Burn's `matmul` would.
+    fn qlogits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D>;
+}
+
+pub trait Sealed {}
+
+impl Sealed for Linear {}
+impl Sealed for Embedding {}
+
+/// What is attached to the parameter, if it is stored this way round.
+pub(crate) fn parts<const D: usize>(param: &Param<Tensor<D>>, swapped: bool) -> Option<&Parts> {
+    let state = param.reparameterization::<LayerState>()?;
+    state.note_qforward();
+    (state.role.swapped == swapped).then(|| state.parts_for(param))
+}
+
+fn packed(param: &Param<Tensor<2>>) -> Option<&PackedWeight> {
+    parts(param, false)?.packed.as_ref()
+}
+
+pub(crate) fn faked<const D: usize>(
+    quantizer: Option<&Tied<Quantizer>>,
+    values: Tensor<D>,
+    split: usize,
+) -> Tensor<D> {
+    let shape = values.dims();
+    let Some(quantizer) = quantizer.filter(|_| !shape.contains(&0)) else { return values };
+    reshaped(
+        quantizer
+            .forward_activations(as_rows(values, split))
+            .unwrap_or_else(|error| panic!("qforward: {error}")),
+        shape,
+    )
+}
+
+impl Parts {
+    /// The layer on two packed operands, if they are 8-bit integers and no gradient is wanted.
+    pub(crate) fn integer<const D: usize, const E: usize>(
+        &self,
+        (input, split): (&Tensor<D>, usize),
+        bias: Option<&Param<Tensor<1>>>,
+        windows: &[Window],
+        groups: usize,
+    ) -> Option<Tensor<E>> {
+        let (weight, quantizer) = self.packed.as_ref().zip(self.input.as_ref())?;
+        let is_byte = |scheme: &cubequant::Scheme| scheme.is_integer() && scheme.bits() == 8;
+        if input.is_autodiff()
+            || !quantizer.is_settled()
+            || input.dims().contains(&0)
+            || self.lora.is_some()
+            || !is_byte(quantizer.scheme())
+            || !is_byte(weight.matrix.layout().scheme())
+        {
+            return None;
+        }
+        let mut rows = as_rows(input.clone(), split);
+        let marks = non_finite(&rows);
+        // An infinity would take a scale that other rows share.
+        let shares_scale = *quantizer.scheme().granularity() != Granularity::Axis(0);
+        if let Some(marks) =
+            marks.as_ref().filter(|_| shares_scale && !quantizer.settings.is_static())
+        {
+            rows = rows.mask_fill(marks.clone(), 0.0);
+        }
+        let packed = quantizer.quantize(rows).ok()??;
+        let output: Tensor<E> =
+            packed.integer_layer(&weight.matrix, bias.map(Param::val), windows, groups).ok()?;
+        weight.registered.count_integer();
+        // Codes have no NaN, so the rows that had one get it back here.
+        let shape = output.dims();
+        let by_row = std::array::from_fn::<_, E, _>(|axis| if axis == 0 { shape[0] } else { 1 });
+        let marks = marks.map(|marks| marks.any_dim(1).reshape(by_row).expand(shape));
+        Some(marks.into_iter().fold(output, |output, marks| output.mask_fill(marks, f32::NAN)))
+    }
+}
+
+impl PackedLinear for Linear {
+    fn qforward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let (mut shape, [inputs, outputs]) = (input.dims(), self.weight.dims());
+        let is_sound = std::mem::replace(&mut shape[D - 1], outputs) == inputs;
+        let Some(parts) = parts(&self.weight, true) else {
+            if !is_sound || shape.contains(&0) {
+                return self.forward(input);
+            }
+            // As a matrix, because Flex would copy a transposed weight to give it more axes.
+            let rows = as_rows(input, D - 1);
+            let output =
+                input_capture::offer(self.weight.id, &rows).map(|product| with_bias(self, product));
+            return reshaped(output.unwrap_or_else(|| self.forward(rows)), shape);
+        };
+        let weight = parts.packed.as_ref().filter(|own| own.matrix.check_matmul(&input).is_ok());
+        let output = match weight {
+            Some(weight) => {
+                let input = weight.input(input);
+                let integer = parts.integer::<D, 2>((&input, D - 1), self.bias.as_ref(), &[], 1);
+                let in_floats = || with_bias(self, in_floats(weight, parts, input));
+                integer.map_or_else(in_floats, |rows| reshaped(rows, shape))
+            }
+            None => self.forward(faked(parts.input.as_ref(), input, D - 1)),
+        };
+        faked(parts.output.as_ref(), output, D - 1)
+    }
+}
+
+fn in_floats<const D: usize>(weight: &PackedWeight, parts: &Parts, input: Tensor<D>) -> Tensor<D> {
+    let input = faked(parts.input.as_ref(), input, D - 1);
+    let mut output = weight.multiply(input.clone());
+    if let Some(adapter) = &parts.lora {
+        let (down, dtype) = (weight.stored(adapter.a.val(), 0), input.dtype());
+        let narrow = linear(input.cast(down.dtype()), down, None) * adapter.scale;
+        output = output + linear(narrow, adapter.b.val(), None).cast(dtype);
+    }
+    output
+}
+
+fn with_bias<const D: usize>(layer: &Linear, output: Tensor<D>) -> Tensor<D> {
+    layer.bias.iter().fold(output, |output, bias| output + bias.val().unsqueeze())
+}
+
+impl PackedEmbedding for Embedding {
+    fn qforward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
+        let [batch, length] = ids.dims();
+        let gathered = packed(&self.weight).and_then(|weight| {
+            let rows = weight.gather(ids.clone().flatten(0, 1), self.weight.dtype()).ok()?;
+            Some(reshaped(rows, [batch, length, weight.matrix.dims()[1]]))
+        });
+        gathered.unwrap_or_else(|| self.forward(ids))
+    }
+
+    fn qlogits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D> {
+        match packed(&self.weight).filter(|weight| weight.matrix.check_matmul(&hidden).is_ok()) {
+            Some(weight) => weight.multiply(weight.input(hidden)),
+            None => {
+                // As a matrix, because Flex would copy the transposed weight to give it more axes.
+                let (mut shape, weight) = (hidden.dims(), self.weight.val());
+                shape[D - 1] = weight.dims()[0];
+                reshaped(as_rows(hidden, D - 1).matmul(weight.transpose()), shape)
+            }
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! Choosing each weight's scheme by its measured error and its real size.
+
+mod costs;
+
+use burn::{module::Module, tensor::Tensor};
+use cubequant::{Layout, Mapping, Scheme};
+
+use self::costs::{Measured, Rounding};
+use super::{
+    calibration::{
+        gradients::for_sensitivities,
+        job::{Job, Sensitivity},
+    },
+    plan::{Goal, Plan},
+};
+use crate::{
+    Calibration, Error, LayerKind, Recipe, Result, Step,
+    algorithms::{
+        allocate::{allocate, smallest},
+        check_finite, dense,
+        transform::Transform,
+    },
+    layer::{as_rows, float_params},
+};
+
+/// Those of the default schemes.
+const GROUPS: [usize; 3] = [32, 64, 128];
+
+/// A limit on size or on error, from which schemes are chosen.
+///
+/// ```
+/// use burn::{nn::transformer::TransformerEncoderConfig, prelude::*};
+/// use burn_cubequant::{Budget, prelude::*};
+///
+/// let model = TransformerEncoderConfig::new(64, 256, 4, 2).init(&Device::flex());
+/// let recipe = Budget::bits(3.5).recipe(&model, &Recipe::new("uint4-g32".parse()?), None)?;
+/// let (_, report) = model.quantize(&recipe)?;
+/// assert!(report.bits_per_weight() <= 3.5);
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
+#[derive(Debug, Clone, PartialEq)]
+#[must_use]
+pub struct Budget {
+    limit: Limit,
+    schemes: Option<Vec<Scheme>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Limit {
+    Bits(f64),
+    Bytes(usize),
+    Error(f64),
+}
+
+impl Budget {
+    /// At most this many bits a weight, in the mean that [`Report::bits_per_weight`](crate::Report::bits_per_weight) gives.
+    pub fn bits(bits: f64) -> Self {
+        Self { limit: Limit::Bits(bits), schemes: None }
+    }
+
+    /// At most this many bytes for the whole model, as [`Report::bytes`](crate::Report::bytes) counts them.
+    pub fn bytes(bytes: usize) -> Self {
+        Self { limit: Limit::Bytes(bytes), schemes: None }
+    }
+
+    /// For each weight, the smallest scheme that leaves `‖decoded - original‖ / ‖original‖` at most
+    /// this when it rounds to nearest. With calibration, each value counts by its sensitivity, and
+    /// the recipe's steps count too.
+    pub fn error(error: f64) -> Self {
+        Self { limit: Limit::Error(error), schemes: None }
+    }
+
+    /// The schemes to choose from. The default is `uintB-gN` for 2 to 6 and 8 bits, in groups of
+    /// 32, 64 and 128, and `uintB-channel`. Where a recipe rotates every weight and then runs GPTQ,
+    /// groups do not earn their bits, and the default is the last alone. Where it has
+    /// [`Step::Hqq`], each has offsets for that to move.
+    pub fn among(self, schemes: impl IntoIterator<Item = Scheme>) -> Self {
+        Self { schemes: Some(schemes.into_iter().collect()), ..self }
+    }
+
+    /// The scheme for one tensor, as a matrix whose rows run along its last axis.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Budget`] if no scheme is within the limit, [`Error::Empty`], [`Error::NonFinite`],
+    /// and those of [`QuantizeTensor`](crate::QuantizeTensor).
+    pub fn scheme<const D: usize>(&self, tensor: Tensor<D>) -> Result<Scheme> {
+        let (shape, schemes) = (tensor.dims(), self.schemes(&GROUPS, Mapping::Affine)?);
+        if shape.contains(&0) {
+            return Err(Error::Empty { shape: shape.to_vec() });
+        }
+        crate::tensor::checked_layout(&tensor, &Scheme::f16())?;
+        let matrix = dense(as_rows(tensor, D - 1));
+        check_finite(matrix.clone())?;
+        let spare = self.spare(&[matrix.dims()], &schemes, [0, 0])?;
+        let rounding = Rounding { weight: matrix, transform: &Transform::default(), clips: false };
+        let measured = rounding.measure(None, &schemes)?;
+        Ok(schemes[self.choose(vec![measured], spare, |_, error| error)?[0]].clone())
+    }
+
+    /// `base` with a rule for each weight that it quantizes, whatever scheme it has for that. Its
+    /// steps are kept, and so are the layers that it skips or gives 16-bit floats. Without
+    /// `calibration`, so are those that its default spares.
+    ///
+    /// With `calibration`, an error counts by how much it moves the model's output, which chooses
+    /// far better. Without, it counts by its square. Steps that round by the data help some layers
+    /// far more than others, so they are tried once, at the schemes of `base`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Budget`] if no choice is within the limit, and those of
+    /// [`quantize_calibrated`](crate::QuantizeModule::quantize_calibrated).
+    ///
+    /// # Panics
+    ///
+    /// Where that would.
+    pub fn recipe<M: Module>(
+        &self,
+        model: &M,
+        base: &Recipe,
+        calibration: Option<&Calibration<'_, M>>,
+    ) -> Result<Recipe> {
+        let plan = Plan::new(&float_params(model), Goal::Follow(base))?;
+        Step::check_all(base.steps())?;
+        let trial = base.with_steps(base.steps().iter().filter_map(for_trial).collect());
+        let mut job = Job::new(model.clone(), &trial, &plan, calibration)?;
+        if calibration.is_none() {
+            // Their errors are like any other's, and only data shows what those cost.
+            job.layers.retain(|layer| plan.report.weights[layer.row].spared.is_none());
+        }
+        job.rotate()?;
+        let is_even =
+            job.gptq().is_some() && job.layers.iter().all(|own| own.transform.rotation.is_some());
+        let mapping =
+            if base.steps().contains(&Step::Hqq) { Mapping::Offset } else { Mapping::Affine };
+        let schemes = self.schemes(if is_even { &[] } else { &GROUPS }, mapping)?;
+        let schemes = Vec::from_iter(schemes.iter().map(Scheme::for_weights));
+        let shapes =
+            Vec::from_iter(job.layers.iter().map(|own| [own.layout.shape()[0], own.inputs()]));
+        let mut others = plan.report.clone();
+        job.layers.iter().for_each(|own| {
+            (others.weights[own.row].bytes, others.weights[own.row].parameters) = (0, 0)
+        });
+        let counted = others.weights.iter().filter(|row| row.scheme.is_some());
+        let mut fixed =
+            counted.fold([0, 0], |sum, row| [sum[0] + row.bytes, sum[1] + row.parameters]);
+        if let Limit::Bytes(_) = self.limit {
+            fixed[0] = others.bytes();
+        }
+        let scaled = job.scaled_at_run_time()?;
+        fixed[0] += scaled.into_iter().map(|at| 4 * job.layers[at].inputs()).sum::<usize>();
+        let spare = self.spare(&shapes, &schemes, fixed)?;
+
+        if calibration.is_some() && trial.steps().iter().any(Step::needs_data) {
+            job.fold_scales()?;
+            job.round()?;
+        }
+        let clips = calibration.is_some() && (job.has(&Step::Mse) || job.has(&Step::Importance));
+        let mut measured = Vec::new();
+        let mut visit = |at: usize, sensitivity: Option<Sensitivity>| {
+            let layer = &job.layers[at];
+            let (weight, transform) = (job.weight(layer), &layer.transform);
+            // Only after a rotation do all inputs matter alike, as the search here takes them to.
+            let rounding =
+                Rounding { weight, transform, clips: clips && transform.rotation.is_some() };
+            let own = match sensitivity {
+                Some(own) => rounding.measure_beside(layer.scheme(), &own, &schemes),
+                None => rounding.measure(None, &schemes),
+            };
+            measured.push(own.map_err(|error| error.of_weight(layer.name()))?);
+            job.report("schemes", at + 1, shapes.len());
+            Ok(())
+        };
+        match calibration {
+            Some(_) => for_sensitivities(&job, |at, own| visit(at, Some(own)))?,
+            None => (0..shapes.len()).try_for_each(|at| visit(at, None))?,
+        }
+        let chosen =
+            self.choose(measured, spare, |at, error| error.of_weight(job.layers[at].name()))?;
+        let mut rows = plan.report.weights;
+        for (layer, at) in job.layers.iter().zip(chosen) {
+            rows[layer.row].scheme = Some(schemes[at].clone());
+        }
+        let names = rows
+            .iter()
+            .flat_map(|row| [&row.name].into_iter().chain(&row.tied).map(move |own| (own, row)));
+        let mut names = Vec::from_iter(names);
+        // A name also matches the longer ones that hold it, so those come later.
+        names.sort_by_key(|(name, _)| name.split('.').count());
+        Ok(names.into_iter().fold(base.clone(), |recipe, (name, row)| match &row.scheme {
+            scheme if is_given(&recipe, name, row.kind, scheme) => recipe,
+            Some(scheme) => recipe.with(&name[..], scheme.literally()),
+            None => recipe.skip(&name[..]),
+        }))
+    }
+
+    fn schemes(&self, groups: &[usize], mapping: Mapping) -> Result<Vec<Scheme>> {
+        if let Limit::Bits(limit) | Limit::Error(limit) = self.limit
+            && !(0.0..f64::INFINITY).contains(&limit)
+        {
+            return Err(Error::setting("a budget", "a finite number from 0 up", limit.to_string()));
+        }
+        match &self.schemes {
+            Some(own) if own.is_empty() => {
+                Err(Error::setting("a budget", "schemes to choose from", "none".into()))
+            }
+            Some(own) => Ok(own.clone()),
+            None => {
+                let usual = |bits| {
+                    let own = groups.iter().map(move |&side| Scheme::unsigned(bits).group(side));
+                    own.chain([Scheme::unsigned(bits).axis(0)])
+                        .map(|own| Ok(own.mapping(mapping).build()?))
+                };
+                [2, 3, 4, 5, 6, 8].into_iter().flat_map(usual).collect()
+            }
+        }
+    }
+
+    /// The bytes that are left when each matrix has its smallest scheme. `fixed` has the other
+    /// bytes and weights that count.
+    fn spare(&self, shapes: &[[usize; 2]], schemes: &[Scheme], fixed: [usize; 2]) -> Result<usize> {
+        let (mut least, mut weights) = fixed.into();
+        for shape in shapes {
+            let sizes = schemes.iter().map(|scheme| Ok(Layout::new(scheme, shape)?.bytes()));
+            least += sizes.collect::<Result<Vec<_>>>()?.into_iter().min().unwrap_or(0);
+            weights += shape[0] * shape[1];
+        }
+        let (bytes, limit, least_shown) = match self.limit {
+            Limit::Error(_) => return Ok(0),
+            Limit::Bytes(bytes) => (bytes, format!("{bytes} bytes"), least.to_string()),
+            Limit::Bits(bits) => (
+                (bits * weights as f64 / 8.0) as usize,
+                format!("{bits} bits a weight"),
+                format!("{:.3}", 8.0 * least as f64 / weights as f64),
+            ),
+        };
+        bytes.checked_sub(least).ok_or(Error::Budget { limit, least: least_shown })
+    }
+
+    /// The index of each weight's scheme. `name` says which weight an error is about.
+    fn choose(
+        &self,
+        measured: Vec<Measured>,
+        spare: usize,
+        name: impl Fn(usize, Error) -> Error,
+    ) -> Result<Vec<usize>> {
+        let Limit::Error(limit) = self.limit else {
+            return Ok(allocate(&Vec::from_iter(measured.into_iter().map(|own| own.0)), spare));
+        };
+        let pick = |(at, (offers, whole)): (usize, Measured)| {
+            smallest(&offers, |offer| offer.cost <= limit * limit * whole).ok_or_else(|| {
+                let least = (offers.iter().fold(f64::INFINITY, |least, own| least.min(own.cost))
+                    / whole)
+                    .sqrt();
+                name(
+                    at,
+                    Error::Budget {
+                        limit: format!("an error of {limit}"),
+                        least: format!("{least:.2e}"),
+                    },
+                )
+            })
+        };
+        measured.into_iter().enumerate().map(pick).collect()
+    }
+}
+
+/// Whether a recipe is sure to give a weight this scheme.
+fn is_given(recipe: &Recipe, name: &str, kind: LayerKind, scheme: &Option<Scheme>) -> bool {
+    let by_default = || (!recipe.spares()).then(|| recipe.default_scheme());
+    recipe.rule_for(name, kind).or_else(by_default).as_ref() == Some(scheme)
+}
+
+/// A step as it is tried, if it shows in each layer's own errors.
+fn for_trial(step: &Step) -> Option<Step> {
+    match step {
+        // A correction is meant to differ from the weight.
+        Step::Gptq(own) => Some(Step::Gptq(own.clone().correction(0.0))),
+        Step::Hqq | Step::LearnedRounding(_) | Step::Distill(_) => None,
+        _ => Some(step.clone()),
+    }
+}

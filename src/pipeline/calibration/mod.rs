@@ -1,0 +1,75 @@
+//! Carrying out a recipe's steps on a model.
+
+mod blocks;
+mod data;
+mod folds;
+#[cfg(feature = "autodiff")]
+pub(super) mod gradients;
+pub(super) mod job;
+mod lanes;
+#[cfg(not(feature = "autodiff"))]
+pub(super) mod no_gradients;
+pub(super) mod rounding;
+mod sweep;
+mod threads;
+pub(super) mod transforms;
+mod updates;
+
+use burn::module::Module;
+
+use self::job::Job;
+#[cfg(not(feature = "autodiff"))]
+pub(super) use self::no_gradients as gradients;
+pub use self::{
+    blocks::BlockCall,
+    data::{Calibration, StepProgress},
+};
+use super::plan::Plan;
+use crate::{
+    Error, Recipe, Result, Step,
+    layer::{LayerStates, PackedWeight},
+};
+
+/// Gives `states` their packed weights. The model that comes back has the folds in it.
+pub(crate) fn run<M: Module>(
+    model: M,
+    recipe: &Recipe,
+    calibration: Option<&Calibration<'_, M>>,
+    (states, plan): (&mut LayerStates, &mut Plan),
+) -> Result<M> {
+    if !recipe.folds().is_empty() && transforms::scaling_step(recipe).is_none() {
+        return Err(Error::setting(
+            "a recipe with folds",
+            "`awq` or `smooth_quant`",
+            "neither".into(),
+        ));
+    }
+    if recipe.steps().is_empty() {
+        return Ok(model);
+    }
+    if let Some(step) =
+        recipe.steps().iter().find(|step| step.needs_data() && calibration.is_none())
+    {
+        let actual = "none; call `quantize_calibrated`".into();
+        return Err(Error::setting(step.name(), "calibration batches", actual));
+    }
+    let mut job = Job::new(model, recipe, plan, calibration)?;
+    job.check_origins()?;
+    job.rotate()?;
+    let blocks = calibration.and_then(|own| own.blocks.as_ref());
+    let job = match blocks.filter(|_| recipe.steps().iter().any(Step::needs_data)) {
+        Some(blocks) => job.finish_by_blocks(blocks)?,
+        None => job.finish()?,
+    };
+    for layer in &job.layers {
+        let Some(packed) = layer.packed.clone() else { continue };
+        let weight = PackedWeight::new(packed).transformed(layer.transform.clone());
+        let error = weight.relative_error(job.weight(layer))?;
+        plan.report.weights[layer.row].finish(error, layer.transform.bytes());
+        for (name, _) in &layer.holders {
+            let Some(state) = states.0.get_mut(name) else { continue };
+            (state.parts.fake_quant, state.parts.packed) = (None, Some(weight.clone()));
+        }
+    }
+    Ok(job.model)
+}

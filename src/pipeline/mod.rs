@@ -1,0 +1,254 @@
+//! Quantizing whole models: plan, prepare, calibrate and pack.
+
+mod budget;
+mod calibration;
+mod observers;
+mod pack;
+mod plan;
+mod prepare;
+
+use std::collections::BTreeMap;
+
+use burn::{
+    module::{Lora, Module},
+    tensor::Device,
+};
+
+pub use self::{
+    budget::Budget,
+    calibration::{BlockCall, Calibration, StepProgress},
+};
+use self::{
+    pack::settled,
+    plan::{Goal, Plan},
+};
+use crate::{
+    Error, Recipe, Rejected, Report, Result, Usage,
+    burn_shims::state_access::edit_all,
+    layer::{adapters, float_params, merge_adapters, move_packed},
+    quantizer::Quantizer,
+};
+
+/// Quantization as methods of every Burn module.
+pub trait QuantizeModule: Module {
+    /// Packs the weights of the model's `Linear`, `Embedding` and convolution layers, and frees
+    /// their floats one by one. The result has the same type and the same `forward`.
+    ///
+    /// # Errors
+    ///
+    /// The whole model is checked before anything is changed, and comes back in the error:
+    /// [`Error::UnmatchedRule`], or
+    /// [`Error::Weight`] for a weight that is not finite, is packed already,
+    /// is tied to one with another scheme, or does not suit its scheme or device; and
+    /// [`Error::Setting`] for a step's options, a repeated step, or folds with no step that scales.
+    /// A recipe with observers, or with a [`Step`] that needs data, is for
+    /// [`quantize_calibrated`](Self::quantize_calibrated), and is an error here.
+    fn quantize(self, recipe: &Recipe) -> Result<(Self, Report), Rejected<Self>> {
+        quantize(self, recipe, None, |_| Ok(()))
+    }
+
+    /// [`quantize`](Self::quantize), with data for the recipe's [steps](Step) and observers.
+    ///
+    /// # Errors
+    ///
+    /// Those of `quantize`, and [`Error::Setting`] for no batches, over 2,048, or a [`Fold`] that
+    /// changes the output. [`Error::Unreached`] and [`Error::NonFiniteActivations`] come inside an
+    /// [`Error::Weight`] where one layer is at fault. [`Error::Quantizer`] is for an observer that
+    /// no batch reached, and [`Error::Io`] for a thread or a stack that cannot be had.
+    ///
+    /// # Panics
+    ///
+    /// If the calibration's closure does, or gives another shape for the same batch.
+    fn quantize_calibrated(
+        self,
+        recipe: &Recipe,
+        calibration: &Calibration<'_, Self>,
+    ) -> Result<(Self, Report), Rejected<Self>> {
+        quantize(self, recipe, Some(calibration), |prepared| {
+            calibration.check()?;
+            let (observing, can_move) = observers::observing(prepared);
+            if can_move.contains(&true) {
+                calibration.show(&observing);
+            }
+            Ok(())
+        })
+    }
+
+    /// [`quantize`](Self::quantize), after showing the recipe's observers some batches as
+    /// [`calibrate`](Self::calibrate) does. It holds one batch at a time, so it has no data for steps.
+    ///
+    /// # Errors
+    ///
+    /// Those of both.
+    fn quantize_observed<B>(
+        self,
+        recipe: &Recipe,
+        batches: impl IntoIterator<Item = B>,
+        samples: usize,
+        run: impl FnMut(&Self, B) -> usize,
+    ) -> Result<(Self, Report), Rejected<Self>> {
+        quantize(self, recipe, None, |prepared| prepared.calibrate(batches, samples, run).map(drop))
+    }
+
+    /// Readies the model for training through quantization. Its weights stay floats, and are
+    /// fake-quantized each time they are read; `qforward` does the same to activations.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`quantize`](Self::quantize), a weight with no values, and a recipe with steps.
+    /// Reading a prepared weight panics if it is later given a type or a backend without our kernels.
+    fn prepare_qat(self, recipe: &Recipe) -> Result<Self, Rejected<Self>> {
+        match recipe
+            .check_no_steps("a recipe for training")
+            .and_then(|()| prepare::layer_states(&self, recipe, true))
+        {
+            Ok((states, _)) => Ok(states.attach(self)),
+            Err(error) => Err(Rejected::new(error, self)),
+        }
+    }
+
+    /// Runs the model in evaluation mode while its observers, [`FakeQuant`](crate::FakeQuant) layers
+    /// among them, take in the activations. `run` is given each batch, and returns how many samples
+    /// that had. No batch is taken once there were `samples`. Returns how many there were.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Setting`] if there were none or no observer can move, and
+    /// [`Error::Quantizer`] for an observer that no finite batch reached.
+    fn calibrate<B>(
+        &self,
+        batches: impl IntoIterator<Item = B>,
+        samples: usize,
+        run: impl FnMut(&Self, B) -> usize,
+    ) -> Result<usize> {
+        observers::calibrate(self, batches, samples, run)
+    }
+
+    /// Packs the weights of a prepared model to the very values that fake-quant gives them. Its
+    /// activation quantizers keep the scales that they have, and are switched on for good.
+    ///
+    /// # Errors
+    ///
+    /// The model comes back unchanged in an [`Error::Weight`] for a weight
+    /// that is not finite or has lost its quantizer, or an [`Error::Quantizer`] for an observer with
+    /// no range. One with nothing to convert is an [`Error::Setting`].
+    fn convert(self) -> Result<(Self, Report), Rejected<Self>> {
+        let plan = observers::check(&self, |_| true).and_then(|quantizers| match quantizers {
+            0 => Err(Error::setting(
+                "convert",
+                "a model from `prepare_qat`",
+                "nothing to convert".into(),
+            )),
+            _ => {
+                let found = float_params(&self);
+                prepare::check_none_lost(&found).and_then(|()| Plan::new(&found, Goal::Convert))
+            }
+        });
+        match plan {
+            Ok(plan) => pack(self, plan).map(|(model, report)| (settled(model), report)),
+            Err(error) => Err(Rejected::new(error, self)),
+        }
+    }
+
+    /// Switches all fake-quant on or off. Observers go on observing.
+    #[must_use]
+    fn set_fake_quant(self, enabled: bool) -> Self {
+        edit_all(self, |_, quantizer: &mut Quantizer| quantizer.is_enabled = enabled)
+    }
+
+    /// Stops all observers, or lets them go on.
+    #[must_use]
+    fn set_observers_frozen(self, frozen: bool) -> Self {
+        edit_all(self, |_, quantizer: &mut Quantizer| quantizer.is_frozen = frozen)
+    }
+
+    /// QLoRA: gives each packed `Linear` in the group of `lora` a trainable adapter, and freezes
+    /// every other parameter. No dense weight of those layers is kept for the backward pass.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Setting`] if there is no such layer, if one has an adapter,
+    /// or for a rank of 0.
+    ///
+    /// # Panics
+    ///
+    /// Where Burn's `apply_lora` would.
+    fn add_adapters(self, lora: &Lora) -> Result<Self, Rejected<Self>> {
+        adapters::add(self, lora)
+    }
+
+    /// Adds each adapter to its weight. Rounding to the old scheme would often undo what was learned,
+    /// so each weight gets the narrowest of that scheme, 8 bits, 16 bits and floats whose squared
+    /// error is under 5% of the adapter's squared change.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Weight`] for an adapter that is not finite.
+    fn merge_adapters(self) -> Result<Self, Rejected<Self>> {
+        merge_adapters(self, false).map(|(model, _)| model)
+    }
+
+    /// [`merge_adapters`](Self::merge_adapters) into the schemes that the weights have, whatever that
+    /// loses. It gives each one's squared error over its adapter's squared change: at 1 or more,
+    /// the merge has undone the training.
+    ///
+    /// # Errors
+    ///
+    /// Those of `merge_adapters`.
+    fn merge_adapters_lossy(self) -> Result<(Self, BTreeMap<String, f64>), Rejected<Self>> {
+        merge_adapters(self, true)
+    }
+
+    /// How each packed weight has been used, by name. Tied weights count together, under the first
+    /// name, and so do a model's clones. Work that is still queued is not counted yet.
+    fn packed_usage(&self) -> BTreeMap<String, Usage> {
+        let mut by_site = BTreeMap::new();
+        for found in float_params(self) {
+            if let Some(site) = found.packed().map(|packed| packed.registered.clone()) {
+                by_site.entry(site.token).or_insert((found.name, site.usage()));
+            }
+        }
+        by_site.into_values().collect()
+    }
+
+    /// Burn's `to_device` for a quantized model. That one takes the memory of the float weights when
+    /// it moves from Flex, and cannot move to Flex.
+    ///
+    /// # Panics
+    ///
+    /// Where that would, and if the device has none of our kernels or cannot hold a packed weight.
+    #[must_use]
+    fn move_to(self, device: &Device) -> Self {
+        move_packed(self, device).to_device(device)
+    }
+}
+
+impl<M: Module> QuantizeModule for M {}
+
+/// `observe` is given the prepared model, which still has its floats.
+fn quantize<M: Module>(
+    model: M,
+    recipe: &Recipe,
+    calibration: Option<&Calibration<'_, M>>,
+    observe: impl FnOnce(&M) -> Result<()>,
+) -> Result<(M, Report), Rejected<M>> {
+    let prepared =
+        prepare::layer_states(&model, recipe, false).and_then(|(mut states, mut plan)| {
+            let folded =
+                calibration::run(model.clone(), recipe, calibration, (&mut states, &mut plan))?;
+            let prepared = states.attach(folded);
+            observe(&prepared)?;
+            let is_own = |name: &str| {
+                name.split_once(".quantized.").is_some_and(|own| plan.holders.contains_key(own.0))
+            };
+            observers::check(&prepared, is_own).map(|_| (prepared, plan))
+        });
+    match prepared {
+        Ok((prepared, plan)) => {
+            // Its floats could not be freed one by one.
+            drop(model);
+            pack(prepared, plan)
+        }
+        Err(error) => Err(Rejected::new(error, model)),
+    }
+}

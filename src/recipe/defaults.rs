@@ -1,0 +1,107 @@
+//! Which scheme each weight gets, where a default spares those that it would ruin.
+//!
+//! `docs/quality.md` has the measurements behind the rule.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    hash::Hash,
+};
+
+use cubequant::{Granularity, Scheme};
+
+use super::{Recipe, selection::LayerKind};
+use crate::{Result, error::listed};
+
+/// A convolution with fewer inputs for each output has too few for its errors to cancel.
+const THIN: usize = 256;
+
+/// A weight of a model or of a file.
+pub(crate) struct Candidate<'a, K> {
+    pub name: &'a str,
+    pub kind: LayerKind,
+    /// Its outputs, and the inputs of each.
+    pub shape: [usize; 2],
+    /// What it has in common with the weights that it is tied to.
+    pub tie: K,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Choice {
+    pub scheme: Option<Scheme>,
+    /// Why that is not the default scheme, unless a rule asked for it.
+    pub spared: Option<&'static str>,
+}
+
+/// A choice for each of a model's weights.
+pub(crate) fn choose_schemes<K: Eq + Hash>(
+    recipe: &Recipe,
+    weights: &[Candidate<'_, K>],
+) -> Result<Vec<Choice>> {
+    let rules = Vec::from_iter(weights.iter().map(|own| recipe.rule_for(own.name, own.kind)));
+    let ruled_ties: HashMap<_, _> = (weights.iter().zip(&rules))
+        .filter_map(|(weight, rule)| Some((&weight.tie, rule.as_ref()?)))
+        .collect();
+    let mut counts = HashMap::<_, usize>::new();
+    weights.iter().for_each(|own| *counts.entry((own.kind, own.shape)).or_default() += 1);
+    // A table of positions may have the shape of a layer that every block has.
+    let is_table_or_head = |own: &Candidate<'_, K>| {
+        let count = |kind| counts.get(&(kind, own.shape)).copied().unwrap_or(0);
+        let is_in_block = own.name.split('.').any(|part| part.parse::<usize>().is_ok());
+        let is_repeated = is_in_block && count(LayerKind::Linear) > count(LayerKind::Embedding);
+        own.kind == LayerKind::Embedding || count(LayerKind::Embedding) > 0 && !is_repeated
+    };
+    let choose = |(weight, rule): (&Candidate<'_, K>, &Option<_>)| {
+        let tied_rule = ruled_ties.get(&weight.tie).copied().filter(|_| recipe.spares());
+        if let Some(scheme) = rule.as_ref().or(tied_rule) {
+            return Ok(Choice { scheme: Option::clone(scheme), spared: None });
+        }
+        let scheme = recipe.default_scheme();
+        let wider = (scheme.as_ref().filter(|_| recipe.spares()))
+            .and_then(|scheme| spare(scheme, weight, is_table_or_head(weight)));
+        Ok(match wider {
+            Some((name, reason)) => Choice { scheme: Some(name.parse()?), spared: Some(reason) },
+            None => Choice { scheme, spared: None },
+        })
+    };
+    weights.iter().zip(&rules).map(choose).collect()
+}
+
+/// The name of a scheme to take the place of `default`, and the reason.
+fn spare<K>(
+    default: &Scheme,
+    weight: &Candidate<'_, K>,
+    is_table_or_head: bool,
+) -> Option<(&'static str, &'static str)> {
+    let has_fine_steps = default.is_integer() && *default.granularity() != Granularity::Tensor;
+    if default.bits() > 8 || (default.bits() == 8 && has_fine_steps) {
+        return None;
+    }
+    // A GGUF file holds only ggml's types.
+    let wide = |name| if default.is_ggml() { "q8_0" } else { name };
+    match weight.kind {
+        LayerKind::Conv if weight.shape[1] < THIN => {
+            Some((wide("int8-channel"), "a convolution of under 256 inputs an output"))
+        }
+        LayerKind::Embedding | LayerKind::Linear if is_table_or_head => {
+            Some((wide("int8-g32"), "an embedding or an output head"))
+        }
+        _ => None,
+    }
+}
+
+/// A sentence for each reason. Each weight comes with its scheme and why it was spared.
+pub(crate) fn spared_notes<'a>(
+    weights: impl Iterator<Item = (&'a str, &'a Scheme, &'a str)>,
+) -> Vec<String> {
+    let mut names = BTreeMap::<_, Vec<_>>::new();
+    for (name, scheme, reason) in weights {
+        names.entry((scheme.to_string(), reason)).or_default().push(name.to_owned());
+    }
+    let sentence = |((scheme, reason), names): (_, Vec<_>)| {
+        format!(
+            "{reason} needs more bits than the default's{}",
+            listed(&format!(", so `{scheme}` went to"), &names)
+        )
+    };
+    names.into_iter().map(sentence).collect()
+}

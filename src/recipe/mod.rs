@@ -1,0 +1,293 @@
+//! What a user asks for and is told: recipes, their steps, and reports. This is data alone.
+
+mod defaults;
+mod report;
+mod selection;
+mod serialization;
+mod steps;
+
+use cubequant::Scheme;
+use serde::{Deserialize, Serialize};
+
+use self::serialization::read_steps;
+pub(crate) use self::{
+    defaults::{Candidate, Choice, choose_schemes, spared_notes},
+    report::{bits_per_weight, short_block_note},
+    selection::WeightRole,
+    serialization::scheme_or_none,
+};
+pub use self::{
+    report::{Report, WeightReport},
+    selection::{LayerKind, Layers},
+    steps::{Descent, Fold, Gptq, Hadamard, SmoothQuant, Step},
+};
+use crate::{ActivationQuant, Error, Learned, Result};
+
+/// A default scheme, and rules that override it. The last rule that matches a weight wins.
+///
+/// The default is a wish for the model as a whole: it gives 8 bits to the layers that it would ruin.
+/// A rule is an order. In both, a bare name under 8 bits has its usual groups, so `int4` is
+/// `int4-g32`, and `int4-tensor` asks for one scale.
+///
+/// ```
+/// use burn_cubequant::prelude::*;
+///
+/// let recipe = Recipe::new("uint4-g32".parse()?)
+///     .with(LayerKind::Embedding, "int8-g32".parse()?)
+///     .skip("layers.0");
+/// let json = r#"{
+///     "default": "uint4-g32",
+///     "rules": [
+///         { "kind": "embedding", "scheme": "int8-g32" },
+///         { "pattern": "layers.0", "scheme": "none" }
+///     ]
+/// }"#;
+/// assert_eq!(recipe, serde_json::from_str(json)?);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Recipe {
+    #[serde(with = "scheme_or_none")]
+    default: Option<Scheme>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    uniform: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    rules: Vec<Rule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    inputs: Vec<ActivationRule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    outputs: Vec<ActivationRule>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    learn: Option<Learned>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    start_after: Option<u32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "read_steps")]
+    steps: Vec<Step>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    folds: Vec<Fold>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    folded_only: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ActivationRule {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pattern: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kind: Option<LayerKind>,
+    quantization: Option<ActivationQuant>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Rule {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pattern: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kind: Option<LayerKind>,
+    #[serde(with = "scheme_or_none")]
+    scheme: Option<Scheme>,
+}
+
+impl Recipe {
+    /// Gives every layer this scheme, but for embeddings, output heads and thin convolutions, which
+    /// get 8-bit integers if it is coarser than those. The [`Report`](crate::Report) names them.
+    pub fn new(default: Scheme) -> Self {
+        Self { default: Some(default), ..Self::none() }
+    }
+
+    /// Gives every layer this scheme, whatever that does to the model.
+    pub fn uniform(default: Scheme) -> Self {
+        Self { uniform: true, ..Self::new(default) }
+    }
+
+    /// Leaves every layer as it is, for rules to pick from.
+    pub fn none() -> Self {
+        Self {
+            default: None,
+            uniform: false,
+            rules: Vec::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            learn: None,
+            start_after: None,
+            steps: Vec::new(),
+            folds: Vec::new(),
+            folded_only: false,
+        }
+    }
+
+    /// Gives these layers another scheme.
+    pub fn with(self, layers: impl Into<Layers>, scheme: Scheme) -> Self {
+        self.rule(layers.into(), Some(scheme))
+    }
+
+    /// Leaves these layers as they are.
+    pub fn skip(self, layers: impl Into<Layers>) -> Self {
+        self.rule(layers.into(), None)
+    }
+
+    /// Quantizes the inputs of these `Linear` and plain convolution layers in `qforward`, or with
+    /// `None` leaves them. An input is a matrix with a row for each token or each sample, so a
+    /// `channel` scheme is per token.
+    pub fn inputs(
+        mut self,
+        layers: impl Into<Layers>,
+        quantization: impl Into<Option<ActivationQuant>>,
+    ) -> Self {
+        self.inputs.push(ActivationRule::new(layers.into(), quantization.into()));
+        self
+    }
+
+    /// The same for their outputs, which are requantized after the bias is added.
+    pub fn outputs(
+        mut self,
+        layers: impl Into<Layers>,
+        quantization: impl Into<Option<ActivationQuant>>,
+    ) -> Self {
+        self.outputs.push(ActivationRule::new(layers.into(), quantization.into()));
+        self
+    }
+
+    /// Leaves these parameters of each weight to the optimizer in training. Otherwise they are
+    /// chosen afresh from the weight for each call.
+    pub fn learn(self, learned: Learned) -> Self {
+        Self { learn: Some(learned), ..self }
+    }
+
+    /// Starts fake-quant after this many training passes, for the weights and for any activations
+    /// that have no start of their own.
+    pub fn start_after(self, passes: u32) -> Self {
+        Self { start_after: Some(passes), ..self }
+    }
+
+    /// Adds a step, for every weight that it suits.
+    pub fn step(mut self, step: Step) -> Self {
+        self.steps.push(step);
+        self
+    }
+
+    /// Folds the scales of [`Step::Awq`] or [`Step::SmoothQuant`] into a neighbour. A layer that no
+    /// fold names scales its inputs at run time.
+    pub fn fold(mut self, fold: Fold) -> Self {
+        self.folds.push(fold);
+        self
+    }
+
+    /// Transforms no layer at run time, so that a stock `forward` still runs packed.
+    pub fn folded_only(self) -> Self {
+        Self { folded_only: true, ..self }
+    }
+
+    pub(crate) fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    pub(crate) fn with_steps(&self, steps: Vec<Step>) -> Self {
+        Self { steps, ..self.clone() }
+    }
+
+    pub(crate) fn folds(&self) -> &[Fold] {
+        &self.folds
+    }
+
+    pub(crate) fn is_folded_only(&self) -> bool {
+        self.folded_only
+    }
+
+    pub(crate) fn check_no_steps(&self, setting: &'static str) -> Result<()> {
+        let error = |step: &Step| Error::setting(setting, "no steps", format!("`{}`", step.name()));
+        self.steps.first().map(error).map_or(Ok(()), Err)
+    }
+
+    fn rule(mut self, Layers { pattern, kind }: Layers, scheme: Option<Scheme>) -> Self {
+        self.rules.push(Rule { pattern, kind, scheme });
+        self
+    }
+
+    /// The scheme of the last rule that matches, if one does.
+    pub(crate) fn rule_for(&self, name: &str, kind: LayerKind) -> Option<Option<Scheme>> {
+        let rule = self.rules.iter().rev().find(|rule| rule.layers().matches(name, kind))?;
+        Some(rule.scheme.as_ref().map(Scheme::for_weights))
+    }
+
+    pub(crate) fn default_scheme(&self) -> Option<Scheme> {
+        self.default.as_ref().map(Scheme::for_weights)
+    }
+
+    pub(crate) fn spares(&self) -> bool {
+        self.default.is_some() && !self.uniform
+    }
+
+    /// What a recipe in a file of version 1 meant: no layer was spared, and a bare name had one scale.
+    pub(crate) fn of_version_1(mut self) -> Self {
+        let schemes = self.rules.iter_mut().map(|rule| &mut rule.scheme).chain([&mut self.default]);
+        schemes.flatten().for_each(|scheme| *scheme = scheme.literally());
+        Self { uniform: self.default.is_some(), ..self }
+    }
+
+    pub(crate) fn for_weights(&self, scheme: &Scheme) -> ActivationQuant {
+        let mut settings = ActivationQuant::dynamic(scheme.clone());
+        // 16-bit floats have no scales to learn.
+        settings.learn = self.learn.filter(|_| scheme.bits() < 16 || scheme.is_integer());
+        settings.start_after = self.start_after;
+        settings
+    }
+
+    /// What a layer's input and its output get.
+    pub(crate) fn for_activations(
+        &self,
+        name: &str,
+        role: WeightRole,
+    ) -> [Option<ActivationQuant>; 2] {
+        [&self.inputs, &self.outputs].map(|rules| {
+            let rule = rules
+                .iter()
+                .rev()
+                .find(|rule| role.has_qforward && rule.layers().matches(name, role.kind))?;
+            let mut settings = rule.quantization.clone()?;
+            settings.start_after = settings.start_after.or(self.start_after);
+            Some(settings)
+        })
+    }
+
+    /// A file has no layers to call or to train.
+    pub(crate) fn check_weights_alone(&self) -> Result<()> {
+        let keys = [
+            ("inputs", !self.inputs.is_empty()),
+            ("outputs", !self.outputs.is_empty()),
+            ("learn", self.learn.is_some()),
+            ("start_after", self.start_after.is_some()),
+            ("steps", !self.steps.is_empty()),
+        ];
+        keys.into_iter().find(|key| key.1).map_or(Ok(()), |(key, _)| {
+            let actual = format!("`{key}`, which needs a model");
+            Err(Error::setting("a recipe for a file", "schemes for weights alone", actual))
+        })
+    }
+
+    /// The layers of each rule, and whether it is for their activations.
+    pub(crate) fn selections(&self) -> impl Iterator<Item = (Layers, bool)> {
+        let activations = self.inputs.iter().chain(&self.outputs).map(|rule| (rule.layers(), true));
+        self.rules.iter().map(|rule| (rule.layers(), false)).chain(activations)
+    }
+}
+
+impl Rule {
+    fn layers(&self) -> Layers {
+        Layers { pattern: self.pattern.clone(), kind: self.kind }
+    }
+}
+
+impl ActivationRule {
+    fn new(Layers { pattern, kind }: Layers, quantization: Option<ActivationQuant>) -> Self {
+        Self { pattern, kind, quantization }
+    }
+
+    fn layers(&self) -> Layers {
+        Layers { pattern: self.pattern.clone(), kind: self.kind }
+    }
+}
