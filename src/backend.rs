@@ -7,6 +7,12 @@ use burn::tensor::Device;
 use crate::{Error, Result};
 
 /// A backend that has our kernels. Its name is that of its Cargo feature.
+///
+/// ```
+/// use burn_cubequant::BackendKind;
+/// let device = "flex".parse::<BackendKind>()?.device()?; // or `BackendKind::best()`
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BackendKind {

@@ -12,9 +12,10 @@
 //! # Ok::<(), burn_cubequant::Error>(())
 //! ```
 //!
-//! [`QuantizeModule`] is for models and [`QuantizeTensor`] for single tensors. [`QuantizedFile`]
-//! saves and loads a model, and [`Checkpoint`] trades files with other tools. [`Replay`],
-//! [`KvCache`] and [`FusedLinear`] make a whole model fast. The kernels are in [`cubequant`], which does not depend on Burn.
+//! The [manual] starts at [Getting started](manual::getting_started). [`QuantizeModule`] is for
+//! models and [`QuantizeTensor`] for single tensors. [`QuantizedFile`] saves and loads a model, and
+//! [`Checkpoint`] trades files with other tools. [`Replay`], [`KvCache`] and [`FusedLinear`] make a
+//! whole model fast. The kernels are in [`cubequant`], which does not depend on Burn.
 //!
 //! Running out of memory, on the host or on a device, is not an [`Error`].
 
@@ -51,11 +52,11 @@ pub use layer::{
 pub use pipeline::{BlockCall, Budget, Calibration, QuantizeModule, StepProgress};
 pub use quantizer::{ActivationQuant, FakeQuant, Learned, Observer};
 pub use recipe::{
-    Descent, Fold, Gptq, Hadamard, LayerKind, Layers, Recipe, Report, SmoothQuant, Step,
-    WeightReport,
+    Awq, ClipSearch, Descent, Fold, Gptq, Hadamard, Hqq, IntoStep, LayerKind, Layers, Recipe,
+    Report, SmoothQuant, Step, WeightReport,
 };
 pub use replay::{Replay, Replayable};
-pub use tensor::{LearnedScales, PackedTensor, QuantizeTensor, Scales};
+pub use tensor::{PackedTensor, QuantizeTensor, Scales};
 
 /// The traits, and the types that most programs name.
 pub mod prelude {
@@ -66,24 +67,40 @@ pub mod prelude {
     };
 }
 
-#[cfg(doctest)]
-mod manual {
-    #[doc = include_str!("../README.md")]
-    struct Readme;
-    #[doc = include_str!("../docs/calibration.md")]
-    struct Calibration;
-    #[doc = include_str!("../docs/files.md")]
-    struct Files;
-    #[doc = include_str!("../docs/formats.md")]
-    struct Formats;
-    #[doc = include_str!("../docs/generation.md")]
-    struct Generation;
-    #[doc = include_str!("../docs/kernels.md")]
-    struct Kernels;
-    #[doc = include_str!("../docs/training.md")]
-    struct Training;
-    #[doc = include_str!("../docs/models.md")]
-    struct Models;
-    #[doc = include_str!("../docs/tensors.md")]
-    struct Tensors;
+/// The manual, which is also the `docs` folder of the repository.
+#[cfg(any(doc, doctest))]
+pub mod manual {
+    /// The pages link to each other by title, and define each title as a file. Markdown takes a
+    /// label's first definition, so those that are put before a page here win.
+    macro_rules! pages {
+        ($($page:ident $file:literal $title:literal,)*) => {
+            pages!(concat!($("[", $title, "]: crate::manual::", stringify!($page), "\n",)*); $($page $file)*);
+        };
+        ($links:expr; $($page:ident $file:literal)*) => {$(
+            #[doc = concat!($links, "\n", include_str!(concat!("../docs/", $file, ".md")))]
+            pub mod $page {}
+        )*};
+    }
+
+    pages! {
+        getting_started "getting-started" "Getting started",
+        models "models" "Models",
+        recipes "recipes" "Recipes",
+        calibration "calibration" "Calibration",
+        generation "generation" "Fast inference",
+        activations "activations" "Activations",
+        training "training" "Training",
+        files "files" "Saving and loading",
+        checkpoints "checkpoints" "Other tools' checkpoints",
+        command "command" "The command",
+        tensors "tensors" "Tensors",
+        formats "formats" "Formats",
+        performance "performance" "Performance",
+        quality "quality" "Quality",
+        kernels "kernels" "Writing kernels",
+    }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

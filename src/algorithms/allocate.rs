@@ -1,4 +1,4 @@
-//! Sharing bytes among weights so that their errors sum to the least.
+//! A greedy knapsack: sharing bytes among weights so that their errors sum to the least.
 
 use std::{cmp::Ordering, collections::BinaryHeap};
 
@@ -36,18 +36,18 @@ pub(crate) fn smallest(offers: &[Offer], is_allowed: impl Fn(&Offer) -> bool) ->
     let allowed = offers.iter().enumerate().filter(|(_, offer)| is_allowed(offer));
     allowed
         .min_by(|(_, a), (_, b)| a.bytes.cmp(&b.bytes).then(a.cost.total_cmp(&b.cost)))
-        .map(|own| own.0)
+        .map(|(index, _)| index)
 }
 
 /// An offer for each weight. It starts from the smallest, and takes the upgrade that gains most for
 /// each byte while any fits in `spare`.
 pub(crate) fn allocate(weights: &[Vec<Offer>], mut spare: usize) -> Vec<usize> {
-    let mut chosen = Vec::from_iter(weights.iter().filter_map(|own| smallest(own, |_| true)));
+    let mut chosen = Vec::from_iter(weights.iter().filter_map(|offers| smallest(offers, |_| true)));
     let best = |weight: usize, now: usize, spare: usize| {
         let now = weights[weight][now];
-        let upgrades = weights[weight].iter().enumerate().filter_map(|(offer, own)| {
-            let more = own.bytes.checked_sub(now.bytes).filter(|&more| more <= spare)?;
-            let gain_per_byte = (now.cost - own.cost) / more as f64;
+        let upgrades = weights[weight].iter().enumerate().filter_map(|(offer, next)| {
+            let more = next.bytes.checked_sub(now.bytes).filter(|&more| more <= spare)?;
+            let gain_per_byte = (now.cost - next.cost) / more as f64;
             (gain_per_byte > 0.0).then_some(Upgrade { gain_per_byte, weight, offer })
         });
         upgrades.max()

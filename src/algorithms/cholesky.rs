@@ -1,5 +1,5 @@
-//! `L · Lᵀ` of a symmetric matrix, in panels of columns. Only a panel's square top is factored on
-//! the host.
+//! The Cholesky factorization `L · Lᵀ`, in panels of columns. Only the square top of a panel is
+//! factored on the host.
 
 use std::ops::Range;
 
@@ -32,9 +32,10 @@ pub(super) fn factor(matrix: Tensor<2>, damping: f32) -> Result<Option<Vec<Panel
         let inverse = upload(narrowed(&transposed_inverse(&top, width)), [width; 2], &device);
         let mut below = None;
         if start + width < size {
-            let own =
+            let lower =
                 below.insert(rest.clone().slice(s![width.., ..width]).matmul(inverse.clone()));
-            rest = rest.slice(s![width.., width..]) - own.clone().matmul(own.clone().transpose());
+            rest =
+                rest.slice(s![width.., width..]) - lower.clone().matmul(lower.clone().transpose());
         }
         panels.push(Panel { columns: start..start + width, top: narrowed(&top), inverse, below });
     }
@@ -45,11 +46,12 @@ pub(super) fn factor(matrix: Tensor<2>, damping: f32) -> Result<Option<Vec<Panel
 pub(super) fn divide(mut values: Tensor<2>, panels: &[Panel]) -> Vec<Tensor<2>> {
     let solve = |panel: &Panel| {
         let width = panel.columns.len();
-        let own = values.clone().slice(s![.., ..width]).matmul(panel.inverse.clone());
+        let solved = values.clone().slice(s![.., ..width]).matmul(panel.inverse.clone());
         if let Some(below) = panel.below.clone() {
-            values = values.clone().slice(s![.., width..]) - own.clone().matmul(below.transpose());
+            values =
+                values.clone().slice(s![.., width..]) - solved.clone().matmul(below.transpose());
         }
-        own
+        solved
     };
     panels.iter().map(solve).collect()
 }

@@ -43,7 +43,7 @@ impl Trainee {
     }
 
     pub fn packed(&self) -> Result<PackedTensor<2>> {
-        let moved = self.targets.clone().map(|own| own.quantize_with(&self.start.scales()));
+        let moved = self.targets.clone().map(|targets| targets.quantize_with(&self.start.scales()));
         Ok(moved.unwrap_or_else(|| Ok(self.start.clone()))?.with_scales(self.grid.rounded()?))
     }
 
@@ -57,10 +57,10 @@ impl Trainee {
         let gaps = ((1u32 << scheme.bits()) - 1) as f32;
         let gap = grid.scales.clone().abs() * ((high - low) / gaps);
 
-        // Stretching keeps the middle code in its place if there are offsets, and else zero.
+        // A change of scale keeps the middle code in its place if there are offsets, and else zero.
         let mut pull = grid.sums(gradient.clone() * values);
-        let offsets = grid.origins.clone().filter(|_| scheme.has_offsets());
-        let middles = offsets.map(|own| own + grid.scales.clone() * ((low + high) / 2.0));
+        let offsets = grid.zero_points.clone().filter(|_| scheme.has_offsets());
+        let middles = offsets.map(|offsets| offsets + grid.scales.clone() * ((low + high) / 2.0));
         let middles = middles.map(|middles| {
             let push = grid.sums(gradient.clone());
             pull = pull.clone() - push.clone() * middles.clone();
@@ -69,10 +69,12 @@ impl Trainee {
         let stretch = self.moments[0].step(pull, self.count) * (-2.0 * rate * SCALE_RATE / gaps);
         self.grid.scales = grid.scales.clone() * (stretch + 1.0);
         if let Some(middles) = middles {
-            self.grid.origins = Some(middles - self.grid.scales.clone() * ((low + high) / 2.0));
+            self.grid.zero_points = Some(middles - self.grid.scales.clone() * ((low + high) / 2.0));
         }
-        self.targets =
-            self.targets.take().map(|own| own - gradient.sign() * grid.spread(gap * rounding));
+        self.targets = self
+            .targets
+            .take()
+            .map(|targets| targets - gradient.sign() * grid.spread(gap * rounding));
         Ok(())
     }
 }

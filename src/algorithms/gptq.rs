@@ -1,8 +1,9 @@
-//! GPTQ (Frantar et al., 2022): each column's rounding error is made up for by those after it.
+//! GPTQ (Frantar et al., 2022): each column's rounding error is corrected in the columns after it.
 //!
-//! With `H = L · Lᵀ` the output's squared error is `‖(W - Q) · L‖²`. Column `k` of that product
-//! depends only on the columns from `k` on, so they are rounded from the last to the first, each to
-//! what brings its own term nearest to zero. That is GPTQ's result, with no inverse of `H`.
+//! With the Hessian `H = L · Lᵀ`, the output's squared error is `‖(W - Q) · L‖²`. Column `k` of
+//! that product depends only on the columns from `k` on, so they are rounded from the last to the
+//! first, each to what brings its own term nearest to zero. That is GPTQ's result, with no inverse
+//! of `H`.
 
 use burn::tensor::{DType, Int, Tensor, TensorData};
 use rayon::prelude::*;
@@ -13,29 +14,23 @@ use super::{
     statistics::Statistics,
     upload,
 };
-use crate::{Error, QuantizeTensor, Result, Scales};
+use crate::{Error, Gptq, QuantizeTensor, Result, Scales};
 
 /// Below this, `f32` cannot tell a singular matrix from one that is not.
 const LEAST_DAMPING: f32 = 1e-4;
 const MOST_DAMPING: f32 = 1e4;
-
-pub(crate) struct Options {
-    pub damping: f32,
-    pub act_order: bool,
-    pub correction: f32,
-}
 
 /// The values that `scales` are to round to nearest in place of `weight`.
 pub(crate) fn targets(
     weight: &Tensor<2>,
     scales: &Scales,
     inputs: &Statistics,
-    options: &Options,
+    options: &Gptq,
 ) -> Result<Tensor<2>> {
     let ([rows, cols], device) = (weight.dims(), weight.device());
     let squares = download(inputs.squares.clone())?;
-    let mean = (squares.iter().map(|&own| f64::from(own)).sum::<f64>() / cols as f64) as f32;
-    let Some(gram) = inputs.gram.clone().filter(|_| mean.is_normal()) else {
+    let mean = (squares.iter().map(|&square| f64::from(square)).sum::<f64>() / cols as f64) as f32;
+    let Some(hessian) = inputs.hessian.clone().filter(|_| mean.is_normal()) else {
         return Ok(weight.clone());
     };
     let mut order = Vec::from_iter((0..cols).rev());
@@ -47,9 +42,11 @@ pub(crate) fn targets(
         Tensor::<1, Int>::from_data(data, (&device, DType::I32))
     };
     let sorted = indices(&order);
-    let panels =
-        damped(gram.select(0, sorted.clone()).select(1, sorted.clone()) / mean, options.damping)?;
-    // What the float layer's output has, and this layer's inputs lack, adds to each term.
+    let panels = damped(
+        hessian.select(0, sorted.clone()).select(1, sorted.clone()) / mean,
+        options.damping,
+    )?;
+    // With a correction, each term also gets the output error that the earlier layers caused.
     let mut lacking = inputs.drift.clone().map_or(Vec::new(), |drift| {
         let product = weight.clone().matmul(drift) * (options.correction / mean);
         cholesky::divide(product.select(1, sorted.clone()), &panels)
@@ -64,14 +61,17 @@ pub(crate) fn targets(
         let terms = later.into_iter().chain(lacking.pop()).reduce(|a, b| a + b);
         let mut terms = terms.map_or_else(|| Ok(vec![0.0; rows * width]), download)?;
         let mut values = download(weight.clone().slice_dim(1, columns))?;
-        let own = values.par_chunks_mut(width).zip(terms.par_chunks_mut(width));
+        let by_row = values.par_chunks_mut(width).zip(terms.par_chunks_mut(width));
         // Leaves the targets in `values`, and the errors in `terms`.
-        own.enumerate().for_each(|(row, (values, terms))| {
+        by_row.enumerate().for_each(|(row, (values, terms))| {
             for (at, factors) in top.chunks(width).enumerate().rev() {
                 let target = values[at] + terms[at] / factors[at];
                 let error = values[at] - round(row, order[at], target);
                 (values[at], terms[at]) = (target, error);
-                terms[..at].iter_mut().zip(factors).for_each(|(term, own)| *term += error * own);
+                terms[..at]
+                    .iter_mut()
+                    .zip(factors)
+                    .for_each(|(term, factor)| *term += error * factor);
             }
         });
         errors.insert(0, upload(terms, [rows, width], &device));
@@ -82,10 +82,10 @@ pub(crate) fn targets(
     Ok(Tensor::cat(targets, 1).select(1, indices(&places)))
 }
 
-fn damped(gram: Tensor<2>, damping: f32) -> Result<Vec<Panel>> {
+fn damped(hessian: Tensor<2>, damping: f32) -> Result<Vec<Panel>> {
     let mut damping = damping.max(LEAST_DAMPING);
     loop {
-        match cholesky::factor(gram.clone(), damping)? {
+        match cholesky::factor(hessian.clone(), damping)? {
             Some(panels) => return Ok(panels),
             None if damping > MOST_DAMPING => return Err(Error::NonFiniteActivations),
             None => damping *= 10.0,

@@ -1,13 +1,11 @@
-//! Choosing scales and origins by the error that they leave.
+//! Choosing qparams by the error that they leave.
 
 use burn::tensor::Tensor;
 
 use super::{grid::Grid, total};
-use crate::{QuantizeTensor, Result, Scales};
+use crate::{ClipSearch, Hqq, QuantizeTensor, Result, Scales};
 
-/// Narrower grids are tried down to a fifth, ever further apart, as 8 bits clip far less than 2.
-const NARROWER: u16 = 16;
-/// The last is for scales that are powers of two.
+/// Factors for wider ranges. The last is for scales that are powers of two.
 const WIDER: [f32; 4] = [1.03, 1.07, 1.15, 2.0];
 
 struct Search<E> {
@@ -26,21 +24,25 @@ impl<E: Fn(&Scales) -> Result<Tensor<2>>> Search<E> {
     }
 }
 
-/// The least squared error that a search finds. `importance` weighs each column's.
+/// Searches for the qparams with the least squared error. `importance` weights each column's.
 pub(crate) fn least_error(
     weight: &Tensor<2>,
     start: Scales,
     importance: Option<Tensor<1>>,
+    &ClipSearch { candidates, max_shrink }: &ClipSearch,
 ) -> Result<Scales> {
     let errors = |scales: &Scales| -> Result<Tensor<2>> {
         let squares = (weight.clone().fake_quantize_with(scales)? - weight.clone()).square();
-        Ok(importance.iter().fold(squares, |squares, own| squares * own.clone().unsqueeze()))
+        Ok(importance
+            .iter()
+            .fold(squares, |squares, weights| squares * weights.clone().unsqueeze()))
     };
     let (first, first_errors) = (Grid::of(&start)?, errors(&start)?);
     let mut search =
         Search { errors, least: first.sums(first_errors.clone()), best: first.clone() };
+    // They are closest near 1, as 8 bits clip far less than 2.
     let narrower =
-        (1..=NARROWER).map(|at| 1.0 - 0.8 * (f32::from(at) / f32::from(NARROWER)).powi(2));
+        (1..=candidates).map(|at| 1.0 - max_shrink * (at as f32 / candidates as f32).powi(2));
     narrower.chain(WIDER).try_for_each(|factor| search.consider(first.stretched(factor)))?;
 
     let scheme = first.layout.scheme();
@@ -53,7 +55,7 @@ pub(crate) fn least_error(
     for &steps in slides {
         [0.94, 1.0, 1.06]
             .into_iter()
-            .try_for_each(|own| search.consider(centre.slid(steps).stretched(own)))?;
+            .try_for_each(|factor| search.consider(centre.slid(steps).stretched(factor)))?;
     }
     let centre = search.best.clone();
     [0.98, 1.02].into_iter().try_for_each(|factor| search.consider(centre.stretched(factor)))?;
@@ -63,15 +65,13 @@ pub(crate) fn least_error(
     Ok(if total((search.errors)(&found)?)? < total(first_errors)? { found } else { start })
 }
 
-/// Half-quadratic quantization (Badri and Shaji, 2023): moves the origins to lower the error's
-/// norm of order 0.7, which heeds outliers little.
-pub(crate) fn half_quadratic(weight: &Tensor<2>, start: Scales) -> Result<Scales> {
-    const ORDER: f32 = 0.7;
-    const ROUNDS: i32 = 20;
+/// Half-quadratic quantization (Badri and Shaji, 2023): moves the zero points or offsets to lower a
+/// norm of the error in which outliers count little.
+pub(crate) fn half_quadratic(weight: &Tensor<2>, start: Scales, options: &Hqq) -> Result<Scales> {
     let mut grid = Grid::of(&start)?;
     let counts = grid.sums(weight.ones_like());
     let (mut best, mut least) = (start, f64::INFINITY);
-    for round in 0..ROUNDS {
+    for round in 0..options.iterations as i32 {
         let scales = grid.rounded()?;
         let errors = weight.clone() - weight.clone().fake_quantize_with(&scales)?;
         let sizes = errors.clone().abs();
@@ -79,13 +79,13 @@ pub(crate) fn half_quadratic(weight: &Tensor<2>, start: Scales) -> Result<Scales
             sum if sum < least => (best, least) = (scales, sum),
             _ => break,
         }
-        let threshold =
-            sizes.clone().clamp_min(1e-30).powf_scalar(ORDER - 1.0) / (10.0 * 1.01f32.powi(round));
+        let threshold = sizes.clone().clamp_min(1e-30).powf_scalar(options.norm - 1.0)
+            / (10.0 * 1.01f32.powi(round));
         let outliers = (sizes - threshold).clamp_min(0.0) * errors.clone().sign();
         let shift = grid.sums(errors - outliers) / counts.clone();
         let is_offset = grid.layout.scheme().has_offsets();
         let shift = if is_offset { shift } else { -shift / grid.scales.clone() };
-        grid.origins = Grid::of(&best)?.origins.map(|own| own + shift);
+        grid.zero_points = Grid::of(&best)?.zero_points.map(|zero_points| zero_points + shift);
     }
     Ok(best)
 }

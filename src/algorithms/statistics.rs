@@ -1,4 +1,4 @@
-//! Sums over the rows that a layer's weight is multiplied with.
+//! Statistics of a layer's inputs `X`, which have a row for each token.
 
 use burn::tensor::{DType, Device, Tensor, s};
 
@@ -9,7 +9,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Needs {
     pub peaks: bool,
-    pub gram: bool,
+    pub hessian: bool,
     pub drift: bool,
 }
 
@@ -19,8 +19,8 @@ pub(crate) struct Statistics {
     pub squares: Tensor<1>,
     /// Each column's largest magnitude.
     pub peaks: Option<Tensor<1>>,
-    /// `Xᵀ · X`.
-    pub gram: Option<Tensor<2>>,
+    /// `Xᵀ · X`, the Hessian of the layer's squared output error.
+    pub hessian: Option<Tensor<2>>,
     /// `(F - X)ᵀ · X`, where `F` are the rows that the float model has in the place of `X`.
     pub drift: Option<Tensor<2>>,
 }
@@ -29,8 +29,8 @@ pub(crate) fn add_to(sum: &mut Option<Tensor<2>>, term: Tensor<2>) {
     *sum = Some(sum.take().into_iter().fold(term, |term, sum| sum + term));
 }
 
-/// `rowsᵀ · rows`. One corner mirrors the other, so two splits save three eighths of the work.
-fn gram(rows: Tensor<2>, splits: u8) -> Tensor<2> {
+/// `rowsᵀ · rows`. It is symmetric, so splitting it twice saves three eighths of the work.
+fn hessian(rows: Tensor<2>, splits: u8) -> Tensor<2> {
     const NARROWEST: usize = 64;
     let half = rows.dims()[1] / 2;
     if splits == 0 || half < NARROWEST {
@@ -38,9 +38,9 @@ fn gram(rows: Tensor<2>, splits: u8) -> Tensor<2> {
     }
     let (left, right) = (rows.clone().slice(s![.., ..half]), rows.slice(s![.., half..]));
     let corner = left.clone().transpose().matmul(right.clone());
-    let [left, right] = [left, right].map(|own| gram(own, splits - 1));
+    let [left, right] = [left, right].map(|part| hessian(part, splits - 1));
     let halves = [[left, corner.clone()], [corner.transpose(), right]];
-    Tensor::cat(halves.map(|own| Tensor::cat(own.into(), 1)).into(), 0)
+    Tensor::cat(halves.map(|pair| Tensor::cat(pair.into(), 1)).into(), 0)
 }
 
 fn diagonal_part(matrix: Tensor<2>) -> Tensor<2> {
@@ -54,46 +54,49 @@ impl Statistics {
             needs,
             peaks: needs.peaks.then(|| squares.clone()),
             squares,
-            gram: None,
+            hessian: None,
             drift: None,
         }
     }
 
     pub fn add(&mut self, rows: Tensor<2>, float_rows: Option<Tensor<2>>) {
         self.squares = self.squares.clone() + rows.clone().square().sum_dim(0).flatten::<1>(0, 1);
-        self.peaks =
-            self.peaks.take().map(|own| own.max_pair(rows.clone().abs().max_dim(0).flatten(0, 1)));
-        if self.needs.gram {
-            add_to(&mut self.gram, gram(rows.clone(), 2));
+        self.peaks = self
+            .peaks
+            .take()
+            .map(|peaks| peaks.max_pair(rows.clone().abs().max_dim(0).flatten(0, 1)));
+        if self.needs.hessian {
+            add_to(&mut self.hessian, hessian(rows.clone(), 2));
         }
         if let Some(floats) = float_rows {
             add_to(&mut self.drift, (floats - rows.clone()).transpose().matmul(rows));
         }
     }
 
-    /// For rows that stand in for the inputs, and may be few: the fewer, the less their
-    /// correlations count. Their peaks say nothing of the inputs'.
+    /// For rows that only estimate the inputs: the fewer they are, the more the Hessian is shrunk
+    /// toward its diagonal. Their peaks say nothing of the inputs'.
     #[cfg(feature = "autodiff")]
     pub fn estimated(mut self, rows: usize) -> Self {
         let cols = self.squares.dims()[0];
         let trust = rows as f32 / (rows + cols) as f32;
-        self.gram =
-            self.gram.map(|gram| gram.clone() * trust + diagonal_part(gram) * (1.0 - trust));
+        self.hessian = self
+            .hessian
+            .map(|hessian| hessian.clone() * trust + diagonal_part(hessian) * (1.0 - trust));
         Self { peaks: None, ..self }
     }
 
-    /// Those of the same rows after `transform`, less the peaks. A rotation needs the Gram matrix.
+    /// Those of the same rows after `transform`, less the peaks. A rotation needs the Hessian.
     pub fn transformed(&self, transform: &Transform) -> Self {
-        let [gram, drift] = [&self.gram, &self.drift]
-            .map(|sums| sums.clone().map(|own| transform.input(transform.input(own, 0), 1)));
-        let squares = match gram.clone().filter(|_| transform.rotation.is_some()) {
-            Some(gram) => diagonal_part(gram).sum_dim(0).flatten(0, 1).clamp_min(0.0),
+        let [hessian, drift] = [&self.hessian, &self.drift]
+            .map(|sums| sums.clone().map(|sum| transform.input(transform.input(sum, 0), 1)));
+        let squares = match hessian.clone().filter(|_| transform.rotation.is_some()) {
+            Some(hessian) => diagonal_part(hessian).sum_dim(0).flatten(0, 1).clamp_min(0.0),
             None => {
                 let scales = transform.scales.iter().cloned();
-                scales.fold(self.squares.clone(), |squares, own| squares / own.square())
+                scales.fold(self.squares.clone(), |squares, scales| squares / scales.square())
             }
         };
-        Self { needs: self.needs, squares, peaks: None, gram, drift }
+        Self { needs: self.needs, squares, peaks: None, hessian, drift }
     }
 
     pub fn check_finite(&self) -> Result<()> {

@@ -7,9 +7,7 @@ use burn::tensor::{DType, Device, Tensor};
 use cubequant::Scheme;
 
 use super::{download, upload};
-use crate::{Error, QuantizeTensor, Result};
-
-pub(crate) const LARGEST_ROTATION: usize = 1024;
+use crate::{Error, QuantizeTensor, Result, recipe::LARGEST_ROTATION};
 
 /// The default changes nothing.
 #[derive(Debug, Clone, Default)]
@@ -18,7 +16,7 @@ pub(crate) struct Transform {
     pub rotation: Option<Tensor<2>>,
 }
 
-/// The same in a file, with the side of the rotation's blocks.
+/// The same in a file, with the rotation's block size.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct HostTransform {
     pub scales: Option<Vec<f32>>,
@@ -26,24 +24,24 @@ pub(crate) struct HostTransform {
 }
 
 /// Sylvester's matrix, scaled to keep lengths.
-fn hadamard(row: usize, col: usize, side: usize) -> f32 {
-    let size = (side as f32).sqrt().recip();
+fn hadamard(row: usize, col: usize, block_size: usize) -> f32 {
+    let size = (block_size as f32).sqrt().recip();
     if (row & col).count_ones().is_multiple_of(2) { size } else { -size }
 }
 
 impl Transform {
-    pub fn rotating(side: usize, device: &Device) -> Self {
-        HostTransform { scales: None, rotation: Some(side) }.to_device(device)
+    pub fn rotating(block_size: usize, device: &Device) -> Self {
+        HostTransform { scales: None, rotation: Some(block_size) }.to_device(device)
     }
 
     pub fn to_host(&self) -> Result<HostTransform> {
-        let rotation = self.rotation.as_ref().map(|own| own.dims()[0]);
+        let rotation = self.rotation.as_ref().map(|matrix| matrix.dims()[0]);
         Ok(HostTransform { scales: self.scales.clone().map(download).transpose()?, rotation })
     }
 
     pub fn moved(self, device: &Device) -> Self {
-        let rotation = self.rotation.map(|own| own.to_device(device));
-        Self { scales: self.scales.map(|own| own.to_device(device)), rotation }
+        let rotation = self.rotation.map(|matrix| matrix.to_device(device));
+        Self { scales: self.scales.map(|scales| scales.to_device(device)), rotation }
     }
 
     /// What it adds to a file.
@@ -95,8 +93,8 @@ impl Transform {
 
     fn rotated(&self, rows: Tensor<2>) -> Tensor<2> {
         let Some(rotation) = self.rotation.clone() else { return rows };
-        let (shape, side) = (rows.dims(), rotation.dims()[0]);
-        rows.reshape([shape[0] * shape[1] / side, side]).matmul(rotation).reshape(shape)
+        let (shape, block_size) = (rows.dims(), rotation.dims()[0]);
+        rows.reshape([shape[0] * shape[1] / block_size, block_size]).matmul(rotation).reshape(shape)
     }
 }
 
@@ -104,21 +102,22 @@ impl HostTransform {
     /// Checks one that came from outside, for a weight of this shape.
     pub fn checked(self, shape: &[usize]) -> Result<Self> {
         let cols = if let &[_, cols] = shape { cols } else { 0 };
-        let divides = |side: &usize| {
+        let divides = |block_size: &usize| {
             cols > 0
-                && side.is_power_of_two()
-                && *side <= LARGEST_ROTATION
-                && cols.is_multiple_of(*side)
+                && block_size.is_power_of_two()
+                && *block_size <= LARGEST_ROTATION
+                && cols.is_multiple_of(*block_size)
         };
-        if let Some(side) = self.rotation.filter(|side| !divides(side)) {
+        if let Some(block_size) = self.rotation.filter(|block_size| !divides(block_size)) {
             let expected = format!(
                 "a power of two up to {LARGEST_ROTATION} that divides the rows of {shape:?}"
             );
-            return Err(Error::malformed("its rotation", expected, side.to_string()));
+            return Err(Error::malformed("its rotation", expected, block_size.to_string()));
         }
-        let fit =
-            |own: &Vec<f32>| cols > 0 && own.len() == cols && own.iter().all(|own| own.is_normal());
-        if !self.scales.iter().all(fit) {
+        let are_valid = |scales: &Vec<f32>| {
+            cols > 0 && scales.len() == cols && scales.iter().all(|scale| scale.is_normal())
+        };
+        if !self.scales.iter().all(are_valid) {
             let expected = format!("a finite one, not zero, for each column of {shape:?}");
             return Err(Error::malformed("its input scales", expected, "others"));
         }
@@ -127,24 +126,26 @@ impl HostTransform {
 
     pub fn to_device(&self, device: &Device) -> Transform {
         let device = &device.clone().without_autodiff();
-        let rotation = self.rotation.map(|side| {
-            let entries = (0..side * side).map(|at| hadamard(at / side, at % side, side));
-            upload(entries.collect(), [side; 2], device)
+        let rotation = self.rotation.map(|block_size| {
+            let entries = (0..block_size * block_size)
+                .map(|at| hadamard(at / block_size, at % block_size, block_size));
+            upload(entries.collect(), [block_size; 2], device)
         });
-        let scales = self.scales.as_ref().map(|own| upload(own.clone(), [own.len()], device));
+        let scales =
+            self.scales.as_ref().map(|scales| upload(scales.clone(), [scales.len()], device));
         Transform { scales, rotation }
     }
 
     /// [`Transform::restore`] for one row of a weight.
     pub fn restore(&self, row: &mut [f32]) {
-        if let Some(side) = self.rotation {
-            for half in (0..side.ilog2()).map(|level| 1 << level) {
+        if let Some(block_size) = self.rotation {
+            for half in (0..block_size.ilog2()).map(|level| 1 << level) {
                 for (low, high) in row.chunks_mut(2 * half).map(|pair| pair.split_at_mut(half)) {
                     low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = (*a + *b, *a - *b));
                 }
             }
-            row.iter_mut().for_each(|value| *value *= hadamard(0, 0, side));
+            row.iter_mut().for_each(|value| *value *= hadamard(0, 0, block_size));
         }
-        row.iter_mut().zip(self.scales.iter().flatten()).for_each(|(value, own)| *value /= own);
+        row.iter_mut().zip(self.scales.iter().flatten()).for_each(|(value, scale)| *value /= scale);
     }
 }

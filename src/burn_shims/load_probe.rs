@@ -57,8 +57,8 @@ pub(crate) fn has_just_loaded() -> bool {
     LOADED.take().is_some()
 }
 
-/// Burn checks a record against the shape of a weight that is made, and only then transposes it for
-/// `LinearLayout::Col`. Preparing has made the weight, so such a one becomes lazy again.
+/// Lets a `LinearLayout::Col` weight load a record. Burn checks a record against an initialized
+/// weight's shape before it transposes it, so such a weight is made lazy again.
 pub(crate) fn loadable<const D: usize>(param: Param<Tensor<D>>) -> Param<Tensor<D>> {
     if !cfg!(feature = "autodiff") || D != 2 || !param.is_initialized() || !saves_transposed(&param)
     {

@@ -3,12 +3,39 @@
 //! Burn puts a parameter's reparameterization back after any mapper, and does not tell it what the
 //! mapper did. So the layer shows each mapper a dummy parameter, and looks at what becomes of that.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicU8, Ordering::Relaxed},
+};
+
 use burn::{
     module::{ModuleMapper, Param, ParamId},
     tensor::{DType, Device, Tensor},
 };
 
 const PROBE: &str = "probe";
+
+/// Tells when the next mapper is an optimizer, which is not to be probed: a forward pass has read
+/// the weight, and a visitor has then collected the gradients.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct TrainingStep(Arc<AtomicU8>);
+
+impl TrainingStep {
+    const FORWARD: u8 = 1;
+    const VISITED: u8 = 2;
+
+    pub fn note_forward(&self) {
+        self.0.fetch_max(Self::FORWARD, Relaxed);
+    }
+
+    pub fn note_visit(&self) {
+        _ = self.0.compare_exchange(Self::FORWARD, Self::VISITED, Relaxed, Relaxed);
+    }
+
+    pub fn take_is_due(&self) -> bool {
+        self.0.swap(0, Relaxed) == Self::VISITED
+    }
+}
 
 /// The weight whose reparameterization the mapper has entered.
 pub(crate) struct MapperProbe<'a> {
@@ -36,7 +63,8 @@ impl MapperProbe<'_> {
             "weight `{name}` is quantized already, so Burn's `quantize_weights` cannot take it; give \
              every layer its scheme in one `Recipe` for `quantize`, or `materialize` the model first"
         );
-        // LoRA freezes all else. Its group goes by the weight's own name and id.
+        // LoRA freezes every parameter that it meets. Whether it adapts one depends on the weight's
+        // path and id, so the second probe has those.
         if is_frozen && self.takes_lora {
             mapper.exit_module(self.state_name, "Reparameterization");
             let matrix = mapper.map_float(probe(id, [1, 1], &device));

@@ -2,11 +2,16 @@
 //! change there would remove each.
 
 #[cfg(feature = "cube")]
+pub(crate) mod buffer_owners;
+#[cfg(feature = "cube")]
 pub(crate) mod capture_mode;
 #[cfg(feature = "cube")]
 pub(crate) mod fuser;
+#[cfg(feature = "cube")]
+pub(crate) mod fusion_queue;
 pub(crate) mod input_capture;
 pub(crate) mod load_probe;
+pub(crate) mod lora_scale;
 pub(crate) mod mapper_probe;
 pub(crate) mod placeholder;
 pub(crate) mod state_access;

@@ -1,8 +1,7 @@
-//! Showing this crate's own state to its visitors and mappers.
+//! Lets this crate's visitors and mappers reach a reparameterization's own state.
 //!
-//! Burn shows those only tensors and names, and puts a parameter's reparameterization back after
-//! any mapper. So the state waits in a slot of this thread while its module enters an empty child,
-//! and a visitor that knows the child's type takes it from there.
+//! Burn shows a visitor only tensors and names. So a module puts its state in a thread-local slot
+//! while it enters an empty child, and a visitor that knows that child's name takes it from there.
 
 use std::{any::Any, cell::Cell};
 
@@ -24,11 +23,13 @@ fn lend<T: Any>(state: T, during: impl FnOnce()) -> T {
         .expect("`with` puts the state back")
 }
 
+/// For `Module::visit`.
 pub(crate) fn show<T: Any + Clone>(state: &T, visitor: &mut impl ModuleVisitor) {
     lend(state.clone(), || visitor.enter_module(CHILD, CHILD));
     visitor.exit_module(CHILD, CHILD);
 }
 
+/// For `Module::map`. The mapper may change the state.
 pub(crate) fn offer<T: Any>(state: T, mapper: &mut impl ModuleMapper) -> T {
     let state = lend(state, || mapper.enter_module(CHILD, CHILD));
     mapper.exit_module(CHILD, CHILD);

@@ -58,7 +58,7 @@ impl<M> Tied<M> {
         successors.retain(|_, successor| successor.version.strong_count() > 0);
         let (key, holder) = ((thread::current().id(), kind), self.holder);
         if let Some(successor) =
-            successors.get_mut(&key).filter(|own| !own.holders.contains(&holder))
+            successors.get_mut(&key).filter(|successor| !successor.holders.contains(&holder))
             && let Some(version) = successor.version.upgrade()
         {
             successor.holders.push(holder);

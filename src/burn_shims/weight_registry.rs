@@ -1,6 +1,6 @@
-//! A packed weight's identity while a model runs.
+//! A registry of the packed weights that are alive, with their counts of use.
 //!
-//! A fuser is shown only numbers, so it finds a site by its token.
+//! Burn shows a fuser only tensor ids and scalars, so it finds a weight's layout here by a token.
 
 use std::{
     collections::BTreeMap,
@@ -21,7 +21,7 @@ use super::placeholder::Placeholders;
 pub struct Usage {
     /// The matmuls and lookups that ran from the packed weight.
     pub packed: u64,
-    /// Those of them whose input was packed too, and that summed in integers.
+    /// Those of them that ran as W8A8: with a packed input, in integer arithmetic.
     pub integer: u64,
     /// The times that the whole weight was decoded to floats instead.
     pub decoded: u64,
@@ -79,7 +79,7 @@ impl RegisteredWeight {
         self.packed.fetch_add(1, Relaxed);
     }
 
-    pub fn count_integer(&self) {
+    pub fn count_w8a8(&self) {
         self.count_packed();
         self.integer.fetch_add(1, Relaxed);
     }

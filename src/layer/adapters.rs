@@ -1,30 +1,27 @@
 //! LoRA adapters over packed weights.
 
-use burn::{
-    module::{Lora, Module, Param, Reparameterizer},
-    tensor::Tensor,
-};
+use burn::module::{Lora, Module, Reparameterizer};
 
 use super::{
-    edit::{Editor, edit_layers},
+    edit::{Edited, Editor, edit_layers},
     params::{FloatParam, float_params},
     state::LayerState,
 };
-use crate::{Error, LayerKind, Rejected, Result};
+use crate::{Error, LayerKind, Rejected, Result, burn_shims::lora_scale};
 
 fn takes_adapter(state: &LayerState) -> bool {
     state.parts.packed.is_some() && state.role.kind == LayerKind::Linear && state.role.swapped
 }
 
-fn check(found: &[FloatParam], lora: &Lora) -> Result<()> {
+fn check(params: &[FloatParam], lora: &Lora) -> Result<()> {
     if lora.rank == 0 || !lora.alpha.is_finite() {
         let actual = format!("{} and {}", lora.rank, lora.alpha);
         return Err(Error::setting("LoRA", "a rank of 1 or more and a finite alpha", actual));
     }
-    if let Some(spread) = lora.init_std.filter(|own| !own.is_finite()) {
+    if let Some(spread) = lora.init_std.filter(|spread| !spread.is_finite()) {
         return Err(Error::setting("LoRA", "a finite `init_std`", spread.to_string()));
     }
-    let states = || found.iter().filter_map(|param| Some((param, param.state.as_ref()?)));
+    let states = || params.iter().filter_map(|param| Some((param, param.state.as_ref()?)));
     if let Some((param, _)) = states().find(|(_, state)| state.parts.lora.is_some()) {
         return Err(Error::setting("LoRA", "a weight with no adapter", "one that has".into())
             .of_weight(&param.name));
@@ -34,11 +31,8 @@ fn check(found: &[FloatParam], lora: &Lora) -> Result<()> {
     }) {
         return Ok(());
     }
-    Err(Error::setting(
-        "LoRA",
-        "a packed `Linear` in its group",
-        "none; quantize the model first".into(),
-    ))
+    let actual = "none; quantize the model first".into();
+    Err(Error::setting("LoRA", "a packed `Linear` in its group", actual))
 }
 
 pub(crate) fn add<M: Module>(model: M, lora: &Lora) -> Result<M, Rejected<M>> {
@@ -49,15 +43,10 @@ pub(crate) fn add<M: Module>(model: M, lora: &Lora) -> Result<M, Rejected<M>> {
 }
 
 impl Editor for Lora {
-    fn edit<const D: usize>(
-        &mut self,
-        name: &str,
-        param: &Param<Tensor<D>>,
-        state: &mut LayerState,
-    ) -> Result<Param<Tensor<D>>> {
+    fn edit<const D: usize>(&mut self, Edited { name, param, state }: Edited<'_, D>) -> Result<()> {
         if takes_adapter(state) {
-            state.parts.lora = self.reparameterize(name, param.clone()).1;
+            state.parts.lora = self.reparameterize(name, param.clone()).1.map(lora_scale::into_ids);
         }
-        Ok(param.clone())
+        Ok(())
     }
 }

@@ -13,6 +13,15 @@ use super::{matrix::leaf_like, params::float_params, qforward::Sealed};
 use crate::{Error, Rejected, Result, ops::check};
 
 /// A layer that can take in the batch norm that follows it. Fold before quantizing.
+///
+/// ```
+/// # use burn::{nn::{BatchNormConfig, conv::Conv2dConfig}, prelude::*};
+/// # use burn_cubequant::prelude::*;
+/// let conv = Conv2dConfig::new([3, 8], [3, 3]).with_bias(false).init(&Device::flex());
+/// let conv = conv.fold_batch_norm(&BatchNormConfig::new(8).init(&Device::flex()))?;
+/// assert!(conv.bias.is_some());
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
 pub trait FoldBatchNorm: Module + Sealed {
     /// One layer that gives what this one and then `norm` give in evaluation. It has a bias.
     ///
@@ -47,7 +56,7 @@ fn fold<const D: usize>(
     check::same_device("batch norm", norm.gamma.device(), values.device())?;
     let [gamma, beta, mean, variance] =
         [norm.gamma.val(), norm.beta.val(), norm.running_mean.value(), norm.running_var.value()]
-            .map(|own| own.cast(DType::F32));
+            .map(|values| values.cast(DType::F32));
     let gain = gamma / (variance + norm.epsilon).sqrt();
     let before = bias
         .map_or_else(|| mean.zeros_like(), |bias| bias.val().without_autodiff().cast(DType::F32));

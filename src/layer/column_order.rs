@@ -1,18 +1,18 @@
-//! The order of a packed matrix's columns, where a file has them sorted by their group.
+//! The permuted columns of a packed matrix, as in GPTQ's `desc_act` files.
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use crate::{Error, Result};
 
 #[derive(Debug, Clone)]
-pub(crate) struct Order {
+pub(crate) struct ColumnOrder {
     /// The input that each packed column is for.
     inputs: Tensor<1, Int>,
     /// The packed column of each input.
     columns: Tensor<1, Int>,
 }
 
-impl Order {
+impl ColumnOrder {
     /// `inputs` has each index once.
     pub fn new(inputs: &[u32], device: &Device) -> Self {
         let mut columns = vec![0; inputs.len()];
@@ -38,7 +38,7 @@ impl Order {
         values.select(axis, self.inputs.clone())
     }
 
-    /// The way back.
+    /// The inverse of [`Self::sort`].
     pub fn restore<const D: usize>(&self, values: Tensor<D>, axis: usize) -> Tensor<D> {
         values.select(axis, self.columns.clone())
     }

@@ -9,9 +9,19 @@ use burn::{
 };
 use cubequant::Window;
 
-use super::qforward::{Sealed, faked, parts};
+use super::qforward::{Sealed, fake_quantized, parts, w8a8};
 
 /// The explicit call on Burn's `Conv1d`, `Conv2d` and `Conv3d`.
+///
+/// ```
+/// # use burn::{nn::conv::Conv2dConfig, prelude::*};
+/// # use burn_cubequant::prelude::*;
+/// let w8a8 = Recipe::new("int8-channel".parse()?).inputs("*", ActivationQuant::dynamic("int8".parse()?));
+/// let (conv, _) = Conv2dConfig::new([3, 8], [3, 3]).init(&Device::flex()).quantize(&w8a8)?;
+/// conv.qforward(Tensor::ones([1, 3, 8, 8], &Device::flex()));
+/// assert_eq!(conv.packed_usage()["weight"].integer, 1);
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
 pub trait PackedConv<const D: usize>: Sealed {
     /// `forward`, quantizing the input and the output if the recipe says so.
     ///
@@ -22,10 +32,15 @@ pub trait PackedConv<const D: usize>: Sealed {
     fn qforward(&self, input: Tensor<D>) -> Tensor<D>;
 }
 
-/// A convolution's stride, dilation, and padding unless that is `Same`, along one axis.
-type Slide = (usize, usize, Option<(usize, usize)>);
+/// How a convolution slides along one axis.
+struct Slide {
+    stride: usize,
+    dilation: usize,
+    /// Before and after, unless it is `Same`.
+    padding: Option<(usize, usize)>,
+}
 
-fn window(size: usize, kernel: usize, (stride, dilation, padding): Slide) -> Window {
+fn window(size: usize, kernel: usize, Slide { stride, dilation, padding }: Slide) -> Window {
     let (before, after) = padding.unwrap_or_else(|| {
         let total = (size.saturating_sub(1) / stride.max(1) * stride + kernel).saturating_sub(size);
         (total / 2, total - total / 2)
@@ -34,53 +49,62 @@ fn window(size: usize, kernel: usize, (stride, dilation, padding): Slide) -> Win
 }
 
 macro_rules! convolution {
-    ($layer:ident, $rank:expr, |$own:ident| $slides:expr) => {
+    ($layer:ident, $rank:expr, |$conv:ident| $slides:expr) => {
         impl Sealed for $layer {}
 
         impl PackedConv<$rank> for $layer {
             fn qforward(&self, input: Tensor<$rank>) -> Tensor<$rank> {
                 let Some(parts) = parts(&self.weight, false) else { return self.forward(input) };
-                let ($own, sizes, kernel) = (self, input.dims(), self.weight.dims());
+                let ($conv, sizes, kernel) = (self, input.dims(), self.weight.dims());
                 let windows: Vec<_> = (2..)
                     .zip($slides)
                     .map(|(axis, slide)| window(sizes[axis], kernel[axis], slide))
                     .collect();
-                let integer = parts.integer((&input, 1), self.bias.as_ref(), &windows, self.groups);
-                let output =
-                    integer.unwrap_or_else(|| self.forward(faked(parts.input.as_ref(), input, 1)));
-                faked(parts.output.as_ref(), output, 1)
+                let in_integers = w8a8(parts, &input, self.bias.as_ref(), &windows, self.groups);
+                let output = in_integers.unwrap_or_else(|| {
+                    self.forward(fake_quantized(parts.input.as_ref(), input, 1))
+                });
+                fake_quantized(parts.output.as_ref(), output, 1)
             }
         }
     };
 }
 
-convolution!(Conv1d, 3, |own| {
-    let padding = match own.padding {
+convolution!(Conv1d, 3, |conv| {
+    let padding = match conv.padding {
         PaddingConfig1d::Same => None,
         PaddingConfig1d::Valid => Some((0, 0)),
         PaddingConfig1d::Explicit(left, right) => Some((left, right)),
     };
-    [(own.stride, own.dilation, padding)]
+    [Slide { stride: conv.stride, dilation: conv.dilation, padding }]
 });
 
-convolution!(Conv2d, 4, |own| {
-    let padding = match own.padding {
+convolution!(Conv2d, 4, |conv| {
+    let padding = match conv.padding {
         PaddingConfig2d::Same => [None; 2],
         PaddingConfig2d::Valid => [Some((0, 0)); 2],
         PaddingConfig2d::Explicit(top, left, bottom, right) => {
             [Some((top, bottom)), Some((left, right))]
         }
     };
-    [0, 1].map(|axis| (own.stride[axis], own.dilation[axis], padding[axis]))
+    [0, 1].map(|axis| Slide {
+        stride: conv.stride[axis],
+        dilation: conv.dilation[axis],
+        padding: padding[axis],
+    })
 });
 
-convolution!(Conv3d, 5, |own| {
-    let padding = match own.padding {
+convolution!(Conv3d, 5, |conv| {
+    let padding = match conv.padding {
         PaddingConfig3d::Same => [None; 3],
         PaddingConfig3d::Valid => [Some((0, 0)); 3],
         PaddingConfig3d::Explicit(depth, height, width) => {
-            [depth, height, width].map(|side| Some((side, side)))
+            [depth, height, width].map(|size| Some((size, size)))
         }
     };
-    [0, 1, 2].map(|axis| (own.stride[axis], own.dilation[axis], padding[axis]))
+    [0, 1, 2].map(|axis| Slide {
+        stride: conv.stride[axis],
+        dilation: conv.dilation[axis],
+        padding: padding[axis],
+    })
 });

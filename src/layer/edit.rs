@@ -10,21 +10,22 @@ use burn::{
 use super::{params::float_params, state::LayerState};
 use crate::{Error, Rejected, Result, burn_shims::state_access};
 
+pub(crate) struct Edited<'a, const D: usize> {
+    pub name: &'a str,
+    pub param: &'a mut Param<Tensor<D>>,
+    pub state: &'a mut LayerState,
+}
+
 pub(crate) trait Editor {
-    /// Returns the parameter to take this one's place. On an error both stay as they were.
-    fn edit<const D: usize>(
-        &mut self,
-        name: &str,
-        param: &Param<Tensor<D>>,
-        state: &mut LayerState,
-    ) -> Result<Param<Tensor<D>>>;
+    /// After an error the layer stays as it was.
+    fn edit<const D: usize>(&mut self, layer: Edited<'_, D>) -> Result<()>;
 }
 
 /// Stops at the first error.
 pub(crate) fn edit_layers<M: Module>(model: M, editor: &mut impl Editor) -> Result<M, Rejected<M>> {
     let states = float_params(&model)
         .into_iter()
-        .filter_map(|found| Some((found.name, found.state?)))
+        .filter_map(|param| Some((param.name, param.state?)))
         .collect();
     let mut walk = Walk { editor, states, path: Vec::new(), edited: None, failure: None };
     let model = model.map(&mut walk);
@@ -60,8 +61,9 @@ impl<E: Editor> ModuleMapper for Walk<'_, E> {
         let Some(mut state) = self.states.remove(&name).filter(|_| self.failure.is_none()) else {
             return param;
         };
-        match self.editor.edit(&name, &param, &mut state) {
-            Ok(edited) => {
+        let mut edited = param.clone();
+        match self.editor.edit(Edited { name: &name, param: &mut edited, state: &mut state }) {
+            Ok(()) => {
                 self.edited = Some(state);
                 edited
             }

@@ -8,15 +8,14 @@ use cubequant::{Layout, Scheme};
 
 use super::matrix::{as_matrix, from_matrix, reshaped};
 use crate::{
-    ActivationQuant, PackedTensor, Result,
-    burn_shims::tied::Tied,
-    quantizer::{Quantizer, Source},
+    ActivationQuant, PackedTensor, QuantizeTensor, Result, Scales, burn_shims::tied::Tied,
+    quantizer::Quantizer,
 };
 
 #[derive(Module, Debug)]
 pub(crate) struct FakeQuantWeight {
     quantizer: Tied<Quantizer>,
-    /// That of the matrix with a row for each output.
+    /// The layout of the weight as a matrix with a row for each output.
     #[module(skip)]
     layout: Layout,
     /// Whether the quantizer takes that matrix's transpose, which is how `Linear` stores it, so
@@ -34,10 +33,10 @@ impl FakeQuantWeight {
     ) -> Result<Self> {
         let layout = Layout::new(&settings.scheme, &shape)?;
         let transposed = layout.transposed().filter(|_| prefers_transposed);
-        let own = transposed.as_ref().unwrap_or(&layout);
+        let seen = transposed.as_ref().unwrap_or(&layout);
         let mut settings = settings;
-        settings.scheme = own.scheme().clone();
-        let quantizer = Quantizer::new(settings, own.shape(), device)?;
+        settings.scheme = seen.scheme().clone();
+        let quantizer = Quantizer::new(settings, seen.shape(), device)?;
         Ok(Self { quantizer, is_transposed: transposed.is_some(), layout })
     }
 
@@ -65,15 +64,14 @@ impl FakeQuantWeight {
 
     /// Packs the matrix with the scales that fake-quant gives it.
     pub fn quantize(&self, matrix: Tensor<2>) -> Result<PackedTensor<2>> {
-        let source = match self.quantizer.source(&matrix.device())? {
-            Source::Learned(floats) if self.is_transposed => {
-                let [down, across] = [0, 1].map(|axis| self.layout.grid()[axis] as i32);
-                Source::Learned(
-                    floats.without_autodiff().reshape([-1, across, down]).transpose().reshape([-1]),
-                )
-            }
-            source => source,
+        let Some(mut scales) = self.quantizer.scales(&matrix.device())? else {
+            return matrix.quantize_to(self.scheme());
         };
-        source.quantize(matrix, self.scheme())
+        if self.is_transposed {
+            let [down, across] = [0, 1].map(|axis| self.layout.grid()[axis] as i32);
+            let floats = scales.floats()?.without_autodiff().reshape([-1, across, down]);
+            scales = Scales::from_floats(floats.transpose().reshape([-1]), self.layout.clone())?;
+        }
+        matrix.quantize_with(&scales)
     }
 }

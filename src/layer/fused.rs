@@ -39,7 +39,7 @@ pub struct FusedLinear {
     #[module(skip)]
     activation: Option<Activation>,
     is_gated: bool,
-    /// Those that follow the first activation and the gate, which no kernel takes in.
+    /// Further activation functions, which run as operations of their own.
     #[module(skip)]
     later: Vec<Activation>,
 }
@@ -165,12 +165,12 @@ impl FusedLinear {
         use crate::ops::{FusedOps, OptionalFloats};
 
         let [layer] = &self.layers[..] else { return None };
-        let weight = join::bare_weight(layer)?;
+        let weight = join::plain_packed_weight(layer)?;
         if check::is_host(&input.device()) || layer.weight.is_autodiff() || input.is_autodiff() {
             return None;
         }
         weight.matrix.check_matmul(input).ok()?;
-        let steps = cubequant::Fused {
+        let fused_ops = cubequant::Fused {
             norm: self.norm.as_ref().map(|norm| ((), norm.epsilon as f32)),
             bias: layer.bias.as_ref().map(drop),
             activation: self.activation,
@@ -178,7 +178,7 @@ impl FusedLinear {
             residual: residual.map(drop),
         };
         let (layout, dtype) = (weight.registered.layout.clone(), input.dtype());
-        let shape = steps.output_shape(&layout, &input.dims()).ok()?;
+        let shape = fused_ops.output_shape(&layout, &input.dims()).ok()?;
         let suits = |added: &Tensor<D>| {
             added.dims()[..] == shape
                 && added.dtype() == dtype
@@ -197,7 +197,7 @@ impl FusedLinear {
             (input.clone().into_dispatch(), OptionalFloats::new(residual.cloned()));
         let buffers = weight.matrix.buffers();
         Some(Tensor::from_dispatch(Dispatch::packed_fused(
-            input, buffers, gain, bias, residual, layout, steps,
+            input, buffers, gain, bias, residual, layout, fused_ops,
         )))
     }
 }

@@ -16,10 +16,10 @@ use super::{
 use crate::{LayerKind, PackedTensor, burn_shims::placeholder, recipe::WeightRole};
 
 /// The layer's packed weight, if nothing else is attached and it takes its input as it comes.
-pub(crate) fn bare_weight(layer: &Linear) -> Option<&PackedWeight> {
+pub(super) fn plain_packed_weight(layer: &Linear) -> Option<&PackedWeight> {
     match parts(&layer.weight, true)? {
         Parts { packed: Some(weight), fake_quant: None, lora: None, input: None, output: None } => {
-            weight.takes_bare_inputs().then_some(weight)
+            weight.takes_plain_inputs().then_some(weight)
         }
         _ => None,
     }
@@ -29,20 +29,21 @@ fn is_float(layer: &Linear) -> bool {
     layer.weight.reparameterization::<LayerState>().is_none() && layer.weight.adapter().is_none()
 }
 
-/// Joins each run of neighbours that can be one matrix, with no change to any value.
+/// Joins each group of adjacent layers that can be one matrix, with no change to any value.
 pub(crate) fn join(layers: &[&Linear]) -> Vec<Linear> {
     let are_alike = |a: &&Linear, b: &&Linear| {
-        let schemes =
-            [a, b].map(|layer| bare_weight(layer).map(|weight| weight.registered.layout.scheme()));
+        let schemes = [a, b].map(|layer| {
+            plain_packed_weight(layer).map(|weight| weight.registered.layout.scheme())
+        });
         let same_kind =
             (is_float(a) && is_float(b)) || (schemes[0].is_some() && schemes[0] == schemes[1]);
         same_kind && a.weight.dtype() == b.weight.dtype()
     };
-    let runs = layers.chunk_by(are_alike).flat_map(|run| match joined(run) {
+    let groups = layers.chunk_by(are_alike).flat_map(|group| match joined(group) {
         Some(layer) => vec![layer],
-        None => run.iter().copied().cloned().collect(),
+        None => group.iter().copied().cloned().collect(),
     });
-    runs.collect()
+    groups.collect()
 }
 
 fn joined(layers: &[&Linear]) -> Option<Linear> {
@@ -61,7 +62,7 @@ fn joined(layers: &[&Linear]) -> Option<Linear> {
         let weight = param_like(Tensor::cat(rows.collect(), 0).transpose(), &first.weight);
         return Some(Linear { weight, bias });
     }
-    let matrices = layers.iter().map(|layer| Some(&*bare_weight(layer)?.matrix));
+    let matrices = layers.iter().map(|layer| Some(&*plain_packed_weight(layer)?.matrix));
     let weight = PackedWeight::new(PackedTensor::stacked(&matrices.collect::<Option<Vec<_>>>()?)?);
     Some(packed_linear(weight, &first.weight, bias))
 }

@@ -1,6 +1,6 @@
 //! A parameter of two or more axes as a matrix with a row for each output.
 //!
-//! It is *swapped* if it has its outputs on axis 1.
+//! A parameter is *swapped* if it has its outputs on axis 1, as a `Linear` does.
 
 use burn::tensor::Tensor;
 
@@ -35,7 +35,7 @@ pub(crate) fn as_matrix<const D: usize>(values: Tensor<D>, swapped: bool) -> Ten
     reshaped(if swapped { values.swap_dims(0, 1) } else { values }, shape)
 }
 
-/// The way back to a parameter of `shape`.
+/// The inverse of [`as_matrix`], for a parameter of `shape`.
 pub(crate) fn from_matrix<const D: usize>(
     matrix: Tensor<2>,
     mut shape: [usize; D],
@@ -48,9 +48,9 @@ pub(crate) fn from_matrix<const D: usize>(
     reshaped(matrix, shape).swap_dims(0, 1)
 }
 
-/// Plain values as a constant of `model`'s autodiff, if it has that.
+/// Gives values without autodiff the autodiff of `model`, if it has any, as a constant.
 #[cfg_attr(not(feature = "autodiff"), expect(unused_variables))]
-pub(crate) fn beside<const D: usize, const E: usize>(
+pub(super) fn constant_like<const D: usize, const E: usize>(
     values: Tensor<D>,
     model: &Tensor<E>,
 ) -> Tensor<D> {
@@ -61,11 +61,12 @@ pub(crate) fn beside<const D: usize, const E: usize>(
     values
 }
 
-/// Plain values as a parameter's, in the place of `old`.
+/// Gives values without autodiff the type and autodiff of `old`, as a leaf that trains if that
+/// does.
 pub(crate) fn leaf_like<const D: usize, const E: usize>(
     values: Tensor<D>,
     old: &Tensor<E>,
 ) -> Tensor<D> {
-    let values = beside(values.cast(old.dtype()), old);
+    let values = constant_like(values.cast(old.dtype()), old);
     if old.is_require_grad() { values.require_grad() } else { values }
 }

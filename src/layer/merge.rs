@@ -3,18 +3,17 @@
 use std::collections::BTreeMap;
 
 use burn::{
-    module::{Module, Param},
+    module::Module,
     tensor::{DType, Tensor},
 };
 use cubequant::Scheme;
 
 use super::{
-    edit::{Editor, edit_layers},
+    edit::{Edited, Editor, edit_layers},
     matrix::{as_matrix, from_matrix, leaf_like},
     packed_param::with_placeholder,
     packed_weight::PackedWeight,
     params::{FloatParam, float_params},
-    state::LayerState,
 };
 use crate::{
     QuantizeTensor, Rejected, Result,
@@ -24,7 +23,7 @@ use crate::{
 /// The share of an adapter's squared change that rounding may take, unless loss is asked for.
 const MOST_LOSS: f64 = 0.05;
 
-/// Also gives the share that each weight lost.
+/// Also returns each weight's squared rounding error over its adapter's squared change.
 pub(crate) fn merge_adapters<M: Module>(
     model: M,
     keeps_scheme: bool,
@@ -47,7 +46,8 @@ struct Merger {
 }
 
 impl Merger {
-    /// The narrowest packing of `merged` that keeps enough of a change of this squared size.
+    /// The narrowest packing of `merged` that loses little of `change`, the squared size of the
+    /// update.
     fn pack(
         &self,
         old: &PackedWeight,
@@ -57,11 +57,12 @@ impl Merger {
         if change == 0.0 {
             return Ok(Some((old.clone(), 0.0)));
         }
-        let own = old.matrix.layout().scheme();
-        let bytes: Scheme = if own.is_ggml() { "q8_0" } else { "int8-g32" }.parse()?;
-        let wider = [bytes, Scheme::f16()].into_iter().filter(|wider| wider.bits() > own.bits());
+        let current = old.matrix.layout().scheme();
+        let bytes: Scheme = if current.is_ggml() { "q8_0" } else { "int8-g32" }.parse()?;
+        let wider =
+            [bytes, Scheme::f16()].into_iter().filter(|wider| wider.bits() > current.bits());
         let (stored, size) = (old.stored(merged.clone(), 1), total(merged.clone().square())?);
-        for scheme in [own.clone()].into_iter().chain(wider) {
+        for scheme in [current.clone()].into_iter().chain(wider) {
             let weight = old.with_matrix(stored.clone().quantize_to(&scheme)?);
             let loss = weight.relative_error(merged.clone())?.powi(2) * size / change;
             if self.keeps_scheme || loss <= MOST_LOSS {
@@ -73,15 +74,10 @@ impl Merger {
 }
 
 impl Editor for Merger {
-    fn edit<const D: usize>(
-        &mut self,
-        name: &str,
-        param: &Param<Tensor<D>>,
-        state: &mut LayerState,
-    ) -> Result<Param<Tensor<D>>> {
-        let Some(adapter) = state.parts.lora.take() else { return Ok(param.clone()) };
+    fn edit<const D: usize>(&mut self, Edited { name, param, state }: Edited<'_, D>) -> Result<()> {
+        let Some(adapter) = state.parts.lora.take() else { return Ok(()) };
         let [down, up] =
-            [adapter.a, adapter.b].map(|own| own.val().without_autodiff().cast(DType::F32));
+            [adapter.a, adapter.b].map(|factor| factor.val().without_autodiff().cast(DType::F32));
         let change = up.transpose().matmul(down.transpose()) * adapter.scale;
         let merged = change.clone()
             + match &state.parts.packed {
@@ -93,9 +89,9 @@ impl Editor for Merger {
         let Some((weight, loss)) = packed.transpose()?.flatten() else {
             (state.parts, state.recipe) = (state.parts.unpacked()?, None);
             self.losses.insert(name.into(), 0.0);
-            return Ok(param
-                .clone()
-                .map(|old| leaf_like(from_matrix(merged, old.dims(), true), &old)));
+            *param =
+                param.clone().map(|old| leaf_like(from_matrix(merged, old.dims(), true), &old));
+            return Ok(());
         };
         self.losses.insert(name.into(), loss);
         let old = state.parts.packed.replace(weight.clone());
@@ -103,6 +99,7 @@ impl Editor for Merger {
             state.recipe = None;
         }
         state.watch.moves = 0;
-        Ok(with_placeholder(name, param.clone(), &weight, true))
+        *param = with_placeholder(name, param.clone(), &weight, true);
+        Ok(())
     }
 }

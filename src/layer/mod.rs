@@ -25,7 +25,7 @@ pub use self::{
     qforward::{PackedEmbedding, PackedLinear},
 };
 pub(crate) use self::{
-    edit::{Editor, edit_layers},
+    edit::{Edited, Editor, edit_layers},
     fake_quant_weight::FakeQuantWeight,
     matrix::{as_matrix, as_rows, from_matrix, leaf_like, matrix_shape, reshaped},
     merge::merge_adapters,

@@ -1,20 +1,19 @@
-//! Putting a placeholder in the place of a packed weight's floats, and keeping it there through
-//! Burn's saving, loading and moving.
+//! The parameter of a packed weight: a placeholder that survives Burn's saving, loading and moving.
 
 use burn::{
     module::{Module, Param},
-    tensor::{DType, Device, Tensor},
+    tensor::{Device, Tensor},
 };
 
 use super::{
-    edit::{Editor, edit_layers},
+    edit::{Edited, Editor, edit_layers},
     matrix::{from_matrix, leaf_like},
     packed_weight::PackedWeight,
-    state::LayerState,
 };
 use crate::{Result, burn_shims::placeholder::Base};
 
-/// It trains if `like` does, so that a materialized weight trains again.
+/// A placeholder that requires a gradient if `like` does, so that a materialized weight trains
+/// again.
 fn new<const D: usize>(
     name: &str,
     weight: &PackedWeight,
@@ -23,8 +22,11 @@ fn new<const D: usize>(
 ) -> Tensor<D> {
     let (shape, dtype, packed) = (like.dims(), like.dtype(), weight.clone());
     let decode = move || from_matrix(packed.decode(dtype), shape, swapped);
-    let form = (shape, dtype, &weight.matrix.device());
-    leaf_like(weight.registered.placeholders.make(name, form, decode), like)
+
+    leaf_like(
+        weight.registered.placeholders.make(name, like, &weight.matrix.device(), decode),
+        like,
+    )
 }
 
 /// Drops a parameter's floats. Burn's own save then stores the decoded weight in their place, and
@@ -52,7 +54,9 @@ pub(crate) fn with_placeholder<const D: usize>(
         })
         .load_mapper(move |values| {
             let values = loader.on_load(values);
-            match loaded(&values.device()).filter(|own| own.decodes_to(&values, shape, swapped)) {
+            match loaded(&values.device())
+                .filter(|weight| weight.decodes_to(&values, shape, swapped))
+            {
                 Some(weight) => new(&name, &weight, &values, swapped),
                 None => values,
             }
@@ -67,15 +71,11 @@ pub(crate) fn move_packed<M: Module>(model: M, device: &Device) -> M {
 struct Mover<'a>(&'a Device);
 
 impl Editor for Mover<'_> {
-    fn edit<const D: usize>(
-        &mut self,
-        name: &str,
-        param: &Param<Tensor<D>>,
-        state: &mut LayerState,
-    ) -> Result<Param<Tensor<D>>> {
-        let Some(weight) = state.parts.packed.take() else { return Ok(param.clone()) };
+    fn edit<const D: usize>(&mut self, Edited { name, param, state }: Edited<'_, D>) -> Result<()> {
+        let Some(weight) = state.parts.packed.take() else { return Ok(()) };
         let weight = state.parts.packed.insert(weight.moved(self.0));
         state.watch.moves = 0;
-        Ok(param.clone().map(|old| new(name, weight, &old, state.role.swapped)))
+        *param = param.clone().map(|old| new(name, weight, &old, state.role.swapped));
+        Ok(())
     }
 }

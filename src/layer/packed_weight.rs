@@ -12,8 +12,8 @@ use burn::{
 };
 
 use super::{
-    column_order::Order,
-    matrix::{beside, from_matrix},
+    column_order::ColumnOrder,
+    matrix::{constant_like, from_matrix},
 };
 use crate::{
     PackedTensor, Result,
@@ -48,7 +48,7 @@ impl Copies {
 pub(crate) struct PackedWeight {
     /// `[outputs, inputs]`.
     pub matrix: Arc<PackedTensor<2>>,
-    pub order: Option<Order>,
+    pub order: Option<ColumnOrder>,
     pub transform: Transform,
     pub registered: Arc<RegisteredWeight>,
     copies: Arc<Copies>,
@@ -75,7 +75,7 @@ impl PackedWeight {
     /// `inputs` has the input that each column is for, if they are not in order.
     pub fn reordered(matrix: PackedTensor<2>, inputs: Option<&[u32]>) -> Self {
         Self {
-            order: inputs.map(|inputs| Order::new(inputs, &matrix.device())),
+            order: inputs.map(|inputs| ColumnOrder::new(inputs, &matrix.device())),
             ..Self::new(matrix)
         }
     }
@@ -101,7 +101,7 @@ impl PackedWeight {
         Self { matrix, order: self.order.map(|order| order.moved(&plain)), transform, ..self }
     }
 
-    /// Finds the weight again, if a model still has it on a device, without keeping its memory in use.
+    /// A weak handle: the closure gives the weight on a device, as long as some model has it there.
     pub fn finder(&self) -> impl Fn(&Device) -> Option<Self> + Send + Sync + use<> {
         let Self { order, transform, registered, copies, .. } = self.clone();
         move |device| {
@@ -121,9 +121,10 @@ impl PackedWeight {
         }
     }
 
-    /// The values of a parameter that has this placeholder, and its outputs on axis 1 if `swapped`.
+    /// The decoded weight in the shape and type of its placeholder, with its outputs on axis 1 if
+    /// `swapped`.
     pub fn decoded<const D: usize>(&self, placeholder: Tensor<D>, swapped: bool) -> Tensor<D> {
-        beside(
+        constant_like(
             from_matrix(self.decode(placeholder.dtype()), placeholder.dims(), swapped),
             &placeholder,
         )
@@ -192,17 +193,17 @@ impl PackedWeight {
         Ok(if noise == 0.0 { 0.0 } else { (noise / signal).sqrt() })
     }
 
-    /// Whether it has no order and no transform.
-    pub fn takes_bare_inputs(&self) -> bool {
+    /// Whether inputs meet the matrix as they come, with no column order and no transform.
+    pub fn takes_plain_inputs(&self) -> bool {
         self.order.is_none() && self.transform.scales.is_none() && self.transform.rotation.is_none()
     }
 
-    /// An input as the matrix takes it.
+    /// Applies the column order and the transform to an input.
     pub fn input<const D: usize>(&self, values: Tensor<D>) -> Tensor<D> {
         self.transform.input(self.sorted(values, D - 1), D - 1)
     }
 
-    /// A weight, whose `axis` runs over the inputs, as the matrix has it.
+    /// Applies them to a weight whose `axis` runs over the inputs.
     pub fn stored<const D: usize>(&self, values: Tensor<D>, axis: usize) -> Tensor<D> {
         self.transform.store(self.sorted(values, axis), axis)
     }

@@ -29,14 +29,14 @@ pub(crate) struct FloatParam {
     pub reparameterized: Option<String>,
     pub state: Option<LayerState>,
     pub device: Device,
-    /// Calls [`as_matrix`]. Until then a lazy parameter stays uninitialized.
+    /// Its values by [`as_matrix`]. A lazy parameter stays uninitialized until this is called.
     pub matrix: Box<dyn Fn(bool) -> Tensor<2>>,
     pub bytes: Box<dyn Fn() -> usize>,
     /// The recipe that last gave it a state, even if it has lost that state.
     pub last_recipe: Box<dyn Fn() -> Option<Arc<Recipe>>>,
     /// Whether its own tensor is a packed weight's placeholder, on Flex.
     pub is_placeholder: Box<dyn Fn() -> bool>,
-    /// Gives a state the parts that hold for this parameter.
+    /// Applies [`LayerState::parts_for`] to a state of this parameter.
     settle: Box<dyn Fn(&LayerState) -> LayerState>,
 }
 
@@ -47,23 +47,23 @@ impl FloatParam {
 }
 
 #[derive(Default)]
-struct Survey {
+struct Collector {
     /// Each field that leads here, with the type that has it.
     path: Vec<(String, String)>,
-    found: Vec<FloatParam>,
+    params: Vec<FloatParam>,
 }
 
 /// The parameters come in the order in which a mapper meets them.
 pub(crate) fn float_params(model: &impl Module) -> Vec<FloatParam> {
-    let mut survey = Survey::default();
-    model.visit(&mut survey);
-    survey.found
+    let mut collector = Collector::default();
+    model.visit(&mut collector);
+    collector.params
 }
 
-impl ModuleVisitor for Survey {
+impl ModuleVisitor for Collector {
     fn enter_module(&mut self, name: &str, container: &str) {
         // Burn visits a reparameterization right after its parameter.
-        if let Some(last) = self.found.last_mut() {
+        if let Some(last) = self.params.last_mut() {
             if container == "Reparameterization" {
                 last.reparameterized = Some(name.into());
             }
@@ -84,12 +84,12 @@ impl ModuleVisitor for Survey {
         let role =
             self.path.last().and_then(|(field, container)| WeightRole::of(container, field, D));
         let mut shape = param.lazy_shape().to_vec();
-        // Until it is made, a weight gives the shape that it is saved in.
+        // A lazy weight reports the shape that it is saved in.
         let is_linear = role.is_some_and(|role| role.kind == LayerKind::Linear);
         if is_linear && !param.is_initialized() && saves_transposed(param) {
             shape.swap(0, 1);
         }
-        self.found.push(FloatParam {
+        self.params.push(FloatParam {
             name: fields.join("."),
             id: param.id,
             shape,

@@ -18,6 +18,16 @@ use crate::{
 };
 
 /// The explicit call on Burn's `Linear`.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # use burn_cubequant::prelude::*;
+/// let device = Device::flex();
+/// let (layer, _) = LinearConfig::new(64, 8).init(&device).quantize(&Recipe::new("int4".parse()?))?;
+/// layer.qforward(Tensor::<2>::ones([1, 64], &device));
+/// assert_eq!(layer.packed_usage()["weight"].decoded, 0);
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
 pub trait PackedLinear: Sealed {
     /// `forward`, from the packed weight on every backend, Flex included, and with no float copy
     /// kept for the backward pass. It also quantizes the input and the output, if the recipe says
@@ -31,6 +41,16 @@ pub trait PackedLinear: Sealed {
 }
 
 /// The explicit calls on Burn's `Embedding`. They work on a float layer too.
+///
+/// ```
+/// # use burn::{nn::EmbeddingConfig, prelude::*};
+/// # use burn_cubequant::prelude::*;
+/// let table = EmbeddingConfig::new(100, 64).init(&Device::flex());
+/// let (table, _) = table.quantize(&Recipe::new("int8-g32".parse()?))?;
+/// let hidden = table.qforward(Tensor::from_data([[3, 7]], &Device::flex()));
+/// assert_eq!(table.qlogits(hidden).dims(), [1, 2, 100]);
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
 pub trait PackedEmbedding: Sealed {
     /// `forward`, decoding only the rows that are asked for. Off Flex, an id out of range gives a
     /// row of NaN.
@@ -53,7 +73,7 @@ pub trait Sealed {}
 impl Sealed for Linear {}
 impl Sealed for Embedding {}
 
-/// What is attached to the parameter, if it is stored this way round.
+/// What is attached to the parameter, if its axes are in this order.
 pub(crate) fn parts<const D: usize>(param: &Param<Tensor<D>>, swapped: bool) -> Option<&Parts> {
     let state = param.reparameterization::<LayerState>()?;
     state.note_qforward();
@@ -64,7 +84,8 @@ fn packed(param: &Param<Tensor<2>>) -> Option<&PackedWeight> {
     parts(param, false)?.packed.as_ref()
 }
 
-pub(crate) fn faked<const D: usize>(
+/// Fake-quantizes activations, as a matrix with a row for each index of the axes before `split`.
+pub(super) fn fake_quantized<const D: usize>(
     quantizer: Option<&Tied<Quantizer>>,
     values: Tensor<D>,
     split: usize,
@@ -79,45 +100,43 @@ pub(crate) fn faked<const D: usize>(
     )
 }
 
-impl Parts {
-    /// The layer on two packed operands, if they are 8-bit integers and no gradient is wanted.
-    pub(crate) fn integer<const D: usize, const E: usize>(
-        &self,
-        (input, split): (&Tensor<D>, usize),
-        bias: Option<&Param<Tensor<1>>>,
-        windows: &[Window],
-        groups: usize,
-    ) -> Option<Tensor<E>> {
-        let (weight, quantizer) = self.packed.as_ref().zip(self.input.as_ref())?;
-        let is_byte = |scheme: &cubequant::Scheme| scheme.is_integer() && scheme.bits() == 8;
-        if input.is_autodiff()
-            || !quantizer.is_settled()
-            || input.dims().contains(&0)
-            || self.lora.is_some()
-            || !is_byte(quantizer.scheme())
-            || !is_byte(weight.matrix.layout().scheme())
-        {
-            return None;
-        }
-        let mut rows = as_rows(input.clone(), split);
-        let marks = non_finite(&rows);
-        // An infinity would take a scale that other rows share.
-        let shares_scale = *quantizer.scheme().granularity() != Granularity::Axis(0);
-        if let Some(marks) =
-            marks.as_ref().filter(|_| shares_scale && !quantizer.settings.is_static())
-        {
-            rows = rows.mask_fill(marks.clone(), 0.0);
-        }
-        let packed = quantizer.quantize(rows).ok()??;
-        let output: Tensor<E> =
-            packed.integer_layer(&weight.matrix, bias.map(Param::val), windows, groups).ok()?;
-        weight.registered.count_integer();
-        // Codes have no NaN, so the rows that had one get it back here.
-        let shape = output.dims();
-        let by_row = std::array::from_fn::<_, E, _>(|axis| if axis == 0 { shape[0] } else { 1 });
-        let marks = marks.map(|marks| marks.any_dim(1).reshape(by_row).expand(shape));
-        Some(marks.into_iter().fold(output, |output, marks| output.mask_fill(marks, f32::NAN)))
+/// The layer's output in integer arithmetic, if its weight and input are both 8-bit integers and no
+/// gradient is wanted. A `Linear` has no `windows`.
+pub(super) fn w8a8<const D: usize, const E: usize>(
+    parts: &Parts,
+    input: &Tensor<D>,
+    bias: Option<&Param<Tensor<1>>>,
+    windows: &[Window],
+    groups: usize,
+) -> Option<Tensor<E>> {
+    let (weight, quantizer) = parts.packed.as_ref().zip(parts.input.as_ref())?;
+    let is_byte = |scheme: &cubequant::Scheme| scheme.is_integer() && scheme.bits() == 8;
+    if input.is_autodiff()
+        || !quantizer.is_settled()
+        || input.dims().contains(&0)
+        || parts.lora.is_some()
+        || !is_byte(quantizer.scheme())
+        || !is_byte(weight.matrix.layout().scheme())
+    {
+        return None;
     }
+    let mut rows = as_rows(input.clone(), if windows.is_empty() { D - 1 } else { 1 });
+    let marks = non_finite(&rows);
+    // An infinity would ruin a scale that other rows share.
+    let shares_scale = *quantizer.scheme().granularity() != Granularity::Axis(0);
+    if let Some(marks) = marks.as_ref().filter(|_| shares_scale && !quantizer.settings.is_static())
+    {
+        rows = rows.mask_fill(marks.clone(), 0.0);
+    }
+    let packed = quantizer.quantize(rows).ok()??;
+    let output: Tensor<E> =
+        packed.w8a8(&weight.matrix, bias.map(Param::val), windows, groups).ok()?;
+    weight.registered.count_w8a8();
+    // Codes have no NaN, so the rows that had one get it back here.
+    let shape = output.dims();
+    let by_row = std::array::from_fn::<_, E, _>(|axis| if axis == 0 { shape[0] } else { 1 });
+    let marks = marks.map(|marks| marks.any_dim(1).reshape(by_row).expand(shape));
+    Some(marks.into_iter().fold(output, |output, marks| output.mask_fill(marks, f32::NAN)))
 }
 
 impl PackedLinear for Linear {
@@ -134,22 +153,23 @@ impl PackedLinear for Linear {
                 input_capture::offer(self.weight.id, &rows).map(|product| with_bias(self, product));
             return reshaped(output.unwrap_or_else(|| self.forward(rows)), shape);
         };
-        let weight = parts.packed.as_ref().filter(|own| own.matrix.check_matmul(&input).is_ok());
+        let weight =
+            parts.packed.as_ref().filter(|weight| weight.matrix.check_matmul(&input).is_ok());
         let output = match weight {
             Some(weight) => {
                 let input = weight.input(input);
-                let integer = parts.integer::<D, 2>((&input, D - 1), self.bias.as_ref(), &[], 1);
+                let in_integers = w8a8::<D, 2>(parts, &input, self.bias.as_ref(), &[], 1);
                 let in_floats = || with_bias(self, in_floats(weight, parts, input));
-                integer.map_or_else(in_floats, |rows| reshaped(rows, shape))
+                in_integers.map_or_else(in_floats, |rows| reshaped(rows, shape))
             }
-            None => self.forward(faked(parts.input.as_ref(), input, D - 1)),
+            None => self.forward(fake_quantized(parts.input.as_ref(), input, D - 1)),
         };
-        faked(parts.output.as_ref(), output, D - 1)
+        fake_quantized(parts.output.as_ref(), output, D - 1)
     }
 }
 
 fn in_floats<const D: usize>(weight: &PackedWeight, parts: &Parts, input: Tensor<D>) -> Tensor<D> {
-    let input = faked(parts.input.as_ref(), input, D - 1);
+    let input = fake_quantized(parts.input.as_ref(), input, D - 1);
     let mut output = weight.multiply(input.clone());
     if let Some(adapter) = &parts.lora {
         let (down, dtype) = (weight.stored(adapter.a.val(), 0), input.dtype());

@@ -1,11 +1,11 @@
-//! All that this crate attaches to a layer, as one reparameterization of its weight, because those
-//! do not nest.
+//! Everything that this crate attaches to a layer. It is one reparameterization of the layer's
+//! weight, because Burn allows a parameter only one.
 
 use std::{
     collections::HashMap,
     sync::{
         Arc, OnceLock, Weak,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicU32, Ordering::Relaxed},
     },
 };
 
@@ -24,7 +24,11 @@ use super::{
 use crate::{
     ActivationQuant, Error, LayerKind, Recipe, Result,
     burn_shims::{
-        load_probe, mapper_probe::MapperProbe, placeholder::Base, state_access, tied::Tied,
+        load_probe, lora_scale,
+        mapper_probe::{MapperProbe, TrainingStep},
+        placeholder::Base,
+        state_access,
+        tied::Tied,
     },
     quantizer::{Quantizer, with_autodiff},
     recipe::WeightRole,
@@ -37,13 +41,13 @@ const HAS_QFORWARD: u32 = u32::MAX;
 #[derive(Debug, Clone)]
 pub(crate) struct LayerState {
     pub role: WeightRole,
-    /// What it was quantized by, for the file that it is saved in.
+    /// The recipe that made it, which is saved with the model.
     pub recipe: Option<Arc<Recipe>>,
     pub parts: Parts,
     pub watch: Watch,
 }
 
-/// A weight is faked, or packed, or neither. Only one that is or was packed has an adapter.
+/// A weight is fake-quantized, packed, or neither. Only one that is or was packed has an adapter.
 #[derive(Module, Debug, Default)]
 pub(crate) struct Parts {
     pub fake_quant: Option<FakeQuantWeight>,
@@ -62,15 +66,30 @@ pub(crate) struct Watch {
     pub moves: u32,
     /// Caches [`LayerState::parts_for`]: the parts that remain if floats replaced the packed weight.
     replaced: Arc<OnceLock<Option<Parts>>>,
-    /// Whether a training pass has read the weight since the last mapper.
-    is_training: Arc<AtomicBool>,
+    training_step: TrainingStep,
     stock_reads: Arc<AtomicU32>,
 }
 
 impl Parts {
-    /// For floats in the place of the packed weight.
+    /// Such as `uint4-g32, LoRA of rank 4, input int8`.
+    pub fn summary(&self) -> String {
+        let weight = match (&self.packed, &self.fake_quant) {
+            (Some(packed), _) => packed.matrix.layout().scheme().to_string(),
+            (_, Some(fake_quant)) => format!("fake-quant {}", fake_quant.scheme()),
+            _ => "floats".into(),
+        };
+        let details = [
+            self.lora.as_ref().map(|lora| format!(", LoRA of rank {}", lora.a.lazy_shape()[1])),
+            self.input.as_ref().map(|input| format!(", input {}", input.scheme())),
+            self.output.as_ref().map(|output| format!(", output {}", output.scheme())),
+        ];
+        weight + &details.into_iter().flatten().collect::<String>()
+    }
+
+    /// What remains once floats have replaced the packed weight.
     pub fn unpacked(&self) -> Result<Self> {
-        if self.input.is_some() && self.packed.as_ref().is_some_and(|own| !own.takes_bare_inputs())
+        if self.input.is_some()
+            && self.packed.as_ref().is_some_and(|packed| !packed.takes_plain_inputs())
         {
             let expected = "a packed weight, as its input's quantizer follows a transform";
             return Err(Error::setting("a layer", expected, "floats in its place".into()));
@@ -90,8 +109,8 @@ impl LayerState {
         Self { role: self.role, recipe: self.recipe.clone(), parts, watch }
     }
 
-    /// The parts that hold for a parameter with this tensor. Floats that a record or a mapper has
-    /// put in the place of a packed weight win over it.
+    /// The parts that apply to a parameter whose own tensor is `base`. If a record or a mapper has
+    /// replaced a packed weight's placeholder with other floats, those floats are the weight.
     ///
     /// # Panics
     ///
@@ -129,8 +148,10 @@ impl LayerState {
     ///
     /// If the layer has activation quantizers, and is evidently called by a stock `forward`.
     fn note_read<const D: usize>(&self, base: &Tensor<D>) {
-        let Watch { name, is_training, stock_reads, .. } = &self.watch;
-        is_training.fetch_or(self.parts.packed.is_none() && base.is_autodiff(), Relaxed);
+        let Watch { name, training_step, stock_reads, .. } = &self.watch;
+        if self.parts.packed.is_none() && base.is_autodiff() {
+            training_step.note_forward();
+        }
         let mut quantizers = self.parts.input.iter().chain(&self.parts.output);
         if quantizers.any(|quantizer| !quantizer.is_calibrating) {
             let reads = stock_reads.fetch_update(Relaxed, Relaxed, |reads| reads.checked_add(1));
@@ -143,9 +164,9 @@ impl LayerState {
     }
 
     fn check_mapper(&self, mapper: &mut impl ModuleMapper) {
-        let Watch { name, id, is_training, .. } = &self.watch;
+        let Watch { name, id, training_step, .. } = &self.watch;
         // A loader would miss the probe in its record, and L-BFGS counts on the parameters' order.
-        let is_known = load_probe::has_just_loaded() | is_training.swap(false, Relaxed);
+        let is_known = load_probe::has_just_loaded() | training_step.take_is_due();
         let device = self.parts.packed.as_ref().map(|weight| weight.matrix.device());
         let device = device.or_else(|| self.parts.devices().pop()).filter(|_| !is_known);
         if let (Some(device), Some(id)) = (device.map(with_autodiff), *id) {
@@ -157,7 +178,8 @@ impl LayerState {
     /// Burn has just moved the parameter's own tensor to `device`.
     fn moved(mut self, device: &Device, parts: fn(Parts, &Device) -> Parts) -> Self {
         let plain = device.clone().without_autodiff();
-        if let Some(weight) = self.parts.packed.as_ref().filter(|own| own.matrix.device() != plain)
+        if let Some(weight) =
+            self.parts.packed.as_ref().filter(|packed| packed.matrix.device() != plain)
         {
             self.watch.moves += 1;
             weight.registered.placeholders.note_move(&plain, self.watch.moves);
@@ -187,13 +209,15 @@ impl Reparameterization for LayerState {
 
 impl Module for LayerState {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        self.watch.training_step.note_visit();
         state_access::show(self, visitor);
         self.parts.visit(visitor);
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
         self.check_mapper(mapper);
-        let parts = self.parts.clone().map(mapper);
+        let mut parts = self.parts.clone().map(mapper);
+        parts.lora = parts.lora.map(lora_scale::from_ids);
         let mut state = state_access::offer(self.with_parts(parts), mapper);
         let parts = std::mem::take(&mut state.parts);
         state.with_parts(parts)
@@ -244,20 +268,23 @@ impl Reparameterizer for LayerStates {
         let Some(mut state) = self.0.remove(name) else { return (param, None) };
         let param =
             if state.parts.fake_quant.is_some() { load_probe::loadable(param) } else { param };
+        state.parts.lora = state.parts.lora.map(lora_scale::into_ids);
         state.watch = Watch { name: name.into(), id: Some(param.id), ..Watch::default() };
         let recipe: Weak<Recipe> = state.recipe.as_ref().map(Arc::downgrade).unwrap_or_default();
         (load_probe::tagged(param, recipe), Some(state))
     }
 }
 
+/// A quantizer for the input or the output of a stock layer.
 pub(crate) fn activation_quantizer(
     settings: ActivationQuant,
     device: &Device,
 ) -> Result<Tied<Quantizer>> {
     if settings.is_static() && *settings.scheme.granularity() != Granularity::Tensor {
+        let expected = "a scheme with one scale";
         return Err(Error::setting(
             "observed or learned activations",
-            "a scheme with one scale",
+            expected,
             format!("`{}`", settings.scheme),
         ));
     }

@@ -4,7 +4,7 @@ use burn::{
     backend::DispatchDevice,
     tensor::{DType, Device, Int, Tensor},
 };
-use cubequant::{IntegerLayer, Layout};
+use cubequant::{IntegerLayer, Layout, Scheme};
 
 use crate::{Error, Result};
 
@@ -60,7 +60,7 @@ impl Target {
     }
 
     #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
-    pub fn integer_layer(&self, layer: &IntegerLayer) -> Result<()> {
+    pub fn w8a8(&self, layer: &IntegerLayer) -> Result<()> {
         #[cfg(feature = "cube")]
         #[allow(irrefutable_let_patterns, reason = "it depends on the features")]
         if let Self::Cube(client) = self {
@@ -92,9 +92,11 @@ fn unsupported(tensor: &'static str, expected: &str, dtype: DType) -> Error {
     cubequant::Error::unsupported_type(tensor, expected, dtype.name()).into()
 }
 
-/// Checks a float tensor that is to be quantized in `layout`.
-pub(crate) fn input<const D: usize>(input: &Tensor<D>, layout: &Layout) -> Result<()> {
-    Target::new(&input.device(), layout)?.floats("input", &input.dims(), input.dtype())
+/// The layout of `input` under `scheme`, once its device is known to take both.
+pub(crate) fn layout<const D: usize>(input: &Tensor<D>, scheme: &Scheme) -> Result<Layout> {
+    let layout = Layout::new(scheme, &input.dims())?;
+    Target::new(&input.device(), &layout)?.floats("input", &input.dims(), input.dtype())?;
+    Ok(layout)
 }
 
 pub(crate) fn same_device(tensor: &'static str, actual: Device, expected: Device) -> Result<()> {

@@ -10,7 +10,7 @@ use cubequant::{AttentionInput, AttentionLayer, Fused, IntegerLayer, Layout, Pac
 
 use super::{
     Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, FusedOps, Gradients, OptionalFloats,
-    PackedOps, Source,
+    PackedOps, Qparams,
 };
 use crate::burn_shims::fuser::PackedKernels;
 
@@ -19,12 +19,12 @@ pub(super) fn element(dtype: DType) -> ElemType {
 }
 
 /// Where an operation's outputs go.
-struct Home {
+struct Outputs {
     client: Client,
     device: Device,
 }
 
-impl Home {
+impl Outputs {
     fn of(tensor: &CubeTensor) -> Self {
         Self { client: tensor.client.clone(), device: tensor.device.clone() }
     }
@@ -43,66 +43,65 @@ impl Home {
             ),
             _ => panic!("{CHECKED}: {error}"),
         });
-        CubeTensor::new(
-            self.client.clone(),
-            handle,
-            *metadata,
-            self.device.clone(),
-            elem_type_to_dtype(dtype),
-        )
+        let (client, device) = (self.client.clone(), self.device.clone());
+        CubeTensor::new(client, handle, *metadata, device, elem_type_to_dtype(dtype))
     }
 }
 
-fn unwrap(
+fn into_packed(
     Buffers { codes, params }: Buffers<CubeBackend>,
     layout: Layout,
-) -> (Home, Packed<Handle>) {
-    (Home::of(&codes), Packed::from_words(layout, codes.handle, params.handle).expect(CHECKED))
+) -> (Outputs, Packed<Handle>) {
+    (Outputs::of(&codes), Packed::from_words(layout, codes.handle, params.handle).expect(CHECKED))
 }
 
-fn handle(source: Source<CubeBackend>) -> Option<Handle> {
-    source.given().map(|params| params.handle)
+fn handle(qparams: Qparams<CubeBackend>) -> Option<Handle> {
+    qparams.given().map(|params| params.handle)
 }
 
 impl PackedOps for CubeBackend {
-    fn packed_fit(input: CubeTensor, layout: Layout) -> CubeTensor {
-        let home = Home::of(&input);
-        let params = device::fit(&home.client, &input.into(), &layout);
-        home.words(params.expect(CHECKED), layout.param_words())
+    fn packed_choose_qparams(input: CubeTensor, layout: Layout) -> CubeTensor {
+        let out = Outputs::of(&input);
+        let params = device::fit(&out.client, &input.into(), &layout);
+        out.words(params.expect(CHECKED), layout.param_words())
     }
 
-    fn packed_fit_range(min: CubeTensor, max: CubeTensor, layout: Layout) -> CubeTensor {
-        let home = Home::of(&min);
-        let params = device::params_from_range(&home.client, &min.into(), &max.into(), &layout);
-        home.words(params.expect(CHECKED), layout.param_words())
+    fn packed_qparams_from_range(min: CubeTensor, max: CubeTensor, layout: Layout) -> CubeTensor {
+        let out = Outputs::of(&min);
+        let params = device::params_from_range(&out.client, &min.into(), &max.into(), &layout);
+        out.words(params.expect(CHECKED), layout.param_words())
     }
 
-    fn packed_quantize(input: CubeTensor, source: Source<Self>, layout: Layout) -> Buffers<Self> {
-        let home = Home::of(&input);
+    fn packed_quantize(input: CubeTensor, qparams: Qparams<Self>, layout: Layout) -> Buffers<Self> {
+        let out = Outputs::of(&input);
         let packed =
-            device::quantize(&home.client, &input.into(), &layout, handle(source).as_ref());
+            device::quantize(&out.client, &input.into(), &layout, handle(qparams).as_ref());
         let (codes, params) = packed.expect(CHECKED).into_words();
         Buffers {
-            codes: home.words(codes, layout.code_words()),
-            params: home.words(params, layout.param_words()),
+            codes: out.words(codes, layout.code_words()),
+            params: out.words(params, layout.param_words()),
         }
     }
 
-    fn packed_fake_quantize(input: CubeTensor, source: Source<Self>, layout: Layout) -> CubeTensor {
-        let (home, params) = (Home::of(&input), handle(source));
-        let output = device::fake_quantize(&home.client, &input.into(), &layout, params.as_ref());
-        home.tensor(output)
+    fn packed_fake_quantize(
+        input: CubeTensor,
+        qparams: Qparams<Self>,
+        layout: Layout,
+    ) -> CubeTensor {
+        let (out, params) = (Outputs::of(&input), handle(qparams));
+        let output = device::fake_quantize(&out.client, &input.into(), &layout, params.as_ref());
+        out.tensor(output)
     }
 
     fn packed_gradient(
         input: CubeTensor,
         upstream: CubeTensor,
-        source: Source<Self>,
+        qparams: Qparams<Self>,
         layout: Layout,
     ) -> CubeTensor {
-        let (home, params) = (Home::of(&input), handle(source));
-        home.tensor(device::gradient(
-            &home.client,
+        let (out, params) = (Outputs::of(&input), handle(qparams));
+        out.tensor(device::gradient(
+            &out.client,
             &input.into(),
             &upstream.into(),
             &layout,
@@ -111,14 +110,14 @@ impl PackedOps for CubeBackend {
     }
 
     fn packed_from_floats(floats: CubeTensor, layout: Layout) -> CubeTensor {
-        let home = Home::of(&floats);
-        let params = device::params_from_floats(&home.client, &floats.into(), &layout);
-        home.words(params.expect(CHECKED), layout.param_words())
+        let out = Outputs::of(&floats);
+        let params = device::params_from_floats(&out.client, &floats.into(), &layout);
+        out.words(params.expect(CHECKED), layout.param_words())
     }
 
     fn packed_to_floats(params: CubeTensor, layout: Layout) -> CubeTensor {
-        let home = Home::of(&params);
-        home.tensor(device::params_to_floats(&home.client, &params.handle, &layout))
+        let out = Outputs::of(&params);
+        out.tensor(device::params_to_floats(&out.client, &params.handle, &layout))
     }
 
     fn packed_learned_gradients(
@@ -128,30 +127,30 @@ impl PackedOps for CubeBackend {
         layout: Layout,
         factor: f32,
     ) -> Gradients<Self> {
-        let (home, input, upstream) = (Home::of(&input), input.into(), upstream.into());
+        let (out, input, upstream) = (Outputs::of(&input), input.into(), upstream.into());
         let both = device::learned_gradients(
-            &home.client,
+            &out.client,
             &input,
             &upstream,
             &layout,
             &params.handle,
             factor,
         );
-        let [input, floats] = both.expect(CHECKED).map(|own| home.tensor(Ok(own)));
+        let [input, floats] = both.expect(CHECKED).map(|gradient| out.tensor(Ok(gradient)));
         Gradients { input, floats }
     }
 
     fn packed_ranges(input: CubeTensor, layout: Layout) -> CubeTensor {
-        let home = Home::of(&input);
-        home.tensor(device::ranges(&home.client, &input.into(), &layout))
+        let out = Outputs::of(&input);
+        out.tensor(device::ranges(&out.client, &input.into(), &layout))
     }
 
     fn packed_histogram(input: CubeTensor, range: CubeTensor) -> CubeTensor {
-        let home = Home::of(&input);
-        home.tensor(device::histogram(&home.client, &input.into(), &range.into()))
+        let out = Outputs::of(&input);
+        out.tensor(device::histogram(&out.client, &input.into(), &range.into()))
     }
 
-    fn packed_integer(
+    fn packed_w8a8(
         input: Buffers<Self>,
         weight: Buffers<Self>,
         bias: OptionalFloats<Self>,
@@ -159,11 +158,11 @@ impl PackedOps for CubeBackend {
         dtype: DType,
     ) -> CubeTensor {
         let [input_layout, weight_layout] = layer.layouts().map(Layout::clone);
-        let ((home, input), (_, weight)) =
-            (unwrap(input, input_layout), unwrap(weight, weight_layout));
+        let ((out, input), (_, weight)) =
+            (into_packed(input, input_layout), into_packed(weight, weight_layout));
         let bias = bias.values().map(TensorHandle::from);
-        home.tensor(device::integer_layer(
-            &home.client,
+        out.tensor(device::integer_layer(
+            &out.client,
             &layer,
             [&input, &weight],
             bias.as_ref(),
@@ -172,9 +171,9 @@ impl PackedOps for CubeBackend {
     }
 
     fn packed_dequantize(packed: Buffers<Self>, layout: Layout, dtype: DType) -> CubeTensor {
-        let (home, packed) = unwrap(packed, layout);
-        let output = device::dequantize(&home.client, &packed, element(dtype));
-        home.tensor(output)
+        let (out, packed) = into_packed(packed, layout);
+        let output = device::dequantize(&out.client, &packed, element(dtype));
+        out.tensor(output)
     }
 
     fn packed_gather(
@@ -183,15 +182,15 @@ impl PackedOps for CubeBackend {
         layout: Layout,
         dtype: DType,
     ) -> CubeTensor {
-        let (home, packed) = unwrap(packed, layout);
-        let output = device::gather(&home.client, &packed, &indices.into(), element(dtype));
-        home.tensor(output)
+        let (out, packed) = into_packed(packed, layout);
+        let output = device::gather(&out.client, &packed, &indices.into(), element(dtype));
+        out.tensor(output)
     }
 
     fn packed_matmul(input: CubeTensor, weight: Buffers<Self>, layout: Layout) -> CubeTensor {
-        let (home, weight) = unwrap(weight, layout);
-        let output = device::matmul(&home.client, &input.into(), &weight);
-        home.tensor(output)
+        let (out, weight) = into_packed(weight, layout);
+        let output = device::matmul(&out.client, &input.into(), &weight);
+        out.tensor(output)
     }
 }
 
@@ -218,15 +217,15 @@ impl FusedOps for CubeBackend {
         bias: OptionalFloats<Self>,
         residual: OptionalFloats<Self>,
         layout: Layout,
-        steps: Fused<()>,
+        fused_ops: Fused<()>,
     ) -> CubeTensor {
-        let (home, weight) = unwrap(weight, layout);
+        let (out, weight) = into_packed(weight, layout);
         let [gain, bias, residual] =
             [gain, bias, residual].map(|tensor| tensor.values().map(TensorHandle::from));
-        let Fused { norm, activation, is_gated, .. } = steps;
+        let Fused { norm, activation, is_gated, .. } = fused_ops;
         let norm = gain.zip(norm.map(|((), epsilon)| epsilon));
         let fused = Fused { norm, bias, activation, is_gated, residual };
-        home.tensor(device::fused_matmul(&home.client, &input.into(), &weight, &fused))
+        out.tensor(device::fused_matmul(&out.client, &input.into(), &weight, &fused))
     }
 }
 
@@ -239,14 +238,14 @@ impl AttentionOps for CubeBackend {
         layer: AttentionLayer,
     ) -> Attended<Self> {
         let [key_layout, value_layout] = layer.cache.layouts().clone();
-        let (home, keys) = unwrap(cache.keys.clone(), key_layout);
-        let (_, values) = unwrap(cache.values.clone(), value_layout);
+        let (out, keys) = into_packed(cache.keys.clone(), key_layout);
+        let (_, values) = into_packed(cache.values.clone(), value_layout);
         let input = AttentionInput {
             projected: projected.into(),
             positions: positions.into(),
             rotary_table: rotary_table.values().map(TensorHandle::from),
         };
-        let output = home.tensor(device::attend(&home.client, &layer, &input, &[keys, values]));
+        let output = out.tensor(device::attend(&out.client, &layer, &input, &[keys, values]));
         Attended { output, cache }
     }
 }

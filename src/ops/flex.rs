@@ -12,7 +12,7 @@ use cubequant::{AttentionInput, AttentionLayer, Host, IntegerLayer, Layout, Pack
 
 use super::{
     Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, Gradients, OptionalFloats, PackedOps,
-    Source,
+    Qparams,
 };
 
 /// Row-major `f32` values, copied only if the tensor is not that already.
@@ -57,26 +57,30 @@ fn output(shape: &[usize], dtype: DType, values: cubequant::Result<Vec<f32>>) ->
 }
 
 impl PackedOps for Flex {
-    fn packed_fit(input: FlexTensor, layout: Layout) -> FlexTensor {
+    fn packed_choose_qparams(input: FlexTensor, layout: Layout) -> FlexTensor {
         from_words(Host::new().fit(Floats::new(input).values(), &layout).expect(CHECKED))
     }
 
-    fn packed_fit_range(min: FlexTensor, max: FlexTensor, layout: Layout) -> FlexTensor {
+    fn packed_qparams_from_range(min: FlexTensor, max: FlexTensor, layout: Layout) -> FlexTensor {
         let (min, max) = (Floats::new(min), Floats::new(max));
         from_words(
             reference::params_from_range(min.values(), max.values(), &layout).expect(CHECKED),
         )
     }
 
-    fn packed_quantize(input: FlexTensor, source: Source<Self>, layout: Layout) -> Buffers<Self> {
-        let (input, params) = (Floats::new(input), source.given());
+    fn packed_quantize(input: FlexTensor, qparams: Qparams<Self>, layout: Layout) -> Buffers<Self> {
+        let (input, params) = (Floats::new(input), qparams.given());
         let packed = Host::new().quantize(input.values(), &layout, params.as_ref().map(words));
         let (codes, params) = packed.expect(CHECKED).into_words();
         Buffers { codes: from_words(codes), params: from_words(params) }
     }
 
-    fn packed_fake_quantize(input: FlexTensor, source: Source<Self>, layout: Layout) -> FlexTensor {
-        let (dtype, input, params) = (input.dtype(), Floats::new(input), source.given());
+    fn packed_fake_quantize(
+        input: FlexTensor,
+        qparams: Qparams<Self>,
+        layout: Layout,
+    ) -> FlexTensor {
+        let (dtype, input, params) = (input.dtype(), Floats::new(input), qparams.given());
         let values = Host::new().fake_quantize(input.values(), &layout, params.as_ref().map(words));
         output(layout.shape(), dtype, values)
     }
@@ -84,11 +88,11 @@ impl PackedOps for Flex {
     fn packed_gradient(
         input: FlexTensor,
         upstream: FlexTensor,
-        source: Source<Self>,
+        qparams: Qparams<Self>,
         layout: Layout,
     ) -> FlexTensor {
         let (dtype, [input, upstream], params) =
-            (input.dtype(), [input, upstream].map(Floats::new), source.given());
+            (input.dtype(), [input, upstream].map(Floats::new), qparams.given());
         let values = Host::new().gradient(
             input.values(),
             upstream.values(),
@@ -141,7 +145,7 @@ impl PackedOps for Flex {
         from_words(Host::new().histogram(Floats::new(input).values(), range))
     }
 
-    fn packed_integer(
+    fn packed_w8a8(
         input: Buffers<Self>,
         weight: Buffers<Self>,
         bias: OptionalFloats<Self>,

@@ -7,8 +7,8 @@ use super::{Buffers, CHECKED, OptionalFloats};
 
 #[backend_extension(Cube, Fusion)]
 pub(crate) trait FusedOps: Backend {
-    /// The tensors take the places that `steps` has for them.
-    #[fusion(dtype = input, shape = steps.output_shape(layout, input).expect(CHECKED).into())]
+    /// `fused_ops` says what is done with the optional tensors.
+    #[fusion(dtype = input, shape = fused_ops.output_shape(layout, input).expect(CHECKED).into())]
     fn packed_fused(
         input: FloatTensor<Self>,
         #[extension_type] weight: Buffers<Self>,
@@ -16,6 +16,6 @@ pub(crate) trait FusedOps: Backend {
         #[extension_type] bias: OptionalFloats<Self>,
         #[extension_type] residual: OptionalFloats<Self>,
         layout: Layout,
-        steps: Fused<()>,
+        fused_ops: Fused<()>,
     ) -> FloatTensor<Self>;
 }

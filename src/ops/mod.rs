@@ -42,18 +42,19 @@ pub(crate) struct Buffers<B: Backend> {
     pub params: IntTensor<B>,
 }
 
-/// Where the scales and zero points of an operation come from.
+/// Where an operation's scales and zero points come from.
 #[derive(Debug, Clone, ExtensionType)]
 #[extension_type(fusion: cfg(feature = "cube"))]
-pub(crate) enum Source<B: Backend> {
-    Fitted,
+pub(crate) enum Qparams<B: Backend> {
+    /// From the input's own values.
+    Chosen,
     Given(IntTensor<B>),
 }
 
-impl<B: Backend> Source<B> {
+impl<B: Backend> Qparams<B> {
     fn given(self) -> Option<IntTensor<B>> {
         match self {
-            Self::Fitted => None,
+            Self::Chosen => None,
             Self::Given(params) => Some(params),
         }
     }
@@ -81,7 +82,7 @@ impl<B: Backend> OptionalFloats<B> {
     }
 }
 
-/// Those of fake-quant's input, and of its parameters' floats.
+/// The gradients of fake-quant's input, and of its learned qparams.
 #[derive(Debug, Clone, ExtensionType)]
 #[extension_type(fusion: cfg(feature = "cube"))]
 pub(crate) struct Gradients<B: Backend> {
@@ -97,10 +98,10 @@ pub(crate) struct Gradients<B: Backend> {
 )]
 pub(crate) trait PackedOps: Backend {
     #[fusion(meta = |_, layout: &Layout| spec::words(layout.param_words()))]
-    fn packed_fit(input: FloatTensor<Self>, layout: Layout) -> IntTensor<Self>;
+    fn packed_choose_qparams(input: FloatTensor<Self>, layout: Layout) -> IntTensor<Self>;
 
     #[fusion(meta = |_, _, layout: &Layout| spec::words(layout.param_words()))]
-    fn packed_fit_range(
+    fn packed_qparams_from_range(
         min: FloatTensor<Self>,
         max: FloatTensor<Self>,
         layout: Layout,
@@ -112,14 +113,14 @@ pub(crate) trait PackedOps: Backend {
     })]
     fn packed_quantize(
         input: FloatTensor<Self>,
-        #[extension_type] source: Source<Self>,
+        #[extension_type] qparams: Qparams<Self>,
         layout: Layout,
     ) -> Buffers<Self>;
 
     #[fusion(dtype = input, shape = input)]
     fn packed_fake_quantize(
         input: FloatTensor<Self>,
-        #[extension_type] source: Source<Self>,
+        #[extension_type] qparams: Qparams<Self>,
         layout: Layout,
     ) -> FloatTensor<Self>;
 
@@ -127,7 +128,7 @@ pub(crate) trait PackedOps: Backend {
     fn packed_gradient(
         input: FloatTensor<Self>,
         upstream: FloatTensor<Self>,
-        #[extension_type] source: Source<Self>,
+        #[extension_type] qparams: Qparams<Self>,
         layout: Layout,
     ) -> FloatTensor<Self>;
 
@@ -147,7 +148,7 @@ pub(crate) trait PackedOps: Backend {
     ) -> FloatTensor<Self> {
         _ = factor;
         let params = Self::packed_from_floats(floats, layout.clone());
-        Self::packed_fake_quantize(input, Source::Given(params), layout)
+        Self::packed_fake_quantize(input, Qparams::Given(params), layout)
     }
 
     #[fusion(meta = |input: &spec::TensorSpec, _, _, layout: &Layout, _| GradientsMetadata {
@@ -169,7 +170,7 @@ pub(crate) trait PackedOps: Backend {
     fn packed_histogram(input: FloatTensor<Self>, range: FloatTensor<Self>) -> IntTensor<Self>;
 
     #[fusion(dtype = *dtype, shape = layer.output_shape().into())]
-    fn packed_integer(
+    fn packed_w8a8(
         #[extension_type] input: Buffers<Self>,
         #[extension_type] weight: Buffers<Self>,
         #[extension_type] bias: OptionalFloats<Self>,

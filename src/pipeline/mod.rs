@@ -10,7 +10,7 @@ mod prepare;
 use std::collections::BTreeMap;
 
 use burn::{
-    module::{Lora, Module},
+    module::{DisplaySettings, Lora, Module, ModuleDisplay},
     tensor::Device,
 };
 
@@ -19,7 +19,7 @@ pub use self::{
     calibration::{BlockCall, Calibration, StepProgress},
 };
 use self::{
-    pack::settled,
+    pack::{pack, settled},
     plan::{Goal, Plan},
 };
 use crate::{
@@ -34,6 +34,15 @@ pub trait QuantizeModule: Module {
     /// Packs the weights of the model's `Linear`, `Embedding` and convolution layers, and frees
     /// their floats one by one. The result has the same type and the same `forward`.
     ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # use burn_cubequant::prelude::*;
+    /// let layer = LinearConfig::new(64, 8).init(&Device::flex());
+    /// let (layer, report) = layer.quantize(&Recipe::new("int4-g32".parse()?))?;
+    /// assert_eq!(report.bits_per_weight(), 4.5);
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// The whole model is checked before anything is changed, and comes back in the error:
@@ -44,7 +53,7 @@ pub trait QuantizeModule: Module {
     /// A recipe with observers, or with a [`Step`] that needs data, is for
     /// [`quantize_calibrated`](Self::quantize_calibrated), and is an error here.
     fn quantize(self, recipe: &Recipe) -> Result<(Self, Report), Rejected<Self>> {
-        quantize(self, recipe, None, |_| Ok(()))
+        quantize(self, recipe, None)
     }
 
     /// [`quantize`](Self::quantize), with data for the recipe's [steps](Step) and observers.
@@ -64,34 +73,20 @@ pub trait QuantizeModule: Module {
         recipe: &Recipe,
         calibration: &Calibration<'_, Self>,
     ) -> Result<(Self, Report), Rejected<Self>> {
-        quantize(self, recipe, Some(calibration), |prepared| {
-            calibration.check()?;
-            let (observing, can_move) = observers::observing(prepared);
-            if can_move.contains(&true) {
-                calibration.show(&observing);
-            }
-            Ok(())
-        })
-    }
-
-    /// [`quantize`](Self::quantize), after showing the recipe's observers some batches as
-    /// [`calibrate`](Self::calibrate) does. It holds one batch at a time, so it has no data for steps.
-    ///
-    /// # Errors
-    ///
-    /// Those of both.
-    fn quantize_observed<B>(
-        self,
-        recipe: &Recipe,
-        batches: impl IntoIterator<Item = B>,
-        samples: usize,
-        run: impl FnMut(&Self, B) -> usize,
-    ) -> Result<(Self, Report), Rejected<Self>> {
-        quantize(self, recipe, None, |prepared| prepared.calibrate(batches, samples, run).map(drop))
+        quantize(self, recipe, Some(calibration))
     }
 
     /// Readies the model for training through quantization. Its weights stay floats, and are
     /// fake-quantized each time they are read; `qforward` does the same to activations.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # use burn_cubequant::prelude::*;
+    /// let layer = LinearConfig::new(64, 8).init(&Device::flex());
+    /// let prepared = layer.prepare_qat(&Recipe::new("int4-g32".parse()?))?; // train it as any model
+    /// let (packed, _report) = prepared.convert()?;
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -108,20 +103,19 @@ pub trait QuantizeModule: Module {
     }
 
     /// Runs the model in evaluation mode while its observers, [`FakeQuant`](crate::FakeQuant) layers
-    /// among them, take in the activations. `run` is given each batch, and returns how many samples
-    /// that had. No batch is taken once there were `samples`. Returns how many there were.
+    /// among them, take in the activations.
     ///
     /// # Errors
     ///
-    /// [`Error::Setting`] if there were none or no observer can move, and
+    /// [`Error::Setting`] for no batches, over 2,048, or if no observer can move, and
     /// [`Error::Quantizer`] for an observer that no finite batch reached.
-    fn calibrate<B>(
-        &self,
-        batches: impl IntoIterator<Item = B>,
-        samples: usize,
-        run: impl FnMut(&Self, B) -> usize,
-    ) -> Result<usize> {
-        observers::calibrate(self, batches, samples, run)
+    fn calibrate(&self, calibration: &Calibration<'_, Self>) -> Result<()> {
+        let can_move = observers::observe(self, calibration)?;
+        if !can_move.is_empty() && !can_move.contains(&true) {
+            let actual = "only ones that are frozen, converted or learning".into();
+            return Err(Error::setting("calibration", "an observer that can move", actual));
+        }
+        observers::check(self, |_| true).map(drop)
     }
 
     /// Packs the weights of a prepared model to the very values that fake-quant gives them. Its
@@ -133,15 +127,12 @@ pub trait QuantizeModule: Module {
     /// that is not finite or has lost its quantizer, or an [`Error::Quantizer`] for an observer with
     /// no range. One with nothing to convert is an [`Error::Setting`].
     fn convert(self) -> Result<(Self, Report), Rejected<Self>> {
+        let expected = "a model from `prepare_qat`";
         let plan = observers::check(&self, |_| true).and_then(|quantizers| match quantizers {
-            0 => Err(Error::setting(
-                "convert",
-                "a model from `prepare_qat`",
-                "nothing to convert".into(),
-            )),
+            0 => Err(Error::setting("convert", expected, "nothing to convert".into())),
             _ => {
-                let found = float_params(&self);
-                prepare::check_none_lost(&found).and_then(|()| Plan::new(&found, Goal::Convert))
+                let params = float_params(&self);
+                prepare::check_none_lost(&params).and_then(|()| Plan::new(&params, Goal::Convert))
             }
         });
         match plan {
@@ -164,6 +155,16 @@ pub trait QuantizeModule: Module {
 
     /// QLoRA: gives each packed `Linear` in the group of `lora` a trainable adapter, and freezes
     /// every other parameter. No dense weight of those layers is kept for the backward pass.
+    ///
+    /// ```
+    /// # use burn::{module::Lora, nn::LinearConfig, prelude::*};
+    /// # use burn_cubequant::prelude::*;
+    /// let layer = LinearConfig::new(64, 8).init(&Device::flex());
+    /// let (base, _) = layer.quantize(&Recipe::new("nf4-g64".parse()?))?;
+    /// let adapted = base.add_adapters(&Lora::new(4, 8.0))?; // train it as any model
+    /// let merged = adapted.merge_adapters()?;
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -202,13 +203,34 @@ pub trait QuantizeModule: Module {
     /// How each packed weight has been used, by name. Tied weights count together, under the first
     /// name, and so do a model's clones. Work that is still queued is not counted yet.
     fn packed_usage(&self) -> BTreeMap<String, Usage> {
-        let mut by_site = BTreeMap::new();
-        for found in float_params(self) {
-            if let Some(site) = found.packed().map(|packed| packed.registered.clone()) {
-                by_site.entry(site.token).or_insert((found.name, site.usage()));
+        let mut by_token = BTreeMap::new();
+        for param in float_params(self) {
+            if let Some(weight) = param.packed().map(|packed| packed.registered.clone()) {
+                by_token.entry(weight.token).or_insert((param.name, weight.usage()));
             }
         }
-        by_site.into_values().collect()
+        by_token.into_values().collect()
+    }
+
+    /// The model as Burn prints it, and then a line with the schemes of each quantized layer.
+    /// Burn's own `Display` of a layer does not show them.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # use burn_cubequant::prelude::*;
+    /// let layer = LinearConfig::new(64, 8).init(&Device::flex());
+    /// let (layer, _) = layer.quantize(&Recipe::new("uint4-g32".parse()?))?;
+    /// assert!(layer.display().ends_with("\nweight: uint4-g32"));
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
+    fn display(&self) -> String
+    where
+        Self: ModuleDisplay,
+    {
+        let layers = (float_params(self).into_iter()).filter_map(|param| {
+            Some(format!("\n{}: {}", param.name, param.state?.parts.summary()))
+        });
+        self.format(DisplaySettings::default()) + &layers.collect::<String>()
     }
 
     /// Burn's `to_device` for a quantized model. That one takes the memory of the float weights when
@@ -225,27 +247,26 @@ pub trait QuantizeModule: Module {
 
 impl<M: Module> QuantizeModule for M {}
 
-/// `observe` is given the prepared model, which still has its floats.
 fn quantize<M: Module>(
     model: M,
     recipe: &Recipe,
     calibration: Option<&Calibration<'_, M>>,
-    observe: impl FnOnce(&M) -> Result<()>,
 ) -> Result<(M, Report), Rejected<M>> {
     let prepared =
         prepare::layer_states(&model, recipe, false).and_then(|(mut states, mut plan)| {
             let folded =
-                calibration::run(model.clone(), recipe, calibration, (&mut states, &mut plan))?;
+                calibration::run(model.clone(), recipe, calibration, &mut states, &mut plan)?;
             let prepared = states.attach(folded);
-            observe(&prepared)?;
-            let is_own = |name: &str| {
-                name.split_once(".quantized.").is_some_and(|own| plan.holders.contains_key(own.0))
+            calibration.map(|data| observers::observe(&prepared, data)).transpose()?;
+            let is_from_recipe = |name: &str| {
+                name.split_once(".quantized.")
+                    .is_some_and(|(weight, _)| plan.holders.contains_key(weight))
             };
-            observers::check(&prepared, is_own).map(|_| (prepared, plan))
+            observers::check(&prepared, is_from_recipe).map(|_| (prepared, plan))
         });
     match prepared {
         Ok((prepared, plan)) => {
-            // Its floats could not be freed one by one.
+            // This copy would keep every float weight alive while they are packed.
             drop(model);
             pack(prepared, plan)
         }

@@ -1,41 +1,23 @@
-//! Showing a model's observers some data.
+//! Running a model's observers on calibration data.
 
 use burn::module::Module;
 
+use super::Calibration;
 use crate::{Error, Result, burn_shims::state_access::edit_all, quantizer::Quantizer};
 
-/// A copy whose observers take in what it runs on, and share their state with the model's. Also
-/// says of each whether it can move.
-pub(crate) fn observing<M: Module>(model: &M) -> (M, Vec<bool>) {
+/// Runs the batches if any observer can move. Returns, for each observer, whether it can.
+pub(super) fn observe<M: Module>(model: &M, calibration: &Calibration<'_, M>) -> Result<Vec<bool>> {
+    calibration.check()?;
     let mut can_move = Vec::new();
+    // The copy's observers share their state with the model's.
     let observing = edit_all(model.clone(), |_, quantizer: &mut Quantizer| {
         quantizer.is_calibrating = true;
         can_move.extend(quantizer.is_observing());
     });
-    (observing.valid(), can_move)
-}
-
-pub(crate) fn calibrate<M: Module, B>(
-    model: &M,
-    batches: impl IntoIterator<Item = B>,
-    limit: usize,
-    mut run: impl FnMut(&M, B) -> usize,
-) -> Result<usize> {
-    let (observing, can_move) = observing(model);
-    if can_move.contains(&false) && !can_move.contains(&true) {
-        let actual = "only ones that are frozen, converted or learning".into();
-        return Err(Error::setting("calibration", "an observer that can move", actual));
+    if can_move.contains(&true) {
+        calibration.run_all(&observing.valid());
     }
-    let (mut samples, mut batches) = (0usize, batches.into_iter());
-    while samples < limit
-        && let Some(batch) = batches.next()
-    {
-        samples = samples.saturating_add(run(&observing, batch));
-    }
-    if samples == 0 {
-        return Err(Error::setting("calibration", "at least one sample", "none".into()));
-    }
-    check(model, |_| true).map(|_| samples)
+    Ok(can_move)
 }
 
 /// Checks that each chosen quantizer's observer has a range, and counts those not yet settled.

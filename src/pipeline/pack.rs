@@ -2,20 +2,17 @@
 
 use std::collections::HashMap;
 
-use burn::{
-    module::{Module, Param},
-    tensor::{Device, Tensor},
-};
+use burn::{module::Module, tensor::Device};
 
 use super::plan::Plan;
 use crate::{
     Rejected, Report, Result,
     burn_shims::state_access::edit_all,
-    layer::{Editor, LayerState, PackedWeight, as_matrix, edit_layers, with_placeholder},
+    layer::{Edited, Editor, PackedWeight, as_matrix, edit_layers, with_placeholder},
     quantizer::Quantizer,
 };
 
-/// Packs each faked weight, and settles its activations' quantizers.
+/// Packs each fake-quantized weight, and fixes its activation quantizers for good.
 pub(crate) fn pack<M: Module>(model: M, plan: Plan) -> Result<(M, Report), Rejected<M>> {
     let mut packer = Packer { plan, packed: HashMap::new() };
     let model = edit_layers(model, &mut packer)?;
@@ -23,7 +20,7 @@ pub(crate) fn pack<M: Module>(model: M, plan: Plan) -> Result<(M, Report), Rejec
     Ok((model, packer.plan.report))
 }
 
-pub(crate) fn settled<M: Module>(module: M) -> M {
+pub(super) fn settled<M: Module>(module: M) -> M {
     edit_all(module, |_, quantizer: &mut Quantizer| quantizer.settle())
 }
 
@@ -34,13 +31,8 @@ struct Packer {
 }
 
 impl Editor for Packer {
-    fn edit<const D: usize>(
-        &mut self,
-        name: &str,
-        param: &Param<Tensor<D>>,
-        state: &mut LayerState,
-    ) -> Result<Param<Tensor<D>>> {
-        let Some(holder) = self.plan.holders.get(name) else { return Ok(param.clone()) };
+    fn edit<const D: usize>(&mut self, Edited { name, param, state }: Edited<'_, D>) -> Result<()> {
+        let Some(holder) = self.plan.holders.get(name) else { return Ok(()) };
         for quantizer in [&mut state.parts.input, &mut state.parts.output] {
             *quantizer = settled(quantizer.take());
         }
@@ -54,7 +46,9 @@ impl Editor for Packer {
             state.parts.packed = Some(self.packed[&holder.row].clone());
         }
         // A recipe's steps may have packed it already.
-        let Some(weight) = &state.parts.packed else { return Ok(param.clone()) };
-        Ok(with_placeholder(name, param.clone(), weight, holder.swapped))
+        if let Some(weight) = &state.parts.packed {
+            *param = with_placeholder(name, param.clone(), weight, holder.swapped);
+        }
+        Ok(())
     }
 }

@@ -3,22 +3,23 @@
 use std::collections::HashMap;
 
 use burn::tensor::{Bool, Tensor};
-use cubequant::Scheme;
+use cubequant::{Layout, Scheme, reference};
 
 use crate::{
-    Error, Layers, Recipe, Report, Result, WeightReport,
+    Error, Layers, QuantizeTensor, Recipe, Report, Result, WeightReport,
     algorithms::check_finite,
     layer::{FloatParam, matrix_shape},
+    ops::check,
     recipe::{
         Candidate, Choice, WeightRole, bits_per_weight, choose_schemes, scheme_or_none,
         short_block_note,
     },
-    tensor::checked_layout,
 };
 
-/// A parameter that is to read from a row of the report.
-#[derive(Clone, Copy)]
+/// A parameter that holds one of the report's weights. Tied parameters hold the same.
+#[derive(Clone)]
 pub(crate) struct Holder {
+    pub name: String,
     pub row: usize,
     /// Whether that row's matrix has this parameter's first two axes swapped.
     pub swapped: bool,
@@ -27,21 +28,22 @@ pub(crate) struct Holder {
 /// Where the weights' schemes come from.
 #[derive(Clone, Copy)]
 pub(crate) enum Goal<'a> {
-    Follow(&'a Recipe),
-    /// From the quantizers that a recipe gave them before.
+    Pack(&'a Recipe),
+    Train(&'a Recipe),
+    /// From the quantizers of a prepared model.
     Convert,
 }
 
 impl Goal<'_> {
     /// One for each layer's weight.
     fn choices(self, layers: &[&FloatParam]) -> Result<Vec<Choice>> {
-        let Self::Follow(recipe) = self else {
+        let (Self::Pack(recipe) | Self::Train(recipe)) = self else {
             let scheme = |param: &FloatParam| {
                 Some(param.state.as_ref()?.parts.fake_quant.as_ref()?.scheme().clone())
             };
             return Ok(layers
                 .iter()
-                .map(|own| Choice { scheme: scheme(own), spared: None })
+                .map(|param| Choice { scheme: scheme(param), spared: None })
                 .collect());
         };
         recipe
@@ -59,21 +61,21 @@ impl Goal<'_> {
 pub(crate) struct Plan {
     /// By the parameter's name.
     pub holders: HashMap<String, Holder>,
-    /// Complete but for the errors.
+    /// Complete but for the rounding errors, which packing fills in.
     pub report: Report,
 }
 
 impl Plan {
-    pub fn new(found: &[FloatParam], goal: Goal<'_>) -> Result<Self> {
+    pub fn new(params: &[FloatParam], goal: Goal<'_>) -> Result<Self> {
         let mut plan = Self { holders: HashMap::new(), report: Report::default() };
         // Layers come first, so that a tie from any other module finds its layer.
         let (layers, others): (Vec<_>, Vec<_>) =
-            found.iter().partition(|param| param.role.is_some());
+            params.iter().partition(|param| param.role.is_some());
         let mut choices = goal.choices(&layers)?.into_iter();
         let mut owners: HashMap<_, Vec<(&FloatParam, Holder)>> = HashMap::new();
         for param in layers.into_iter().chain(others) {
             let owners = owners.entry(param.id).or_default();
-            let holder = plan.add((param, choices.next()), goal, owners);
+            let holder = plan.add(param, choices.next(), goal, owners);
             let holder = holder.map_err(|error| error.of_weight(&param.name))?;
             plan.holders.extend(holder.map(|holder| (param.name.clone(), holder)));
         }
@@ -83,7 +85,8 @@ impl Plan {
     /// `owners` are the weights so far with this parameter's id.
     fn add<'a>(
         &mut self,
-        (param, choice): (&'a FloatParam, Option<Choice>),
+        param: &'a FloatParam,
+        choice: Option<Choice>,
         goal: Goal<'_>,
         owners: &mut Vec<(&'a FloatParam, Holder)>,
     ) -> Result<Option<Holder>> {
@@ -95,7 +98,7 @@ impl Plan {
                 packed.matrix.bytes() + packed.transform.bytes()
             });
             let has_activations = match (goal, param.role) {
-                (Goal::Follow(recipe), Some(role)) => {
+                (Goal::Pack(recipe) | Goal::Train(recipe), Some(role)) => {
                     recipe.for_activations(&param.name, role) != [None, None]
                 }
                 _ => false,
@@ -105,7 +108,7 @@ impl Plan {
                 false => Ok(None),
             };
         }
-        for &(owner, holder) in owners.iter() {
+        for (owner, holder) in owners.iter() {
             if let Some(swapped) = orientation(param, owner, holder.swapped)? {
                 let row = &mut self.report.weights[holder.row];
                 if let Some(scheme) = scheme.filter(|scheme| *scheme != row.scheme.as_ref()) {
@@ -114,16 +117,20 @@ impl Plan {
                     return Err(Error::Tied { scheme, other: owner.name.clone(), other_scheme });
                 }
                 row.tied.push(param.name.clone());
-                return Ok(Some(Holder { swapped, ..holder }));
+                return Ok(Some(Holder { name: param.name.clone(), row: holder.row, swapped }));
             }
         }
         let Some(role) = param.role else {
             self.report.other_bytes += (param.bytes)();
             return Ok(None);
         };
-        let holder = Holder { row: self.report.weights.len(), swapped: role.swapped };
-        self.report.weights.push(row(param, role, choice.unwrap_or_default())?);
-        owners.push((param, holder));
+        let holder = Holder {
+            name: param.name.clone(),
+            row: self.report.weights.len(),
+            swapped: role.swapped,
+        };
+        self.report.weights.push(row(param, role, choice.unwrap_or_default(), goal)?);
+        owners.push((param, holder.clone()));
         Ok(Some(holder))
     }
 }
@@ -132,15 +139,16 @@ fn row(
     param: &FloatParam,
     role: WeightRole,
     Choice { scheme, spared }: Choice,
+    goal: Goal<'_>,
 ) -> Result<WeightReport> {
     let mut bytes = (param.bytes)();
     let (float_bytes, mut note) = (bytes, None);
     if let Some(scheme) = &scheme {
         let matrix = (param.matrix)(role.swapped);
-        bytes = checked_layout(&matrix, scheme)?.bytes();
+        bytes = check::layout(&matrix, scheme)?.bytes();
         note = short_block_note(scheme, &matrix.dims());
-        crate::ops::check::ensure_fuser(&matrix.device())?;
-        check_range(matrix, scheme)?;
+        check::ensure_fuser(&matrix.device())?;
+        check_range(matrix, scheme, goal)?;
     }
     let parameters = param.shape.iter().product();
     Ok(WeightReport {
@@ -158,7 +166,7 @@ fn row(
     })
 }
 
-/// How `param` gives the owner's matrix, if it does.
+/// Whether `param` needs its axes swapped to equal the owner's matrix. `None` if they are not tied.
 ///
 /// A shared id is not proof: `Param::map` keeps the id whatever it does to the values.
 fn orientation(
@@ -170,8 +178,8 @@ fn orientation(
         return Ok(None);
     }
     let expected = (owner.matrix)(owner_swapped);
-    let own = param.role.is_some_and(|role| role.swapped);
-    for swapped in [own, !own] {
+    let usual = param.role.is_some_and(|role| role.swapped);
+    for swapped in [usual, !usual] {
         let matrix = (param.matrix)(swapped);
         let is_alike = (matrix.dims(), matrix.dtype(), matrix.device())
             == (expected.dims(), expected.dtype(), expected.device());
@@ -182,22 +190,34 @@ fn orientation(
     Ok(None)
 }
 
-/// Checks that the scheme can hold every value.
-pub(crate) fn check_range(matrix: Tensor<2>, scheme: &Scheme) -> Result<()> {
+/// Checks that no value is too large for the scheme, and that not all are too small.
+fn check_range(matrix: Tensor<2>, scheme: &Scheme, goal: Goal<'_>) -> Result<()> {
     check_finite(matrix.clone())?;
     if matrix.dims().contains(&0) {
         return Ok(());
     }
-    let ends = Tensor::cat(vec![matrix.clone().min(), matrix.max()], 0);
+    let ends = Tensor::cat(vec![matrix.clone().min(), matrix.clone().max()], 0);
     let ends = ends.try_into_vec_as::<f32>().map_err(Error::device)?;
-    Ok(scheme.check_range(ends[0], ends[1])?)
+    scheme.check_range(ends[0], ends[1])?;
+    // Training may yet grow a weight that starts tiny.
+    let peak = ends[0].abs().max(ends[1].abs());
+    if peak == 0.0 || matches!(goal, Goal::Train(_)) {
+        return Ok(());
+    }
+    // The two ends alone are a cheap first test, which nearly every weight passes.
+    let rounded = reference::fake_quantize(&ends, &Layout::new(scheme, &[1, 2])?, None)?;
+    if rounded == [0.0; 2] && all(matrix.fake_quantize(scheme)?.equal_elem(0.0))? {
+        let actual = format!("none above {peak:e} in size, which `{scheme}` rounds to zero");
+        return Err(Error::setting("its values", "some that its scheme can hold", actual));
+    }
+    Ok(())
 }
 
 fn all(flags: Tensor<2, Bool>) -> Result<bool> {
     flags.all().try_into_scalar().map_err(Error::device)
 }
 
-fn check_rule(rule: &Layers, needs_qforward: bool, found: &[&FloatParam]) -> Result<()> {
+fn check_rule(rule: &Layers, needs_qforward: bool, params: &[&FloatParam]) -> Result<()> {
     let role = |param: &FloatParam| param.role.filter(|role| role.has_qforward || !needs_qforward);
-    rule.check_matches(found.iter().filter_map(|param| Some((&param.name[..], role(param)?.kind))))
+    rule.check_matches(params.iter().filter_map(|param| Some((&param.name[..], role(param)?.kind))))
 }

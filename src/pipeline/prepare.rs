@@ -22,11 +22,11 @@ pub(crate) fn layer_states(
     recipe: &Recipe,
     trains: bool,
 ) -> Result<(LayerStates, Plan)> {
-    let found = float_params(model);
-    let plan = Plan::new(&found, Goal::Follow(recipe))?;
+    let params = float_params(model);
+    let plan = Plan::new(&params, if trains { Goal::Train(recipe) } else { Goal::Pack(recipe) })?;
     let (mut states, mut owners) = (HashMap::new(), HashMap::<usize, FakeQuantWeight>::new());
     let shared = Arc::new(recipe.clone());
-    for param in &found {
+    for param in &params {
         let Some(holder) = plan.holders.get(&param.name) else { continue };
         let row = &plan.report.weights[holder.row];
         let role = WeightRole {
@@ -80,14 +80,14 @@ fn activations(
 }
 
 /// Checks that every weight that was prepared beside the others still is.
-pub(crate) fn check_none_lost(found: &[FloatParam]) -> Result<()> {
-    let recipes = || found.iter().filter_map(|param| param.state.as_ref()?.recipe.as_ref());
+pub(super) fn check_none_lost(params: &[FloatParam]) -> Result<()> {
+    let recipes = || params.iter().filter_map(|param| param.state.as_ref()?.recipe.as_ref());
     let is_lost = |param: &&FloatParam| {
         let last =
             (param.role.is_some() && param.state.is_none()).then(&param.last_recipe).flatten();
         last.is_some_and(|last| recipes().any(|recipe| Arc::ptr_eq(recipe, &last)))
     };
-    found.iter().find(is_lost).map_or(Ok(()), |param| {
+    params.iter().find(is_lost).map_or(Ok(()), |param| {
         let actual = "one whose quantizer `Param::map` or `Param::set_require_grad` has dropped; \
                       prepare it again, and freeze its layer with `no_grad`";
         Err(Error::setting("convert", "a prepared weight", actual.into()).of_weight(&param.name))

@@ -5,8 +5,8 @@ use burn::{
     tensor::{Device, Shape, Tensor},
 };
 
-use super::{ActivationQuant, Quantizer, Tied};
-use crate::{Error, Result, Scales};
+use super::{ActivationQuant, Quantizer};
+use crate::{Error, Result, Scales, burn_shims::tied::Tied};
 
 /// A layer that fake-quantizes whatever passes through it.
 ///
@@ -85,12 +85,8 @@ impl FakeQuant {
     ///
     /// [`Error::Uncalibrated`] if it is dynamic, or has seen nothing yet.
     pub fn scales(&self) -> Result<Scales> {
-        let quantizer = &*self.quantizer;
-        let shape = quantizer.layout.as_ref().ok_or(Error::Uncalibrated)?.shape();
-        quantizer
-            .source(&quantizer.device)?
-            .scales(quantizer.scheme(), shape)?
-            .ok_or(Error::Uncalibrated)
+        let scales = self.quantizer.scales(&self.quantizer.device)?;
+        Ok(scales.ok_or(Error::Uncalibrated)?.rounded())
     }
 
     /// The low and the high end that the observer has for each block, before any clipping.

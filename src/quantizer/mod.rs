@@ -1,11 +1,12 @@
-//! Fake-quant with a memory: observed ranges, learned scales and a schedule.
+//! Fake-quant with state: observed ranges, learned scales and a schedule.
 
 mod finite;
+mod histogram;
 mod layer;
 mod learning;
 mod module;
 mod observer;
-mod search;
+
 mod settings;
 
 use std::{
@@ -19,25 +20,24 @@ use burn::{
 };
 use cubequant::{Layout, Scheme};
 
-use self::observer::Seen;
+use self::observer::Observed;
 pub(crate) use self::{finite::non_finite, module::with_autodiff};
 pub use self::{
     layer::FakeQuant,
     settings::{ActivationQuant, Learned, Observer},
 };
 use crate::{
-    Error, LearnedScales, PackedTensor, QuantizeTensor, Result, Scales,
-    burn_shims::tied::Tied,
-    tensor::{check_same_blocks, checked_layout},
+    Error, PackedTensor, QuantizeTensor, Result, Scales, burn_shims::tied::Tied, ops::check,
+    tensor::check_same_blocks,
 };
 
 #[derive(Debug, Clone)]
 pub(crate) struct Quantizer {
     pub settings: Arc<ActivationQuant>,
-    /// That of a tensor with the blocks that it keeps scales for, if it keeps any.
+    /// The layout that its scales are for, if it keeps any.
     layout: Option<Layout>,
     /// What the optimizer has added to the state's start. Weight decay draws it back there.
-    moved: Option<Param<Tensor<1>>>,
+    learned: Option<Param<Tensor<1>>>,
     /// Clones share it, as they do a batch norm's statistics, so replicas cannot drift apart.
     state: Arc<Mutex<State>>,
     ids: [ParamId; 5],
@@ -45,11 +45,11 @@ pub(crate) struct Quantizer {
     device: Device,
     pub is_enabled: bool,
     pub is_frozen: bool,
-    /// It then observes outside training too, and passes values through.
+    /// While this is set, it observes outside training too, and passes values through.
     pub is_calibrating: bool,
 }
 
-/// What calls change. None of it is tracked by autodiff.
+/// What a forward pass changes. None of it is tracked by autodiff.
 #[derive(Debug, Clone, Default)]
 struct State {
     /// Counted only while the schedule waits for them.
@@ -57,20 +57,12 @@ struct State {
     /// Whether a model has trained with it in this process, which fixes it to its device.
     is_in_use: bool,
     has_observed: bool,
-    seen: Option<Seen>,
+    seen: Option<Observed>,
     has_started: bool,
-    /// The scales and any origins that learning starts from.
+    /// The scales and any zero points or offsets that learning starts from.
     start: Option<Tensor<1>>,
-    /// What `seen` gives, once that was asked.
-    observed: Option<Scales>,
-}
-
-/// What a call quantizes with.
-pub(crate) enum Source {
-    Fitted,
-    Given(Scales),
-    /// The scales and any origins.
-    Learned(Tensor<1>),
+    /// The scales that `seen` gives, once they were asked for.
+    cached_scales: Option<Scales>,
 }
 
 impl Quantizer {
@@ -79,24 +71,25 @@ impl Quantizer {
         settings.check()?;
         let layout =
             settings.is_static().then(|| Layout::new(&settings.scheme, shape)).transpose()?;
-        let (mut state, mut moved, plain) =
+        let (mut state, mut learned, plain) =
             (State::default(), None, device.clone().without_autodiff());
         if let Some(layout) = &layout {
             let (blocks, floats) = (layout.grid().iter().product(), layout.param_floats()?);
             if blocks == 0 {
                 return Err(Error::Empty { shape: shape.to_vec() });
             }
-            state.seen = settings.observer.map(|observer| Seen::nothing(observer, blocks, &plain));
+            state.seen =
+                settings.observer.map(|observer| Observed::empty(observer, blocks, &plain));
             state.start = settings.learn.map(|_| Tensor::zeros([floats], (&plain, DType::F32)));
-            let count = |learned| if learned == Learned::Scale { blocks } else { floats };
-            moved = settings.learn.map(|learned| {
-                Param::from_tensor(Tensor::zeros([count(learned)], (device, DType::F32)))
-            });
+            let count = |kind| if kind == Learned::Scale { blocks } else { floats };
+            learned = settings
+                .learn
+                .map(|kind| Param::from_tensor(Tensor::zeros([count(kind)], (device, DType::F32))));
         }
         Ok(Tied::new(Self {
             settings: Arc::new(settings),
             layout,
-            moved,
+            learned,
             state: Arc::new(Mutex::new(state)),
             ids: std::array::from_fn(|_| ParamId::new()),
             training: Param::from_bool(true),
@@ -109,19 +102,12 @@ impl Quantizer {
 
     /// Fake-quantizes, and observes if it is training or calibrating.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
-        match self.step(&input)? {
-            None => Ok(input),
-            Some(Source::Fitted) => input.fake_quantize(self.scheme()),
-            Some(Source::Given(scales)) => input.fake_quantize_with(&scales),
-            Some(Source::Learned(floats)) => {
-                let learned = LearnedScales::new(self.scheme(), floats);
-                let is_clipping = self.settings.learn == Some(Learned::Clipping);
-                input.fake_quantize_learned(&if is_clipping {
-                    learned.with_gradient_factor(1.0)
-                } else {
-                    learned
-                })
-            }
+        if !self.step(&input)? {
+            return Ok(input);
+        }
+        match self.scales(&input.device())? {
+            Some(scales) => input.fake_quantize_with(&scales),
+            None => input.fake_quantize(self.scheme()),
         }
     }
 
@@ -140,41 +126,48 @@ impl Quantizer {
 
     /// [`forward`](Self::forward), packed. It is `None` where `forward` would pass the values through.
     pub fn quantize<const D: usize>(&self, input: Tensor<D>) -> Result<Option<PackedTensor<D>>> {
-        self.step(&input)?.map(|source| source.quantize(input, self.scheme())).transpose()
+        if !self.step(&input)? {
+            return Ok(None);
+        }
+        Ok(Some(match self.scales(&input.device())? {
+            Some(scales) => input.quantize_with(&scales)?,
+            None => input.quantize_to(self.scheme())?,
+        }))
     }
 
-    /// The scales that it has come to, whether or not it is switched on.
-    pub fn source(&self, device: &Device) -> Result<Source> {
+    /// Its learned or observed scales, whether or not it is switched on. With `None`, each input
+    /// chooses its own.
+    pub fn scales(&self, device: &Device) -> Result<Option<Scales>> {
         let mut state = self.state();
-        Ok(match (&self.moved, &state.start, &self.layout) {
-            (Some(moved), Some(start), _) if state.has_started => {
-                crate::ops::check::same_device("input", device.clone(), moved.lazy_device())?;
+        Ok(match (&self.learned, &state.start, &self.layout) {
+            (Some(learned), Some(start), Some(layout)) if state.has_started => {
+                check::same_device("input", device.clone(), learned.lazy_device())?;
                 let start = start.clone().to_device(&device.clone().without_autodiff());
-                Source::Learned(learning::floats(
-                    &self.settings,
-                    start,
-                    moved.val().cast(DType::F32),
-                ))
+                let floats =
+                    learning::floats(&self.settings, start, learned.val().cast(DType::F32));
+                let scales = Scales::from_floats(floats, layout.clone())?;
+                let is_clipping = self.settings.learn == Some(Learned::Clipping);
+                Some(if is_clipping { scales.with_gradient_factor(1.0) } else { scales })
             }
             (.., Some(layout)) if self.settings.observer.is_some() => {
-                let scales = match state.observed.take() {
+                let scales = match state.cached_scales.take() {
                     Some(scales) => scales,
                     None => {
                         let [low, high] = self.range_of(&state)?;
                         Scales::from_range(self.scheme(), layout.shape().to_vec(), low, high)?
                     }
                 };
-                state.observed = Some(scales.clone());
-                Source::Given(scales.moved(device))
+                state.cached_scales = Some(scales.clone());
+                Some(scales.moved(device))
             }
-            _ => Source::Fitted,
+            _ => None,
         })
     }
 
     /// Checks that an observer has seen finite values in every block. This waits for the device.
     pub fn check_calibrated(&self) -> Result<()> {
         let state = self.state();
-        let Some(Seen { low, high, .. }) = state.seen.clone() else { return Ok(()) };
+        let Some(Observed { low, high, .. }) = state.seen.clone() else { return Ok(()) };
         if !state.has_observed {
             return Err(Error::Uncalibrated);
         }
@@ -187,7 +180,7 @@ impl Quantizer {
     pub fn settle(&mut self) {
         let state = State { passes: u32::MAX, ..self.state().clone() };
         self.state = Arc::new(Mutex::new(state));
-        self.moved = self.moved.take().map(|moved| moved.set_require_grad(false));
+        self.learned = self.learned.take().map(|learned| learned.set_require_grad(false));
         self.training = self.training.clone().with_value(false);
         (self.is_enabled, self.is_frozen) = (true, true);
     }
@@ -219,12 +212,12 @@ impl Quantizer {
         seen.range(observer, self.scheme())
     }
 
-    /// Counts a call. It is `None` if the values are to pass through.
-    fn step<const D: usize>(&self, input: &Tensor<D>) -> Result<Option<Source>> {
+    /// Counts a call, and observes its input. Returns whether that is to be quantized.
+    fn step<const D: usize>(&self, input: &Tensor<D>) -> Result<bool> {
         let (settings, values) = (&self.settings, input.clone().without_autodiff());
         let layout = self.layout_of(&values)?;
         if values.shape().num_elements() == 0 {
-            return Ok(None);
+            return Ok(false);
         }
         // A frozen layer is part of the run too, and starts with the others.
         let is_pass = self.device.is_autodiff() && input.is_autodiff() && !self.is_calibrating;
@@ -239,14 +232,16 @@ impl Quantizer {
             && (self.is_calibrating || (is_training && !is_late))
             && self.can_observe(&state)
         {
-            state.seen =
-                state.seen.take().map(|seen| seen.and(values.clone(), observer, layout.clone()));
-            (state.has_observed, state.observed) = (true, None);
+            state.seen = state
+                .seen
+                .take()
+                .map(|seen| seen.updated(values.clone(), observer, layout.clone()));
+            (state.has_observed, state.cached_scales) = (true, None);
         }
         let is_waiting =
             settings.observer.is_some() && (self.is_calibrating || !state.has_observed);
         if !self.is_enabled || is_early || is_waiting {
-            return Ok(None);
+            return Ok(false);
         }
         let starts_learning = is_training && settings.learn.is_some() && !state.has_started;
         drop(state);
@@ -254,13 +249,13 @@ impl Quantizer {
         if starts_learning && self.check_calibrated().is_ok() {
             self.start_learning(values, &layout)?;
         }
-        self.source(&input.device()).map(Some)
+        Ok(true)
     }
 
     fn start_learning<const D: usize>(&self, values: Tensor<D>, layout: &Layout) -> Result<()> {
-        let floats = match self.source(&values.device())? {
-            Source::Given(scales) => scales.floats()?,
-            _ => learning::start(values, layout)?,
+        let floats = match self.scales(&values.device())? {
+            Some(scales) => scales.floats()?,
+            None => learning::start(values, layout)?,
         };
         let mut state = self.state();
         // Another replica may have come first.
@@ -271,31 +266,8 @@ impl Quantizer {
     }
 
     fn layout_of<const D: usize>(&self, input: &Tensor<D>) -> Result<Layout> {
-        let layout = checked_layout(input, self.scheme())?;
-        self.layout.iter().try_for_each(|own| check_same_blocks(own, &layout)).map(|()| layout)
-    }
-}
-
-impl Source {
-    pub fn quantize<const D: usize>(
-        self,
-        input: Tensor<D>,
-        scheme: &Scheme,
-    ) -> Result<PackedTensor<D>> {
-        match self.scales(scheme, &input.dims())? {
-            Some(scales) => input.quantize_with(&scales),
-            None => input.quantize_to(scheme),
-        }
-    }
-
-    fn scales(self, scheme: &Scheme, shape: &[usize]) -> Result<Option<Scales>> {
-        match self {
-            Self::Fitted => Ok(None),
-            Self::Given(scales) => Ok(Some(scales)),
-            Self::Learned(floats) => {
-                LearnedScales::new(scheme, floats).rounded(shape.to_vec()).map(Some)
-            }
-        }
+        let layout = check::layout(input, self.scheme())?;
+        self.layout.iter().try_for_each(|kept| check_same_blocks(kept, &layout)).map(|()| layout)
     }
 }
 

@@ -20,7 +20,7 @@ impl State {
             .into_iter()
             .flatten()
             .for_each(|values| *values = values.clone().to_device(&plain));
-        self.observed = None;
+        self.cached_scales = None;
     }
 
     fn tensors(&mut self) -> [Option<&mut Tensor<1>>; 4] {
@@ -37,8 +37,9 @@ impl State {
 }
 
 impl Quantizer {
-    /// The counter and the switches live on the host. Their tensor is made only for a visitor that
-    /// reads it, so finding it made after a mapper means that a record was loaded.
+    /// The counter and the switches, which live on the host, as a lazy parameter. Only a visitor or
+    /// a loader initializes it, so finding it initialized after a mapper means that a record was
+    /// loaded.
     fn counters(&self, state: &State) -> Param<Tensor<1, Int>> {
         let flags = [state.has_observed, state.has_started, self.is_enabled, self.is_frozen];
         let mut values = [&[state.passes as i32][..], &flags.map(i32::from)].concat();
@@ -56,7 +57,8 @@ impl Quantizer {
         (text.bytes().fold(0x811c_9dc5, mix) >> 2).max(1) as i32
     }
 
-    /// A mapper has no error to give, so this makes the loader miss a tensor that names the cause.
+    /// A mapper cannot return an error, so this makes the loader miss a tensor whose name is the
+    /// cause.
     fn refuse_record(&self, mapper: &mut impl ModuleMapper) {
         let name = format!("the_record_is_not_for_this_recipes_{}", self.scheme());
         map_field(mapper, &name, self.counters(&State::default()));
@@ -72,11 +74,11 @@ impl Quantizer {
         Param::initialized(self.ids[index], values)
     }
 
-    fn on(self, device: &Device, moved: Option<Param<Tensor<1>>>) -> Self {
+    fn on(self, device: &Device, learned: Option<Param<Tensor<1>>>) -> Self {
         let device = device.clone().without_autodiff();
         Self {
             device: if self.device.is_autodiff() { with_autodiff(device) } else { device },
-            moved,
+            learned,
             ..self
         }
     }
@@ -90,7 +92,7 @@ impl Module for Quantizer {
             visit(visitor);
             visitor.exit_module(name, CONTAINER);
         };
-        field("learned", &|visitor| self.moved.visit(visitor));
+        field("learned", &|visitor| self.learned.visit(visitor));
         field("training", &|visitor| self.training.visit(visitor));
         field("counters", &|visitor| visitor.visit_int(&self.counters(&state)));
         for (index, values) in state.tensors().into_iter().enumerate() {
@@ -102,7 +104,7 @@ impl Module for Quantizer {
 
     fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
         let mut state = self.state().clone();
-        let moved = map_field(mapper, "learned", self.moved.clone());
+        let learned = map_field(mapper, "learned", self.learned.clone());
         self.training = map_field(mapper, "training", self.training);
         let counters = map_field(mapper, "counters", self.counters(&state));
         for (index, values) in state.tensors().into_iter().enumerate() {
@@ -117,16 +119,16 @@ impl Module for Quantizer {
             .flatten();
         if loaded
             .iter()
-            .flat_map(|own| own.get(4))
+            .flat_map(|counters| counters.get(4))
             .any(|last| ![0, self.fingerprint()].contains(&(last >> 1)))
         {
             self.refuse_record(mapper);
             return state_access::offer(self, mapper);
         }
-        self.moved = moved;
+        self.learned = learned;
         if let Some(&[passes, has_observed, has_started, is_enabled, is_frozen]) = loaded.as_deref()
         {
-            (state.passes, state.observed) = (passes as u32, None);
+            (state.passes, state.cached_scales) = (passes as u32, None);
             (state.has_observed, state.has_started) = (has_observed != 0, has_started != 0);
             (self.is_enabled, self.is_frozen) = (is_enabled != 0, is_frozen & 1 != 0);
             self.state = Arc::new(Mutex::new(state));
@@ -137,8 +139,8 @@ impl Module for Quantizer {
     fn to_device(self, device: &Device) -> Self {
         let mut state = self.state().clone();
         state.move_to(device);
-        let moved = self.moved.clone().to_device(device);
-        Self { state: Arc::new(Mutex::new(state)), ..self.on(device, moved) }
+        let learned = self.learned.clone().to_device(device);
+        Self { state: Arc::new(Mutex::new(state)), ..self.on(device, learned) }
     }
 
     /// Replicas are forks, so the state stays shared. It moves only until training uses it.
@@ -148,8 +150,8 @@ impl Module for Quantizer {
             state.move_to(device);
         }
         drop(state);
-        let moved = self.moved.clone().fork(device);
-        self.on(device, moved)
+        let learned = self.learned.clone().fork(device);
+        self.on(device, learned)
     }
 
     fn collect_devices(&self, mut devices: Devices) -> Devices {
@@ -161,14 +163,14 @@ impl Module for Quantizer {
 
     fn train(self) -> Self {
         let device = with_autodiff(self.device);
-        Self { moved: self.moved.train(), training: self.training.train(), device, ..self }
+        Self { learned: self.learned.train(), training: self.training.train(), device, ..self }
     }
 
     fn valid(&self) -> Self {
         let snapshot = || Arc::new(Mutex::new(self.state().clone()));
         Self {
             state: if self.is_calibrating { self.state.clone() } else { snapshot() },
-            moved: self.moved.valid(),
+            learned: self.learned.valid(),
             training: self.training.valid(),
             device: self.device.clone().without_autodiff(),
             ..self.clone()

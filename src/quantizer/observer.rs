@@ -6,32 +6,27 @@ use burn::{
 };
 use cubequant::{HISTOGRAM_BINS, Layout, Scheme};
 
-use super::{Observer, search::Histogram};
+use super::{Observer, histogram::Histogram};
 use crate::ops::PackedOps;
 
 /// Until a block has seen a finite batch, its low end is above its high one.
 #[derive(Debug, Clone)]
-pub(super) struct Seen {
+pub(super) struct Observed {
     pub low: Tensor<1>,
     pub high: Tensor<1>,
     /// In even bins from `low` to `high`.
     pub counts: Option<Tensor<1>>,
 }
 
-/// `0, 1, 2, ...` in `f32`.
-pub(super) fn counting(count: usize, device: &Device) -> Tensor<1> {
-    Tensor::<1, Int>::arange(0..count as i64, (device, DType::I32)).cast(FloatDType::F32)
-}
-
-/// Each block's smallest and largest value. `layout` is that of `values`, and fits a range.
+/// Each block's smallest and largest value. `layout` is that of `values`, with scales from a range.
 pub(super) fn ranges<const D: usize>(values: Tensor<D>, layout: Layout) -> [Tensor<1>; 2] {
     let ends = Tensor::<1>::from_dispatch(Dispatch::packed_ranges(values.into_dispatch(), layout));
     let blocks = ends.dims()[0] / 2;
     [ends.clone().slice(..blocks), ends.slice(blocks..)]
 }
 
-impl Seen {
-    pub fn nothing(observer: Observer, blocks: usize, device: &Device) -> Self {
+impl Observed {
+    pub fn empty(observer: Observer, blocks: usize, device: &Device) -> Self {
         let full = |count: usize, value: f32| Tensor::full([count], value, (device, DType::F32));
         let counts = observer.has_histogram().then(|| full(HISTOGRAM_BINS, 0.0));
         Self { low: full(blocks, f32::MAX), high: full(blocks, f32::MIN), counts }
@@ -39,7 +34,12 @@ impl Seen {
 
     /// A block's batch with an infinity, or with only NaN, leaves its range as it was, so that one
     /// step that overflows does not spoil a run. `layout` is the batch's.
-    pub fn and<const D: usize>(self, batch: Tensor<D>, observer: Observer, layout: Layout) -> Self {
+    pub fn updated<const D: usize>(
+        self,
+        batch: Tensor<D>,
+        observer: Observer,
+        layout: Layout,
+    ) -> Self {
         let [low, high] =
             ranges(batch.clone(), layout).map(|ends| ends.to_device(&self.low.device()));
         let is_sound = low
@@ -62,10 +62,11 @@ impl Seen {
             (update(&self.low, low, Tensor::min_pair), update(&self.high, high, Tensor::max_pair));
         let counts = self.histogram().map(|old| {
             let range = Tensor::cat(vec![low.clone(), high.clone()], 0).to_device(&batch.device());
-            let own = Dispatch::packed_histogram(batch.into_dispatch(), range.into_dispatch());
-            let own =
-                Tensor::<1, Int>::from_dispatch(own).cast(FloatDType::F32).to_device(&low.device());
-            old.rebinned(low.clone(), high.clone()) + own * is_sound.float().cast(DType::F32)
+            let added = Dispatch::packed_histogram(batch.into_dispatch(), range.into_dispatch());
+            let added = Tensor::<1, Int>::from_dispatch(added)
+                .cast(FloatDType::F32)
+                .to_device(&low.device());
+            old.rebinned(low.clone(), high.clone()) + added * is_sound.float().cast(DType::F32)
         });
         Self { low, high, counts }
     }

@@ -1,4 +1,4 @@
-//! What a user says about a quantizer.
+//! A quantizer's settings.
 
 use cubequant::{Granularity, Scheme};
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ use crate::{Error, Result};
 pub enum Observer {
     /// The smallest and the largest.
     MinMax,
-    /// Each batch moves the ends this share of the way to its own; above 0 and up to 1.
+    /// An exponential moving average of each batch's range, at this rate: above 0 and up to 1.
     MovingAverage(f32),
     /// Each end keeps this percentage of the values on its inner side; above 50 and up to 100.
     Percentile(f32),
@@ -36,13 +36,17 @@ pub enum Learned {
     /// The scales, as in LSQ.
     Scale,
     /// The scales and any zero points or offsets, as in LSQ+.
-    ScaleAndOrigin,
+    // Records hash this variant's serialized name, so that cannot change.
+    #[serde(rename = "scale_and_origin", alias = "scale_and_zero_point")]
+    ScaleAndZeroPoint,
     /// The ends of the range. Each moves by a share of itself, so one learning rate suits every
     /// layer and bit width.
     Clipping,
 }
 
-/// A scheme, and where its scales come from while a model trains and runs.
+/// How activations are quantized: a scheme, and where its scales come from. It goes to
+/// [`Recipe::inputs`](crate::Recipe::inputs) or `outputs`, or makes a
+/// [`FakeQuant`](crate::FakeQuant) layer.
 ///
 /// ```
 /// use burn_cubequant::prelude::*;

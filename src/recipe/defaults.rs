@@ -21,14 +21,14 @@ pub(crate) struct Candidate<'a, K> {
     pub kind: LayerKind,
     /// Its outputs, and the inputs of each.
     pub shape: [usize; 2],
-    /// What it has in common with the weights that it is tied to.
+    /// Equal for weights that are tied.
     pub tie: K,
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Choice {
     pub scheme: Option<Scheme>,
-    /// Why that is not the default scheme, unless a rule asked for it.
+    /// Why the default scheme was not used, unless a rule chose this one.
     pub spared: Option<&'static str>,
 }
 
@@ -37,18 +37,20 @@ pub(crate) fn choose_schemes<K: Eq + Hash>(
     recipe: &Recipe,
     weights: &[Candidate<'_, K>],
 ) -> Result<Vec<Choice>> {
-    let rules = Vec::from_iter(weights.iter().map(|own| recipe.rule_for(own.name, own.kind)));
+    let rules =
+        Vec::from_iter(weights.iter().map(|weight| recipe.rule_for(weight.name, weight.kind)));
     let ruled_ties: HashMap<_, _> = (weights.iter().zip(&rules))
         .filter_map(|(weight, rule)| Some((&weight.tie, rule.as_ref()?)))
         .collect();
     let mut counts = HashMap::<_, usize>::new();
-    weights.iter().for_each(|own| *counts.entry((own.kind, own.shape)).or_default() += 1);
-    // A table of positions may have the shape of a layer that every block has.
-    let is_table_or_head = |own: &Candidate<'_, K>| {
-        let count = |kind| counts.get(&(kind, own.shape)).copied().unwrap_or(0);
-        let is_in_block = own.name.split('.').any(|part| part.parse::<usize>().is_ok());
+    weights.iter().for_each(|weight| *counts.entry((weight.kind, weight.shape)).or_default() += 1);
+    // A head is told by its shape or by being in no block. A position embedding may share its shape
+    // with a layer that every block has.
+    let is_table_or_head = |weight: &Candidate<'_, K>| {
+        let count = |kind| counts.get(&(kind, weight.shape)).copied().unwrap_or(0);
+        let is_in_block = weight.name.split('.').any(|part| part.parse::<usize>().is_ok());
         let is_repeated = is_in_block && count(LayerKind::Linear) > count(LayerKind::Embedding);
-        own.kind == LayerKind::Embedding || count(LayerKind::Embedding) > 0 && !is_repeated
+        weight.kind == LayerKind::Embedding || count(LayerKind::Embedding) > 0 && !is_repeated
     };
     let choose = |(weight, rule): (&Candidate<'_, K>, &Option<_>)| {
         let tied_rule = ruled_ties.get(&weight.tie).copied().filter(|_| recipe.spares());

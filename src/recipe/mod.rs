@@ -15,19 +15,20 @@ pub(crate) use self::{
     report::{bits_per_weight, short_block_note},
     selection::WeightRole,
     serialization::scheme_or_none,
+    steps::LARGEST_ROTATION,
 };
 pub use self::{
     report::{Report, WeightReport},
     selection::{LayerKind, Layers},
-    steps::{Descent, Fold, Gptq, Hadamard, SmoothQuant, Step},
+    steps::{Awq, ClipSearch, Descent, Fold, Gptq, Hadamard, Hqq, IntoStep, SmoothQuant, Step},
 };
 use crate::{ActivationQuant, Error, Learned, Result};
 
 /// A default scheme, and rules that override it. The last rule that matches a weight wins.
 ///
-/// The default is a wish for the model as a whole: it gives 8 bits to the layers that it would ruin.
-/// A rule is an order. In both, a bare name under 8 bits has its usual groups, so `int4` is
-/// `int4-g32`, and `int4-tensor` asks for one scale.
+/// The default spares the layers that it would ruin, and gives them 8 bits. A rule is followed as
+/// it is. In both, a bare name under 8 bits has its usual groups, so `int4` is `int4-g32`, and
+/// `int4-tensor` asks for one scale.
 ///
 /// ```
 /// use burn_cubequant::prelude::*;
@@ -64,11 +65,11 @@ pub struct Recipe {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     start_after: Option<u32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "read_steps")]
-    steps: Vec<Step>,
+    pub(crate) steps: Vec<Step>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    folds: Vec<Fold>,
+    pub(crate) folds: Vec<Fold>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    folded_only: bool,
+    pub(crate) folded_only: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -90,6 +91,18 @@ struct Rule {
     kind: Option<LayerKind>,
     #[serde(with = "scheme_or_none")]
     scheme: Option<Scheme>,
+}
+
+/// Declares a method for each variant, which gives its options if the recipe has that step.
+macro_rules! step_options {
+    ($($method:ident: $variant:ident($options:ty),)*) => {$(
+        pub(crate) fn $method(&self) -> Option<&$options> {
+            self.steps.iter().find_map(|step| match step {
+                Step::$variant(options) => Some(options),
+                _ => None,
+            })
+        }
+    )*};
 }
 
 impl Recipe {
@@ -165,8 +178,8 @@ impl Recipe {
     }
 
     /// Adds a step, for every weight that it suits.
-    pub fn step(mut self, step: Step) -> Self {
-        self.steps.push(step);
+    pub fn step<Marker>(mut self, step: impl IntoStep<Marker>) -> Self {
+        self.steps.push(step.into_step());
         self
     }
 
@@ -182,20 +195,23 @@ impl Recipe {
         Self { folded_only: true, ..self }
     }
 
-    pub(crate) fn steps(&self) -> &[Step] {
-        &self.steps
+    step_options! {
+        hadamard: Hadamard(Hadamard),
+        mse: Mse(ClipSearch),
+        importance: Importance(ClipSearch),
+        hqq: Hqq(Hqq),
+        gptq: Gptq(Gptq),
+        learned_rounding: LearnedRounding(Descent),
+        distill: Distill(Descent),
+    }
+
+    /// [`Step::Awq`] or [`Step::SmoothQuant`].
+    pub(crate) fn scaling_step(&self) -> Option<&Step> {
+        self.steps.iter().find(|step| step.scales_inputs())
     }
 
     pub(crate) fn with_steps(&self, steps: Vec<Step>) -> Self {
         Self { steps, ..self.clone() }
-    }
-
-    pub(crate) fn folds(&self) -> &[Fold] {
-        &self.folds
-    }
-
-    pub(crate) fn is_folded_only(&self) -> bool {
-        self.folded_only
     }
 
     pub(crate) fn check_no_steps(&self, setting: &'static str) -> Result<()> {
@@ -229,6 +245,7 @@ impl Recipe {
         Self { uniform: self.default.is_some(), ..self }
     }
 
+    /// A weight in training takes the same settings as activations do.
     pub(crate) fn for_weights(&self, scheme: &Scheme) -> ActivationQuant {
         let mut settings = ActivationQuant::dynamic(scheme.clone());
         // 16-bit floats have no scales to learn.
@@ -237,7 +254,7 @@ impl Recipe {
         settings
     }
 
-    /// What a layer's input and its output get.
+    /// The quantizers of a layer's input and of its output.
     pub(crate) fn for_activations(
         &self,
         name: &str,
@@ -254,7 +271,7 @@ impl Recipe {
         })
     }
 
-    /// A file has no layers to call or to train.
+    /// For quantizing a file, which has no layers to call or to train.
     pub(crate) fn check_weights_alone(&self) -> Result<()> {
         let keys = [
             ("inputs", !self.inputs.is_empty()),

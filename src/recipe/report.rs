@@ -33,12 +33,21 @@ pub struct WeightReport {
     /// What was done where the scheme's blocks do not divide the weight.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
-    /// What it is, if the recipe's default would have ruined it and so gave it more bits.
+    /// Why it got more bits than the recipe's default, if that would have ruined it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub spared: Option<String>,
 }
 
 /// The weights of a quantized model. It prints as a table.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # use burn_cubequant::prelude::*;
+/// let layer = LinearConfig::new(64, 8).with_bias(false).init(&Device::flex());
+/// let (_, report) = layer.quantize(&Recipe::new("int4-g32".parse()?))?;
+/// assert_eq!((report.float_bytes(), report.bytes()), (2048, 288));
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
@@ -60,11 +69,11 @@ impl WeightReport {
 }
 
 pub(crate) fn short_block_note(scheme: &Scheme, shape: &[usize]) -> Option<String> {
-    let Granularity::Block(sides) = scheme.granularity() else { return None };
-    let axes = ["inputs", "outputs"].into_iter().zip(shape.iter().rev().zip(sides.iter().rev()));
-    let notes: Vec<_> = (axes.filter(|(_, (size, side))| !size.is_multiple_of(**side)))
-        .map(|(axis, (size, side))| {
-            format!("{size} {axis} in blocks of {side} end in a short block of {}", size % side)
+    let Granularity::Block(blocks) = scheme.granularity() else { return None };
+    let axes = ["inputs", "outputs"].into_iter().zip(shape.iter().rev().zip(blocks.iter().rev()));
+    let notes: Vec<_> = (axes.filter(|(_, (size, block))| !size.is_multiple_of(**block)))
+        .map(|(axis, (size, block))| {
+            format!("{size} {axis} in blocks of {block} end in a short block of {}", size % block)
         })
         .collect();
     (!notes.is_empty())

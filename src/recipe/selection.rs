@@ -22,9 +22,9 @@ pub enum LayerKind {
 
 /// The layers that a rule is for: a pattern, a [`LayerKind`], or a pair of both.
 ///
-/// A pattern matches a run of whole parts of a weight's dotted name, so `mlp` and `layers.*.mlp.up`
-/// both match `layers.3.mlp.up.weight`. `*` is any text, and `?` one character. Letter case does
-/// not count.
+/// A pattern matches consecutive whole parts of a weight's dotted name, so `mlp` and
+/// `layers.*.mlp.up` both match `layers.3.mlp.up.weight`. `*` is any text, and `?` one character.
+/// Letter case does not count.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Layers {
     pub(crate) pattern: Option<String>,
@@ -60,10 +60,10 @@ impl Layers {
         let fits = |pattern| {
             WildMatch::new_case_insensitive(&format!("*.{pattern}.*")).matches(&format!(".{name}."))
         };
-        self.kind.is_none_or(|own| own == kind) && self.pattern.as_ref().is_none_or(fits)
+        self.kind.is_none_or(|wanted| wanted == kind) && self.pattern.as_ref().is_none_or(fits)
     }
 
-    /// A rule that matches none of these weights is a slip.
+    /// A rule that matches none of these weights is probably mistyped.
     pub(crate) fn check_matches<'a>(
         &self,
         weights: impl Iterator<Item = (&'a str, LayerKind)> + Clone,
@@ -72,7 +72,7 @@ impl Layers {
             return Ok(());
         }
         let nearest =
-            nearest(self.pattern.as_deref().unwrap_or_default(), weights.map(|own| own.0));
+            nearest(self.pattern.as_deref().unwrap_or_default(), weights.map(|(name, _)| name));
         Err(Error::UnmatchedRule { rule: self.to_string(), nearest })
     }
 }

@@ -1,24 +1,21 @@
-//! The parts of a recipe that serde cannot derive. A step that has options may be just its name, for their defaults.
+//! What serde cannot derive: a step that is only its name, and a scheme that may be `none`.
 
 use std::fmt;
 
 use serde::{
     Deserialize, Deserializer,
-    de::{
-        Error, MapAccess, Visitor,
-        value::{MapAccessDeserializer, StrDeserializer},
-    },
+    de::{Error, MapAccess, Visitor, value::MapAccessDeserializer},
 };
 
-use super::steps::{Descent, Gptq, Hadamard, SmoothQuant, Step};
+use super::steps::Step;
 
-pub(crate) fn read_steps<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Step>, D::Error> {
-    Ok(Vec::<Spelled>::deserialize(input)?.into_iter().map(|spelled| spelled.0).collect())
+pub(super) fn read_steps<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Step>, D::Error> {
+    Ok(Vec::<AnyForm>::deserialize(input)?.into_iter().map(|step| step.0).collect())
 }
 
-struct Spelled(Step);
+struct AnyForm(Step);
 
-impl<'de> Deserialize<'de> for Spelled {
+impl<'de> Deserialize<'de> for AnyForm {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         // An untagged enum would hide which option was wrong.
         input.deserialize_any(NameOrTable).map(Self)
@@ -35,15 +32,7 @@ impl<'de> Visitor<'de> for NameOrTable {
     }
 
     fn visit_str<E: Error>(self, name: &str) -> Result<Step, E> {
-        let with_options = [
-            Step::Hadamard(Hadamard::default()),
-            Step::SmoothQuant(SmoothQuant::default()),
-            Step::Gptq(Gptq::default()),
-            Step::LearnedRounding(Descent::default()),
-            Step::Distill(Descent::default()),
-        ];
-        let found = with_options.into_iter().find(|step| step.name() == name);
-        found.map_or_else(|| Step::deserialize(StrDeserializer::new(name)), Ok)
+        serde_json::from_value(serde_json::json!({ name: {} })).map_err(E::custom)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Step, A::Error> {

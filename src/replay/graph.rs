@@ -9,11 +9,9 @@ use cubecl::client::Client;
 use super::{
     Walk,
     buffers::{copied, overwrite, resolved, with_buffers},
-    ownership::reads_only_local,
     walk::after_replay,
-    watch::drain,
 };
-use crate::burn_shims::capture_mode;
+use crate::burn_shims::{buffer_owners::reads_only_local, capture_mode, fusion_queue::drain};
 
 /// Nothing may be allocated while recording, so these passes fill the pools first. Burn plans the
 /// fusion of a pass in the first of them, and only then allocates as it will later.
@@ -23,7 +21,7 @@ pub(super) struct Graph<O> {
     launches: cubecl::client::Graph,
     inputs: Vec<CubeTensor>,
     outputs: Vec<CubeTensor>,
-    /// The output of the recorded pass, for its form.
+    /// The output of the recorded pass, for its structure.
     output: O,
 }
 
@@ -50,14 +48,16 @@ impl<O: Walk> Graph<O> {
             relax_servers(client, &first.device)?;
         }
         client.graph_prepare().ok()?;
-        let warm_up = || (0..WARM_UPS).all(|_| pass().is_some_and(|(_, own)| own.is_some()));
+        let warm_up =
+            || (0..WARM_UPS).all(|_| pass().is_some_and(|(_, buffers)| buffers.is_some()));
         let (is_warm, is_local) = reads_only_local(&first.device, warm_up);
         let is_ready = is_warm && (is_local || !is_cuda);
         let recorded = (is_ready && client.start_capture().is_ok()).then(pass).flatten();
         // This also ends a recording that failed, or never began.
         let launches = client.stop_capture().ok()?;
-        // A step that came back would keep the places of the recorded one.
-        let (output, outputs) = recorded.filter(|(own, _)| after_replay(own.clone()).is_empty())?;
+        // A `KvStep` in the output would keep the positions of the recorded call.
+        let (output, outputs) =
+            recorded.filter(|(output, _)| after_replay(output.clone()).is_empty())?;
         Some(Self { launches, inputs, outputs: outputs?, output })
     }
 

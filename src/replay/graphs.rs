@@ -1,37 +1,37 @@
-//! What is known of each form of input that a function has met.
+//! The graphs of one function, by the signature of its input.
 
 use std::{any::Any, sync::Weak};
 
 use burn::tensor::{DType, Shape};
 use burn_cubecl::CubeDevice;
 use burn_fusion::custom::StreamId;
+use burn_ir::{FloatOperationIr, NumericOperationIr, OperationIr};
 
 use super::{
     Walk, Walker,
     buffers::{queued, resolved},
     graph::Graph,
     walk::after_replay,
-    watch::watched,
 };
-use crate::burn_shims::capture_mode;
+use crate::burn_shims::{capture_mode, fusion_queue};
 
 const MOST_GRAPHS: usize = 8;
-/// Forms with no graph cost little to remember.
-const MOST_FORMS: usize = 256;
+/// Signatures with no graph cost little to remember.
+const MOST_SIGNATURES: usize = 256;
 /// A wait for the device on a thread of CubeCL's own can spoil a recording, so it is tried again.
 const CUDA_ATTEMPTS: u8 = 3;
 
 /// Inputs that are equal in this give the same launches.
 #[derive(PartialEq)]
-struct Form {
+struct Signature {
     stream: StreamId,
     device: CubeDevice,
     tensors: Vec<(Shape, DType)>,
-    marks: Vec<usize>,
+    constants: Vec<usize>,
 }
 
 enum State<O> {
-    /// Its next call records it. So a form that comes only once costs no recording.
+    /// Its next call records it. So a signature that comes only once costs no recording.
     Seen {
         attempts_left: u8,
     },
@@ -40,7 +40,7 @@ enum State<O> {
 }
 
 struct Entry<O> {
-    form: Form,
+    signature: Signature,
     dependencies: Vec<Weak<dyn Any + Send + Sync>>,
     state: State<O>,
 }
@@ -69,7 +69,7 @@ fn describe<I: Walk, O>(input: I) -> (I, Option<Entry<O>>) {
         };
     let mut walker = Walker::new(&mut note);
     let input = input.walk(&mut walker);
-    let Walker { marks, dependencies, is_plain, .. } = walker;
+    let Walker { constants, dependencies, is_plain, .. } = walker;
     let entry = || {
         let (devices, tensors): (Vec<_>, Vec<_>) = found.into_iter().collect::<Option<_>>()?;
         let device = devices.first()?.clone();
@@ -77,11 +77,27 @@ fn describe<I: Walk, O>(input: I) -> (I, Option<Entry<O>>) {
         (has_graphs && !is_plain && devices.iter().all(|other| *other == device)).then(|| {
             let attempts_left =
                 if matches!(device, CubeDevice::Cuda(_)) { CUDA_ATTEMPTS } else { 1 };
-            let form = Form { stream: StreamId::current(), device, tensors, marks };
-            Entry { form, dependencies, state: State::Seen { attempts_left } }
+            let signature = Signature { stream: StreamId::current(), device, tensors, constants };
+            Entry { signature, dependencies, state: State::Seen { attempts_left } }
         })
     };
     (input, entry())
+}
+
+/// Runs `pass`, and tells whether a graph could stand for it.
+fn watched<O>(device: &CubeDevice, pass: impl FnOnce() -> O) -> (O, bool) {
+    let records_uploads = matches!(device, CubeDevice::Cuda(_));
+    let note = move |varies: &mut bool, operation: &OperationIr| {
+        *varies |= match operation {
+            // A graph would hold the seed.
+            OperationIr::Float(_, FloatOperationIr::Random(_))
+            | OperationIr::NumericInt(_, NumericOperationIr::IntRandom(_)) => true,
+            OperationIr::Init(_) => !records_uploads,
+            _ => false,
+        }
+    };
+    let (output, varies) = fusion_queue::observe(device, pass, note);
+    (output, !varies)
 }
 
 impl<O: Walk> Graphs<O> {
@@ -89,13 +105,14 @@ impl<O: Walk> Graphs<O> {
         self.entries.retain(|entry| entry.dependencies.iter().all(|weak| weak.strong_count() > 0));
         let (input, entry) = describe(input);
         let Some(mut entry) = entry else { return forward(input) };
-        capture_mode::relax(&entry.form.device);
-        let Some(known) = self.entries.iter().position(|known| known.form == entry.form) else {
-            let (output, is_repeatable) = watched(&entry.form.device, || forward(input));
+        capture_mode::relax(&entry.signature.device);
+        let Some(known) = self.entries.iter().position(|known| known.signature == entry.signature)
+        else {
+            let (output, is_repeatable) = watched(&entry.signature.device, || forward(input));
             if !is_repeatable {
                 entry.state = State::Plain;
             }
-            self.entries.truncate(MOST_FORMS - 1);
+            self.entries.truncate(MOST_SIGNATURES - 1);
             self.entries.insert(0, entry);
             return output;
         };
@@ -120,7 +137,7 @@ impl<O: Walk> Graphs<O> {
         output
     }
 
-    /// Forgets the forms of the oldest graphs. If more forms take turns than there is room for, a
+    /// Forgets the signatures of the oldest graphs. If more signatures take turns than there is room for, a
     /// call then records at most every other time.
     fn make_room(&mut self) {
         let mut graphs = 0;

@@ -6,11 +6,7 @@ mod buffers;
 mod graph;
 #[cfg(feature = "cube")]
 mod graphs;
-#[cfg(feature = "cube")]
-mod ownership;
 mod walk;
-#[cfg(feature = "cube")]
-mod watch;
 
 use std::fmt;
 

@@ -24,13 +24,13 @@ pub trait Walk: Clone {
 
 pub struct Walker<'a> {
     replace: &'a mut dyn FnMut(DispatchTensor) -> DispatchTensor,
-    /// All that tells two values apart, but for their tensors.
-    pub(crate) marks: Vec<usize>,
-    /// What a graph for this value would write to, and so is of no use without.
+    /// Everything but their tensors that tells two values apart.
+    pub(crate) constants: Vec<usize>,
+    /// Memory that a graph for this value writes to. Once that is dropped, so is the graph.
     pub(crate) dependencies: Vec<Weak<dyn Any + Send + Sync>>,
     /// Whether no graph may serve it.
     pub(crate) is_plain: bool,
-    /// What the host must note when a graph has served it.
+    /// Bookkeeping for the host to do when a graph has run in place of the call.
     pub(crate) after_replay: Vec<Box<dyn FnOnce()>>,
 }
 
@@ -39,20 +39,20 @@ impl<'a> Walker<'a> {
     pub(super) fn new(replace: &'a mut dyn FnMut(DispatchTensor) -> DispatchTensor) -> Self {
         Self {
             replace,
-            marks: Vec::new(),
+            constants: Vec::new(),
             dependencies: Vec::new(),
             is_plain: false,
             after_replay: Vec::new(),
         }
     }
 
-    pub(crate) fn mark(&mut self, mark: usize) {
-        self.marks.push(mark);
+    pub(crate) fn add_constant(&mut self, value: usize) {
+        self.constants.push(value);
     }
 
     /// The weak reference keeps the address from being given to another.
     pub(crate) fn depend_on<T: Any + Send + Sync>(&mut self, shared: &Arc<T>) {
-        self.mark(Arc::as_ptr(shared).addr());
+        self.add_constant(Arc::as_ptr(shared).addr());
         self.dependencies.push(Arc::downgrade(shared) as _);
     }
 }
@@ -98,7 +98,7 @@ impl<T: Replayable> Replayable for Vec<T> {}
 
 impl<T: Walk> Walk for Vec<T> {
     fn walk(self, walker: &mut Walker<'_>) -> Self {
-        walker.mark(self.len());
+        walker.add_constant(self.len());
         self.into_iter().map(|part| part.walk(walker)).collect()
     }
 }
@@ -107,7 +107,7 @@ impl<T: Replayable> Replayable for Option<T> {}
 
 impl<T: Walk> Walk for Option<T> {
     fn walk(self, walker: &mut Walker<'_>) -> Self {
-        walker.mark(self.is_some().into());
+        walker.add_constant(self.is_some().into());
         self.map(|part| part.walk(walker))
     }
 }

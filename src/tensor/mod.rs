@@ -1,7 +1,5 @@
 //! Quantizing single tensors.
 
-mod integer;
-mod learned;
 mod native;
 mod packed;
 mod scales;
@@ -11,13 +9,22 @@ use burn::{backend::Dispatch, tensor::Tensor};
 use cubequant::{Layout, Scheme};
 
 pub(crate) use self::scales::check_same_blocks;
-pub use self::{learned::LearnedScales, packed::PackedTensor, scales::Scales};
+pub use self::{packed::PackedTensor, scales::Scales};
 use crate::{
     Result,
-    ops::{PackedOps, Source, check},
+    ops::{PackedOps, Qparams, check},
 };
 
 /// Quantization as methods of Burn's float tensors. None of them waits for the device.
+///
+/// ```
+/// # use burn::prelude::*;
+/// # use burn_cubequant::prelude::*;
+/// let values = Tensor::<1>::from_data([7.0, 1.25, -2.75], &Device::flex());
+/// let rounded = values.fake_quantize(&"int4".parse()?)?;
+/// assert_eq!(rounded.try_into_vec_as::<f32>()?, [7.0, 1.0, -3.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 ///
 /// # Errors
 ///
@@ -43,15 +50,12 @@ pub trait QuantizeTensor<const D: usize>: Sized + sealed::Sealed {
     /// Gives the values of [`quantize_to`](Self::quantize_to) and
     /// [`dequantize`](PackedTensor::dequantize), except that NaN stays NaN.
     ///
-    /// The gradient passes straight through where the rounded code is in range, and is 0 elsewhere.
+    /// Its gradient is the straight-through estimator: 1 where the rounded code is in range, else 0.
     fn fake_quantize(self, scheme: &Scheme) -> Result<Self>;
 
-    /// [`fake_quantize`](Self::fake_quantize) with given scales.
+    /// [`fake_quantize`](Self::fake_quantize) with given scales. Those from
+    /// [`Scales::from_tensors`] get gradients too, as in LSQ and LSQ+, from the same backward kernel.
     fn fake_quantize_with(self, scales: &Scales) -> Result<Self>;
-
-    /// [`fake_quantize`](Self::fake_quantize) with scales that get gradients too, as in LSQ and
-    /// LSQ+. The backward pass is one kernel for all of them.
-    fn fake_quantize_learned(self, scales: &LearnedScales) -> Result<Self>;
 
     /// `self · weightᵀ` over the last axis, for a weight of shape `[outputs, inputs]`.
     ///
@@ -66,54 +70,38 @@ mod sealed {
     impl<const D: usize> Sealed for burn::tensor::Tensor<D> {}
 }
 
-/// The layout of `input` under `scheme`, once its device is known to take both.
-pub(crate) fn checked_layout<const D: usize>(input: &Tensor<D>, scheme: &Scheme) -> Result<Layout> {
-    let layout = Layout::new(scheme, &input.dims())?;
-    check::input(input, &layout)?;
-    Ok(layout)
-}
-
 fn quantize<const D: usize>(
     input: Tensor<D>,
-    source: Source<Dispatch>,
+    qparams: Qparams<Dispatch>,
     layout: Layout,
 ) -> PackedTensor<D> {
     let dtype = input.dtype();
-    let buffers = Dispatch::packed_quantize(input.into_dispatch(), source, layout.clone());
+    let buffers = Dispatch::packed_quantize(input.into_dispatch(), qparams, layout.clone());
     PackedTensor::from_buffers(buffers, layout, dtype)
-}
-
-fn fake_quantize<const D: usize>(
-    input: Tensor<D>,
-    source: Source<Dispatch>,
-    layout: Layout,
-) -> Tensor<D> {
-    Tensor::from_dispatch(Dispatch::packed_fake_quantize(input.into_dispatch(), source, layout))
 }
 
 impl<const D: usize> QuantizeTensor<D> for Tensor<D> {
     fn fit_scales(self, scheme: &Scheme) -> Result<Scales> {
-        let layout = checked_layout(&self, scheme)?;
-        Ok(Scales::from_buffer(Dispatch::packed_fit(self.into_dispatch(), layout.clone()), layout))
+        let layout = check::layout(&self, scheme)?;
+        let words = Dispatch::packed_choose_qparams(self.into_dispatch(), layout.clone());
+        Ok(Scales::stored(words::from_buffer(words), layout))
     }
 
     fn quantize_to(self, scheme: &Scheme) -> Result<PackedTensor<D>> {
-        checked_layout(&self, scheme).map(|layout| quantize(self, Source::Fitted, layout))
+        check::layout(&self, scheme).map(|layout| quantize(self, Qparams::Chosen, layout))
     }
 
     fn quantize_with(self, scales: &Scales) -> Result<PackedTensor<D>> {
-        scales.source_for(&self).map(|(source, layout)| quantize(self, source, layout))
+        let layout = scales.layout_for(&self)?;
+        Ok(quantize(self, Qparams::Given(scales.words().into_dispatch()), layout))
     }
 
     fn fake_quantize(self, scheme: &Scheme) -> Result<Self> {
-        checked_layout(&self, scheme).map(|layout| fake_quantize(self, Source::Fitted, layout))
+        let (layout, input) = (check::layout(&self, scheme)?, self.into_dispatch());
+        Ok(Self::from_dispatch(Dispatch::packed_fake_quantize(input, Qparams::Chosen, layout)))
     }
 
     fn fake_quantize_with(self, scales: &Scales) -> Result<Self> {
-        scales.source_for(&self).map(|(source, layout)| fake_quantize(self, source, layout))
-    }
-
-    fn fake_quantize_learned(self, scales: &LearnedScales) -> Result<Self> {
         scales.fake_quantize(self)
     }
 

@@ -6,24 +6,37 @@ use burn::{
     backend::Dispatch,
     tensor::{DType, Device, FloatDType, Int, Tensor, module::linear},
 };
-use cubequant::{Layout, Packed, Scheme};
+use cubequant::{IntegerLayer, Layout, Packed, Scheme, Window};
 
+#[cfg(feature = "autodiff")]
+use super::Scales;
 use super::words::{self, Words};
 use crate::{
-    Result,
+    Error, Result,
     ops::{
-        Buffers, PackedOps,
+        Buffers, OptionalFloats, PackedOps,
         check::{self, Target},
     },
 };
 
 /// Packed codes, with their shape, scheme, scales and zero points. It is cheap to clone.
+///
+/// ```
+/// # use burn::prelude::*;
+/// # use burn_cubequant::prelude::*;
+/// let weight = Tensor::<2>::from_data([[7.0, 1.0, -3.0]], &Device::flex());
+/// let packed: PackedTensor<2> = weight.quantize_to(&"int4".parse()?)?;
+/// assert_eq!(packed.to_host()?.codes(), [7, 1, -3]);
+/// let output = Tensor::<2>::ones([1, 3], &Device::flex()).matmul_packed(&packed)?;
+/// assert_eq!(output.into_scalar::<f32>(), 5.0);
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct PackedTensor<const D: usize> {
     /// The layout of the buffers, before any transpose.
     stored: Layout,
-    pub(super) transposed: bool,
-    pub(super) dtype: DType,
+    transposed: bool,
+    dtype: DType,
     codes: Words,
     params: Words,
 }
@@ -87,7 +100,7 @@ impl<const D: usize> PackedTensor<D> {
     ///
     /// # Errors
     ///
-    /// [`Error::Unavailable`](crate::Error::Unavailable) for a backend without our kernels, and
+    /// [`Error::Unavailable`] for a backend without our kernels, and
     /// [`cubequant::Error::TooLarge`] for a size that the device does not take.
     pub fn to_device(self, device: &Device) -> Result<Self> {
         Target::new(device, &self.stored)?;
@@ -171,7 +184,7 @@ impl<const D: usize> PackedTensor<D> {
         })
     }
 
-    pub(super) fn target(&self) -> Result<Target> {
+    fn target(&self) -> Result<Target> {
         Target::new(&self.device(), &self.stored)
     }
 
@@ -194,14 +207,14 @@ impl<const D: usize> PackedTensor<D> {
 
     /// Those of one that is not transposed.
     #[cfg(feature = "autodiff")]
-    pub(crate) fn scales(&self) -> super::Scales {
-        super::Scales { layout: self.stored.clone(), params: self.params.clone() }
+    pub(crate) fn scales(&self) -> Scales {
+        Scales::stored(self.params.clone(), self.stored.clone())
     }
 
     /// The same codes under other scales of its layout.
     #[cfg(feature = "autodiff")]
-    pub(crate) fn with_scales(self, scales: super::Scales) -> Self {
-        Self { params: scales.params, ..self }
+    pub(crate) fn with_scales(self, scales: Scales) -> Self {
+        Self { params: scales.words(), ..self }
     }
 
     pub(crate) fn moved(self, device: &Device) -> Self {
@@ -215,7 +228,7 @@ impl PackedTensor<2> {
     ///
     /// # Errors
     ///
-    /// [`Error::WrongDevice`](crate::Error::WrongDevice), and [`cubequant::Error::UnsupportedType`]
+    /// [`Error::WrongDevice`], and [`cubequant::Error::UnsupportedType`]
     /// for indices narrower than 32 bits. One out of range is [`cubequant::Error::OutOfRange`] on
     /// Flex. The other backends would have to wait to see it, and give a row of NaN instead.
     pub fn gather(&self, rows: Tensor<1, Int>) -> Result<Tensor<2>> {
@@ -238,8 +251,50 @@ impl PackedTensor<2> {
         Ok(Tensor::from_dispatch(Dispatch::packed_gather(self.buffers(), rows, layout, dtype)))
     }
 
-    /// The rows of each in turn, if they have one scheme and width and their words can be put end
-    /// to end.
+    /// `self · weightᵀ + bias` for two tensors of 8-bit integers, each with one scale or one for
+    /// each row. Their codes, less their zero points, are summed exactly in `i32`; the scales and
+    /// the bias are then applied in `f32`. The result has the type that `self` was quantized from,
+    /// and [`quantize_with`](crate::QuantizeTensor::quantize_with) requantizes it.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`QuantizeTensor`](crate::QuantizeTensor). [`cubequant::Error::Scheme`] is for codes
+    /// that are not 8-bit integers with a scale for each row at most, [`cubequant::Error::TooLarge`]
+    /// for sums past 32 bits, [`cubequant::Error::Length`] for the bias, and
+    /// [`Error::Setting`] for a transposed operand.
+    pub fn matmul_integer(&self, weight: &Self, bias: Option<Tensor<1>>) -> Result<Tensor<2>> {
+        self.w8a8(weight, bias, &[], 1)
+    }
+
+    /// A linear layer, or with a window for each spatial axis a convolution. `D` is the output's rank.
+    pub(crate) fn w8a8<const D: usize>(
+        &self,
+        weight: &Self,
+        bias: Option<Tensor<1>>,
+        windows: &[Window],
+        groups: usize,
+    ) -> Result<Tensor<D>> {
+        if self.transposed || weight.transposed {
+            let expected = "operands as they were packed";
+            return Err(Error::setting("an integer matmul", expected, "a transposed one".into()));
+        }
+        let layer = IntegerLayer::convolution(self.layout(), weight.layout(), windows, groups)?;
+        check::same_device("weight", weight.device(), self.device())?;
+        let target = self.target()?;
+        target.w8a8(&layer)?;
+        target.floats("output", &layer.output_shape(), self.dtype)?;
+        if let Some(bias) = &bias {
+            check::same_device("bias", bias.device(), self.device())?;
+            target.floats("bias", &bias.dims(), bias.dtype())?;
+            check::length("bias", weight.dims()[0], bias.dims()[0])?;
+        }
+        let bias = OptionalFloats::new(bias.map(Tensor::without_autodiff));
+        let (input, weight) = (self.buffers(), weight.buffers());
+        Ok(Tensor::from_dispatch(Dispatch::packed_w8a8(input, weight, bias, layer, self.dtype)))
+    }
+
+    /// Concatenates matrices of one scheme and width along their rows, if their words can be put
+    /// end to end.
     pub(crate) fn stacked(matrices: &[&Self]) -> Option<Self> {
         let first = matrices.first()?;
         let rows = matrices.iter().map(|matrix| matrix.dims()[0]);

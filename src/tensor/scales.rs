@@ -1,31 +1,48 @@
 //! Scales and zero points that live on a device.
 
 use burn::{
-    backend::{Dispatch, DispatchTensor},
-    tensor::{Device, Shape, Tensor},
+    backend::Dispatch,
+    tensor::{DType, Device, Shape, Tensor},
 };
 use cubequant::{Layout, Params, Scheme};
 
-use super::{
-    checked_layout,
-    words::{self, Words},
-};
+use super::words::{self, Words};
 use crate::{
     Result,
     ops::{
-        PackedOps, Source,
+        PackedOps, Qparams,
         check::{self, Target},
     },
 };
 
-/// A scheme with its scales and zero points, on a device.
+/// A scheme with its scales and zero points, on a device. [`Params`] is their form on the host.
 ///
 /// They serve any tensor with the same number of blocks along each axis, so per-tensor and
 /// per-channel scales serve every batch size.
+///
+/// ```
+/// # use burn::prelude::*;
+/// use burn_cubequant::{Params, Scales, prelude::*};
+/// let device = Device::flex();
+/// let params = Params::new([0.5]).with_zero_points([10]);
+/// let scales = Scales::new(&"uint8".parse()?, [2], &params, &device)?;
+/// let packed = Tensor::<1>::from_data([-1.0, 0.3], &device).quantize_with(&scales)?;
+/// assert_eq!(packed.to_host()?.codes(), [8, 11]);
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct Scales {
-    pub(super) layout: Layout,
-    pub(super) params: Words,
+    layout: Layout,
+    values: Values,
+    gradient_factor: Option<f32>,
+}
+
+#[derive(Debug, Clone)]
+enum Values {
+    /// As the scheme stores them.
+    Stored(Words),
+    /// The scales and then any zero points or offsets, in `f32`. They are rounded on each use.
+    Floats(Tensor<1>),
 }
 
 impl Scales {
@@ -42,7 +59,40 @@ impl Scales {
     ) -> Result<Self> {
         let layout = Layout::new(scheme, &shape.into())?;
         Target::new(device, &layout)?;
-        Ok(Self { params: words::upload(params.pack(&layout)?, device), layout })
+        Ok(Self::stored(words::upload(params.pack(&layout)?, device), layout))
+    }
+
+    /// Scales that an optimizer can learn, for a tensor of `shape`: one for each block in row-major
+    /// order, with any outer scale multiplied in. `zero_points` has the zero points or the offsets
+    /// of a scheme that has either.
+    ///
+    /// Each value is rounded to what the scheme can store when it is used, and its gradient passes
+    /// straight through that rounding. A scale below the smallest counts as the smallest.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Layout::new`], [`cubequant::Error::Scheme`] for `f16` and `bf16`, which have no
+    /// scales, [`cubequant::Error::Length`] for a wrong number of values, and
+    /// [`Error::WrongDevice`](crate::Error::WrongDevice).
+    pub fn from_tensors(
+        scheme: &Scheme,
+        shape: impl Into<Shape>,
+        scales: Tensor<1>,
+        zero_points: Option<Tensor<1>>,
+    ) -> Result<Self> {
+        let mut floats = scales.dequantize().cast(DType::F32);
+        if let Some(zero_points) = zero_points {
+            check::same_device("zero points", zero_points.device(), floats.device())?;
+            floats = Tensor::cat(vec![floats, zero_points.dequantize().cast(DType::F32)], 0);
+        }
+        Self::from_floats(floats, Layout::new(scheme, &shape.into())?)
+    }
+
+    /// Sets what the gradients of [learned scales](Self::from_tensors) are multiplied by. The
+    /// default is LSQ's `1 / sqrt(values in a block * highest level)`.
+    #[must_use]
+    pub fn with_gradient_factor(self, factor: f32) -> Self {
+        Self { gradient_factor: Some(factor), ..self }
     }
 
     /// Chooses them from each block's smallest and largest value, for a tensor of `shape`.
@@ -67,7 +117,8 @@ impl Scales {
             check::length(tensor, layout.grid().iter().product(), values.shape().num_elements())?;
         }
         let [min, max] = [min, max].map(|values| values.without_autodiff().into_dispatch());
-        Ok(Self::from_buffer(Dispatch::packed_fit_range(min, max, layout.clone()), layout))
+        let words = Dispatch::packed_qparams_from_range(min, max, layout.clone());
+        Ok(Self::stored(words::from_buffer(words), layout))
     }
 
     /// Reads the values back, as they are stored.
@@ -76,8 +127,58 @@ impl Scales {
     ///
     /// [`cubequant::Error::Device`] if the device failed.
     pub fn to_params(&self) -> Result<Params> {
-        let words = words::download(&self.params, self.layout.param_words())?;
+        let words = words::download(&self.words(), self.layout.param_words())?;
         Ok(Params::unpack(&self.layout, &words)?)
+    }
+
+    /// The stored values in `f32`, as [`from_tensors`](Self::from_tensors) takes them.
+    ///
+    /// # Errors
+    ///
+    /// [`cubequant::Error::Scheme`] for `f16` and `bf16`, which have no scales.
+    pub fn to_tensors(&self) -> Result<(Tensor<1>, Option<Tensor<1>>)> {
+        let (floats, blocks) =
+            (self.rounded().floats()?, self.layout.grid().iter().product::<usize>());
+        let zero_points = (floats.dims()[0] > blocks).then(|| floats.clone().slice(blocks..));
+        Ok((floats.slice(..blocks), zero_points))
+    }
+
+    pub(super) fn stored(words: Words, layout: Layout) -> Self {
+        Self { layout, values: Values::Stored(words), gradient_factor: None }
+    }
+
+    /// `floats` has the scales and then any zero points or offsets, in `f32`.
+    pub(crate) fn from_floats(floats: Tensor<1>, layout: Layout) -> Result<Self> {
+        Target::new(&floats.device(), &layout)?;
+        check::length("scales and zero points", layout.param_floats()?, floats.dims()[0])?;
+        Ok(Self { layout, values: Values::Floats(floats), gradient_factor: None })
+    }
+
+    /// The inverse of [`Self::from_floats`].
+    pub(crate) fn floats(&self) -> Result<Tensor<1>> {
+        self.layout.param_floats()?;
+        Ok(match self.values.clone() {
+            Values::Floats(floats) => floats,
+            Values::Stored(words) => Tensor::from_dispatch(Dispatch::packed_to_floats(
+                words.into_dispatch(),
+                self.layout.clone(),
+            )),
+        })
+    }
+
+    pub(super) fn words(&self) -> Words {
+        match self.values.clone() {
+            Values::Stored(words) => words,
+            Values::Floats(floats) => {
+                let floats = floats.without_autodiff().into_dispatch();
+                words::from_buffer(Dispatch::packed_from_floats(floats, self.layout.clone()))
+            }
+        }
+    }
+
+    /// The same values, rounded once and with no gradient.
+    pub(crate) fn rounded(&self) -> Self {
+        Self::stored(self.words(), self.layout.clone())
     }
 
     pub(crate) fn layout(&self) -> &Layout {
@@ -85,33 +186,50 @@ impl Scales {
     }
 
     pub(crate) fn moved(self, device: &Device) -> Self {
-        Self { params: words::move_to(self.params, device), ..self }
+        Self::stored(words::move_to(self.words(), device), self.layout)
     }
 
-    pub(super) fn from_buffer(params: DispatchTensor, layout: Layout) -> Self {
-        Self { layout, params: words::from_buffer(params) }
+    /// The layout of an input that they serve.
+    pub(super) fn layout_for<const D: usize>(&self, input: &Tensor<D>) -> Result<Layout> {
+        let layout = check::layout(input, self.layout.scheme())?;
+        let device = match &self.values {
+            Values::Stored(words) => words.device(),
+            Values::Floats(floats) => floats.device(),
+        };
+        check::same_device("input", input.device(), device)?;
+        check_same_blocks(&self.layout, &layout).map(|()| layout)
     }
 
-    pub(super) fn source_for<const D: usize>(
-        &self,
-        input: &Tensor<D>,
-    ) -> Result<(Source<Dispatch>, Layout)> {
-        let layout = checked_layout(input, self.layout.scheme())?;
-        check::same_device("input", input.device(), self.params.device())?;
-        check_same_blocks(&self.layout, &layout)?;
-        Ok((Source::Given(self.params.clone().into_dispatch()), layout))
+    pub(super) fn fake_quantize<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
+        let (layout, input) = (self.layout_for(&input)?, input.into_dispatch());
+        Ok(Tensor::from_dispatch(match self.values.clone() {
+            Values::Stored(words) => {
+                Dispatch::packed_fake_quantize(input, Qparams::Given(words.into_dispatch()), layout)
+            }
+            Values::Floats(floats) => {
+                let block = layout.block().iter().product::<usize>() as f32;
+                let lsq = (block * layout.scheme().levels().end()).max(1.0).sqrt().recip();
+                let factor = self.gradient_factor.unwrap_or(lsq);
+                Dispatch::packed_fake_quantize_learned(
+                    input,
+                    floats.into_dispatch(),
+                    layout,
+                    factor,
+                )
+            }
+        }))
     }
 }
 
-/// Checks that the parameters of one layout serve an input in another.
-pub(crate) fn check_same_blocks(own: &Layout, input: &Layout) -> Result<()> {
+/// Checks that the qparams of one layout serve an input in another.
+pub(crate) fn check_same_blocks(served: &Layout, input: &Layout) -> Result<()> {
     let split_axes = |layout: &Layout| -> Vec<usize> {
         layout.grid().iter().copied().filter(|&blocks| blocks != 1).collect()
     };
     // ggml's outer scales go by rows.
-    if split_axes(input) == split_axes(own) && input.param_words() == own.param_words() {
+    if split_axes(input) == split_axes(served) && input.param_words() == served.param_words() {
         return Ok(());
     }
-    let expected = format!("{:?}, or another with {:?} blocks", own.shape(), own.grid());
+    let expected = format!("{:?}, or another with {:?} blocks", served.shape(), served.grid());
     Err(cubequant::Error::shape("input", expected, input.shape()).into())
 }

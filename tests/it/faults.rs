@@ -323,3 +323,23 @@ fn finding_a_device_prints_nothing_where_there_is_no_desktop() {
     assert!(output.status.success());
     assert_eq!(String::from_utf8_lossy(&output.stderr), "");
 }
+
+/// The smallest `f16` is 6e-8, and the smallest E4M3 scale 2^-9.
+#[rstest::rstest]
+fn a_weight_that_would_round_to_nothing_is_an_error(
+    #[values("f16", "int4-g2-plain_e4m3")] name: &str,
+) {
+    let device = &device("flex");
+    let layer = |values: [f32; 4]| Linear {
+        weight: Param::from_tensor(tensor(&values, [2, 2], device)),
+        bias: None,
+    };
+    let (tiny, recipe) = ([1e-9, -2e-9, 0., 1e-9], recipe(name));
+    let message = layer(tiny).quantize(&recipe).unwrap_err().to_string();
+    assert!(message.starts_with("weight `weight`") && message.contains("above 2e-9"), "{message}");
+    // Training may grow it, so only converting it is an error.
+    assert!(layer(tiny).prepare_qat(&recipe).unwrap().convert().is_err());
+    for held in [[0.; 4], [1e-9, 1., 0., 1e-9]] {
+        assert!(layer(held).quantize(&recipe).is_ok());
+    }
+}

@@ -70,7 +70,11 @@ fn a_bad_recipe_names_its_fault(#[case] json: &str, #[case] message: &str) {
 fn a_steps_name_alone_gives_its_defaults() {
     let json =
         r#"{"default": "int4-tensor", "uniform": true, "steps": ["awq", "gptq", "distill"]}"#;
-    let steps = [Step::Awq, Step::Gptq(Gptq::default()), Step::Distill(Descent::default())];
+    let steps = [
+        Step::Awq(Default::default()),
+        Step::Gptq(Gptq::default()),
+        Step::Distill(Descent::default()),
+    ];
     let expected = steps.into_iter().fold(recipe("int4"), Recipe::step);
     assert_eq!(serde_json::from_str::<Recipe>(json).unwrap(), expected);
 }

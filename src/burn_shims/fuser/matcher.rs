@@ -6,10 +6,10 @@ use burn_ir::{
     BaseOperationIr, FloatOperationIr, OperationIr, ScalarIr, TensorId, TensorIr, TensorStatus,
 };
 
-use super::plan::{Plan, Step};
+use super::plan::{Action, Plan};
 
-/// How long a weight is followed before it is given up as one that the program keeps.
-const MOST_STEPS: usize = 32;
+/// After this many operations, a decoded weight is taken to be one that the program keeps.
+const MOST_OPERATIONS: usize = 32;
 /// Above what any of Burn's own fusers claims.
 const SCORE: u64 = 1 << 32;
 /// A fuser sees ids in place of sizes, and this one always stands for 1.
@@ -25,7 +25,7 @@ struct View {
 #[derive(Clone, Default)]
 pub(super) struct Matcher {
     plan: Option<Plan>,
-    /// The views that the program can still use. The plan is whole once there are none.
+    /// The views that the program can still use. The plan is complete once there are none.
     live: Vec<View>,
     failed: bool,
 }
@@ -39,7 +39,7 @@ impl Matcher {
             return None;
         };
         self.live.push(View { id: weight.id, transposed: false });
-        Some(Plan { codes: codes.id, params: params.id, token, steps: vec![Step::Skip] })
+        Some(Plan { codes: codes.id, params: params.id, token, actions: vec![Action::Skip] })
     }
 
     fn view(&self, tensor: &TensorIr) -> Option<View> {
@@ -47,9 +47,9 @@ impl Matcher {
     }
 
     /// `None` if the operation needs the weight in floats.
-    fn step(&mut self, operation: &OperationIr) -> Option<Step> {
+    fn action(&mut self, operation: &OperationIr) -> Option<Action> {
         let mut views = operation.inputs().filter_map(|input| self.view(input).zip(Some(input)));
-        let Some((view, input)) = views.next() else { return Some(Step::Unrelated) };
+        let Some((view, input)) = views.next() else { return Some(Action::Unrelated) };
         if views.count() > 0 {
             return None;
         }
@@ -58,25 +58,25 @@ impl Matcher {
         }
         let rank = input.shape.len();
         match operation {
-            OperationIr::Drop(_) => Some(Step::Skip),
+            OperationIr::Drop(_) => Some(Action::Skip),
             OperationIr::BaseFloat(BaseOperationIr::Reshape(op)) => {
                 let (leading, matrix) = op.out.shape.split_last_chunk::<2>()?;
                 self.live.push(View { id: op.out.id, ..view });
                 let keeps =
                     leading.iter().all(|&size| size == ONE) && input.shape.ends_with(matrix);
-                keeps.then_some(Step::Skip)
+                keeps.then_some(Action::Skip)
             }
             OperationIr::BaseFloat(BaseOperationIr::SwapDims(op)) => {
                 self.live.push(View { id: op.out.id, transposed: !view.transposed });
-                (op.dim1 != op.dim2 && op.dim1.min(op.dim2) == rank - 2).then_some(Step::Skip)
+                (op.dim1 != op.dim2 && op.dim1.min(op.dim2) == rank - 2).then_some(Action::Skip)
             }
             OperationIr::Float(_, FloatOperationIr::Matmul(op)) => {
                 (op.rhs.id == view.id && view.transposed && op.lhs.dtype == op.out.dtype)
-                    .then_some(Step::Matmul { input: op.lhs.id, output: op.out.id })
+                    .then_some(Action::Matmul { input: op.lhs.id, output: op.out.id })
             }
             OperationIr::BaseFloat(BaseOperationIr::Select(op)) => {
                 (rank == 2 && op.dim == 0 && !view.transposed && op.indices.dtype.size() >= 4)
-                    .then_some(Step::Gather { indices: op.indices.id, output: op.out.id })
+                    .then_some(Action::Gather { indices: op.indices.id, output: op.out.id })
             }
             _ => None,
         }
@@ -94,9 +94,9 @@ impl OperationFuser<CubeOptimization> for Matcher {
         }
         self.plan = match self.plan.take() {
             None => self.start(operation),
-            Some(plan) if plan.steps.len() >= MOST_STEPS => None,
-            Some(mut plan) => self.step(operation).map(|step| {
-                plan.steps.push(step);
+            Some(plan) if plan.actions.len() >= MOST_OPERATIONS => None,
+            Some(mut plan) => self.action(operation).map(|action| {
+                plan.actions.push(action);
                 plan
             }),
         };
@@ -121,7 +121,7 @@ impl OperationFuser<CubeOptimization> for Matcher {
     }
 
     fn len(&self) -> usize {
-        self.plan.as_ref().map_or(0, |plan| plan.steps.len())
+        self.plan.as_ref().map_or(0, |plan| plan.actions.len())
     }
 
     fn clone_dyn(&self) -> Box<dyn OperationFuser<CubeOptimization>> {

@@ -46,7 +46,7 @@ pub(crate) fn ensure_registered() -> Result<()> {
 
 /// Hands the operations that are queued on a tensor's device to that device, without waiting for it.
 ///
-/// A fuser sees a run of operations from its start, so a weight's decoding has to start a run.
+/// A fuser sees the queue only from its start, so a weight's decoding has to come first in it.
 pub(crate) fn drain(words: &DispatchTensor) {
     if let DispatchTensorKind::Cube(BackendTensor::Int(words)) = &words.kind {
         super::capture_mode::relax(words.client.device());

@@ -1,6 +1,6 @@
-//! Runs a matched run of operations from the packed weight.
+//! Runs a matched sequence of operations from the packed weight.
 //!
-//! Burn reuses a plan for every run of the same form, so it names tensors by their place in the run.
+//! Burn reuses a plan for every sequence of the same form, so its tensor ids are relative ones.
 
 use burn::tensor::DType;
 use burn_cubecl::{
@@ -28,7 +28,7 @@ pub(crate) trait PackedKernels {
 
 /// What becomes of one queued operation.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Step {
+pub(super) enum Action {
     /// It makes, views or drops the decoded weight.
     Skip,
     /// It does not touch the weight, and runs as it is.
@@ -49,10 +49,10 @@ pub(super) struct Plan {
     pub params: TensorId,
     /// The scalar that holds the weight's token.
     pub token: u64,
-    pub steps: Vec<Step>,
+    pub actions: Vec<Action>,
 }
 
-/// Leaves the tensor in place: Burn frees a run's inputs after it.
+/// Leaves the tensor in place: Burn frees a plan's inputs after it.
 fn read(context: &mut Context<CubeFusionHandle>, id: TensorId) -> CubeTensor {
     let tensor = TensorIr { status: TensorStatus::ReadOnly, ..context.tensors[&id].clone() };
     context.handles.get_float_tensor::<CubeBackend>(&tensor)
@@ -63,7 +63,7 @@ impl FusedOperation for Plan {
     type State = Self;
 
     fn num_ops_fused(&self) -> usize {
-        self.steps.len()
+        self.actions.len()
     }
 
     fn run(
@@ -76,21 +76,21 @@ impl FusedOperation for Plan {
             _ => None,
         };
         let Some(registered) = registered else {
-            return (0..self.steps.len()).for_each(|index| fallback(index).run(context));
+            return (0..self.actions.len()).for_each(|index| fallback(index).run(context));
         };
         let weight = [self.codes, self.params].map(|id| read(context, id));
-        for (index, &step) in self.steps.iter().enumerate() {
-            let (output, result) = match step {
-                Step::Skip => continue,
-                Step::Unrelated => {
+        for (index, &action) in self.actions.iter().enumerate() {
+            let (output, result) = match action {
+                Action::Skip => continue,
+                Action::Unrelated => {
                     fallback(index).run(context);
                     continue;
                 }
-                Step::Matmul { input, output } => {
+                Action::Matmul { input, output } => {
                     let (input, layout) = (read(context, input), registered.layout.clone());
                     (output, CubeBackend::matmul(input, weight.clone(), layout))
                 }
-                Step::Gather { indices, output } => {
+                Action::Gather { indices, output } => {
                     let (indices, layout) = (read(context, indices), registered.layout.clone());
                     let dtype = context.tensors[&output].dtype;
                     (output, CubeBackend::gather(weight.clone(), indices, layout, dtype))

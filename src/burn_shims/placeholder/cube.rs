@@ -1,6 +1,7 @@
 //! A queued tensor that holds an error in the place of a buffer.
 //!
-//! Burn hands such an error on to all that is computed from the tensor, and counts the steps.
+//! Burn passes such an error on to every tensor that is computed from it, and counts how many
+//! operations it has passed through: its depth.
 
 use std::sync::{Arc, OnceLock};
 
@@ -23,7 +24,7 @@ type Handles = HandleContainer<FusionHandle<FusionCubeRuntime>>;
 #[derive(Debug, Default)]
 pub(super) struct Made {
     tensors: Vec<(TensorId, TensorError)>,
-    /// A move between devices counts as a step too.
+    /// Each device that one was moved to, with its depth there, as a move counts as an operation.
     moves: Vec<(CubeDevice, u32)>,
 }
 
@@ -65,7 +66,8 @@ impl Made {
 
 fn error_of(tensor: &Queued) -> Option<TensorError> {
     let (client, found) = (&tensor.client, Arc::new(OnceLock::new()));
-    // The question names no input, or it would be skipped for the error, so nothing orders it.
+    // An operation with this tensor as its input would be skipped for the error. With no input it
+    // is not ordered after the others, so the queue is drained first.
     client.sync(|| ());
     let custom = OperationIr::Custom(CustomOpIr::new("find_error", &[], &[]));
     client.register(StreamId::current(), custom, FindError(tensor.id, found.clone()));

@@ -11,8 +11,8 @@ use burn_std::{AccessError, AccessPolicy, AllocationController, AllocationProper
 
 type Decode = Box<dyn Fn() -> Bytes + Send + Sync>;
 
-/// A weak reference keeps its address from another tensor, and makes Flex move the bytes to a new
-/// one before it writes to them.
+/// A weak reference keeps another tensor from reusing the address, and makes Flex move the bytes to
+/// a new allocation before it writes to them.
 #[derive(Debug, Default)]
 pub(super) struct Made(Vec<(Weak<Bytes>, Layout)>);
 

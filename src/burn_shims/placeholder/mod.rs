@@ -17,7 +17,7 @@ use burn::{
     tensor::{DType, Device, Tensor},
 };
 
-/// What a packed parameter's own tensor turns out to be.
+/// What the tensor under a packed weight's reparameterization turns out to be.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Base {
     Placeholder,
@@ -28,7 +28,7 @@ pub(crate) enum Base {
     Unreadable(String),
 }
 
-/// Those that were made for one weight.
+/// The placeholders that were made for one weight.
 #[derive(Debug, Default)]
 pub(crate) struct Placeholders(Mutex<Made>);
 
@@ -50,15 +50,16 @@ impl Placeholders {
         self.made().count == 0
     }
 
-    /// `device` has our kernels, and no autodiff.
+    /// One with the shape and type of `like`. `device` has our kernels, and no autodiff.
     #[cfg_attr(not(all(feature = "cube", feature = "flex")), expect(unused_variables))]
     pub fn make<const D: usize>(
         &self,
         name: &str,
-        (shape, dtype, device): ([usize; D], DType, &Device),
+        like: &Tensor<D>,
+        device: &Device,
         decode: impl Fn() -> Tensor<D> + Send + Sync + 'static,
     ) -> Tensor<D> {
-        let mut made = self.made();
+        let (shape, dtype, mut made) = (like.dims(), like.dtype(), self.made());
         made.count += 1;
         let kind = match device.as_dispatch() {
             #[cfg(feature = "cube")]
@@ -87,7 +88,7 @@ impl Placeholders {
         }
     }
 
-    /// It reads no values.
+    /// Tells a placeholder from other tensors, without reading any values.
     pub fn inspect<const D: usize>(&self, base: &Tensor<D>) -> Base {
         match base.clone().without_autodiff().into_dispatch().kind {
             #[cfg(feature = "cube")]
@@ -105,7 +106,7 @@ impl Placeholders {
     }
 }
 
-/// One NaN, repeated by a stride of 0, for what reads only a shape, a type and a device.
+/// One NaN, repeated by a stride of 0, for code that reads only a shape, a type and a device.
 pub(crate) fn shape_only<const D: usize>(
     shape: &[usize],
     device: &Device,

@@ -61,7 +61,7 @@ impl Progress {
         }
     }
 
-    /// Those that a graph may write to, as it was recorded from calls of `attend`.
+    /// The layers that have attended, which a recorded graph may write to as well.
     pub fn used_layers(&self) -> Vec<usize> {
         (0..self.written.len()).filter(|&layer| self.written[layer].is_some()).collect()
     }

@@ -10,6 +10,14 @@ use crate::{Error, Result};
 
 /// A rotary position embedding (RoPE), which [`Attention`](super::Attention) applies to queries and
 /// keys at the positions that the cache gives them.
+///
+/// ```
+/// # use burn::prelude::*;
+/// use burn_cubequant::{Attention, Rotary, RotaryPairs};
+/// let rotary = Rotary::new(64, 10_000.0, RotaryPairs::Halves, 2048, &Device::flex())?;
+/// let attention = Attention::new().with_rotary(&rotary).with_window(512);
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
 #[derive(Module, Debug)]
 pub struct Rotary {
     pub(crate) table: Tensor<3>,
@@ -18,8 +26,8 @@ pub struct Rotary {
 }
 
 impl Rotary {
-    /// The usual embedding, which turns the first `dims` values of a head, for a cache of up to
-    /// `capacity` tokens. Pair `i` turns by `theta^(-2i / dims)` for each position.
+    /// The usual embedding, which rotates the first `dims` values of a head, for a cache of up to
+    /// `capacity` tokens. Pair `i` rotates by `theta^(-2i / dims)` for each position.
     ///
     /// # Errors
     ///
@@ -41,7 +49,7 @@ impl Rotary {
     ///
     /// # Errors
     ///
-    /// [`Error::Setting`] unless the angles are finite, they turn a multiple of 8 values up to 256,
+    /// [`Error::Setting`] unless the angles are finite, they rotate a multiple of 8 values up to 256,
     /// and the capacity is from 1 to 2^22.
     pub fn from_frequencies(
         frequencies: &[f64],
@@ -52,11 +60,8 @@ impl Rotary {
         let shape = RotaryShape { dims: 2 * frequencies.len(), pairs };
         check_size(shape.dims, capacity)?;
         if let Some(frequency) = frequencies.iter().find(|frequency| !frequency.is_finite()) {
-            return Err(Error::setting(
-                "rotary frequencies",
-                "finite values",
-                frequency.to_string(),
-            ));
+            let actual = frequency.to_string();
+            return Err(Error::setting("rotary frequencies", "finite values", actual));
         }
         let table = TensorData::new(shape.table(frequencies, capacity), [capacity, 2, shape.dims]);
         let table = Tensor::from_data(table, (&device.clone().without_autodiff(), DType::F32));

@@ -43,7 +43,7 @@ impl<'a> Attention<'a> {
         Self { window: Some(tokens), ..self }
     }
 
-    /// Turns queries and keys by their positions first.
+    /// Applies this rotary embedding to queries and keys first.
     pub fn with_rotary(self, rotary: &'a Rotary) -> Self {
         Self { rotary: Some(rotary), ..self }
     }
@@ -52,11 +52,8 @@ impl<'a> Attention<'a> {
         layer.scale = self.scale.unwrap_or(layer.scale);
         layer.window = self.window.unwrap_or(layer.window);
         if !layer.scale.is_finite() {
-            return Err(Error::setting(
-                "attention's scale",
-                "a finite value",
-                layer.scale.to_string(),
-            ));
+            let actual = layer.scale.to_string();
+            return Err(Error::setting("attention's scale", "a finite value", actual));
         }
         if layer.window == 0 {
             return Err(Error::setting("attention's window", "at least one token", "0".into()));
@@ -84,8 +81,8 @@ impl KvStep {
         self.positions.clone()
     }
 
-    /// Stores the tokens' keys and values in this layer of the cache, and gives each query's mix of
-    /// the values so far, as `[sequences, tokens, query heads * head size]`. Padding gets zeros.
+    /// Stores the tokens' keys and values in this layer of the cache, and gives each query's attention
+    /// output, as `[sequences, tokens, query heads * head size]`. Padding gets zeros.
     ///
     /// `projected` is `[sequences, tokens, heads * head size]`: a token's query heads, then its key
     /// heads, then its value heads, as a [`FusedLinear`](crate::FusedLinear) of the three layers
@@ -128,15 +125,9 @@ impl KvStep {
             target.floats("rotary table", &table.dims(), table.dtype())?;
         }
         self.storage.update(layer, &self.span, |cache| {
-            let (projected, positions) = (projected.without_autodiff(), self.positions.clone());
-            let (projected, positions) = (projected.into_dispatch(), positions.into_dispatch());
-            Dispatch::packed_attend(
-                projected,
-                positions,
-                OptionalFloats::new(table),
-                cache,
-                settings,
-            )
+            let (projected, table) = (projected.without_autodiff(), OptionalFloats::new(table));
+            let positions = self.positions.clone().into_dispatch();
+            Dispatch::packed_attend(projected.into_dispatch(), positions, table, cache, settings)
         })
     }
 }
@@ -154,7 +145,7 @@ impl Walk for KvStep {
         walker.after_replay.push(Box::new(move || {
             layers.into_iter().for_each(|layer| storage.progress().note(layer, &span));
         }));
-        walker.mark(self.longest);
+        walker.add_constant(self.longest);
         walker.depend_on(&self.storage);
         Self { positions: self.positions.walk(walker), ..self }
     }

@@ -39,13 +39,8 @@ impl Storage {
             let elements = packed.shape().iter().product::<usize>();
             if elements > MOST_ELEMENTS {
                 let (limit, actual) = (MOST_ELEMENTS as u128, elements as u128);
-                return Err(cubequant::Error::too_large(
-                    "cache",
-                    "keys' values in a layer",
-                    limit,
-                    actual,
-                )
-                .into());
+                let what = "keys' values in a layer";
+                return Err(cubequant::Error::too_large("cache", what, limit, actual).into());
             }
             Target::new(&device, packed)?;
         }
@@ -74,8 +69,8 @@ impl Storage {
         self.layer_count * self.layout.layouts().iter().map(Layout::bytes).sum::<usize>()
     }
 
-    /// Each thread queues its work apart, and Burn cannot see a write in place. So a thread that
-    /// takes over waits for the last one's writes.
+    /// Each thread has its own queue, and Burn does not order a write in place across queues. So a
+    /// thread that takes over waits for the last one's writes.
     pub fn take_over(&self) -> Result<()> {
         let mut last = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
         if *last != StreamId::current() {

@@ -13,21 +13,21 @@ use burn_autodiff::{
 };
 use cubequant::Layout;
 
-use crate::ops::{PackedOps, Source};
+use crate::ops::{PackedOps, Qparams};
 
 /// One call, from which both its output and its gradients can be made again.
 #[derive(Debug, Clone)]
 struct Call<B: PackedOps> {
     input: NodeId,
-    /// The learned floats that `source` was rounded from.
+    /// The learned floats that `qparams` was rounded from.
     floats: Option<NodeId>,
-    source: Source<B>,
+    qparams: Qparams<B>,
     layout: Layout,
 }
 
 impl<B: PackedOps> Call<B> {
     fn run(&self, input: FloatTensor<B>) -> FloatTensor<B> {
-        B::packed_fake_quantize(input, self.source.clone(), self.layout.clone())
+        B::packed_fake_quantize(input, self.qparams.clone(), self.layout.clone())
     }
 }
 
@@ -40,7 +40,7 @@ impl<B: PackedOps> RetroForward for Call<B> {
     }
 }
 
-/// Passes the gradient wherever the rounded code is in range.
+/// The straight-through estimator: passes the gradient wherever the rounded code is in range.
 #[derive(Debug)]
 struct StraightThrough;
 
@@ -53,11 +53,11 @@ impl<B: PackedOps> Backward<B, 1> for StraightThrough {
         grads: &mut Gradients,
         checkpointer: &mut Checkpointer,
     ) {
-        let Call { input, source, layout, .. } = ops.state;
+        let Call { input, qparams, layout, .. } = ops.state;
         let input: FloatTensor<B> = checkpointer.retrieve_node_output(input);
         unary::<B, _>(ops.parents, ops.node, grads, |grad| {
             let grad = B::float_cast(grad, input.dtype().into());
-            B::packed_gradient(input, grad, source, layout)
+            B::packed_gradient(input, grad, qparams, layout)
         });
     }
 }
@@ -75,10 +75,10 @@ impl<B: PackedOps> Backward<B, 2> for Learned {
         grads: &mut Gradients,
         checkpointer: &mut Checkpointer,
     ) {
-        let Call { input, source, layout, .. } = ops.state;
+        let Call { input, qparams, layout, .. } = ops.state;
         let input: FloatTensor<B> = checkpointer.retrieve_node_output(input);
         let grad = B::float_cast(grads.consume::<B>(&ops.node), input.dtype().into());
-        let params = source.given().expect("learned parameters are given ones");
+        let params = qparams.given().expect("learned parameters are given ones");
         let both = B::packed_learned_gradients(input, grad, params, layout, self.0);
         for (parent, grad) in ops.parents.into_iter().zip([both.input, both.floats]) {
             if let Some(parent) = parent {
@@ -90,10 +90,10 @@ impl<B: PackedOps> Backward<B, 2> for Learned {
 
 pub(super) fn straight_through<B: PackedOps, C: CheckpointStrategy>(
     input: FloatTensor<Autodiff<B, C>>,
-    source: Source<B>,
+    qparams: Qparams<B>,
     layout: Layout,
 ) -> FloatTensor<Autodiff<B, C>> {
-    let call = Call { input: input.id(), floats: None, source, layout };
+    let call = Call { input: input.id(), floats: None, qparams, layout };
     let output = call.run(input.primitive().clone());
     let prep = StraightThrough.prepare::<C>([input.node()]).memory_bound();
     match prep.retro_forward(call.clone()).parents([&input]).stateful() {
@@ -110,8 +110,8 @@ pub(super) fn learned<B: PackedOps, C: CheckpointStrategy>(
     layout: Layout,
     factor: f32,
 ) -> FloatTensor<Autodiff<B, C>> {
-    let source = Source::Given(B::packed_from_floats(floats.primitive().clone(), layout.clone()));
-    let call = Call { input: input.id(), floats: Some(floats.id()), source, layout };
+    let qparams = Qparams::Given(B::packed_from_floats(floats.primitive().clone(), layout.clone()));
+    let call = Call { input: input.id(), floats: Some(floats.id()), qparams, layout };
     let output = call.run(input.primitive().clone());
     let prep = Learned(factor).prepare::<C>([input.node(), floats.node()]).memory_bound();
     match prep.retro_forward(call.clone()).parents([&input, &floats]).stateful() {

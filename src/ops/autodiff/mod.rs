@@ -10,10 +10,12 @@ use burn::{
 use burn_autodiff::{Autodiff, checkpoint::strategy::CheckpointStrategy};
 use cubequant::{IntegerLayer, Layout};
 
-use super::{Buffers, Gradients, OptionalFloats, PackedOps, Source};
+use super::{Buffers, Gradients, OptionalFloats, PackedOps, Qparams};
 
-fn inner_source<B: PackedOps, C: CheckpointStrategy>(source: Source<Autodiff<B, C>>) -> Source<B> {
-    source.given().map_or(Source::Fitted, Source::Given)
+fn inner_qparams<B: PackedOps, C: CheckpointStrategy>(
+    qparams: Qparams<Autodiff<B, C>>,
+) -> Qparams<B> {
+    qparams.given().map_or(Qparams::Chosen, Qparams::Given)
 }
 
 fn inner<B: PackedOps, C: CheckpointStrategy>(packed: Buffers<Autodiff<B, C>>) -> Buffers<B> {
@@ -21,43 +23,48 @@ fn inner<B: PackedOps, C: CheckpointStrategy>(packed: Buffers<Autodiff<B, C>>) -
 }
 
 impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
-    fn packed_fit(input: FloatTensor<Self>, layout: Layout) -> IntTensor<B> {
-        B::packed_fit(input.into_primitive(), layout)
+    fn packed_choose_qparams(input: FloatTensor<Self>, layout: Layout) -> IntTensor<B> {
+        B::packed_choose_qparams(input.into_primitive(), layout)
     }
 
-    fn packed_fit_range(
+    fn packed_qparams_from_range(
         min: FloatTensor<Self>,
         max: FloatTensor<Self>,
         layout: Layout,
     ) -> IntTensor<B> {
-        B::packed_fit_range(min.into_primitive(), max.into_primitive(), layout)
+        B::packed_qparams_from_range(min.into_primitive(), max.into_primitive(), layout)
     }
 
     fn packed_quantize(
         input: FloatTensor<Self>,
-        source: Source<Self>,
+        qparams: Qparams<Self>,
         layout: Layout,
     ) -> Buffers<Self> {
-        let packed = B::packed_quantize(input.into_primitive(), inner_source(source), layout);
+        let packed = B::packed_quantize(input.into_primitive(), inner_qparams(qparams), layout);
         Buffers { codes: packed.codes, params: packed.params }
     }
 
     fn packed_fake_quantize(
         input: FloatTensor<Self>,
-        source: Source<Self>,
+        qparams: Qparams<Self>,
         layout: Layout,
     ) -> FloatTensor<Self> {
-        fake_quant::straight_through::<B, C>(input, inner_source(source), layout)
+        fake_quant::straight_through::<B, C>(input, inner_qparams(qparams), layout)
     }
 
     fn packed_gradient(
         input: FloatTensor<Self>,
         upstream: FloatTensor<Self>,
-        source: Source<Self>,
+        qparams: Qparams<Self>,
         layout: Layout,
     ) -> FloatTensor<Self> {
         let (input, upstream) = (input.into_primitive(), upstream.into_primitive());
-        FloatTensor::<Self>::new(B::packed_gradient(input, upstream, inner_source(source), layout))
+        FloatTensor::<Self>::new(B::packed_gradient(
+            input,
+            upstream,
+            inner_qparams(qparams),
+            layout,
+        ))
     }
 
     fn packed_from_floats(floats: FloatTensor<Self>, layout: Layout) -> IntTensor<B> {
@@ -103,7 +110,7 @@ impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
         B::packed_histogram(input.into_primitive(), range.into_primitive())
     }
 
-    fn packed_integer(
+    fn packed_w8a8(
         input: Buffers<Self>,
         weight: Buffers<Self>,
         bias: OptionalFloats<Self>,
@@ -113,7 +120,7 @@ impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
         let bias = bias
             .values()
             .map_or(OptionalFloats::None, |bias| OptionalFloats::Some(bias.into_primitive()));
-        FloatTensor::<Self>::new(B::packed_integer(inner(input), inner(weight), bias, layer, dtype))
+        FloatTensor::<Self>::new(B::packed_w8a8(inner(input), inner(weight), bias, layer, dtype))
     }
 
     fn packed_adapted(

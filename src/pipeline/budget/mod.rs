@@ -10,6 +10,8 @@ use super::{
     calibration::{
         gradients::for_sensitivities,
         job::{Job, Sensitivity},
+        rounding::round,
+        transforms::{fold_scales, rotate, scaled_at_run_time},
     },
     plan::{Goal, Plan},
 };
@@ -21,9 +23,10 @@ use crate::{
         transform::Transform,
     },
     layer::{as_rows, float_params},
+    ops::check,
 };
 
-/// Those of the default schemes.
+/// The group sizes of the default schemes.
 const GROUPS: [usize; 3] = [32, 64, 128];
 
 /// A limit on size or on error, from which schemes are chosen.
@@ -50,6 +53,12 @@ enum Limit {
     Bits(f64),
     Bytes(usize),
     Error(f64),
+}
+
+#[derive(Default)]
+struct Size {
+    bytes: usize,
+    weights: usize,
 }
 
 impl Budget {
@@ -89,11 +98,12 @@ impl Budget {
         if shape.contains(&0) {
             return Err(Error::Empty { shape: shape.to_vec() });
         }
-        crate::tensor::checked_layout(&tensor, &Scheme::f16())?;
+        check::layout(&tensor, &Scheme::f16())?;
         let matrix = dense(as_rows(tensor, D - 1));
         check_finite(matrix.clone())?;
-        let spare = self.spare(&[matrix.dims()], &schemes, [0, 0])?;
-        let rounding = Rounding { weight: matrix, transform: &Transform::default(), clips: false };
+        let spare = self.spare(&[matrix.dims()], &schemes, Size::default())?;
+        let rounding =
+            Rounding { weight: matrix, transform: &Transform::default(), clip_search: None };
         let measured = rounding.measure(None, &schemes)?;
         Ok(schemes[self.choose(vec![measured], spare, |_, error| error)?[0]].clone())
     }
@@ -102,9 +112,10 @@ impl Budget {
     /// steps are kept, and so are the layers that it skips or gives 16-bit floats. Without
     /// `calibration`, so are those that its default spares.
     ///
-    /// With `calibration`, an error counts by how much it moves the model's output, which chooses
-    /// far better. Without, it counts by its square. Steps that round by the data help some layers
-    /// far more than others, so they are tried once, at the schemes of `base`.
+    /// With `calibration`, each squared error is weighted by its Fisher information: how much it
+    /// moves the model's output. That chooses far better than plain squared errors. Steps that use
+    /// data help some layers far more than others, so they are tried once, at the schemes of
+    /// `base`.
     ///
     /// # Errors
     ///
@@ -120,59 +131,63 @@ impl Budget {
         base: &Recipe,
         calibration: Option<&Calibration<'_, M>>,
     ) -> Result<Recipe> {
-        let plan = Plan::new(&float_params(model), Goal::Follow(base))?;
-        Step::check_all(base.steps())?;
-        let trial = base.with_steps(base.steps().iter().filter_map(for_trial).collect());
+        let plan = Plan::new(&float_params(model), Goal::Pack(base))?;
+        Step::check_all(&base.steps)?;
+        let trial = base.with_steps(base.steps.iter().filter_map(for_trial).collect());
         let mut job = Job::new(model.clone(), &trial, &plan, calibration)?;
         if calibration.is_none() {
-            // Their errors are like any other's, and only data shows what those cost.
+            // Spared layers have ordinary errors, and only data shows how much more those cost.
             job.layers.retain(|layer| plan.report.weights[layer.row].spared.is_none());
         }
-        job.rotate()?;
-        let is_even =
-            job.gptq().is_some() && job.layers.iter().all(|own| own.transform.rotation.is_some());
-        let mapping =
-            if base.steps().contains(&Step::Hqq) { Mapping::Offset } else { Mapping::Affine };
+        rotate(&mut job)?;
+        let is_even = job.recipe.gptq().is_some()
+            && job.layers.iter().all(|layer| layer.transform.rotation.is_some());
+        let mapping = if base.hqq().is_some() { Mapping::Offset } else { Mapping::Affine };
         let schemes = self.schemes(if is_even { &[] } else { &GROUPS }, mapping)?;
         let schemes = Vec::from_iter(schemes.iter().map(Scheme::for_weights));
-        let shapes =
-            Vec::from_iter(job.layers.iter().map(|own| [own.layout.shape()[0], own.inputs()]));
+        let shapes = Vec::from_iter(
+            job.layers.iter().map(|layer| [layer.layout.shape()[0], layer.inputs()]),
+        );
         let mut others = plan.report.clone();
-        job.layers.iter().for_each(|own| {
-            (others.weights[own.row].bytes, others.weights[own.row].parameters) = (0, 0)
+        job.layers.iter().for_each(|layer| {
+            (others.weights[layer.row].bytes, others.weights[layer.row].parameters) = (0, 0)
         });
         let counted = others.weights.iter().filter(|row| row.scheme.is_some());
-        let mut fixed =
-            counted.fold([0, 0], |sum, row| [sum[0] + row.bytes, sum[1] + row.parameters]);
+        let mut fixed = counted.fold(Size::default(), |sum, row| Size {
+            bytes: sum.bytes + row.bytes,
+            weights: sum.weights + row.parameters,
+        });
         if let Limit::Bytes(_) = self.limit {
-            fixed[0] = others.bytes();
+            fixed.bytes = others.bytes();
         }
-        let scaled = job.scaled_at_run_time()?;
-        fixed[0] += scaled.into_iter().map(|at| 4 * job.layers[at].inputs()).sum::<usize>();
+        let scaled = scaled_at_run_time(&job)?;
+        fixed.bytes += scaled.into_iter().map(|at| 4 * job.layers[at].inputs()).sum::<usize>();
         let spare = self.spare(&shapes, &schemes, fixed)?;
 
-        if calibration.is_some() && trial.steps().iter().any(Step::needs_data) {
-            job.fold_scales()?;
-            job.round()?;
+        if calibration.is_some() && trial.steps.iter().any(Step::needs_data) {
+            fold_scales(&mut job)?;
+            round(&mut job)?;
         }
-        let clips = calibration.is_some() && (job.has(&Step::Mse) || job.has(&Step::Importance));
+        let clip_search = base.importance().or(base.mse()).filter(|_| calibration.is_some());
         let mut measured = Vec::new();
         let mut visit = |at: usize, sensitivity: Option<Sensitivity>| {
             let layer = &job.layers[at];
             let (weight, transform) = (job.weight(layer), &layer.transform);
-            // Only after a rotation do all inputs matter alike, as the search here takes them to.
-            let rounding =
-                Rounding { weight, transform, clips: clips && transform.rotation.is_some() };
-            let own = match sensitivity {
-                Some(own) => rounding.measure_beside(layer.scheme(), &own, &schemes),
+            // This search weights all inputs alike, which is right only after a rotation.
+            let clip_search = clip_search.filter(|_| transform.rotation.is_some());
+            let rounding = Rounding { weight, transform, clip_search };
+            let result = match sensitivity {
+                Some(sensitivity) => {
+                    rounding.measure_relative_to(layer.scheme(), &sensitivity, &schemes)
+                }
                 None => rounding.measure(None, &schemes),
             };
-            measured.push(own.map_err(|error| error.of_weight(layer.name()))?);
+            measured.push(result.map_err(|error| error.of_weight(layer.name()))?);
             job.report("schemes", at + 1, shapes.len());
             Ok(())
         };
         match calibration {
-            Some(_) => for_sensitivities(&job, |at, own| visit(at, Some(own)))?,
+            Some(_) => for_sensitivities(&job, |at, sensitivity| visit(at, Some(sensitivity)))?,
             None => (0..shapes.len()).try_for_each(|at| visit(at, None))?,
         }
         let chosen =
@@ -183,9 +198,9 @@ impl Budget {
         }
         let names = rows
             .iter()
-            .flat_map(|row| [&row.name].into_iter().chain(&row.tied).map(move |own| (own, row)));
+            .flat_map(|row| [&row.name].into_iter().chain(&row.tied).map(move |name| (name, row)));
         let mut names = Vec::from_iter(names);
-        // A name also matches the longer ones that hold it, so those come later.
+        // A name as a pattern also matches longer names that contain it, so their rules come later.
         names.sort_by_key(|(name, _)| name.split('.').count());
         Ok(names.into_iter().fold(base.clone(), |recipe, (name, row)| match &row.scheme {
             scheme if is_given(&recipe, name, row.kind, scheme) => recipe,
@@ -201,15 +216,17 @@ impl Budget {
             return Err(Error::setting("a budget", "a finite number from 0 up", limit.to_string()));
         }
         match &self.schemes {
-            Some(own) if own.is_empty() => {
+            Some(schemes) if schemes.is_empty() => {
                 Err(Error::setting("a budget", "schemes to choose from", "none".into()))
             }
-            Some(own) => Ok(own.clone()),
+            Some(schemes) => Ok(schemes.clone()),
             None => {
                 let usual = |bits| {
-                    let own = groups.iter().map(move |&side| Scheme::unsigned(bits).group(side));
-                    own.chain([Scheme::unsigned(bits).axis(0)])
-                        .map(|own| Ok(own.mapping(mapping).build()?))
+                    let builders =
+                        groups.iter().map(move |&size| Scheme::unsigned(bits).group(size));
+                    builders
+                        .chain([Scheme::unsigned(bits).axis(0)])
+                        .map(|builder| Ok(builder.mapping(mapping).build()?))
                 };
                 [2, 3, 4, 5, 6, 8].into_iter().flat_map(usual).collect()
             }
@@ -218,8 +235,8 @@ impl Budget {
 
     /// The bytes that are left when each matrix has its smallest scheme. `fixed` has the other
     /// bytes and weights that count.
-    fn spare(&self, shapes: &[[usize; 2]], schemes: &[Scheme], fixed: [usize; 2]) -> Result<usize> {
-        let (mut least, mut weights) = fixed.into();
+    fn spare(&self, shapes: &[[usize; 2]], schemes: &[Scheme], fixed: Size) -> Result<usize> {
+        let Size { bytes: mut least, mut weights } = fixed;
         for shape in shapes {
             let sizes = schemes.iter().map(|scheme| Ok(Layout::new(scheme, shape)?.bytes()));
             least += sizes.collect::<Result<Vec<_>>>()?.into_iter().min().unwrap_or(0);
@@ -245,20 +262,16 @@ impl Budget {
         name: impl Fn(usize, Error) -> Error,
     ) -> Result<Vec<usize>> {
         let Limit::Error(limit) = self.limit else {
-            return Ok(allocate(&Vec::from_iter(measured.into_iter().map(|own| own.0)), spare));
+            return Ok(allocate(
+                &Vec::from_iter(measured.into_iter().map(|weight| weight.offers)),
+                spare,
+            ));
         };
-        let pick = |(at, (offers, whole)): (usize, Measured)| {
+        let pick = |(at, Measured { offers, whole }): (usize, Measured)| {
             smallest(&offers, |offer| offer.cost <= limit * limit * whole).ok_or_else(|| {
-                let least = (offers.iter().fold(f64::INFINITY, |least, own| least.min(own.cost))
-                    / whole)
-                    .sqrt();
-                name(
-                    at,
-                    Error::Budget {
-                        limit: format!("an error of {limit}"),
-                        least: format!("{least:.2e}"),
-                    },
-                )
+                let least = offers.iter().fold(f64::INFINITY, |least, offer| least.min(offer.cost));
+                let least = format!("{:.2e}", (least / whole).sqrt());
+                name(at, Error::Budget { limit: format!("an error of {limit}"), least })
             })
         };
         measured.into_iter().enumerate().map(pick).collect()
@@ -271,12 +284,12 @@ fn is_given(recipe: &Recipe, name: &str, kind: LayerKind, scheme: &Option<Scheme
     recipe.rule_for(name, kind).or_else(by_default).as_ref() == Some(scheme)
 }
 
-/// A step as it is tried, if it shows in each layer's own errors.
+/// The form of a step for the trial run, if its gain shows in each layer's own error.
 fn for_trial(step: &Step) -> Option<Step> {
     match step {
-        // A correction is meant to differ from the weight.
-        Step::Gptq(own) => Some(Step::Gptq(own.clone().correction(0.0))),
-        Step::Hqq | Step::LearnedRounding(_) | Step::Distill(_) => None,
+        // A correction moves a weight away from its floats on purpose.
+        Step::Gptq(gptq) => Some(Step::Gptq(gptq.clone().correction(0.0))),
+        Step::Hqq(_) | Step::LearnedRounding(_) | Step::Distill(_) => None,
         _ => Some(step.clone()),
     }
 }

@@ -4,13 +4,28 @@ use std::{fmt, sync::Arc};
 
 use burn::tensor::{DType, Tensor};
 
-use super::blocks::{BlockCall, Blocks};
+use super::blocks::{BlockCall, Blocks, Hidden};
 use crate::{Error, Layers, Result, layer::as_rows};
 
-/// Each batch takes a stack, and two under [`Gptq::correction`](crate::Gptq::correction).
+/// Each batch takes a coroutine's stack, and two under
+/// [`Gptq::correction`](crate::Gptq::correction).
 const MOST_BATCHES: usize = 2048;
 
-/// Batches, and a closure that runs a model of type `M` on one.
+/// Batches, and a closure that runs a model of type `M` on one. It is the data for a recipe's
+/// steps, for observers and for a [`Budget`](crate::Budget).
+///
+/// ```
+/// # use burn::{nn::{Linear, LinearConfig}, prelude::*};
+/// # use burn_cubequant::prelude::*;
+/// let device = Device::flex();
+/// let batches = (1..4).map(|size| Tensor::<2>::ones([size, 64], &device));
+/// let data = Calibration::new(batches, Linear::qforward).features();
+/// let recipe = Recipe::new("int8-channel".parse()?)
+///     .step(Step::Gptq)
+///     .inputs("*", ActivationQuant::observed("uint8".parse()?, Observer::MinMax));
+/// let (layer, _) = LinearConfig::new(64, 8).init(&device).quantize_calibrated(&recipe, &data)?;
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
 #[must_use]
 pub struct Calibration<'a, M> {
     pub(crate) batches: usize,
@@ -19,7 +34,7 @@ pub struct Calibration<'a, M> {
     run_floats: Option<Run<'a, M>>,
     pub(crate) blocks: Option<Arc<Blocks<'a, M>>>,
     pub(crate) has_logits: bool,
-    observer: Box<dyn Fn(StepProgress<'_>) + 'a>,
+    on_progress: Box<dyn Fn(StepProgress<'_>) + 'a>,
 }
 
 /// Gives the output for the batch of this index, as a matrix.
@@ -38,8 +53,12 @@ pub struct StepProgress<'a> {
 }
 
 impl<'a, M> Calibration<'a, M> {
-    /// `run` returns the model's logits, with the classes on the last axis. It is called several
-    /// times for each batch, on other threads, with the model in evaluation mode.
+    /// `run` returns the model's logits, with the classes on the last axis, or see
+    /// [`features`](Self::features). It may be called several times for each batch, on other
+    /// threads, with the model in evaluation mode.
+    ///
+    /// All batches are held, up to 2,048. If they do not fit in memory, pass indices or paths, and
+    /// load each in `run`.
     pub fn new<B: Clone + Sync + 'a, const D: usize>(
         batches: impl IntoIterator<Item = B>,
         run: impl Fn(&M, B) -> Tensor<D> + Sync + 'a,
@@ -73,26 +92,34 @@ impl<'a, M> Calibration<'a, M> {
         Self { blocks: Some(blocks), ..Self::of(count, run).features() }
     }
 
-    /// A block's runs on what the packed blocks before it give, and on what the float ones do.
-    pub(crate) fn of_block(batches: usize, [run, floats]: [Run<'a, M>; 2]) -> Self {
-        Self { run_floats: Some(floats), ..Self::of(batches, run).features() }
+    /// For one block, on the outputs of the `packed` blocks before it, and of the `floats` ones.
+    pub(super) fn of_block(
+        blocks: &'a Blocks<'_, M>,
+        block: usize,
+        packed: &'a [Hidden],
+        floats: &'a [Hidden],
+    ) -> Self {
+        let [run, run_floats] = [packed, floats].map(|inputs| {
+            Self::in_floats(move |model, batch| {
+                blocks.block_output(model, BlockCall { block, batch }, inputs)
+            })
+        });
+        Self { run_floats: Some(run_floats), ..Self::of(packed.len(), run).features() }
     }
 
     fn of(batches: usize, run: Run<'a, M>) -> Self {
-        let observer = Box::new(|_: StepProgress<'_>| {});
-        Self { batches, run, run_floats: None, blocks: None, has_logits: true, observer }
+        let on_progress = Box::new(|_: StepProgress<'_>| {});
+        Self { batches, run, run_floats: None, blocks: None, has_logits: true, on_progress }
     }
 
-    pub(crate) fn in_floats<const D: usize>(
-        run: impl Fn(&M, usize) -> Tensor<D> + Sync + 'a,
-    ) -> Run<'a, M> {
+    fn in_floats<const D: usize>(run: impl Fn(&M, usize) -> Tensor<D> + Sync + 'a) -> Run<'a, M> {
         Box::new(move |model, batch| {
             as_rows(run(model, batch).dequantize().cast(DType::F32), D - 1)
         })
     }
 
     /// Gives the float model's output.
-    pub(crate) fn run_floats(&self) -> &Run<'a, M> {
+    pub(super) fn run_floats(&self) -> &Run<'a, M> {
         self.run_floats.as_ref().unwrap_or(&self.run)
     }
 
@@ -102,13 +129,13 @@ impl<'a, M> Calibration<'a, M> {
         Self { has_logits: false, ..self }
     }
 
-    /// Calls `observer` after each layer, batch or block.
-    pub fn on_progress(self, observer: impl Fn(StepProgress<'_>) + 'a) -> Self {
-        Self { observer: Box::new(observer), ..self }
+    /// Calls `callback` after each layer, batch or block.
+    pub fn on_progress(self, callback: impl Fn(StepProgress<'_>) + 'a) -> Self {
+        Self { on_progress: Box::new(callback), ..self }
     }
 
     pub(crate) fn report(&self, stage: &str, done: usize, total: usize) {
-        (self.observer)(StepProgress { stage, done, total });
+        (self.on_progress)(StepProgress { stage, done, total });
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -121,7 +148,7 @@ impl<'a, M> Calibration<'a, M> {
     }
 
     /// Runs every batch.
-    pub(crate) fn show(&self, model: &M) {
+    pub(crate) fn run_all(&self, model: &M) {
         for batch in 0..self.batches {
             drop((self.run)(model, batch));
             self.report("observers", batch + 1, self.batches);

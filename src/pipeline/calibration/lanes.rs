@@ -1,4 +1,4 @@
-//! Runs of the user's closure that stop inside each `qforward`.
+//! Lanes: calls of the calibration closure that pause inside each `qforward`.
 //!
 //! Each is a coroutine, so a few threads carry any number of them.
 
@@ -18,11 +18,16 @@ use super::threads::{STACK_BYTES, cores, receive, spawn};
 use crate::{Result, burn_shims::input_capture};
 
 /// The lanes that run at a time, and whose rows are then multiplied as one matrix.
-pub(crate) const ABREAST: usize = 4;
+pub(super) const ABREAST: usize = 4;
 
-/// A weight's id, and the rows that it is about to multiply.
-pub(crate) type Call = (ParamId, Tensor<2>);
-/// Their product, or `None` to leave it to the layer.
+/// A `qforward` that waits.
+pub(crate) struct Call {
+    pub weight: ParamId,
+    /// The input that it is about to multiply.
+    pub rows: Tensor<2>,
+}
+
+/// The product, or `None` to leave it to the layer.
 type Answer = Option<Tensor<2>>;
 
 #[allow(clippy::large_enum_variant, reason = "nearly every message is of that kind")]
@@ -41,7 +46,7 @@ enum Order<'scope> {
 
 type Message<'scope> = (usize, Order<'scope>, Sender<Reply>);
 
-/// The threads that lanes run on. Each ends when this and its lanes are gone.
+/// The threads that lanes run on. Each ends once this and its lanes are dropped.
 pub(crate) struct Carriers<'scope> {
     threads: Vec<Sender<Message<'scope>>>,
     started: usize,
@@ -75,7 +80,10 @@ fn carry(messages: Receiver<Message<'_>>) {
             Order::Resume(answer) => answer,
             Order::Start(work) => {
                 let body = move |yielder: &Yielder<Answer, Call>, _| {
-                    input_capture::with(&mut |id, rows| yielder.suspend((id, rows)), work);
+                    input_capture::with(
+                        &mut |weight, rows| yielder.suspend(Call { weight, rows }),
+                        work,
+                    );
                 };
                 match DefaultStack::new(STACK_BYTES) {
                     Ok(stack) => {
@@ -144,7 +152,7 @@ pub(crate) fn advance(
 ) {
     loop {
         for lane in lanes.iter_mut() {
-            if let Some(call) = lane.call.take_if(|call| !stops(&call.0)) {
+            if let Some(call) = lane.call.take_if(|call| !stops(&call.weight)) {
                 lane.send(Order::Resume(answer(call)));
             }
         }

@@ -5,11 +5,13 @@ mod data;
 mod folds;
 #[cfg(feature = "autodiff")]
 pub(super) mod gradients;
+mod inputs;
 pub(super) mod job;
 mod lanes;
 #[cfg(not(feature = "autodiff"))]
 pub(super) mod no_gradients;
 pub(super) mod rounding;
+mod schedule;
 mod sweep;
 mod threads;
 pub(super) mod transforms;
@@ -35,39 +37,36 @@ pub(crate) fn run<M: Module>(
     model: M,
     recipe: &Recipe,
     calibration: Option<&Calibration<'_, M>>,
-    (states, plan): (&mut LayerStates, &mut Plan),
+    states: &mut LayerStates,
+    plan: &mut Plan,
 ) -> Result<M> {
-    if !recipe.folds().is_empty() && transforms::scaling_step(recipe).is_none() {
-        return Err(Error::setting(
-            "a recipe with folds",
-            "`awq` or `smooth_quant`",
-            "neither".into(),
-        ));
+    if !recipe.folds.is_empty() && recipe.scaling_step().is_none() {
+        let actual = "neither".into();
+        return Err(Error::setting("a recipe with folds", "`awq` or `smooth_quant`", actual));
     }
-    if recipe.steps().is_empty() {
+    if recipe.steps.is_empty() {
         return Ok(model);
     }
-    if let Some(step) =
-        recipe.steps().iter().find(|step| step.needs_data() && calibration.is_none())
+    if let Some(step) = recipe.steps.iter().find(|step| step.needs_data() && calibration.is_none())
     {
         let actual = "none; call `quantize_calibrated`".into();
         return Err(Error::setting(step.name(), "calibration batches", actual));
     }
     let mut job = Job::new(model, recipe, plan, calibration)?;
-    job.check_origins()?;
-    job.rotate()?;
-    let blocks = calibration.and_then(|own| own.blocks.as_ref());
-    let job = match blocks.filter(|_| recipe.steps().iter().any(Step::needs_data)) {
-        Some(blocks) => job.finish_by_blocks(blocks)?,
-        None => job.finish()?,
+    rounding::check_hqq(&job)?;
+    transforms::rotate(&mut job)?;
+    let blocks = calibration.and_then(|data| data.blocks.as_ref());
+    let job = match blocks.filter(|_| recipe.steps.iter().any(Step::needs_data)) {
+        Some(blocks) => schedule::by_blocks(job, blocks)?,
+        None => schedule::all_at_once(job)?,
     };
     for layer in &job.layers {
         let Some(packed) = layer.packed.clone() else { continue };
         let weight = PackedWeight::new(packed).transformed(layer.transform.clone());
         let error = weight.relative_error(job.weight(layer))?;
         plan.report.weights[layer.row].finish(error, layer.transform.bytes());
-        for (name, _) in &layer.holders {
-            let Some(state) = states.0.get_mut(name) else { continue };
+        for holder in &layer.holders {
+            let Some(state) = states.0.get_mut(&holder.name) else { continue };
             (state.parts.fake_quant, state.parts.packed) = (None, Some(weight.clone()));
         }
     }

@@ -6,97 +6,92 @@ use burn::module::Module;
 use cubequant::Scheme;
 
 use super::{
+    inputs,
     job::Job,
-    transforms::{scaling_needs, scaling_step},
+    transforms::{input_scales, scaled_at_run_time, scaling_needs},
 };
 use crate::{
-    Error, Gptq, LayerKind, QuantizeTensor, Result, Step,
+    Error, LayerKind, QuantizeTensor, Result, Step,
     algorithms::{
         gptq, search,
         statistics::{Needs, Statistics},
     },
 };
 
-fn has_origins(scheme: &Scheme) -> bool {
+fn is_asymmetric(scheme: &Scheme) -> bool {
     scheme.has_offsets() || scheme.has_zero_points()
 }
 
-impl<M: Module> Job<'_, M> {
-    pub(crate) fn check_origins(&self) -> Result<()> {
-        if self.has(&Step::Hqq) && !self.layers.iter().any(|layer| has_origins(layer.scheme())) {
-            let expected = "a scheme with offsets or zero points, such as `uint4-g64-offset`";
-            return Err(Error::setting("hqq", expected, "none".into()));
-        }
-        Ok(())
+pub(super) fn check_hqq<M: Module>(job: &Job<'_, M>) -> Result<()> {
+    if job.recipe.hqq().is_some() && !job.layers.iter().any(|layer| is_asymmetric(layer.scheme())) {
+        let expected = "a scheme with offsets or zero points, such as `uint4-g64-offset`";
+        return Err(Error::setting("hqq", expected, "none".into()));
+    }
+    Ok(())
+}
+
+pub(crate) fn round<M: Module>(job: &mut Job<'_, M>) -> Result<()> {
+    let scaled = HashSet::<_>::from_iter(scaled_at_run_time(job)?);
+    let scaling = job.recipe.scaling_step().filter(|_| !scaled.is_empty());
+    let weighs_inputs = job.recipe.gptq().is_some() || job.recipe.importance().is_some();
+    // An embedding has no inputs to gather statistics of.
+    let (calibrated, plain): (Vec<_>, Vec<_>) = (0..job.layers.len()).partition(|index| {
+        scaled.contains(index) || (weighs_inputs && job.layers[*index].kind != LayerKind::Embedding)
+    });
+    for (&index, done) in plain.iter().zip(1..) {
+        let rounded = round_layer(job, index, None);
+        rounded.map_err(|error| error.of_weight(job.layers[index].name()))?;
+        job.report("rounding", done, plain.len());
     }
 
-    pub(crate) fn round(&mut self) -> Result<()> {
-        let scaled = HashSet::<_>::from_iter(self.scaled_at_run_time()?);
-        let scaling = scaling_step(self.recipe).filter(|_| !scaled.is_empty());
-        let weighs_inputs = self.gptq().is_some() || self.has(&Step::Importance);
-        // A lookup has no inputs to weigh.
-        let (calibrated, plain): (Vec<_>, Vec<_>) = (0..self.layers.len()).partition(|own| {
-            scaled.contains(own)
-                || (weighs_inputs && self.layers[*own].kind != LayerKind::Embedding)
-        });
-        for (&index, done) in plain.iter().zip(1..) {
-            let rounded = self.round_layer(index, None);
-            rounded.map_err(|error| error.of_weight(self.layers[index].name()))?;
-            self.report("rounding", done, plain.len());
+    let is_rotated = job.layers.iter().any(|layer| layer.transform.rotation.is_some());
+    let for_scaling = scaling.map(scaling_needs).unwrap_or_default();
+    let needs = Needs {
+        hessian: for_scaling.hessian
+            || job.recipe.gptq().is_some()
+            || (weighs_inputs && is_rotated),
+        drift: job.recipe.gptq().is_some_and(|gptq| gptq.correction > 0.0),
+        ..for_scaling
+    };
+    let stage = job.recipe.gptq().map_or(scaling.map_or("importance", Step::name), |_| "gptq");
+    inputs::for_each_layer(job, stage, &calibrated, needs, &mut |job, index, inputs| {
+        if let Some(step) = scaling.filter(|_| scaled.contains(&index)) {
+            job.layers[index].transform.scales = Some(input_scales(job, step, &[index], inputs)?);
         }
+        let inputs = weighs_inputs.then(|| inputs.transformed(&job.layers[index].transform));
+        round_layer(job, index, inputs.as_ref())
+    })
+}
 
-        let is_rotated = self.layers.iter().any(|own| own.transform.rotation.is_some());
-        let for_scaling = scaling.map(scaling_needs).unwrap_or_default();
-        let needs = Needs {
-            gram: for_scaling.gram || self.gptq().is_some() || (weighs_inputs && is_rotated),
-            drift: self.gptq().is_some_and(|own| own.correction > 0.0),
-            ..for_scaling
-        };
-        let stage = self.gptq().map_or(scaling.map_or("importance", Step::name), |_| "gptq");
-        self.for_inputs(stage, &calibrated, needs, &mut |job, own, inputs| {
-            if let Some(step) = scaling.filter(|_| scaled.contains(&own)) {
-                job.layers[own].transform.scales = Some(job.input_scales(step, &[own], inputs)?);
-            }
-            let inputs = weighs_inputs.then(|| inputs.transformed(&job.layers[own].transform));
-            job.round_layer(own, inputs.as_ref())
-        })
+fn round_layer<M: Module>(
+    job: &mut Job<'_, M>,
+    index: usize,
+    inputs: Option<&Statistics>,
+) -> Result<()> {
+    let layer = &job.layers[index];
+    let weight = layer.transform.store(job.weight(layer), 1);
+    let mut scales = None;
+    let start =
+        |found: Option<_>| found.map_or_else(|| weight.clone().fit_scales(layer.scheme()), Ok);
+    let importance = job.recipe.importance().zip(inputs);
+    if let Some(options) = importance.map(|(options, _)| options).or(job.recipe.mse()) {
+        let importance = importance.map(|(_, inputs)| inputs.importance());
+        scales = Some(search::least_error(&weight, start(scales)?, importance, options)?);
     }
-
-    fn round_layer(&mut self, index: usize, inputs: Option<&Statistics>) -> Result<()> {
-        let layer = &self.layers[index];
-        let weight = layer.transform.store(self.weight(layer), 1);
-        let mut scales = None;
-        let start =
-            |own: Option<_>| own.map_or_else(|| weight.clone().fit_scales(layer.scheme()), Ok);
-        let importance = inputs.filter(|_| self.has(&Step::Importance)).map(Statistics::importance);
-        if self.has(&Step::Mse) || importance.is_some() {
-            scales = Some(search::least_error(&weight, start(scales)?, importance)?);
-        }
-        if self.has(&Step::Hqq) && has_origins(layer.scheme()) {
-            scales = Some(search::half_quadratic(&weight, start(scales)?)?);
-        }
-        let mut targets = weight.clone();
-        if let Some((&Gptq { damping, act_order, correction }, inputs)) = self.gptq().zip(inputs) {
-            let (own, options) =
-                (start(scales)?, &gptq::Options { damping, act_order, correction });
-            (targets, scales) = (gptq::targets(&weight, &own, inputs, options)?, Some(own));
-        }
-        let packed = match scales {
-            Some(scales) => targets.clone().quantize_with(&scales)?,
-            None => weight.quantize_to(layer.scheme())?,
-        };
-        let learns = self.recipe.steps().iter().any(|own| matches!(own, Step::LearnedRounding(_)));
-        let layer = &mut self.layers[index];
-        (layer.packed, layer.targets) = (Some(packed), learns.then_some(targets));
-        Ok(())
+    if let Some(options) = job.recipe.hqq().filter(|_| is_asymmetric(layer.scheme())) {
+        scales = Some(search::half_quadratic(&weight, start(scales)?, options)?);
     }
-
-    pub(crate) fn gptq(&self) -> Option<&Gptq> {
-        let mut steps = self.recipe.steps().iter();
-        steps.find_map(|own| if let Step::Gptq(own) = own { Some(own) } else { None })
+    let mut targets = weight.clone();
+    if let Some((options, inputs)) = job.recipe.gptq().zip(inputs) {
+        let chosen = start(scales)?;
+        (targets, scales) = (gptq::targets(&weight, &chosen, inputs, options)?, Some(chosen));
     }
-
-    pub(crate) fn has(&self, step: &Step) -> bool {
-        self.recipe.steps().contains(step)
-    }
+    let packed = match scales {
+        Some(scales) => targets.clone().quantize_with(&scales)?,
+        None => weight.quantize_to(layer.scheme())?,
+    };
+    let learns = job.recipe.learned_rounding().is_some();
+    let layer = &mut job.layers[index];
+    (layer.packed, layer.targets) = (Some(packed), learns.then_some(targets));
+    Ok(())
 }

@@ -26,30 +26,31 @@ use crate::{
 
 fn start<'scope, M: Module + 'scope>(
     carriers: &mut Carriers<'scope>,
-    (model, run): (M, &'scope Run<'_, M>),
+    model: M,
+    run: &'scope Run<'_, M>,
     batch: usize,
 ) -> Result<Lane<'scope>> {
     carriers.start(move || drop(run(&model, batch)))
 }
 
 fn rows_for(lane: &Lane<'_>, id: ParamId) -> Option<Tensor<2>> {
-    let (_, rows) = lane.call.as_ref().filter(|call| call.0 == id)?;
-    Some(rows.clone().without_autodiff().cast(DType::F32))
+    let call = lane.call.as_ref().filter(|call| call.weight == id)?;
+    Some(call.rows.clone().without_autodiff().cast(DType::F32))
 }
 
 fn by_id(layers: &[Layer]) -> HashMap<ParamId, usize> {
-    layers.iter().enumerate().filter_map(|(index, layer)| Some((layer.own_id?, index))).collect()
+    layers.iter().enumerate().filter_map(|(index, layer)| Some((layer.linear_id?, index))).collect()
 }
 
 /// Those of `layers` that the first batch calls exactly once by `qforward`, in that order.
 pub(crate) fn order<M: Module>(job: &Job<'_, M>, layers: &[usize]) -> Result<Vec<usize>> {
     let (run, indices, mut called) = (&job.data()?.run, by_id(&job.layers), Vec::new());
     thread::scope(|scope| -> Result<()> {
-        let note = |(id, _): Call| {
-            called.extend(indices.get(&id).copied());
+        let note = |call: Call| {
+            called.extend(indices.get(&call.weight).copied());
             None
         };
-        let lane = start(&mut Carriers::new(scope)?, (job.model.valid(), run), 0)?;
+        let lane = start(&mut Carriers::new(scope)?, job.model.valid(), run, 0)?;
         advance(&mut [lane], |_| false, note);
         Ok(())
     })?;
@@ -60,7 +61,7 @@ pub(crate) fn order<M: Module>(job: &Job<'_, M>, layers: &[usize]) -> Result<Vec
 }
 
 /// `layers` come from [`order`].
-pub(crate) fn for_inputs<'a, M: Module>(
+pub(super) fn for_inputs<'a, M: Module>(
     job: &mut Job<'a, M>,
     layers: &[usize],
     needs: Needs,
@@ -70,34 +71,37 @@ pub(crate) fn for_inputs<'a, M: Module>(
         return Ok(());
     }
     let (data, indices, model) = (job.data()?, by_id(&job.layers), job.model.valid());
-    let ids = Vec::from_iter(layers.iter().filter_map(|&own| Some((own, job.layers[own].own_id?))));
-    let mut waiting: HashSet<_> = ids.iter().map(|own| own.1).collect();
+    let ids = Vec::from_iter(
+        layers.iter().filter_map(|&index| Some((index, job.layers[index].linear_id?))),
+    );
+    let mut waiting: HashSet<_> = ids.iter().map(|&(_, id)| id).collect();
     thread::scope(|scope| {
         let mut carriers = Carriers::new(scope)?;
         let mut start = |count: usize, run| -> Result<Vec<_>> {
-            (0..count).map(|batch| start(&mut carriers, (model.clone(), run), batch)).collect()
+            (0..count).map(|batch| start(&mut carriers, model.clone(), run, batch)).collect()
         };
         let mut lanes = start(data.batches, &data.run)?;
         let mut floats = start(data.batches * usize::from(needs.drift), data.run_floats())?;
         let mut last = None::<(Vec<_>, _)>;
         for (place, &(index, id)) in ids.iter().enumerate() {
             let stops = |id: &ParamId| waiting.contains(id);
-            let answer = |(id, rows): Call| product(&job.layers[*indices.get(&id)?], rows);
-            lanes.chunks_mut(ABREAST).for_each(|own| advance(own, stops, answer));
-            floats.chunks_mut(ABREAST).for_each(|own| advance(own, stops, |_| None));
-            let rows = Vec::from_iter(lanes.iter().chain(&floats).map(|own| rows_for(own, id)));
+            let answer = |call: Call| product(&job.layers[*indices.get(&call.weight)?], call.rows);
+            lanes.chunks_mut(ABREAST).for_each(|lanes| advance(lanes, stops, answer));
+            floats.chunks_mut(ABREAST).for_each(|lanes| advance(lanes, stops, |_| None));
+            let rows = Vec::from_iter(lanes.iter().chain(&floats).map(|lane| rows_for(lane, id)));
             let (layer, cols) = (&job.layers[index], job.layers[index].inputs());
             // A query, a key and a value have the same inputs.
             let inputs = match last.take() {
                 Some((before, inputs)) if are_equal(&before, &rows)? => inputs,
                 _ => {
-                    let device = job.found[layer.name()].device.clone().without_autodiff();
-                    gather(rows.split_at(lanes.len()), cols, needs, &device)
+                    let device = job.params[layer.name()].device.clone().without_autodiff();
+                    let (packed, floats) = rows.split_at(lanes.len());
+                    gather(packed, floats, cols, needs, &device)
                 }
             };
             visit(job, index, &inputs)?;
             waiting.remove(&id);
-            let next = ids.get(place + 1).filter(|own| job.layers[own.0].inputs() == cols);
+            let next = ids.get(place + 1).filter(|&&(next, _)| job.layers[next].inputs() == cols);
             last = next.map(|_| (rows, inputs));
         }
         Ok(())
@@ -122,15 +126,11 @@ fn are_equal(these: &Rows, those: &Rows) -> Result<bool> {
     Ok(true)
 }
 
-fn gather(
-    (rows, floats): (&Rows, &Rows),
-    cols: usize,
-    needs: Needs,
-    device: &Device,
-) -> Statistics {
+fn gather(rows: &Rows, floats: &Rows, cols: usize, needs: Needs, device: &Device) -> Statistics {
     let pairs = rows.iter().enumerate().filter_map(|(batch, rows)| {
         let rows = rows.clone()?;
-        let floats = floats.get(batch).cloned().flatten().filter(|own| own.dims() == rows.dims());
+        let floats =
+            floats.get(batch).cloned().flatten().filter(|floats| floats.dims() == rows.dims());
         Some((floats.unwrap_or(rows.clone()), rows))
     });
     let mut inputs = Statistics::new(cols, needs, device);

@@ -10,8 +10,8 @@ use rayon::Yield;
 
 use crate::Result;
 
-/// That of a program's main thread.
-pub(crate) const STACK_BYTES: usize = 8 << 20;
+/// The stack size of a program's main thread.
+pub(super) const STACK_BYTES: usize = 8 << 20;
 
 pub(crate) fn cores() -> usize {
     rayon::current_num_threads()
@@ -26,7 +26,7 @@ pub(crate) fn spawn<'scope, T: Send + 'scope>(
 
 /// Waits for a message, or for `None` if no sender is left. One of Rayon's workers goes on working
 /// meanwhile, since the sender's own operations may be waiting for it.
-pub(crate) fn receive<T>(messages: &Receiver<T>) -> Option<T> {
+pub(super) fn receive<T>(messages: &Receiver<T>) -> Option<T> {
     loop {
         let patience = match rayon::yield_now() {
             None => return messages.recv().ok(),

@@ -4,9 +4,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use burn::{module::Module, tensor::Tensor};
 
-use super::{folds::Group, job::Job};
+use super::{
+    folds::{Group, apply_folds, check_rotates, find_groups},
+    inputs,
+    job::Job,
+};
 use crate::{
-    Error, Hadamard, Recipe, Result, Step,
+    Error, Hadamard, Result, Step,
     algorithms::{
         scaling::{self, Reader},
         statistics::{Needs, Statistics},
@@ -15,107 +19,108 @@ use crate::{
     },
 };
 
-/// Rounding a fold to 16-bit floats moves a layer's inputs by far less.
+/// How far a folded layer's inputs may be from the expected ones. Rounding to 16-bit floats moves
+/// them far less.
 const MOST_CHANGE: f64 = 0.03;
 
-pub(crate) fn scaling_step(recipe: &Recipe) -> Option<&Step> {
-    recipe.steps().iter().find(|step| step.scales_inputs())
+pub(super) fn scaling_needs(step: &Step) -> Needs {
+    let is_awq = matches!(step, Step::Awq(_));
+    Needs { peaks: !is_awq, hessian: is_awq, drift: false }
 }
 
-pub(crate) fn scaling_needs(step: &Step) -> Needs {
-    Needs { peaks: *step != Step::Awq, gram: *step == Step::Awq, drift: false }
+pub(crate) fn scaled_at_run_time<M: Module>(job: &Job<'_, M>) -> Result<Vec<usize>> {
+    let layers = |_| Ok(at_run_time(job, &find_groups(job, &job.recipe.folds)?));
+    job.recipe.scaling_step().map_or(Ok(Vec::new()), layers)
 }
 
-impl<M: Module> Job<'_, M> {
-    pub(crate) fn scaled_at_run_time(&self) -> Result<Vec<usize>> {
-        let layers = |_| Ok(self.at_run_time(&self.groups(self.recipe.folds())?));
-        scaling_step(self.recipe).map_or(Ok(Vec::new()), layers)
-    }
+/// The `Linear` layers that are in none of `groups`, unless the recipe leaves those alone.
+fn at_run_time<M: Module>(job: &Job<'_, M>, groups: &[Group]) -> Vec<usize> {
+    let folded: HashSet<_> =
+        groups.iter().flat_map(|group| &group.readers).map(String::as_str).collect();
+    let takes = |&index: &usize| {
+        let layer = &job.layers[index];
+        layer.linear_id.is_some() && !folded.contains(layer.name()) && !job.recipe.folded_only
+    };
+    (0..job.layers.len()).filter(takes).collect()
+}
 
-    /// The `Linear` layers that are in none of `groups`, unless the recipe leaves those alone.
-    fn at_run_time(&self, groups: &[Group]) -> Vec<usize> {
-        let folded: HashSet<_> =
-            groups.iter().flat_map(|own| &own.readers).map(String::as_str).collect();
-        let takes = |&index: &usize| {
-            let layer = &self.layers[index];
-            layer.own_id.is_some()
-                && !folded.contains(layer.name())
-                && !self.recipe.is_folded_only()
-        };
-        (0..self.layers.len()).filter(takes).collect()
+pub(crate) fn rotate<M: Module>(job: &mut Job<'_, M>) -> Result<()> {
+    let Some(Hadamard { block_size, folds }) = job.recipe.hadamard() else { return Ok(()) };
+    let (groups, mut made) = (find_groups(job, folds)?, Vec::<(_, Transform)>::new());
+    let mut rotation = |job: &Job<'_, M>, name: &str| {
+        let param = &job.params[name];
+        // The largest power of two that divides both.
+        let size = 1 << (param.shape[0] | block_size).trailing_zeros();
+        let key = (size, param.device.clone());
+        if size == 1 {
+            return Transform::default();
+        }
+        if let Some((_, known)) = made.iter().find(|(known, _)| *known == key) {
+            return known.clone();
+        }
+        let transform = Transform::rotating(size, &param.device);
+        made.push((key, transform.clone()));
+        transform
+    };
+    for index in at_run_time(job, &groups) {
+        job.layers[index].transform = rotation(job, job.layers[index].name());
     }
+    for group in &groups {
+        check_rotates(job, group)?;
+    }
+    let folds = groups.into_iter().map(|group| (rotation(job, &group.readers[0]), group));
+    let folds = folds.map(|(transform, group)| (group, transform)).collect();
+    apply_folds(job, folds)
+}
 
-    pub(crate) fn rotate(&mut self) -> Result<()> {
-        let own = self.recipe.steps().iter().find(|step| matches!(step, Step::Hadamard(_)));
-        let Some(Step::Hadamard(Hadamard { side, folds })) = own else { return Ok(()) };
-        let (groups, mut made) = (self.groups(folds)?, Vec::<(_, Transform)>::new());
-        let mut rotation = |job: &Self, name: &str| {
-            let param = &job.found[name];
-            let key = (1 << (param.shape[0] | side).trailing_zeros(), param.device.clone());
-            if key.0 > 1 && !made.iter().any(|own| own.0 == key) {
-                made.push((key.clone(), Transform::rotating(key.0, &key.1)));
-            }
-            made.iter().find(|own| own.0 == key).map(|own| own.1.clone()).unwrap_or_default()
-        };
-        for index in self.at_run_time(&groups) {
-            self.layers[index].transform = rotation(self, self.layers[index].name());
-        }
-        for group in &groups {
-            self.check_rotates(group)?;
-        }
-        let folds = groups.into_iter().map(|own| (rotation(self, &own.readers[0]), own));
-        let folds = folds.map(|(transform, group)| (group, transform)).collect();
-        self.fold(folds)
+/// What `step` divides the inputs by that `layers` share.
+pub(crate) fn input_scales<M: Module>(
+    job: &Job<'_, M>,
+    step: &Step,
+    layers: &[usize],
+    inputs: &Statistics,
+) -> Result<Tensor<1>> {
+    let readers = layers.iter().map(|&index| &job.layers[index]).map(|layer| Reader {
+        weight: job.weight(layer),
+        scheme: layer.scheme(),
+        transform: &layer.transform,
+    });
+    let readers = Vec::from_iter(readers);
+    match step {
+        Step::SmoothQuant(options) => Ok(scaling::smooth(&readers, inputs, options.strength)),
+        Step::Awq(options) => scaling::activation_aware(&readers, inputs, options),
+        _ => unreachable!("only these two steps scale inputs"),
     }
+}
 
-    /// What `step` divides the inputs by that `layers` share.
-    pub(crate) fn input_scales(
-        &self,
-        step: &Step,
-        layers: &[usize],
-        inputs: &Statistics,
-    ) -> Result<Tensor<1>> {
-        let readers = layers.iter().map(|&index| &self.layers[index]).map(|own| Reader {
-            weight: self.weight(own),
-            scheme: own.scheme(),
-            transform: &own.transform,
-        });
-        let readers = Vec::from_iter(readers);
-        match step {
-            Step::SmoothQuant(own) => Ok(scaling::smooth(&readers, inputs, own.strength)),
-            _ => scaling::activation_aware(&readers, inputs),
-        }
+/// Scales that apply at run time are chosen later, as each layer is rounded.
+pub(crate) fn fold_scales<M: Module>(job: &mut Job<'_, M>) -> Result<()> {
+    let Some(step) = job.recipe.scaling_step() else { return Ok(()) };
+    let indices: HashMap<_, _> =
+        job.layers.iter().enumerate().map(|(at, layer)| (layer.name(), at)).collect();
+    // Each group and its layers, keyed by the first layer: they all have the same input.
+    let mut sets = BTreeMap::new();
+    for group in find_groups(job, &job.recipe.folds)? {
+        let layers =
+            Vec::from_iter(group.readers.iter().filter_map(|name| indices.get(&name[..]).copied()));
+        sets.extend(layers.first().copied().map(|first| (first, (layers, group))));
     }
-
-    /// The scales at run time are chosen later, as each layer is rounded.
-    pub(crate) fn fold_scales(&mut self) -> Result<()> {
-        let Some(step) = scaling_step(self.recipe) else { return Ok(()) };
-        let indices: HashMap<_, _> =
-            self.layers.iter().enumerate().map(|(at, own)| (own.name(), at)).collect();
-        // Each group and its layers, by the first of them, whose inputs are those of all.
-        let mut sets = BTreeMap::new();
-        for group in self.groups(self.recipe.folds())? {
-            let own = Vec::from_iter(
-                group.readers.iter().filter_map(|own| indices.get(&own[..]).copied()),
-            );
-            sets.extend(own.first().copied().map(|first| (first, (own, group))));
-        }
-        let (firsts, mut folds) = (Vec::from_iter(sets.keys().copied()), Vec::new());
-        let mut expected = HashMap::new();
-        self.for_inputs(step.name(), &firsts, scaling_needs(step), &mut |job, first, inputs| {
-            let Some((layers, group)) = sets.remove(&first) else { return Ok(()) };
-            let scales = job.input_scales(step, &layers, inputs)?;
-            expected.insert(first, (scales.clone(), inputs.squares.clone().sqrt()));
-            folds.push((group, Transform { scales: Some(scales), rotation: None }));
-            Ok(())
-        })?;
-        self.fold(folds)?;
-        // A residual connection can hide a wrong fold from the model's output, but not from its layer.
-        self.for_inputs("folds", &firsts, Needs::default(), &mut |_, first, inputs| {
-            let Some((scales, before)) = expected.remove(&first) else { return Ok(()) };
-            check_scaled(before, inputs.squares.clone().sqrt() * scales)
-        })
-    }
+    let (firsts, mut folds) = (Vec::from_iter(sets.keys().copied()), Vec::new());
+    let mut expected = HashMap::new();
+    let needs = scaling_needs(step);
+    inputs::for_each_layer(job, step.name(), &firsts, needs, &mut |job, first, inputs| {
+        let Some((layers, group)) = sets.remove(&first) else { return Ok(()) };
+        let scales = input_scales(job, step, &layers, inputs)?;
+        expected.insert(first, (scales.clone(), inputs.squares.clone().sqrt()));
+        folds.push((group, Transform { scales: Some(scales), rotation: None }));
+        Ok(())
+    })?;
+    apply_folds(job, folds)?;
+    // A residual connection can hide a wrong fold from the model's output, but not from its layer.
+    inputs::for_each_layer(job, "folds", &firsts, Needs::default(), &mut |_, first, inputs| {
+        let Some((scales, before)) = expected.remove(&first) else { return Ok(()) };
+        check_scaled(before, inputs.squares.clone().sqrt() * scales)
+    })
 }
 
 /// Compares the sizes of a layer's inputs before a fold with those after it, scaled back.

@@ -10,7 +10,7 @@ use burn::{
 use super::job::Layer;
 use crate::layer::from_matrix;
 
-/// A closure could not take a parameter of any rank.
+/// A trait, as a closure cannot be generic over the rank.
 pub(crate) trait Change {
     fn apply<const D: usize>(self, param: Param<Tensor<D>>) -> Param<Tensor<D>>;
 }
@@ -20,23 +20,27 @@ pub(crate) fn changed<M: Module>(model: M, changes: HashMap<String, impl Change>
 }
 
 /// The model with these matrices as some layers' weights.
-pub(crate) fn with_weights<'a, M: Module>(
+pub(super) fn with_weights<'a, M: Module>(
     model: M,
     weights: impl IntoIterator<Item = (&'a Layer, Tensor<2>)>,
 ) -> M {
     let changes = weights.into_iter().flat_map(|(layer, matrix)| {
-        let holders = layer.holders.iter().cloned();
-        holders.map(move |(name, swapped)| (name, Replacement(matrix.clone(), swapped)))
+        layer.holders.iter().map(move |holder| {
+            (holder.name.clone(), Replacement { matrix: matrix.clone(), swapped: holder.swapped })
+        })
     });
     changed(model, changes.collect())
 }
 
 /// A parameter's new values as a matrix, and whether it has its axes swapped.
-struct Replacement(Tensor<2>, bool);
+struct Replacement {
+    matrix: Tensor<2>,
+    swapped: bool,
+}
 
 impl Change for Replacement {
     fn apply<const D: usize>(self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Self(matrix, swapped) = self;
+        let Self { matrix, swapped } = self;
         Param::initialized(param.id, from_matrix(matrix.cast(param.dtype()), param.dims(), swapped))
     }
 }

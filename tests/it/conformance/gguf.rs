@@ -11,7 +11,7 @@ pub fn read(case: &Case, device: &Device) -> Outputs {
     let file = Checkpoint::open(folder().join(case.params["file"].as_str().unwrap())).unwrap();
     let metadata = file.all_metadata().map(|(key, value)| {
         let item = value.items().and_then(|mut items| items.next());
-        let types = [value].into_iter().chain(&item).map(|own| own.type_name().to_uppercase());
+        let types = [value].into_iter().chain(&item).map(|value| value.type_name().to_uppercase());
         // Through text, as the expected floats came.
         let value: serde_json::Value = json!(value).to_string().parse().unwrap();
         json!({ "key": key, "types": Vec::from_iter(types), "value": value })
@@ -20,19 +20,22 @@ pub fn read(case: &Case, device: &Device) -> Outputs {
 
     let listed = case.params["tensors"].as_array().unwrap();
     assert_eq!(file.tensors().len(), listed.len());
-    file.tensors().zip(listed).fold(Outputs::default(), |outputs, (own, expected)| {
-        assert_eq!(own.encoding.trim_start_matches("ggml_").to_uppercase(), expected["type"]);
-        assert_eq!(json!(Vec::from_iter(own.shape.iter().rev())), expected["dims_innermost_first"]);
-        let (bytes, values) = match file.read(&own.name).unwrap() {
+    file.tensors().zip(listed).fold(Outputs::default(), |outputs, (info, expected)| {
+        assert_eq!(info.encoding.trim_start_matches("ggml_").to_uppercase(), expected["type"]);
+        assert_eq!(
+            json!(Vec::from_iter(info.shape.iter().rev())),
+            expected["dims_innermost_first"]
+        );
+        let (bytes, values) = match file.read(&info.name).unwrap() {
             Stored::Plain(data) => (data.as_bytes().to_vec(), data.iter::<f32>().collect()),
             Stored::Packed(packed) => {
-                let rows = own.shape.iter().rev().skip(1).product();
-                let matrix = packed.reshape(&[rows, *own.shape.last().unwrap()]).unwrap();
+                let rows = info.shape.iter().rev().skip(1).product();
+                let matrix = packed.reshape(&[rows, *info.shape.last().unwrap()]).unwrap();
                 let tensor = PackedTensor::<2>::from_host(matrix, device).unwrap();
                 (tensor.to_host().unwrap().to_ggml().unwrap(), decoded(&tensor))
             }
             other => panic!("{other:?}"),
         };
-        outputs.and(&format!("{}.bytes", own.name), bytes).and(&format!("{}.y", own.name), values)
+        outputs.and(&format!("{}.bytes", info.name), bytes).and(&format!("{}.y", info.name), values)
     })
 }

@@ -47,7 +47,7 @@ pub fn scheme(case: &Case, rank: usize, mapping: Mapping) -> Scheme {
                 Granularity::Block(serde_json::from_value(block.clone()).unwrap())
             }
             (Some(axis), Some(size), _) => Granularity::Block(
-                (0..rank).map(|own| if own == axis { size as usize } else { 1 }).collect(),
+                (0..rank).map(|other| if other == axis { size as usize } else { 1 }).collect(),
             ),
             (Some(axis), ..) => Granularity::Axis(axis),
             (None, ..) => Granularity::Tensor,

@@ -1,7 +1,7 @@
 //! The cases for learned parameters and for observers.
 
 use burn::prelude::*;
-use burn_cubequant::{LearnedScales, Mapping, prelude::*};
+use burn_cubequant::{Mapping, Scales, prelude::*};
 
 use super::{
     integers::{RANK, input, scheme, with_params},
@@ -17,11 +17,9 @@ pub fn learnable(case: &Case, device: &Device) -> Outputs {
         (input::<RANK>(case, "x", device).require_grad(), input::<RANK>(case, "grad_y", device));
     let [scales, zeros] =
         ["scale", "zero_point"].map(|role| input::<1>(case, role, device).require_grad());
-    let mut learned = LearnedScales::new(&scheme, scales.clone()).with_gradient_factor(factor);
-    if scheme.has_zero_points() {
-        learned = learned.with_origins(zeros.clone()).unwrap();
-    }
-    let y = x.clone().fake_quantize_learned(&learned).unwrap();
+    let zero_points = scheme.has_zero_points().then(|| zeros.clone());
+    let learned = Scales::from_tensors(&scheme, x.dims(), scales.clone(), zero_points).unwrap();
+    let y = x.clone().fake_quantize_with(&learned.with_gradient_factor(factor)).unwrap();
     let grads = (y.clone() * upstream.clone()).sum().backward();
     let passed = x.grad(&grads).unwrap();
     // A narrow range has no zero point to learn. Its gradient would be that of the clipped values.
@@ -43,7 +41,7 @@ fn observe(case: &Case, observer: Observer, batches: Vec<Tensor<RANK>>) -> Outpu
     let settings = ActivationQuant::observed(scheme(case, RANK, mapping), observer);
     let layer = settings.init_for(batches[0].dims(), &batches[0].device()).unwrap();
     batches.into_iter().fold(Outputs::default(), |outputs, batch| {
-        layer.calibrate([batch], 1, |layer, batch| layer.forward(batch).dims()[0]).unwrap();
+        layer.calibrate(&Calibration::new([batch], FakeQuant::forward)).unwrap();
         let [min, max] = layer.observed_range().unwrap().map(values);
         with_params(outputs, layer.scales().unwrap().to_params().unwrap())
             .and("min", min)

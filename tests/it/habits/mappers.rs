@@ -126,6 +126,13 @@ fn burns_lora_and_quantizer_point_to_our_calls(
 }
 
 #[test]
+fn burns_lora_is_refused_right_after_a_forward_pass() {
+    let layer = layer(Kind::Prepared, &device("flex").autodiff());
+    assert_gives(&layer, OUTPUT);
+    assert_panics(|| layer.apply_lora(Lora::new(2, 2.)), &["`weight`", "`add_adapters`"]);
+}
+
+#[test]
 fn burns_lora_takes_the_float_layers_of_a_packed_model() {
     let device = &device("flex").autodiff();
     let lora = Lora::new(2, 2.).set_param_group(ParamGroup::from_path("1.weight"));

@@ -15,7 +15,7 @@ use burn::{
 use burn_cubequant::prelude::*;
 use rstest::rstest;
 
-use crate::common::{device, recipe, tensor, values};
+use crate::common::{device, recipe, scheme, tensor, values};
 
 /// `[inputs, outputs]`. At `int4` with one scale, which is 1, each rounds to the nearest integer.
 const FLOATS: [f32; 8] = [7., 1.25, -2., 3., 0.75, -4., 5., 0.];
@@ -143,4 +143,20 @@ fn a_loaded_weight_trains_once_it_is_materialized() {
     layer(Kind::Packed, device).save_quantized(&path).unwrap();
     let loaded = burn::nn::LinearConfig::new(4, 2).init(device).load_quantized(&path).unwrap();
     assert_eq!(trained(&loaded.materialize()), 2);
+}
+
+#[rstest]
+#[case(Kind::Packed, "int4")]
+#[case(Kind::Prepared, "fake-quant int4")]
+#[case(Kind::Adapted, "int4, LoRA of rank 2")]
+fn display_adds_each_layers_schemes_to_burns(#[case] kind: Kind, #[case] expected: &str) {
+    let device = &device("flex");
+    let layer = layer(kind, device);
+    assert_eq!(layer.display(), format!("{layer}\nweight: {expected}"));
+
+    let dynamic = |name| ActivationQuant::dynamic(scheme(name));
+    let recipe = Recipe::none().inputs("1", dynamic("uint8")).outputs("1", dynamic("int8"));
+    let (model, _) = (layer, floats(FLOATS, device)).quantize(&recipe).unwrap();
+    let lines = format!("}}\n0.weight: {expected}\n1.weight: floats, input uint8, output int8");
+    assert!(model.display().ends_with(&lines), "{}", model.display());
 }

@@ -1,9 +1,10 @@
 //! Burn's records and stores.
 
 use burn::{
+    module::{Lora, ModuleMapper, Param, ParamGroup},
     nn::{LinearConfig, LinearLayout},
     prelude::*,
-    store::{ModuleSnapshot, SafetensorsStore},
+    store::{ModuleRecord, ModuleSnapshot, SafetensorsStore},
 };
 use burn_cubequant::prelude::*;
 use rstest::rstest;
@@ -73,7 +74,7 @@ fn training_resumes_in_either_layout(
 
 #[rstest]
 #[case(recipe("uint2").learn(Learned::Clipping))]
-#[case(recipe("uint4").learn(Learned::ScaleAndOrigin))]
+#[case(recipe("uint4").learn(Learned::ScaleAndZeroPoint))]
 #[case(recipe("uint4").learn(Learned::Clipping).inputs("*", ActivationQuant::dynamic(scheme("int4"))))]
 fn a_checkpoint_of_another_recipe_is_refused(#[case] other: Recipe) {
     let device = &device("flex").autodiff();
@@ -83,4 +84,24 @@ fn a_checkpoint_of_another_recipe_is_refused(#[case] other: Recipe) {
     let error = floats(FLOATS, device).prepare_qat(&wanted).unwrap().try_load_record(record);
     let message = error.unwrap_err().to_string();
     assert!(message.contains("the_record_is_not_for_this_recipes_"), "{message}");
+}
+
+/// With factors of ones, each output gains `alpha / rank` times 4 inputs times the rank.
+#[rstest]
+fn a_record_brings_its_adapters_alpha(#[values(false, true)] is_partial: bool) {
+    struct Ones;
+
+    impl ModuleMapper for Ones {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            let is_factor = D == 2 && param.lazy_shape().contains(&1);
+            if is_factor { param.map(|values| values.ones_like()) } else { param }
+        }
+    }
+
+    let device = &device("flex");
+    let adapted = |alpha| layer(Kind::Packed, device).add_adapters(&Lora::new(1, alpha)).unwrap();
+    let group = if is_partial { ParamGroup::from_predicate("lora") } else { ParamGroup::all() };
+    let bytes = adapted(3.).map(&mut Ones).into_record_group(group).into_bytes().unwrap();
+    let record = ModuleRecord::from_bytes(bytes).unwrap().allow_partial(is_partial);
+    assert_gives(&adapted(8.).load_record(record), OUTPUT.map(|output| output + 3. * 4.));
 }

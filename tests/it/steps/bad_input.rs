@@ -1,7 +1,7 @@
 //! Steps that cannot work are refused, and the caller keeps the model.
 
 use burn::nn::Linear;
-use burn_cubequant::{Descent, Fold, Gptq, Hadamard, prelude::*};
+use burn_cubequant::{Awq, ClipSearch, Descent, Fold, Gptq, Hadamard, Hqq, prelude::*};
 
 use super::{Call, Net, WIDTH, calibration, inputs};
 use crate::common::{device, recipe, values};
@@ -22,8 +22,11 @@ pub(super) fn assert_refused(recipe: Recipe, data: Option<&Calibration<'_, Net>>
 fn data_that_is_missing_not_finite_or_misses_a_layer() {
     let device = &device("flex");
     let batch = inputs(0, [8, WIDTH], device);
-    for step in [Step::Awq, Step::Gptq(Gptq::default()), Step::Distill(Descent::default().steps(2))]
-    {
+    for step in [
+        Step::Awq(Awq::default()),
+        Step::Gptq(Gptq::default()),
+        Step::Distill(Descent::default().steps(2)),
+    ] {
         let recipe = || recipe("int4").step(step.clone());
         assert_refused(recipe(), None, "expected calibration batches, got none");
         for call in [Linear::forward as Call, Linear::qforward] {
@@ -33,8 +36,9 @@ fn data_that_is_missing_not_finite_or_misses_a_layer() {
             assert_refused(recipe(), Some(&endless), "2048 batches, got more");
             let broken = Calibration::new([batch.clone(), batch.clone() / 0.0], run);
             assert_refused(recipe(), Some(&broken), "expected finite activations");
-            let partial =
-                Calibration::new(vec![batch.clone(); 3], |model: &Net, own| call(&model.head, own));
+            let partial = Calibration::new(vec![batch.clone(); 3], |model: &Net, input| {
+                call(&model.head, input)
+            });
             let unreached =
                 "weight `blocks.0.gate.weight`: calibration: expected a batch that reaches it";
             assert_refused(recipe(), Some(&partial), unreached);
@@ -45,7 +49,7 @@ fn data_that_is_missing_not_finite_or_misses_a_layer() {
 #[test]
 fn a_fold_is_not_checked_against_an_output_that_is_not_finite() {
     let batch = inputs(0, [8, WIDTH], &device("flex")) / 0.0;
-    let data = Calibration::new([batch], |model: &Net, own| model.run(own, Linear::forward));
+    let data = Calibration::new([batch], |model: &Net, input| model.run(input, Linear::forward));
     let step = Step::Hadamard(Hadamard::default().folds(vec![Fold::new("up", &["down"])]));
     assert_refused(recipe("int4").step(step), Some(&data), "expected finite activations");
 }
@@ -64,8 +68,11 @@ fn options_and_folds_that_are_wrong() {
         (smooth("norm", &["head"]), "expected one nearest neighbour"),
         (smooth("head", &["gate"]), "got 32 for the 8 of"),
         (rotate(Hadamard::default().folds(vec![Fold::new("norm", &["gate", "up"])])), "a `Linear`"),
-        (rotate(Hadamard::default().side(48)), "a power of two"),
+        (rotate(Hadamard::default().block_size(48)), "a power of two"),
         (recipe("int4").step(Step::Gptq(Gptq::default().damping(f32::NAN))), "damping"),
+        (recipe("int4").step(Step::Awq(Awq::default().refinements(9))), "refinements"),
+        (recipe("int4").step(Step::Mse(ClipSearch::default().max_shrink(1.5))), "max_shrink"),
+        (recipe("uint4").step(Step::Hqq(Hqq::default().norm(f32::NAN))), "norm"),
         (recipe("int4").fold(Fold::new("up", &["down"])), "`awq` or `smooth_quant`"),
         (recipe("int4").step(Step::Hqq), "offsets or zero points"),
         (recipe("int4").step(Step::Mse).step(Step::Mse), "each once"),

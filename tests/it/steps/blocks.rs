@@ -24,7 +24,7 @@ fn batches(device: &Device) -> Vec<Tensor<2>> {
 
 fn run(model: &Net, block: usize, hidden: Tensor<2>, call: Call) -> Tensor<2> {
     match model.blocks.get(block) {
-        Some(own) => own.run(hidden, call),
+        Some(block) => block.run(hidden, call),
         None => call(&model.head, hidden),
     }
 }
@@ -77,7 +77,7 @@ fn stock_layers_gain_by_each_kind_of_step(backend: &str) {
 fn a_block_trains_toward_the_float_blocks_from_the_packed_ones() {
     let device = &device("flex");
     let model = [linear(tensor(&[1., 0.6], [1, 2], device)), linear(tensor(&[1.], [1, 1], device))];
-    let run = |model: &[Linear; 2], at: BlockCall, own| model[at.block].forward(own);
+    let run = |model: &[Linear; 2], at: BlockCall, hidden| model[at.block].forward(hidden);
     let data = Calibration::by_blocks(["0", "1"], [tensor(&[1., 1.], [1, 2], device)], run);
     let step = Step::Distill(Descent::default().steps(1).rate(10.0));
     let (model, _) = model.quantize_calibrated(&recipe("int2").step(step), &data).unwrap();
@@ -111,7 +111,7 @@ fn an_embedding_in_no_block_gets_the_steps_that_need_no_data() {
     let device = &device("flex");
     let table = Embedding { weight: Param::from_tensor(heavy_tailed([4, WIDTH], device)) };
     let model = (table, linear(heavy_tailed([4, WIDTH], device)));
-    let run = |model: &(Embedding, Linear), _, own| model.1.qforward(own);
+    let run = |model: &(Embedding, Linear), _, hidden| model.1.qforward(hidden);
     let data = Calibration::by_blocks(["1"], batches(device), run);
     let decoded = |recipe| {
         values(model.clone().quantize_calibrated(&recipe, &data).unwrap().0.0.weight.val())

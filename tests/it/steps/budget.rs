@@ -74,8 +74,9 @@ fn after_a_rotation_and_gptq_the_default_schemes_have_no_groups() {
     let device = &device("flex");
     let layer = unlike_halves(32, device);
     let data = Calibration::new([random(2, [128, 64], device)], Linear::qforward).features();
-    let rotated =
-        recipe("int4").step(Step::Hadamard(Hadamard::default().side(32))).step(Step::Importance);
+    let rotated = recipe("int4")
+        .step(Step::Hadamard(Hadamard::default().block_size(32)))
+        .step(Step::Importance);
     let gptq = rotated.clone().step(Step::Gptq(Gptq::default()));
     for (base, expected) in [(rotated, "uint4-g32"), (gptq, "uint4-channel")] {
         let chosen = Budget::bits(4.7).recipe(&layer, &base, Some(&data)).unwrap();
@@ -101,9 +102,9 @@ fn a_model_stays_within_its_budget_and_keeps_its_skips_and_steps() {
         let chosen = serde_json::from_str(&serde_json::to_string(&chosen).unwrap()).unwrap();
         model.clone().quantize_calibrated(&chosen, &data).unwrap()
     };
-    let (own, report) = run(Budget::bits(5.0));
+    let (packed, report) = run(Budget::bits(5.0));
     assert!((4.8..=5.0).contains(&report.bits_per_weight()), "{report}");
-    assert_eq!(distance(own.blocks[0].up.weight.val(), model.blocks[0].up.weight.val()), 0.0);
+    assert_eq!(distance(packed.blocks[0].up.weight.val(), model.blocks[0].up.weight.val()), 0.0);
     assert!((9800..=10_000).contains(&run(Budget::bytes(10_000)).1.bytes()));
 
     let error = Budget::bits(1.0).recipe(&model, &base, None).unwrap_err().to_string();

@@ -32,35 +32,35 @@ fn by_the_paper(weight: Tensor<2>, input: Tensor<2>, act_order: bool) -> Vec<f32
     // Gauss-Jordan, in place.
     for at in 0..size {
         let pivot = std::mem::replace(&mut matrix[at][at], 1.0);
-        let own = Vec::from_iter(matrix[at].iter().map(|own| own / pivot));
+        let pivot_row = Vec::from_iter(matrix[at].iter().map(|value| value / pivot));
         for row in &mut matrix {
             let factor = std::mem::take(&mut row[at]);
-            row.iter_mut().zip(&own).for_each(|(value, own)| *value -= factor * own);
+            row.iter_mut().zip(&pivot_row).for_each(|(value, entry)| *value -= factor * entry);
         }
-        matrix[at] = own;
+        matrix[at] = pivot_row;
     }
     let weight = values(weight);
     let scales = weight.chunks(size).map(|row| row.iter().fold(0f32, |a, b| a.max(b.abs())) / 7.0);
     let mut rows = Vec::from_iter(
         weight
             .chunks(size)
-            .map(|row| Vec::from_iter(row.iter().map(|&own| f64::from(own))))
+            .map(|row| Vec::from_iter(row.iter().map(|&value| f64::from(value))))
             .zip(scales),
     );
     for at in order {
-        let own = matrix[at].clone();
+        let pivot_row = matrix[at].clone();
         for (row, scale) in &mut rows {
             let rounded =
                 (row[at] / f64::from(*scale)).round().clamp(-7.0, 7.0) * f64::from(*scale);
-            let factor = (row[at] - rounded) / own[at];
-            row.iter_mut().zip(&own).for_each(|(value, own)| *value -= factor * own);
+            let factor = (row[at] - rounded) / pivot_row[at];
+            row.iter_mut().zip(&pivot_row).for_each(|(value, entry)| *value -= factor * entry);
         }
         for row in &mut matrix {
-            let factor = row[at] / own[at];
-            row.iter_mut().zip(&own).for_each(|(value, own)| *value -= factor * own);
+            let factor = row[at] / pivot_row[at];
+            row.iter_mut().zip(&pivot_row).for_each(|(value, entry)| *value -= factor * entry);
         }
     }
-    rows.into_iter().flat_map(|own| own.0).map(|own| own as f32).collect()
+    rows.into_iter().flat_map(|row| row.0).map(|value| value as f32).collect()
 }
 
 /// A near tie may fall the other way, and the rest of its row then differs too.
@@ -151,7 +151,7 @@ fn correcting_for_the_layers_before_lowers_the_error_again() {
         Net::quantized(&recipe, Linear::qforward, &device("flex")).error()
     };
     let [plain, corrected] =
-        [0.0, 1.0].map(|own| error(&[Step::Gptq(Gptq::default().correction(own))]));
+        [0.0, 1.0].map(|share| error(&[Step::Gptq(Gptq::default().correction(share))]));
     assert!(
         corrected < 0.95 * plain && plain < 0.7 * error(&[]),
         "{corrected} {plain} {}",
@@ -165,8 +165,8 @@ fn stock_calls_are_calibrated_through_their_gradients(backend: &str) {
         let batch = |seed| inputs(seed, [64, 32], device).reshape([2, 32, 32]) * 0.2;
         let data = Calibration::new((0..4).map(batch), run).features();
         let error = |recipe: Recipe| {
-            let (own, _) = model.clone().quantize_calibrated(&recipe, &data).unwrap();
-            distance(run(&own, batch(9)), run(&model, batch(9)))
+            let (packed, _) = model.clone().quantize_calibrated(&recipe, &data).unwrap();
+            distance(run(&packed, batch(9)), run(&model, batch(9)))
         };
         let [nearest, ours] =
             [recipe("uint3-g16"), recipe("uint3-g16").step(Step::Gptq(Gptq::default()))].map(error);

@@ -81,7 +81,7 @@ impl Net {
     }
 
     fn run(&self, input: Tensor<2>, call: Call) -> Tensor<2> {
-        let hidden = self.blocks.iter().fold(input * 0.2, |hidden, own| own.run(hidden, call));
+        let hidden = self.blocks.iter().fold(input * 0.2, |hidden, block| block.run(hidden, call));
         call(&self.head, hidden)
     }
 
@@ -109,7 +109,8 @@ fn calibration(call: Call, device: &Device) -> Calibration<'static, Net> {
 
 /// `‖actual - expected‖ / ‖expected‖`.
 fn distance<const D: usize>(actual: Tensor<D>, expected: Tensor<D>) -> f32 {
-    let size = |own: Tensor<D>| values(own).iter().map(|own| own * own).sum::<f32>().sqrt();
+    let size =
+        |tensor: Tensor<D>| values(tensor).iter().map(|value| value * value).sum::<f32>().sqrt();
     size(actual - expected.clone()) / size(expected)
 }
 

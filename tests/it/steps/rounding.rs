@@ -5,7 +5,9 @@ use burn::{
     nn::{Embedding, Linear},
     prelude::*,
 };
-use burn_cubequant::{Descent, Gptq, Hadamard, SmoothQuant, cubequant::testing, prelude::*};
+use burn_cubequant::{
+    Awq, ClipSearch, Descent, Gptq, Hadamard, Hqq, SmoothQuant, cubequant::testing, prelude::*,
+};
 use rstest_reuse::apply;
 
 use super::{Net, calibration, distance, heavy_tailed, inputs, linear};
@@ -19,7 +21,9 @@ fn decoded(weight: &Tensor<2>, recipe: &Recipe) -> Tensor<2> {
 fn clipping_comes_near_the_best_scale_there_is(backend: &str) {
     let weight = heavy_tailed([4, 64], &device(backend));
     let squared = |row: &[f32], scale: f32| -> f32 {
-        row.iter().map(|own| ((own / scale).round().clamp(-3.0, 3.0) * scale - own).powi(2)).sum()
+        row.iter()
+            .map(|value| ((value / scale).round().clamp(-3.0, 3.0) * scale - value).powi(2))
+            .sum()
     };
     let best = |row: &[f32]| {
         let peak = row.iter().fold(0f32, |a, b| a.max(b.abs()));
@@ -41,23 +45,25 @@ fn every_format_takes_every_step_and_gains_by_them() {
     let output = |weight: Tensor<2>| inputs(9, [64, 288], device).matmul(weight.transpose());
     let schemes =
         testing::schemes().into_iter().chain(["uint4-5x7", "int4", "int4-axis1"].map(scheme));
-    let scalings = [Step::Awq, Step::SmoothQuant(SmoothQuant::default())];
+    let scalings = [Step::Awq(Default::default()), Step::SmoothQuant(SmoothQuant::default())];
     for (scheme, scaling) in schemes.zip(scalings.into_iter().cycle()) {
         let nearest = decoded(&weight, &Recipe::uniform(scheme.literally()));
         let clipped = decoded(&weight, &Recipe::uniform(scheme.literally()).step(Step::Mse));
-        let [before, after] = [&nearest, &clipped].map(|own| distance(own.clone(), weight.clone()));
+        let [before, after] =
+            [&nearest, &clipped].map(|ours| distance(ours.clone(), weight.clone()));
         assert!(after <= 1.001 * before, "{scheme}: {after} {before}");
 
         let brief = Descent::default().steps(2).rate(0.01);
         let steps = [
             Step::Hadamard(Hadamard::default()),
             scaling,
-            Step::Importance,
+            Step::Importance(Default::default()),
             Step::Gptq(Gptq::default().correction(0.5)),
             Step::LearnedRounding(brief.clone()),
             Step::Distill(brief),
         ];
-        let hqq = (scheme.has_offsets() || scheme.has_zero_points()).then_some(Step::Hqq);
+        let hqq =
+            (scheme.has_offsets() || scheme.has_zero_points()).then_some(Step::Hqq(Hqq::default()));
         let recipe =
             steps.into_iter().chain(hqq).fold(Recipe::uniform(scheme.literally()), Recipe::step);
         let ours = linear(weight.clone())
@@ -68,7 +74,7 @@ fn every_format_takes_every_step_and_gains_by_them() {
             .val()
             .transpose();
         let [before, after] =
-            [nearest, ours].map(|own| distance(output(own), output(weight.clone())));
+            [nearest, ours].map(|ours| distance(output(ours), output(weight.clone())));
         let gain = if scheme.bits() == 16 { 1.0 } else { 0.8 };
         assert!(after <= gain * before, "{scheme}: {after} {before}");
     }
@@ -82,14 +88,14 @@ fn importance_clips_a_weight_that_no_input_meets(backend: &str) {
     let layer = linear(tensor(&[1., 0.55], [1, 2], device));
     let (layer, _) =
         layer.quantize_calibrated(&recipe("int2").step(Step::Importance), &data).unwrap();
-    assert!(values(layer.weight.val()).iter().all(|own| (own - 0.55).abs() < 1e-6));
+    assert!(values(layer.weight.val()).iter().all(|value| (value - 0.55).abs() < 1e-6));
 }
 
 #[test]
 fn importance_leaves_an_embedding_to_round_to_nearest() {
     let device = &device("flex");
     let table = Embedding { weight: Param::from_tensor(heavy_tailed([4, 64], device)) };
-    let data = Calibration::new([()], |own: &Embedding, ()| own.weight.val());
+    let data = Calibration::new([()], |table: &Embedding, ()| table.weight.val());
     let decoded =
         |recipe| values(table.clone().quantize_calibrated(&recipe, &data).unwrap().0.weight.val());
     assert_eq!(decoded(recipe("int3").step(Step::Importance)), decoded(recipe("int3")));
@@ -97,26 +103,27 @@ fn importance_leaves_an_embedding_to_round_to_nearest() {
 }
 
 /// The paper's iteration, with its zero point as a float.
-fn half_quadratic(row: &[f32]) -> Vec<f32> {
-    let [low, high] = [f32::min, f32::max].map(|own| row.iter().copied().reduce(own).unwrap());
+fn half_quadratic(row: &[f32], norm: f32, iterations: i32) -> Vec<f32> {
+    let [low, high] = [f32::min, f32::max].map(|pick| row.iter().copied().reduce(pick).unwrap());
     let scale = (high - low) / 7.0;
-    let code = |own: f32, zero: f32| (own / scale + zero).round().clamp(0.0, 7.0);
+    let code = |value: f32, zero: f32| (value / scale + zero).round().clamp(0.0, 7.0);
     let (mut zero, mut best) = (-low / scale, (f32::MAX, Vec::new()));
-    for round in 0..20 {
-        let decoded = Vec::from_iter(row.iter().map(|&own| (code(own, zero) - zero) * scale));
+    for round in 0..iterations {
+        let decoded = Vec::from_iter(row.iter().map(|&value| (code(value, zero) - zero) * scale));
         let errors = Vec::from_iter(row.iter().zip(&decoded).map(|(a, b)| a - b));
-        match errors.iter().map(|own| own.abs()).sum() {
+        match errors.iter().map(|value| value.abs()).sum() {
             sum if sum < best.0 => best = (sum, decoded),
             _ => break,
         }
-        let shrunk = |own: f32| {
-            own.signum()
-                * (own.abs() - own.abs().powf(-0.3) / (10.0 * 1.01f32.powi(round))).max(0.0)
+        let shrunk = |value: f32| {
+            value.signum()
+                * (value.abs() - value.abs().powf(norm - 1.0) / (10.0 * 1.01f32.powi(round)))
+                    .max(0.0)
         };
         let terms = row
             .iter()
             .zip(errors)
-            .map(|(&own, error)| code(own, zero) - (own - shrunk(error)) / scale);
+            .map(|(&value, error)| code(value, zero) - (value - shrunk(error)) / scale);
         zero = terms.sum::<f32>() / row.len() as f32;
     }
     best.1
@@ -126,10 +133,43 @@ fn half_quadratic(row: &[f32]) -> Vec<f32> {
 fn hqq_follows_its_paper(backend: &str) {
     let device = &device(backend);
     let weight = heavy_tailed([1, 256], device);
-    let expected = tensor(&half_quadratic(&values(weight.clone())), [1, 256], device);
-    let plain = recipe("uint3-offset");
-    assert!(distance(decoded(&weight, &plain), expected.clone()) > 1e-2);
-    assert!(distance(decoded(&weight, &plain.step(Step::Hqq)), expected) < 1e-4);
+    let row = values(weight.clone());
+    let paper =
+        |norm, iterations| tensor(&half_quadratic(&row, norm, iterations), [1, 256], device);
+    let plain = || recipe("uint3-offset");
+    assert!(distance(decoded(&weight, &plain()), paper(0.7, 20)) > 1e-2);
+    assert!(distance(decoded(&weight, &plain().step(Step::Hqq)), paper(0.7, 20)) < 1e-4);
+    let brief = Step::Hqq(Hqq::default().norm(1.0).iterations(2));
+    assert!(distance(decoded(&weight, &plain().step(brief)), paper(1.0, 2)) < 1e-4);
+}
+
+/// With codes of -1, 0 and 1, the best scale for this row is its mean, 0.55.
+#[test]
+fn the_clip_search_tries_the_ranges_that_its_options_give() {
+    let weight =
+        tensor(&[1., 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5], [1, 10], &device("flex"));
+    for (candidates, max_shrink, scale) in [(1, 0.25, 0.75 * 0.98), (4, 0.1, 0.9 * 0.98)] {
+        let search = ClipSearch::default().candidates(candidates).max_shrink(max_shrink);
+        let largest = values(decoded(&weight, &recipe("int2").step(Step::Mse(search))))[0];
+        // The search ends by trying its best range 2% narrower and wider.
+        assert!((largest - scale).abs() < 1e-5, "{largest}");
+    }
+}
+
+#[test]
+fn awq_loses_less_with_more_refinements() {
+    let device = &device("flex");
+    let (weight, batch) = (heavy_tailed([12, 64], device), inputs(0, [300, 64], device));
+    let data = Calibration::new([batch.clone()], Linear::qforward).features();
+    let [coarse, fine] = [0, 8].map(|refinements| {
+        let recipe = recipe("int3-g32").step(Step::Awq(Awq::default().refinements(refinements)));
+        let (layer, _) = linear(weight.clone()).quantize_calibrated(&recipe, &data).unwrap();
+        distance(
+            batch.clone().matmul(layer.weight.val()),
+            batch.clone().matmul(weight.clone().transpose()),
+        )
+    });
+    assert!(fine < coarse, "{fine} {coarse}");
 }
 
 #[apply(slow_backends)]
@@ -151,7 +191,7 @@ fn training_brings_the_output_nearer(backend: &str) {
 fn a_step_learns_from_each_of_its_batches() {
     let device = &device("flex");
     let weight = tensor(&[1., 0.6, 1., 0.6], [1, 4], device);
-    let batches = [[1., 1., 0., 0.], [0., 0., 1., 1.]].map(|own| tensor(&own, [1, 4], device));
+    let batches = [[1., 1., 0., 0.], [0., 0., 1., 1.]].map(|row| tensor(&row, [1, 4], device));
     let data = Calibration::new(batches, Linear::qforward).features();
     let trained = |batches| {
         let step = Step::Distill(Descent::default().steps(1).batches(batches).rate(10.0));

@@ -14,7 +14,7 @@ fn folded(recipe: Recipe) -> Recipe {
 fn transformed(model: &impl Module) -> usize {
     let file = Checkpoint::from_model(model, &Default::default()).unwrap();
     file.tensors()
-        .filter(|own| matches!(file.read(&own.name), Ok(Stored::Transformed { .. })))
+        .filter(|info| matches!(file.read(&info.name), Ok(Stored::Transformed { .. })))
         .count()
 }
 
@@ -23,15 +23,17 @@ fn transformed(model: &impl Module) -> usize {
 fn the_function_stays_the_same(backend: &str) {
     let device = &device(backend);
     let expected = Net::new(device).output(Linear::forward);
-    let start = |step| recipe("int16-channel").step(step);
-    let (smooth, rotate) =
-        (Step::SmoothQuant(SmoothQuant::default()), Step::Hadamard(Hadamard::default().side(8)));
+    let start = |step: Step| recipe("int16-channel").step(step);
+    let (smooth, rotate) = (
+        Step::SmoothQuant(SmoothQuant::default()),
+        Step::Hadamard(Hadamard::default().block_size(8)),
+    );
     for (recipe, at_run_time) in [
         (start(rotate.clone()), 7),
         (start(smooth.clone()), 7),
         (folded(start(smooth.clone())), 1),
         (folded(start(smooth).skip("gate")).folded_only(), 0),
-        (folded(start(Step::Awq).step(rotate)), 7),
+        (folded(start(Step::Awq(Default::default())).step(rotate)), 7),
     ] {
         let model = Net::quantized(&recipe, Linear::qforward, device);
         assert_eq!(transformed(&model), at_run_time);
@@ -74,10 +76,10 @@ fn scaling_spares_the_large_inputs(backend: &str) {
     let (layer, input) = (linear(random(0, [32, 64], device)), inputs(9, [64, 64], device));
     let data = Calibration::new([inputs(0, [256, 64], device)], Linear::qforward);
     let run = |recipe: &Recipe| {
-        let (own, _) = layer.clone().quantize_calibrated(recipe, &data).unwrap();
+        let (packed, _) = layer.clone().quantize_calibrated(recipe, &data).unwrap();
         (
-            distance(own.qforward(input.clone()), layer.forward(input.clone())),
-            own.packed_usage()["weight"].integer,
+            distance(packed.qforward(input.clone()), layer.forward(input.clone())),
+            packed.packed_usage()["weight"].integer,
         )
     };
     let weights = recipe("int4-channel");
@@ -106,7 +108,7 @@ fn a_transform_is_saved_decoded_and_moved(backend: &str) {
     assert_eq!(values(loaded.output(Linear::qforward)), values(model.output(Linear::qforward)));
 
     let file = Checkpoint::open(&path).unwrap();
-    assert_eq!(file.tensors().map(|own| own.bytes).sum::<usize>(), report.bytes());
+    assert_eq!(file.tensors().map(|info| info.bytes).sum::<usize>(), report.bytes());
     assert_eq!(file.recipe(), Some(&recipe));
     let floats = file.dequantize(burn::tensor::FloatDType::F32).unwrap();
     let floats = floats.load(Net::new(flex), &Default::default()).unwrap();

@@ -19,8 +19,8 @@ fn static_recipe() -> Recipe {
     recipe("int8-channel").inputs("*", ActivationQuant::observed(scheme("uint8"), Observer::MinMax))
 }
 
-fn run(model: &Net, batch: Tensor<4>) -> usize {
-    model.forward(batch).dims()[0]
+fn run(model: &Net, batch: Tensor<4>) -> Tensor<2> {
+    model.forward(batch)
 }
 
 fn usage(model: &impl Module) -> Usage {
@@ -31,14 +31,11 @@ fn usage(model: &impl Module) -> Usage {
 fn a_calibrated_model_runs_in_integers_and_gives_what_fake_quant_gave(backend: &str) {
     let device = &device(backend);
     let prepared = Net::new(device).prepare_qat(&static_recipe()).unwrap();
-    let mut batches = (0..).map(|seed| images(seed, device));
-    assert_eq!(prepared.calibrate(&mut batches, 20, run), Ok(24));
-    let next = batches.next().unwrap();
-    assert_eq!(values(next.clone()), values(images(3, device)), "it took a batch too many");
+    let data = Calibration::new((0..3).map(|seed| images(seed, device)), run);
+    assert_eq!(prepared.calibrate(&data), Ok(()));
 
-    let (model, _) = Net::new(device)
-        .quantize_observed(&static_recipe(), (0..3).map(|seed| images(seed, device)), 99, run)
-        .unwrap();
+    let next = images(3, device);
+    let (model, _) = Net::new(device).quantize_calibrated(&static_recipe(), &data).unwrap();
     assert_close(model.forward(next.clone()), prepared.forward(next));
     assert_eq!((usage(&model).integer, usage(&model).decoded), (2, 0));
 }
@@ -100,19 +97,23 @@ fn each_token_gets_its_own_scale_and_the_output_is_requantized(backend: &str) {
 fn calibration_that_cannot_work_leaves_the_float_model() {
     let device = &device("flex");
     let expected = values(Net::new(device).forward(images(0, device)));
-    let calibrate = |batches: Vec<Tensor<4>>, run: fn(&Net, Tensor<4>) -> usize| {
-        Net::new(device).quantize_observed(&static_recipe(), batches, 99, run).unwrap_err()
+    let calibrate = |batches: Vec<Tensor<4>>, run: fn(&Net, Tensor<4>) -> Tensor<2>| {
+        Net::new(device)
+            .quantize_calibrated(&static_recipe(), &Calibration::new(batches, run))
+            .unwrap_err()
     };
     let grouped = recipe("int8")
         .inputs("head", ActivationQuant::observed(scheme("int8-channel"), Observer::MinMax));
     for (rejected, message) in [
-        (calibrate(vec![], run), "calibration: expected at least one sample, got none"),
+        (calibrate(vec![], run), "calibration: expected from 1 to 2048 batches, got none"),
         (
             calibrate(vec![images(0, device) / 0.0], run),
             "quantizer `conv.weight.quantized.input`: expected finite values",
         ),
         (
-            calibrate(vec![images(0, device)], |model, batch| model.conv.qforward(batch).dims()[0]),
+            calibrate(vec![images(0, device)], |model, batch| {
+                model.conv.qforward(batch).flatten(1, 3)
+            }),
             "quantizer `head.weight.quantized.input`: expected a range, but it has seen no values",
         ),
         (
@@ -158,8 +159,8 @@ fn a_value_that_is_not_finite_spoils_its_own_row_alone(backend: &str) {
     for weights in ["int8-channel", "int4-channel"] {
         for inputs in inputs.iter().take(if weights == "int8-channel" { 3 } else { 2 }) {
             let recipe = recipe(weights).inputs("*", inputs.clone());
-            let run = |layer: &burn::nn::Linear, batch| layer.qforward::<2>(batch).dims()[0];
-            let (layer, _) = layer.clone().quantize_observed(&recipe, [finite()], 2, run).unwrap();
+            let data = Calibration::new([finite()], burn::nn::Linear::qforward);
+            let (layer, _) = layer.clone().quantize_calibrated(&recipe, &data).unwrap();
             for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
                 let input = Tensor::cat(vec![finite(), tensor(&[bad, 1.], [1, 2], device)], 0);
                 let output = layer.qforward(input);

@@ -99,8 +99,9 @@ fn merging_keeps_what_was_learned(#[case] share: f32, #[case] expected: Option<&
     impl ModuleMapper for Factors {
         fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
             let factor = self.0.iter().find(|factor| factor.dims()[..] == param.dims());
-            factor
-                .map_or(param.clone(), |own| Param::from_tensor(own.clone().reshape(param.dims())))
+            factor.map_or(param.clone(), |factor| {
+                Param::from_tensor(factor.clone().reshape(param.dims()))
+            })
         }
     }
 

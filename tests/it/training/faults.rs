@@ -6,7 +6,7 @@ use burn::{
     optim::{GradientsParams, SgdConfig},
     prelude::*,
 };
-use burn_cubequant::{LearnedScales, prelude::*};
+use burn_cubequant::{Scales, prelude::*};
 use rstest_reuse::apply;
 
 use super::{reloaded, scales, show, state};
@@ -71,11 +71,15 @@ fn learned_gradients_are_those_of_lsq(backend: &str) {
                 tensor(&[0.375, 10., -10.], [3], &device).cast(dtype).detach().require_grad();
             let [scale, zero] =
                 [0.5, 0.].map(|value| tensor(&[value], [1], &device).require_grad());
-            let learned = LearnedScales::new(&scheme("int4-affine"), scale.clone())
-                .with_origins(zero.clone())
-                .unwrap();
+            let learned = Scales::from_tensors(
+                &scheme("int4-affine"),
+                [3],
+                scale.clone(),
+                Some(zero.clone()),
+            )
+            .unwrap();
             let output = (input.clone() * 1.0)
-                .fake_quantize_learned(&learned.with_gradient_factor(1.))
+                .fake_quantize_with(&learned.with_gradient_factor(1.))
                 .unwrap();
             // Its gradient makes Burn ask for the output again.
             let upstream = tensor(&[2., 3., 5.], [3], &device).cast(dtype).detach().require_grad();

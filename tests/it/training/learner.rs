@@ -16,10 +16,11 @@ use burn::{
     },
 };
 use burn_cubequant::prelude::*;
+use example_support::progress::Quiet;
 use rstest::rstest;
 use rstest_reuse::apply;
 
-use super::{Net, adapters::with_seeded_factors, images, progress::Quiet, state, stateful_recipe};
+use super::{Net, adapters::with_seeded_factors, images, state, stateful_recipe};
 use crate::common::{device, recipe, slow_backends, values};
 
 impl InferenceStep for Net {

@@ -5,8 +5,7 @@ mod adapters;
 mod faults;
 mod learner;
 mod observers;
-#[path = "../../../examples/qat/progress.rs"]
-mod progress;
+
 mod qat;
 
 use burn::{
@@ -80,7 +79,7 @@ fn images(seed: u64, device: &Device) -> Tensor<4> {
 /// Learned weights, a learned input, an observed input and a late start.
 fn stateful_recipe() -> Recipe {
     let observed = |observer| ActivationQuant::observed(scheme("uint4"), observer);
-    (recipe("uint4-g16").learn(Learned::ScaleAndOrigin).start_after(2))
+    (recipe("uint4-g16").learn(Learned::ScaleAndZeroPoint).start_after(2))
         .inputs("conv", observed(Observer::MovingAverage(0.2)))
         .inputs("head", observed(Observer::Percentile(99.0)).learn(Learned::Clipping))
 }
@@ -109,7 +108,7 @@ fn reloaded<M: Module>(saved: M, fresh: M) -> M {
 }
 
 fn show<const D: usize>(layer: &FakeQuant, batches: impl IntoIterator<Item = Tensor<D>>) {
-    layer.calibrate(batches, usize::MAX, |layer, batch| layer.forward(batch).dims()[0]).unwrap();
+    layer.calibrate(&Calibration::new(batches, FakeQuant::forward)).unwrap();
 }
 
 fn scales(layer: &FakeQuant) -> Vec<f32> {

@@ -22,8 +22,8 @@ fn check_conversion<M: Module>(model: M, recipe: &Recipe, weights: impl Fn(&M) -
         (seeded(model).prepare_qat(recipe).unwrap(), SgdConfig::new().init());
     let before = values(weights(&model));
     for _ in 0..2 {
-        let own = weights(&model);
-        let loss = (random(7, own.dims(), &own.device()) - own).square().sum();
+        let trained = weights(&model);
+        let loss = (random(7, trained.dims(), &trained.device()) - trained).square().sum();
         let grads = GradientsParams::from_grads(loss.backward(), &model);
         model = optimizer.step(0.02, model, grads);
     }
@@ -37,7 +37,7 @@ fn every_format_converts_to_the_weights_that_training_saw() {
     let device = &device("flex").autodiff();
     for scheme in testing::schemes() {
         let plain = Recipe::uniform(scheme.literally());
-        let learned = [Learned::Scale, Learned::ScaleAndOrigin, Learned::Clipping]
+        let learned = [Learned::Scale, Learned::ScaleAndZeroPoint, Learned::Clipping]
             .map(|learned| plain.clone().learn(learned));
         for recipe in learned.iter().chain([&plain]) {
             check_conversion(LinearConfig::new(320, 6).init(device), recipe, |layer| {
@@ -63,7 +63,7 @@ fn every_kind_of_layer_converts_to_the_weights_that_training_saw(backend: &str) 
         );
         check_conversion(model, &recipe, |(linear, embedding, conv, transposed)| {
             let matrices =
-                [linear.weight.val(), embedding.weight.val()].map(|own| own.reshape([-1]));
+                [linear.weight.val(), embedding.weight.val()].map(|weight| weight.reshape([-1]));
             Tensor::cat(
                 [
                     matrices,
@@ -196,7 +196,7 @@ fn quantizing_one_layer_leaves_another_in_training() {
     let (model, _) = model.trained(2).convert().unwrap();
     assert_eq!(model.packed_usage().len(), 2);
 
-    let calibrated = model.calibrate([()], 1, |_, ()| 1);
+    let calibrated = model.calibrate(&Calibration::new([images(0, device)], Net::forward));
     assert!(
         calibrated
             .unwrap_err()

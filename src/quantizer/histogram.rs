@@ -1,15 +1,14 @@
 //! Choosing a range from a histogram. Every candidate is scored at once, as a row of a matrix, so
 //! nothing is read back.
 
-use burn::tensor::{Bool, DType, Tensor, s};
+use burn::tensor::{Bool, DType, Device, FloatDType, Int, Tensor, s};
 use cubequant::{Granularity, HISTOGRAM_BINS, Scheme};
 
-use super::observer::counting;
 use crate::{QuantizeTensor, Result, Scales};
 
 const BINS: f32 = HISTOGRAM_BINS as f32;
 const CANDIDATES: usize = 64;
-/// The share of the values that a step of the walk clips.
+/// The share of the values that each step of [`Histogram::walked`] clips.
 const STEP: f32 = 1e-5;
 
 /// Places are measured in bins from `low`. A bin's values count as spread evenly over it.
@@ -17,6 +16,11 @@ pub(super) struct Histogram {
     counts: Tensor<1>,
     low: Tensor<1>,
     width: Tensor<1>,
+}
+
+/// `0, 1, 2, ...` in `f32`.
+pub(super) fn counting(count: usize, device: &Device) -> Tensor<1> {
+    Tensor::<1, Int>::arange(0..count as i64, (device, DType::I32)).cast(FloatDType::F32)
 }
 
 fn ones<const D: usize>(flags: Tensor<D, Bool>) -> Tensor<D> {
