@@ -1,14 +1,6 @@
 //! Times whole models with random weights on a GPU: Llama-shaped ones as `llama-bench` does, and
 //! Burn's own transformer encoder.
 
-#[path = "../examples/llm/decoder.rs"]
-mod decoder;
-#[path = "../examples/llm/generate.rs"]
-mod generate;
-#[path = "../examples/llm/llama.rs"]
-#[expect(dead_code, reason = "nothing is calibrated here")]
-mod llama;
-
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -20,12 +12,7 @@ use burn::{
 };
 use burn_cubequant::{BackendKind, Replay, prelude::*};
 use clap::{Parser, ValueEnum};
-
-use crate::{
-    decoder::Decoder,
-    generate::{CacheSchemes, Generator},
-    llama::{Calls, Llama, LlamaConfig},
-};
+use example_support::llama::{CacheSchemes, Calls, Decoder, Generator, Llama, LlamaConfig};
 
 const GENERATED: usize = 128;
 const PROMPT: usize = 512;

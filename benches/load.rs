@@ -1,9 +1,6 @@
 //! Runs a small stock transformer for long, and at ten times its depth. It fails if memory grows
 //! with time or with calibration's depth, or time much faster than depth.
 
-#[path = "../examples/common/memory.rs"]
-mod memory;
-
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -15,6 +12,10 @@ use burn::{
 };
 use burn_cubequant::{BackendKind, BlockCall, Descent, Gptq, prelude::*};
 use clap::Parser;
+use example_support::memory;
+
+#[global_allocator]
+static HEAP: memory::CountingAllocator = memory::CountingAllocator;
 
 const WIDTH: usize = 64;
 /// Less than a leak of one small allocation a round.
@@ -119,12 +120,13 @@ fn main() -> Result<()> {
     let [few, many] = [20, 200].map(|layers| stage_seconds(layers, &recipe, input));
     let stages = ["quantizing", "saving", "loading", "a forward pass"];
     for (stage, (few, many)) in stages.into_iter().zip(few?.into_iter().zip(many?)) {
-        let (ratio, [few, many]) = (many / few, [few, many].map(|own| 1e3 * own));
+        let (ratio, [few, many]) = (many / few, [few, many].map(|seconds| 1e3 * seconds));
         println!("{stage}: {few:.1} ms for 20 blocks and {many:.1} for 200, or {ratio:.1}x");
         ensure!(ratio <= MOST_TIME_RATIO, "time grew faster than depth");
     }
 
-    let [few, many] = [calibration_bytes(4)?, calibration_bytes(40)?].map(|own| own as f64 / 1e6);
+    let [few, many] =
+        [calibration_bytes(4)?, calibration_bytes(40)?].map(|bytes| bytes as f64 / 1e6);
     println!("calibrating by blocks: {few:.1} MB more heap for 4 blocks and {many:.1} for 40");
     ensure!(many <= MOST_HEAP_RATIO * few, "memory grew with depth");
     Ok(())

@@ -1,9 +1,6 @@
 //! Times a training step of a stock transformer in floats and with fake-quantized weights, and
 //! measures the memory of LoRA and QLoRA.
 
-#[path = "../examples/common/memory.rs"]
-mod memory;
-
 use std::time::Instant;
 
 use anyhow::Result;
@@ -16,6 +13,10 @@ use burn::{
 };
 use burn_cubequant::{BackendKind, prelude::*};
 use clap::{Parser, value_parser};
+use example_support::memory;
+
+#[global_allocator]
+static HEAP: memory::CountingAllocator = memory::CountingAllocator;
 
 /// The defaults are the size of BERT-large's blocks, and suit a GPU.
 #[derive(Parser)]

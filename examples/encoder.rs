@@ -1,10 +1,5 @@
 //! Loads DistilBERT into Burn's stock `TransformerEncoder`, and compares the ways to quantize it.
 
-#[path = "../src/bin/cubequant/hub/mod.rs"]
-mod hub;
-#[path = "common/method.rs"]
-mod method;
-
 use std::{
     fs,
     path::{Path, PathBuf},
@@ -23,9 +18,8 @@ use burn::{
 };
 use burn_cubequant::{BackendKind, Budget, Checkpoint, Error, NameMap, prelude::*};
 use clap::Parser;
+use example_support::method::{Method, show_progress};
 use tokenizers::Tokenizer;
-
-use crate::method::{Method, show_progress};
 
 const MODEL: &str = "distilbert/distilbert-base-uncased";
 const WIDTH: usize = 768;
@@ -115,8 +109,12 @@ impl Bert {
     }
 }
 
-/// A window with its masks, and the tokens under those.
-type Window = (Tensor<2, Int>, Tensor<2, Int>);
+struct Window {
+    /// The tokens, some of them replaced by `[MASK]`.
+    ids: Tensor<2, Int>,
+    /// The tokens that were replaced.
+    hidden: Tensor<2, Int>,
+}
 
 fn masked_places() -> Vec<i32> {
     (MASKED / 2..WINDOW - 1).step_by(MASKED).map(|at| at as i32).collect()
@@ -135,30 +133,33 @@ fn windows(path: &Path, tokenizer: &Tokenizer, device: &Device) -> Result<Vec<Wi
         let mut ids = [&SPECIAL[..1], tokens, &SPECIAL[1..2]].concat();
         let hide = |at: i32| std::mem::replace(&mut ids[at as usize], SPECIAL[2]);
         let hidden = Vec::from_iter(masked_places().into_iter().map(hide));
-        let [ids, hidden] = [ids, hidden].map(|own| Tensor::<1, Int>::from_data(&own[..], device));
-        (ids.unsqueeze(), hidden.unsqueeze_dim(1))
+        let [ids, hidden] = [ids, hidden].map(|ids| Tensor::<1, Int>::from_data(&ids[..], device));
+        Window { ids: ids.unsqueeze(), hidden: hidden.unsqueeze_dim(1) }
     };
     Ok(tokens.get_ids().chunks_exact(WINDOW - 2).take(WINDOWS).map(window).collect())
 }
 
 /// The log-probabilities for each masked token.
 fn predictions(model: &Bert, windows: &[Window]) -> Tensor<2> {
-    let places = Tensor::from_data(&masked_places()[..], &windows[0].0.device());
-    let own = windows.iter().map(|own| model.logits(own.0.clone()).select(0, places.clone()));
-    log_softmax(Tensor::cat(own.collect(), 0), 1)
+    let places = Tensor::from_data(&masked_places()[..], &windows[0].ids.device());
+    let logits =
+        windows.iter().map(|window| model.logits(window.ids.clone()).select(0, places.clone()));
+    log_softmax(Tensor::cat(logits.collect(), 0), 1)
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
     let device = options.backend.unwrap_or_else(BackendKind::best).device()?;
-    let folder = hub::find(MODEL.as_ref(), &["tokenizer.json"])?;
+    let folder = cubequant_hub::find(MODEL.as_ref(), &["tokenizer.json"])?;
     let tokenizer =
-        Tokenizer::from_file(folder.join("tokenizer.json")).map_err(|own| anyhow!(own))?;
+        Tokenizer::from_file(folder.join("tokenizer.json")).map_err(|error| anyhow!(error))?;
     let float = Bert::load(&folder, &device)?;
-    let batches = windows(&options.calibration, &tokenizer, &device)?.into_iter().map(|own| own.0);
+    let batches =
+        windows(&options.calibration, &tokenizer, &device)?.into_iter().map(|window| window.ids);
     let calibration = Calibration::new(batches, Bert::logits).on_progress(show_progress());
     let texts = options.texts.iter().map(|path| {
-        windows(path, &tokenizer, &device).map(|own| (path, predictions(&float, &own), own))
+        windows(path, &tokenizer, &device)
+            .map(|windows| (path, predictions(&float, &windows), windows))
     });
     let texts = texts.collect::<Result<Vec<_>>>()?;
 
@@ -172,10 +173,11 @@ fn main() -> Result<()> {
             float.clone().quantize_calibrated(&recipe, &calibration).map_err(Error::from)?;
         let seconds = start.elapsed().as_secs_f64();
         for (path, expected, windows) in &texts {
-            let hidden = Tensor::cat(windows.iter().map(|own| own.1.clone()).collect(), 0);
+            let hidden =
+                Tensor::cat(windows.iter().map(|window| window.hidden.clone()).collect(), 0);
             let actual = predictions(&model, windows);
             let [float_loss, loss] =
-                [expected, &actual].map(|own| -own.clone().gather(1, hidden.clone()));
+                [expected, &actual].map(|scores| -scores.clone().gather(1, hidden.clone()));
             let kl = ((expected.clone() - actual) * expected.clone().exp()).sum_dim(1);
             let means =
                 Tensor::cat(vec![float_loss, loss, kl], 1).mean_dim(0).try_into_vec_as::<f64>()?;

@@ -128,7 +128,7 @@ impl Case {
 
     pub fn has(&self, words: &str) -> bool {
         let label = self.to_string();
-        words.split_whitespace().all(|word| label.split(' ').any(|own| own == word))
+        words.split_whitespace().all(|word| label.split(' ').any(|part| part == word))
     }
 
     /// The nearest scheme of stock Burn. Its groups run along the last axis, as its packing does.

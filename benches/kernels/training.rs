@@ -7,7 +7,7 @@ use burn::{
     tensor::{Device, Tensor},
 };
 use burn_cubequant::{
-    Granularity, Layout, LearnedScales,
+    Granularity, Layout, Scales,
     cubequant::{Host, IntegerLayer, reference, testing},
     prelude::*,
 };
@@ -23,22 +23,20 @@ pub fn learned(case: &Case, device: &Device) -> Result<(f64, usize)> {
     let (shape, scheme) = ([case.shape[0], case.shape[1]], &case.scheme);
     let (layout, bytes) = (Layout::new(scheme, &shape)?, shape[0] * shape[1] * case.dtype.size());
     let inputs = rotation(bytes, || random(shape, case.dtype, device));
-    let (scales, origins) = (inputs[0].clone() * 0.5f32).fit_scales(scheme)?.to_floats()?;
-    let floats = Tensor::cat([scales].into_iter().chain(origins).collect(), 0);
+    let (scales, zero_points) = (inputs[0].clone() * 0.5f32).fit_scales(scheme)?.to_tensors()?;
+    // Joined once, as a quantizer holds them, so that the timed call has only the kernels.
+    let scales = Tensor::cat([scales].into_iter().chain(zero_points).collect(), 0);
     let call = |input: &Tensor<2>| -> Result<_> {
-        let (input, floats) = (
-            Tensor::from_inner(input.clone()).require_grad(),
-            Tensor::from_inner(floats.clone()).require_grad(),
-        );
-        let output = input.clone().fake_quantize_learned(
-            &LearnedScales::new(scheme, floats.clone()).with_gradient_factor(1.0),
-        )?;
+        let input = Tensor::from_inner(input.clone()).require_grad();
+        let scales = Tensor::from_inner(scales.clone()).require_grad();
+        let learned = Scales::from_tensors(scheme, shape, scales.clone(), None)?;
+        let output = input.clone().fake_quantize_with(&learned.with_gradient_factor(1.0))?;
         let grads = output.backward();
-        Ok((output, input.grad(&grads), floats.grad(&grads)))
+        Ok((output, input.grad(&grads), scales.grad(&grads)))
     };
 
     let (_, passed, sums) = call(&inputs[0])?;
-    let params = reference::params_from_floats(&values(floats.clone().unsqueeze())?, &layout)?;
+    let params = reference::params_from_floats(&values(scales.clone().unsqueeze())?, &layout)?;
     let (input, ones) = (values(inputs[0].clone())?, vec![1.0; shape[0] * shape[1]]);
     let expected = Host::new().learned_gradients(&input, &ones, &layout, &params, 1.0)?;
     ensure!(
@@ -60,18 +58,17 @@ pub fn linear(case: &Case, device: &Device) -> Result<(f64, usize)> {
     let (bias, weights) =
         (random([1, outputs], case.dtype, device), "int8-channel".parse::<Scheme>()?);
     let activations = match case.scheme.granularity() {
-        Granularity::Tensor => Quantization::observed(case.scheme.clone(), Observer::MinMax),
-        _ => Quantization::dynamic(case.scheme.clone()),
+        Granularity::Tensor => ActivationQuant::observed(case.scheme.clone(), Observer::MinMax),
+        _ => ActivationQuant::dynamic(case.scheme.clone()),
     };
     let recipe = Recipe::new(weights.clone()).inputs("*", activations);
     let call = |layer: &Linear| layer.qforward(input.clone());
+    let calibration = Calibration::new([()], |layer: &Linear, ()| call(layer));
     let layers = rotation(outputs * inputs, || {
         let (weight, bias) = (weight.clone().transpose(), bias.clone().squeeze_dim(0));
         let layer =
             Linear { weight: Param::from_tensor(weight), bias: Some(Param::from_tensor(bias)) };
-        layer
-            .quantize_observed(&recipe, [()], 1, |layer, ()| call(layer).dims()[0])
-            .map(|quantized| quantized.0)
+        layer.quantize_calibrated(&recipe, &calibration).map(|(layer, _)| layer)
     });
     let layers: Vec<_> = layers.into_iter().collect::<Result<_, _>>()?;
 

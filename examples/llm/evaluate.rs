@@ -2,12 +2,7 @@
 
 use anyhow::{Result, ensure};
 use burn::{prelude::*, tensor::activation::log_softmax};
-
-use crate::{
-    decoder::Decoder,
-    generate::CacheSchemes,
-    llama::{Calls, Llama},
-};
+use example_support::llama::{CacheSchemes, Calls, Decoder, Llama};
 
 pub const WINDOW: usize = 512;
 /// The positions scored at a time. Burn tunes the head's matmul by running it hundreds of times.

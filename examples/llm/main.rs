@@ -1,36 +1,32 @@
 //! Quantizes a small language model, and runs it beside the float one.
 
-mod decoder;
 mod evaluate;
-mod generate;
-#[path = "../../src/bin/cubequant/hub/mod.rs"]
-mod hub;
-mod llama;
-#[path = "../common/memory.rs"]
-mod memory;
-#[path = "../common/method.rs"]
-mod method;
 mod names;
 mod pretrained;
 mod quantize;
 mod speed;
 
-use std::{path::PathBuf, process::ExitCode, time::Instant};
+use std::{path::PathBuf, time::Instant};
 
 use anyhow::Result;
 use burn::tensor::Device;
 use burn_cubequant::{BackendKind, Checkpoint, TensorInfo, prelude::*};
 use clap::{Parser, builder::RangedU64ValueParser};
+use example_support::{
+    llama::{CacheSchemes, Calls, Llama},
+    memory,
+};
 use serde_json::{Value, json};
 
 use crate::{
     evaluate::{WINDOW, evaluate},
-    generate::CacheSchemes,
-    llama::{Calls, Llama},
     pretrained::{Pretrained, read_text},
     quantize::Methods,
     speed::answer,
 };
+
+#[global_allocator]
+static HEAP: memory::CountingAllocator = memory::CountingAllocator;
 
 /// Quantizes a Llama-style model, then generates text with it or measures its quality.
 #[derive(Parser)]
@@ -97,18 +93,8 @@ struct Job {
     started: Instant,
 }
 
-fn main() -> ExitCode {
-    match run(Options::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
-}
-
-fn run(options: Options) -> Result<()> {
-    let started = Instant::now();
+fn main() -> Result<()> {
+    let (options, started) = (Options::parse(), Instant::now());
     let embedding = if options.eval.is_some() { "none" } else { "int8-g32" };
     let embedding = options.embedding_scheme.clone().unwrap_or(embedding.into());
     let recipe = serde_json::from_value(json!({
@@ -138,10 +124,11 @@ fn run(options: Options) -> Result<()> {
         None => job.measure_speed()?,
     };
     let [blocks, embedding] = ["layers.", "embedding."].map(|start| {
-        let weights =
-            tensors.iter().filter(|own| own.name.starts_with(start) && own.shape.len() == 2);
-        let bits: usize = weights.clone().map(|own| 8 * own.bytes).sum();
-        bits as f64 / weights.map(|own| own.shape[0] * own.shape[1]).sum::<usize>() as f64
+        let weights = tensors
+            .iter()
+            .filter(|tensor| tensor.name.starts_with(start) && tensor.shape.len() == 2);
+        let bits: usize = weights.clone().map(|tensor| 8 * tensor.bytes).sum();
+        bits as f64 / weights.map(|tensor| tensor.shape[0] * tensor.shape[1]).sum::<usize>() as f64
     });
     println!("{blocks:.2} bits a weight in the blocks, and {embedding:.2} in the embedding");
     if job.options.json {
@@ -168,7 +155,8 @@ impl Job {
         }
         let (model, report) = self.options.methods.quantize(
             float,
-            (&self.recipe, self.embedding.clone()),
+            &self.recipe,
+            self.embedding.clone(),
             &self.pretrained,
             self.calls,
         )?;

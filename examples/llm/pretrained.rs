@@ -5,13 +5,10 @@ use std::{fs, path::Path};
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::{prelude::*, tensor::DType};
 use burn_cubequant::Checkpoint;
+use example_support::llama::{Llama, LlamaConfig};
 use tokenizers::Tokenizer;
 
-use crate::{
-    hub::find,
-    llama::{Llama, LlamaConfig},
-    names,
-};
+use crate::names;
 
 pub struct Pretrained {
     config: LlamaConfig,
@@ -28,7 +25,7 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 impl Pretrained {
     pub fn open(model: &str) -> Result<Self> {
-        let folder = find(model.as_ref(), &["config.json", "tokenizer.json"])?;
+        let folder = cubequant_hub::find(model.as_ref(), &["config.json", "tokenizer.json"])?;
         let config: serde_json::Value =
             serde_json::from_str(&read_text(&folder.join("config.json"))?)
                 .context("config.json is not JSON")?;

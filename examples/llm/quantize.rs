@@ -6,11 +6,13 @@ use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use burn_cubequant::{BlockCall, Budget, Error, Fold, Report, prelude::*};
 use clap::builder::RangedU64ValueParser;
+use example_support::{
+    llama::{Calls, Llama},
+    method::{Method, show_progress},
+};
 
 use crate::{
     evaluate::WINDOW,
-    llama::{Calls, Llama},
-    method::{Method, show_progress},
     pretrained::{Pretrained, read_text},
 };
 
@@ -74,7 +76,8 @@ impl Methods {
     pub fn quantize(
         &self,
         model: Llama,
-        (schemes, embedding): (&Recipe, Option<Scheme>),
+        schemes: &Recipe,
+        embedding: Option<Scheme>,
         pretrained: &Pretrained,
         calls: Calls,
     ) -> Result<(Llama, Report)> {
@@ -96,7 +99,7 @@ impl Methods {
                 Budget::bits(bits).recipe(&model, &blocks, data(BUDGET_WINDOWS).as_ref())?;
             recipe = embedding
                 .into_iter()
-                .fold(chosen, |own, scheme| own.with(LayerKind::Embedding, scheme));
+                .fold(chosen, |recipe, scheme| recipe.with(LayerKind::Embedding, scheme));
         }
         if let Some(path) = &self.save_recipe {
             let text = serde_json::to_string_pretty(&recipe)?;
@@ -119,7 +122,7 @@ impl Methods {
         let tokens = pretrained.encode(&read_text(path)?)?;
         ensure!(!tokens.is_empty(), "{}: expected text to calibrate on, got none", path.display());
         let windows = tokens.chunks(WINDOW).take(self.calibration_windows);
-        Ok(windows.map(|own| Tensor::<1, Int>::from_data(own, device).unsqueeze()).collect())
+        Ok(windows.map(|ids| Tensor::<1, Int>::from_data(ids, device).unsqueeze()).collect())
     }
 }
 
@@ -133,7 +136,7 @@ fn by_blocks(
     windows: &[Tensor<2, Int>],
     calls: Calls,
 ) -> Calibration<'static, Llama> {
-    let inputs = windows.iter().map(|own| model.embed(own.clone(), calls));
+    let inputs = windows.iter().map(|window| model.embed(window.clone(), calls));
     let run = move |model: &Llama, call: BlockCall, hidden| model.block(call.block, hidden, calls);
     Calibration::by_blocks(model.block_names(), inputs, run).on_progress(show_progress())
 }

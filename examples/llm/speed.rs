@@ -3,13 +3,9 @@
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
+use example_support::llama::{CacheSchemes, Decoder, Generator, Llama};
 
-use crate::{
-    decoder::Decoder,
-    generate::{CacheSchemes, Generator},
-    llama::Llama,
-    pretrained::Pretrained,
-};
+use crate::pretrained::Pretrained;
 
 /// A shape's first call compiles its kernels, and its second records them.
 const WARM_UPS: usize = 2;

@@ -3,7 +3,6 @@
 mod data;
 mod download;
 mod model;
-mod progress;
 
 use std::path::PathBuf;
 
@@ -19,12 +18,12 @@ use burn::{
 };
 use burn_cubequant::{BackendKind, prelude::*};
 use clap::{Parser, value_parser};
+use example_support::progress::Quiet;
 use serde_json::json;
 
 use crate::{
     data::{Item, Stack},
     model::Cnn,
-    progress::Quiet,
 };
 
 const BATCH: usize = 128;
@@ -77,22 +76,21 @@ fn main() -> Result<()> {
     let job = Job { options, device, train, held_out };
 
     let bits = job.options.bits;
-    let activations = Quantization::observed(Scheme::unsigned(bits).build()?, Observer::Mse);
+    let activations = ActivationQuant::observed(Scheme::unsigned(bits).build()?, Observer::Mse);
     let recipe = Recipe::uniform(Scheme::unsigned(bits).axis(0).build()?)
         .learn(Learned::Clipping)
         .inputs("*", activations.learn(Learned::Clipping))
-        .inputs("first", Quantization::observed("uint8".parse()?, Observer::MinMax));
-    let calibration = || job.batches(&job.train).map(|batch| batch.images);
-    let run = |model: &Cnn, images| model.forward(images).dims()[0];
+        .inputs("first", ActivationQuant::observed("uint8".parse()?, Observer::MinMax));
+    let images = job.batches(&job.train).take(CALIBRATION_IMAGES / BATCH).map(|batch| batch.images);
+    let calibration = Calibration::new(images, Cnn::forward);
 
     job.device.seed(job.options.seed);
     let start = job.train(Cnn::new(&job.device), "float", 3e-3, 0)?;
     let float = job.train(start.clone(), "float, more", 1.5e-3, 1)?;
-    let (ptq, _) =
-        float.clone().quantize_observed(&recipe, calibration(), CALIBRATION_IMAGES, run)?;
+    let (ptq, _) = float.clone().quantize_calibrated(&recipe, &calibration)?;
 
     let prepared = start.prepare_qat(&recipe)?;
-    prepared.calibrate(calibration(), CALIBRATION_IMAGES, run)?;
+    prepared.calibrate(&calibration)?;
     let qat = job.train(prepared, "QAT", 1.5e-3, 1)?;
     let (converted, report) = qat.clone().convert()?;
     println!("{report}");

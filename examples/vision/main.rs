@@ -1,7 +1,5 @@
 //! Calibrates ResNet-18 to 8-bit weights and activations, and runs it beside the float model.
 
-#[path = "../../src/bin/cubequant/hub/mod.rs"]
-mod hub;
 mod images;
 mod resnet;
 
@@ -53,14 +51,16 @@ fn main() -> Result<()> {
         |paths: &[PathBuf]| paths.iter().map(|path| images::read(path)).collect::<Result<Vec<_>>>();
     let (shown, unseen) = (read(&shown[..shown.len().min(options.samples)])?, read(&unseen)?);
     let device = &options.backend.unwrap_or_else(BackendKind::best).device()?;
-    let float = ResNet::load(&Checkpoint::open(hub::find(options.model.as_ref(), &[])?)?, device)?;
+    let float = ResNet::load(
+        &Checkpoint::open(cubequant_hub::find(options.model.as_ref(), &[])?)?,
+        device,
+    )?;
 
-    let activations = Quantization::observed("uint8".parse()?, Observer::MinMax);
+    let activations = ActivationQuant::observed("uint8".parse()?, Observer::MinMax);
     let recipe = Recipe::new("int8-channel".parse()?).inputs("*", activations);
-    let batches = shown.chunks(BATCH).map(|batch| images::stack(batch, device));
-    let run = |model: &ResNet, batch| model.forward(batch).dims()[0];
-    let (packed, report) =
-        float.clone().quantize_observed(&recipe, batches, options.samples, run)?;
+    let run = |model: &ResNet, batch| model.forward(images::stack(batch, device));
+    let calibration = Calibration::new(shown.chunks(BATCH), run);
+    let (packed, report) = float.clone().quantize_calibrated(&recipe, &calibration)?;
 
     let (mut agreed, mut seconds) = (0.0, [Vec::new(), Vec::new()]);
     for batch in unseen.chunks(BATCH) {

@@ -44,12 +44,13 @@ fn conv(
     weights: &Weights<'_>,
     names: [&str; 2],
     [inputs, outputs]: [usize; 2],
-    side: usize,
+    kernel_size: usize,
     stride: usize,
 ) -> Result<Conv2d> {
-    let (device, edge) = (weights.device, side / 2);
-    let config =
-        Conv2dConfig::new([inputs, outputs], [side; 2]).with_stride([stride; 2]).with_bias(false);
+    let (device, edge) = (weights.device, kernel_size / 2);
+    let config = Conv2dConfig::new([inputs, outputs], [kernel_size; 2])
+        .with_stride([stride; 2])
+        .with_bias(false);
     let conv = config.with_padding(PaddingConfig2d::Explicit(edge, edge, edge, edge)).init(device);
     let norm = weights.load(BatchNormConfig::new(outputs).init(device), names[1])?;
     Ok(weights.load(conv, names[0])?.fold_batch_norm(&norm)?)
@@ -59,15 +60,15 @@ impl Block {
     fn new(weights: &Weights<'_>, index: usize) -> Result<Self> {
         let (outputs, stride) =
             (64 << (index / 2), if index > 0 && index.is_multiple_of(2) { 2 } else { 1 });
-        let own = |names: [&str; 2], inputs, side, stride| {
+        let layer = |names: [&str; 2], inputs, kernel_size, stride| {
             let names = names.map(|name| format!("layer{}.{}.{name}", index / 2 + 1, index % 2));
-            conv(weights, [&names[0], &names[1]], [inputs, outputs], side, stride)
+            conv(weights, [&names[0], &names[1]], [inputs, outputs], kernel_size, stride)
         };
         Ok(Self {
-            conv1: own(["conv1", "bn1"], outputs / stride, 3, stride)?,
-            conv2: own(["conv2", "bn2"], outputs, 3, 1)?,
+            conv1: layer(["conv1", "bn1"], outputs / stride, 3, stride)?,
+            conv2: layer(["conv2", "bn2"], outputs, 3, 1)?,
             downsample: (stride > 1)
-                .then(|| own(["downsample.0", "downsample.1"], outputs / 2, 1, 2))
+                .then(|| layer(["downsample.0", "downsample.1"], outputs / 2, 1, 2))
                 .transpose()?,
         })
     }

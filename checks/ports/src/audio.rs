@@ -29,7 +29,12 @@ pub fn samples(wav: &[u8]) -> Result<Vec<f32>> {
     let (format, data) = chunk(wav, b"fmt ").zip(chunk(wav, b"data")).context("expected a WAV")?;
     let mono_pcm = [[1, 0, 1, 0], RATE.to_le_bytes(), (2 * RATE).to_le_bytes(), [2, 0, 16, 0]];
     ensure!(format.starts_with(mono_pcm.as_flattened()), "expected 16-bit mono PCM at 16 kHz");
-    Ok(data.as_chunks().0.iter().map(|&own| f32::from(i16::from_le_bytes(own)) / 32768.0).collect())
+    Ok(data
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&sample| f32::from(i16::from_le_bytes(sample)) / 32768.0)
+        .collect())
 }
 
 fn matrix(shape: [usize; 2], device: &Device, value: impl Fn(usize, usize) -> f64) -> Tensor<2> {

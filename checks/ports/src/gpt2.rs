@@ -62,7 +62,8 @@ impl Port for Gpt2 {
     }
 
     fn input(file: &[u8], tokenizer: Tokenizer, device: &Device) -> Result<Self::Input> {
-        let tokens = tokenizer.encode(str::from_utf8(file)?, false).map_err(|own| anyhow!(own))?;
+        let tokens =
+            tokenizer.encode(str::from_utf8(file)?, false).map_err(|error| anyhow!(error))?;
         ensure!(!tokens.is_empty(), "expected a text, got none");
         Ok(batch(&tokens.get_ids()[..tokens.len().min(CONTEXT)], device))
     }

@@ -3,8 +3,6 @@
 
 mod audio;
 mod gpt2;
-#[path = "../../../src/bin/cubequant/hub/mod.rs"]
-mod hub;
 mod minilm;
 mod port;
 mod weights;
@@ -101,7 +99,8 @@ fn check<M: Port>(options: &Options) -> Result<()> {
     ensure!(reloaded.status.success(), "the new process failed: {}", reloaded.status);
     ensure!(reloaded.stdout == bytes(actual.clone())?, "the new process gave another output");
 
-    let [before, after] = [report.float_bytes() as f64, saved.bytes as f64].map(|own| own / 1e6);
+    let [before, after] =
+        [report.float_bytes() as f64, saved.bytes as f64].map(|bytes| bytes / 1e6);
     let quality = model.quality(&input, expected, actual);
     let (name, scheme) = (M::NAME, &options.scheme);
     println!("| {name} | `{scheme}` | `{embeddings}` | {before:.1} | {after:.1} | {quality} |");

@@ -6,10 +6,10 @@ use anyhow::Result;
 use burn::prelude::*;
 use burn_cubequant::{Checkpoint, Error, NameMap};
 
-use crate::{hub, port::Port};
+use crate::port::Port;
 
 pub fn folder<M: Port>() -> Result<PathBuf> {
-    hub::find(M::NAME.as_ref(), &["tokenizer.json"])
+    cubequant_hub::find(M::NAME.as_ref(), &["tokenizer.json"])
 }
 
 pub fn load<M: Port>(device: &Device) -> Result<M> {

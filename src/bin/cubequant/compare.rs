@@ -128,17 +128,18 @@ impl Row {
 impl Comparison {
     pub fn new(files @ [a, b]: &[Checkpoint; 2]) -> Result<Self> {
         let [in_a, in_b] =
-            [a, b].map(|file| file.tensors().map(|own| own.name).collect::<HashSet<_>>());
+            [a, b].map(|file| file.tensors().map(|tensor| tensor.name).collect::<HashSet<_>>());
         let only = |file: &Checkpoint, others: &HashSet<String>| {
-            file.tensors().map(|own| own.name).filter(|name| !others.contains(name)).collect()
+            file.tensors().map(|tensor| tensor.name).filter(|name| !others.contains(name)).collect()
         };
         let mut all =
             Self { only_in_a: only(a, &in_b), only_in_b: only(b, &in_a), ..Self::default() };
         let mut bar = Bar::new();
-        for (own, done) in a.tensors().zip(0..).filter(|(own, _)| in_b.contains(&own.name)) {
-            let name = own.name.clone();
+        for (tensor, done) in a.tensors().zip(0..).filter(|(tensor, _)| in_b.contains(&tensor.name))
+        {
+            let name = tensor.name.clone();
             bar.show(&name, done, in_a.len() as u64);
-            match Row::new(files, own, b.info(&name)?) {
+            match Row::new(files, tensor, b.info(&name)?) {
                 Ok(row) => all.tensors.push(row),
                 Err(error) => all.skipped.push(Skipped { name, reason: error.to_string() }),
             }
@@ -156,7 +157,7 @@ impl Comparison {
         let skipped = self
             .skipped
             .iter()
-            .map(|own| format!("`{}` is not compared: {}", own.name, own.reason));
+            .map(|row| format!("`{}` is not compared: {}", row.name, row.reason));
         let unsound = self.tensors.iter().filter(|row| row.non_finite > 0).map(|row| {
             format!(
                 "`{}` differs in {} values where one is NaN or an infinity",

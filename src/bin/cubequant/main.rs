@@ -2,7 +2,6 @@
 
 mod compare;
 mod convert;
-mod hub;
 mod inspect;
 mod page;
 mod print;
@@ -19,6 +18,7 @@ use anyhow::Result;
 use burn::tensor::FloatDType;
 use burn_cubequant::{BackendKind, Checkpoint, Recipe, Scheme};
 use clap::{Parser, Subcommand, ValueEnum, error::ErrorKind as Usage};
+use cubequant_hub::{find, find_with};
 
 use crate::convert::Output;
 
@@ -116,13 +116,17 @@ fn main() -> ExitCode {
         }
     };
     match run(options) {
-        // Whoever reads the output has seen enough.
+        // The reader of the output, such as `head`, has closed the pipe.
         Err(error)
             if error
                 .downcast_ref::<std::io::Error>()
-                .is_some_and(|own| own.kind() == ErrorKind::BrokenPipe) => {}
+                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) => {}
         Err(error) => {
-            print::aside(&format!("error: {error:#}"));
+            // The library's messages already include their sources.
+            let last = error.chain().position(|cause| cause.is::<burn_cubequant::Error>());
+            let causes = error.chain().take(last.map_or(usize::MAX, |last| last + 1));
+            let causes = Vec::from_iter(causes.map(|cause| cause.to_string()));
+            print::aside(&format!("error: {}", causes.join(": ")));
             return ExitCode::FAILURE;
         }
         Ok(()) => {}
@@ -130,14 +134,15 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-/// The model's path. For a folder to be written, its side files come from the hub too.
-fn find(input: &Path, output: Option<&Output>) -> Result<PathBuf> {
-    if !output.is_some_and(Output::is_folder) {
-        return hub::find(input, &SETTINGS);
-    }
-    hub::find_with(input, &|file| {
-        SETTINGS.contains(&file) || Checkpoint::is_side_file(file.as_ref())
-    })
+/// Opens the model to convert, and checks that `output` replaces no file of it or of the recipe.
+fn open(input: &Path, recipe: Option<&Path>, output: &Output) -> Result<Checkpoint> {
+    // A folder that is written needs the model's side files from the hub too.
+    let path = find_with(input, &|file| {
+        SETTINGS.contains(&file) || output.is_folder() && Checkpoint::is_side_file(file.as_ref())
+    })?;
+    let model = Checkpoint::open(&path)?;
+    model.check_keeps(&Vec::from_iter([&*path].into_iter().chain(recipe)), &output.path)?;
+    Ok(model)
 }
 
 fn run(Options { command, backend, threads }: Options) -> Result<()> {
@@ -153,11 +158,7 @@ fn run(Options { command, backend, threads }: Options) -> Result<()> {
                 Some(scheme) => Recipe::new(scheme),
                 None => Recipe::from_file(file.clone().unwrap_or_default())?,
             };
-            let input = find(&input, Some(&output))?;
-            let model = Checkpoint::open(&input)?;
-            let inputs = Vec::from_iter([&*input].into_iter().chain(file.as_deref()));
-            model.check_keeps(&inputs, &output.path)?;
-            convert::quantize(model, &recipe, &device, &output)
+            convert::quantize(open(&input, file.as_deref(), &output)?, &recipe, &device, &output)
         }
         Command::Dequantize { input, output, dtype } => {
             let dtype = match dtype {
@@ -166,16 +167,13 @@ fn run(Options { command, backend, threads }: Options) -> Result<()> {
                 Float::Bf16 => FloatDType::BF16,
                 Float::F64 => FloatDType::F64,
             };
-            let input = find(&input, Some(&output))?;
-            let model = Checkpoint::open(&input)?;
-            model.check_keeps(&[&input], &output.path)?;
-            convert::dequantize(model, dtype, &output)
+            convert::dequantize(open(&input, None, &output)?, dtype, &output)
         }
         Command::Inspect { file, json } => {
-            inspect::run(&Checkpoint::open(find(&file, None)?)?, json)
+            inspect::run(&Checkpoint::open(find(&file, &SETTINGS)?)?, json)
         }
         Command::Compare { a, b, json, html } => {
-            let paths = [find(&a, None)?, find(&b, None)?];
+            let paths = [find(&a, &SETTINGS)?, find(&b, &SETTINGS)?];
             let files = [Checkpoint::open(&paths[0])?, Checkpoint::open(&paths[1])?];
             html.iter().try_for_each(|page| files[0].check_keeps(&[&paths[0], &paths[1]], page))?;
             let comparison = compare::Comparison::new(&files)?;

@@ -7,6 +7,7 @@ use burn_cubequant::Checkpoint;
 
 use crate::{
     compare::{Comparison, Row, by_piece},
+    print,
     signals::uninterrupted,
 };
 
@@ -35,16 +36,10 @@ figcaption { display: flex; justify-content: space-between; font-size: 13px }
 "#;
 
 fn escaped(text: &str) -> String {
-    let entity = |own: char| match own {
-        '&' => "&amp;".into(),
-        '<' => "&lt;".into(),
-        '>' => "&gt;".into(),
-        '"' => "&quot;".into(),
-        '\'' => "&#39;".into(),
-        _ if own.is_control() => own.escape_default().collect(),
-        _ => String::from(own),
-    };
-    text.chars().map(entity).collect()
+    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;"), ('\'', "&#39;")];
+    entities
+        .iter()
+        .fold(print::escaped(text), |text, (letter, entity)| text.replace(*letter, entity))
 }
 
 fn tagged(tag: &str, texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
@@ -120,8 +115,9 @@ fn histograms(row: &Row, files: &[Checkpoint; 2]) -> Result<String> {
         }
         counts
     })?;
-    let [a, b, errors]: [[u64; BINS]; 3] = [0, 1, 2]
-        .map(|own| std::array::from_fn(|bin| pieces.iter().map(|piece| piece[own][bin]).sum()));
+    let [a, b, errors]: [[u64; BINS]; 3] = [0, 1, 2].map(|series| {
+        std::array::from_fn(|bin| pieces.iter().map(|piece| piece[series][bin]).sum())
+    });
     let values = figure(
         &[(&a, "fill: var(--a); opacity: .5"), (&b, "fill: none; stroke: var(--b)")],
         "A in grey, B in blue",
@@ -133,7 +129,8 @@ fn histograms(row: &Row, files: &[Checkpoint; 2]) -> Result<String> {
 
 /// Histograms, each with its style, from `-end` to `end`.
 fn figure(series: &[(&[u64; BINS], &str)], label: &str, end: f64) -> String {
-    let top = series.iter().flat_map(|own| own.0).fold(1, |top, &count| count.max(top)) as f64;
+    let top =
+        series.iter().flat_map(|(counts, _)| *counts).fold(1, |top, &count| count.max(top)) as f64;
     let path = |(counts, style): &(&[u64; BINS], &str)| {
         let steps: String = counts
             .iter()

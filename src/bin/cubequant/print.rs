@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-fn escaped(text: &str) -> String {
-    let shown = |own: char| {
-        if own.is_control() { own.escape_default().collect() } else { String::from(own) }
+pub fn escaped(text: &str) -> String {
+    let shown = |c: char| {
+        if c.is_control() { c.escape_default().collect() } else { String::from(c) }
     };
     text.chars().map(shown).collect()
 }
@@ -31,7 +31,7 @@ pub fn table<const N: usize>(
     left: usize,
     rows: impl Iterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    /// A longer cell pushes its own row along, and no other.
+    /// A longer cell shifts the rest of its row, rather than widening the column.
     const WIDEST: usize = 120;
     let rows: Vec<_> = [titles.map(String::from)]
         .into_iter()
@@ -50,21 +50,24 @@ pub fn table<const N: usize>(
 }
 
 /// Shown only on a terminal, and gone once it is dropped.
-pub struct Bar(ProgressBar, String);
+pub struct Bar {
+    bar: ProgressBar,
+    tensor: String,
+}
 
 impl Bar {
     pub fn new() -> Self {
         let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {eta:>4} {wide_msg}");
         let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
-        Self(bar.with_style(style.expect("the template is valid")), String::new())
+        Self { bar: bar.with_style(style.expect("the template is valid")), tensor: String::new() }
     }
 
     pub fn show(&mut self, tensor: &str, done: u64, total: u64) {
-        if self.1 != tensor {
-            self.1 = tensor.into();
-            self.0.set_length(total);
-            self.0.set_message(escaped(tensor));
+        if self.tensor != tensor {
+            self.tensor = tensor.into();
+            self.bar.set_length(total);
+            self.bar.set_message(escaped(tensor));
         }
-        self.0.set_position(done);
+        self.bar.set_position(done);
     }
 }

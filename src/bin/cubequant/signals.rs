@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::Result;
 use burn_cubequant::Checkpoint;
 
-/// What shells give for a program that Ctrl-C ended.
+/// The exit code that shells report for Ctrl-C.
 const INTERRUPTED: i32 = 130;
 
 static BUSY: Mutex<()> = Mutex::new(());
@@ -17,7 +17,7 @@ pub fn handle() -> Result<()> {
     // `nohup`, and a script's `&`, start a program with these ignored, and they must stay so.
     #[cfg(unix)]
     let ignored =
-        Vec::from_iter([libc::SIGHUP, libc::SIGINT].into_iter().filter(|&own| ignore(own)));
+        Vec::from_iter([libc::SIGHUP, libc::SIGINT].into_iter().filter(|&signal| ignore(signal)));
     ctrlc::set_handler(|| uninterrupted(|| Checkpoint::abandon_saves(INTERRUPTED)))?;
     #[cfg(unix)]
     ignored.into_iter().for_each(|signal| _ = ignore(signal));

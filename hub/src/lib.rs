@@ -19,29 +19,38 @@ use self::{
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
-/// `model` itself if it is a path. Else a folder of the cache, with the weights of one commit and
-/// those of `others` that it has.
+/// The path of a model. A local path is returned as it is. For a name on the hub, this downloads the
+/// weights, and those of `others` that exist, from one commit, and returns their folder in the cache.
+///
+/// # Errors
+///
+/// If neither the hub nor the cache has the files.
 pub fn find(model: &Path, others: &[&str]) -> Result<PathBuf> {
     find_with(model, &|file| others.contains(&file))
 }
 
-/// [`find`], with a test for the path of each other file.
+/// [`find`], with a predicate that chooses the other files by their paths.
+///
+/// # Errors
+///
+/// Those of `find`.
 pub fn find_with(model: &Path, is_wanted: &dyn Fn(&str) -> bool) -> Result<PathBuf> {
     match model.to_str().filter(|name| is_hub_name(name)) {
-        Some(name) => snapshot(name, is_wanted)
-            .with_context(|| format!("`{name}` is no file or folder, and the hub did not give it")),
+        Some(name) => snapshot(name, is_wanted).with_context(|| {
+            format!("`{name}` is not a file or a folder, and could not be fetched from the hub")
+        }),
         None => Ok(model.into()),
     }
 }
 
-/// Like `owner/model`, and not like a path with a slip in it.
+/// Whether it looks like `owner/model`, rather than like a mistyped path.
 fn is_hub_name(name: &str) -> bool {
     let first = name.split('/').next().unwrap_or_default();
     let is_file =
         [".safetensors", ".gguf", ".json"].iter().any(|end| name.to_lowercase().ends_with(end));
     let is_plain = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && part.chars().all(|own| own.is_ascii_alphanumeric() || "-_.".contains(own))
+            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
     };
     name.split('/').count() <= 2
         && name.split('/').all(is_plain)
@@ -49,14 +58,16 @@ fn is_hub_name(name: &str) -> bool {
         && !Path::new(first).exists()
 }
 
-/// A switch in the environment, as `huggingface_hub` reads one.
+/// Whether an environment variable is true, by the rule of `huggingface_hub`.
 fn is_set(variable: &str) -> bool {
-    env::var(variable).is_ok_and(|own| ["1", "ON", "YES", "TRUE"].contains(&&*own.to_uppercase()))
+    env::var(variable)
+        .is_ok_and(|value| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase()))
 }
 
 fn snapshot(name: &str, is_wanted: &dyn Fn(&str) -> bool) -> Result<PathBuf> {
     let (cache, remote) = (Cache::new(name), Remote::new(name)?);
-    let offline = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|own| is_set(own));
+    let offline =
+        ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|variable| is_set(variable));
     match offline.map_or_else(|| remote.main(), |variable| Err(anyhow!("{variable} is set"))) {
         Ok(commit) => {
             let folder = cache.snapshot(&commit);
@@ -88,7 +99,8 @@ fn gather(
     fetch: &dyn Fn(&str) -> Result<()>,
 ) -> Result<()> {
     let fetch = |file: &str| {
-        let is_inside = Path::new(file).components().all(|own| matches!(own, Component::Normal(_)));
+        let is_inside =
+            Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(is_inside, "expected a file within the repository, got {file:?}");
         fetch(file)
     };

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use burn::prelude::*;
 use burn_cubequant::{KvCache, KvStep, Replay, Scheme};
 
-use crate::decoder::Decoder;
+use super::decoder::Decoder;
 
 /// The tokens of a prompt that are taken at a time, which bounds the memory that it needs.
 const CHUNK: usize = 512;

@@ -42,7 +42,7 @@ impl Remote {
             repository.info().revision("main").expand(vec!["sha".to_owned()]).send()
         })?;
         let hash = info.sha.unwrap_or_default();
-        let is_hash = hash.len() == 40 && hash.chars().all(|own| own.is_ascii_hexdigit());
+        let is_hash = hash.len() == 40 && hash.chars().all(|digit| digit.is_ascii_hexdigit());
         ensure!(is_hash, "expected the hash of a commit, got {hash:?}");
         let revision = hash.clone();
         let entries = self.ask(move |repository, _watcher| {
@@ -60,7 +60,7 @@ impl Remote {
     /// Puts a file into the cache, unless it is there. hf-hub retries a request, but not a transfer
     /// that breaks off.
     pub fn download(&self, commit: &Commit, file: &str) -> Result<()> {
-        let size = commit.files.get(file).and_then(|own| own["size"].as_u64());
+        let size = commit.files.get(file).and_then(|listing| listing["size"].as_u64());
         let size = size.with_context(|| format!("it has no file {file:?}"))?;
         let mut retries = 0;
         loop {
@@ -91,8 +91,8 @@ impl Remote {
         Ok(())
     }
 
-    /// Gives a request up unless it ends, or its transfer starts, in time. It needs a thread, as
-    /// hf-hub asks for a file's metadata by a client of its own that never times out.
+    /// Abandons a request that has neither finished nor begun its transfer within the time-out. It
+    /// runs on a thread, because hf-hub fetches metadata with a separate client that never times out.
     fn ask<T: Send + 'static>(
         &self,
         request: impl FnOnce(Repository, Watcher) -> HFResult<T> + Send + 'static,

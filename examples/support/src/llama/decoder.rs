@@ -1,4 +1,4 @@
-//! The same model as it generates: layers fused, and attention over a packed cache.
+//! The model in the form that generates text: fused layers, and attention over a packed KV cache.
 
 use burn::{nn::Embedding, prelude::*};
 use burn_cubequant::{
@@ -6,7 +6,7 @@ use burn_cubequant::{
     prelude::*,
 };
 
-use crate::llama::{Block, Llama};
+use super::model::{Block, Llama};
 
 #[derive(Module, Debug)]
 pub struct Decoder {

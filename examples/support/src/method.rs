@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, time::Instant};
 
-use burn_cubequant::{Descent, Gptq, Hadamard, StepProgress, prelude::*};
+use burn_cubequant::{Descent, Gptq, StepProgress, prelude::*};
 
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
 pub enum Method {
@@ -22,21 +22,19 @@ pub enum Method {
 
 impl Method {
     pub fn added_to(self, recipe: Recipe) -> Recipe {
-        let steps = match self {
-            Self::Rtn => vec![],
-            Self::Mse => vec![Step::Mse],
-            Self::Hqq => vec![Step::Hqq],
-            Self::Awq => vec![Step::Awq, Step::Importance],
-            Self::Gptq => vec![Step::Importance, Step::Gptq(Gptq::default())],
-            Self::Best => vec![
-                Step::Hadamard(Hadamard::default()),
-                Step::Awq,
-                Step::Importance,
-                Step::Gptq(Gptq::default().correction(0.5)),
-                Step::Distill(Descent::default().steps(32).batches(2).rate(3.0)),
-            ],
-        };
-        steps.into_iter().fold(recipe, Recipe::step)
+        match self {
+            Self::Rtn => recipe,
+            Self::Mse => recipe.step(Step::Mse),
+            Self::Hqq => recipe.step(Step::Hqq),
+            Self::Awq => recipe.step(Step::Awq).step(Step::Importance),
+            Self::Gptq => recipe.step(Step::Importance).step(Step::Gptq),
+            Self::Best => recipe
+                .step(Step::Hadamard)
+                .step(Step::Awq)
+                .step(Step::Importance)
+                .step(Step::Gptq(Gptq::default().correction(0.5)))
+                .step(Step::Distill(Descent::default().steps(32).batches(2).rate(3.0))),
+        }
     }
 }
 

@@ -120,7 +120,7 @@ impl Llama {
         let rotate = self.rotation(tokens.dims()[1]);
         let mut hidden = self.embed(tokens, calls);
         for block in &self.layers {
-            hidden = block.forward(hidden, (&rotate, self.config.head_size()), calls);
+            hidden = block.forward(hidden, &rotate, self.config.head_size(), calls);
         }
         self.norm.forward(hidden)
     }
@@ -140,10 +140,10 @@ impl Llama {
     /// One block alone, on a whole text.
     pub fn block(&self, index: usize, hidden: Tensor<3>, calls: Calls) -> Tensor<3> {
         let rotate = self.rotation(hidden.dims()[1]);
-        self.layers[index].forward(hidden, (&rotate, self.config.head_size()), calls)
+        self.layers[index].forward(hidden, &rotate, self.config.head_size(), calls)
     }
 
-    /// Turns the heads of the first `count` tokens.
+    /// Applies the rotary embedding to the heads of the first `count` tokens.
     fn rotation(&self, count: usize) -> impl Fn(Tensor<4>) -> Tensor<4> {
         let [cos, sin] = [0, 1].map(|part| {
             let rows = self.rotations.clone().slice(s![..count, part]);
@@ -152,7 +152,7 @@ impl Llama {
         move |heads| heads.clone() * cos.clone() + self.partners(heads) * sin.clone()
     }
 
-    /// Each value's partner, in its place.
+    /// Swaps the two values of each pair that rotates together.
     fn partners(&self, heads: Tensor<4>) -> Tensor<4> {
         let (shape @ [_, count, ..], is_adjacent) = (heads.dims(), self.config.has_adjacent_pairs);
         let pairs = if is_adjacent { heads.reshape([1, count as i32, -1, 2]) } else { heads };
@@ -189,17 +189,19 @@ impl Block {
     fn forward(
         &self,
         input: Tensor<3>,
-        heads: (&impl Fn(Tensor<4>) -> Tensor<4>, usize),
+        rotate: &impl Fn(Tensor<4>) -> Tensor<4>,
+        head_size: usize,
         calls: Calls,
     ) -> Tensor<3> {
-        let hidden = self.attend(input.clone(), heads, calls) + input;
+        let hidden = self.attend(input.clone(), rotate, head_size, calls) + input;
         self.feed_forward(hidden.clone(), calls) + hidden
     }
 
     fn attend(
         &self,
         input: Tensor<3>,
-        (rotate, size): (&impl Fn(Tensor<4>) -> Tensor<4>, usize),
+        rotate: &impl Fn(Tensor<4>) -> Tensor<4>,
+        size: usize,
         calls: Calls,
     ) -> Tensor<3> {
         let [_, count, width] = input.dims();
