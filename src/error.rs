@@ -2,13 +2,23 @@
 
 use std::{
     fmt, io,
+    ops::Deref,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Bad input, or a device that cannot do what was asked. Later releases may word it otherwise.
+/// Bad input, or a device that cannot do what was asked. Messages may change between releases.
+///
+/// ```
+/// use std::{error::Error as _, io};
+///
+/// let error = burn_cubequant::Checkpoint::open("missing.gguf").unwrap_err();
+/// let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+/// assert_eq!(source.unwrap().kind(), io::ErrorKind::NotFound);
+/// ```
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message shows what its fields mean")]
@@ -92,22 +102,31 @@ pub enum Error {
     #[non_exhaustive]
     Unavailable { backend: String, reason: String },
 
-    /// One file or folder is at fault.
+    /// One file or folder is at fault. If the system failed, `source()` is its [`io::Error`].
     #[error("{}: {cause}", path.display())]
     #[non_exhaustive]
-    File { path: PathBuf, cause: Box<Error> },
+    File { path: PathBuf, cause: Box<Error>, source: Option<IoError> },
 
     /// One tensor of a checkpoint is at fault.
     #[error("tensor `{name}`: {cause}")]
     #[non_exhaustive]
     Tensor { name: String, cause: Box<Error> },
 
-    /// The system could not read or write, as on a full disk.
-    #[error("{reason}")]
+    /// The system could not read or write, as on a full disk. `source()` is its [`io::Error`].
+    #[error("{}", **source)]
     #[non_exhaustive]
-    Io { kind: io::ErrorKind, reason: String },
+    Io { kind: io::ErrorKind, source: IoError },
 
-    /// A file is damaged, is of another kind, or cannot hold what is to be written.
+    /// Saving would replace a file that is an input. Nothing was written.
+    #[error(
+        "it would replace {}, a file of the input; name another output{}",
+        input.display(),
+        if *can_save_over { ", or replace it on purpose with `save_over`" } else { "" }
+    )]
+    #[non_exhaustive]
+    ReplacesInput { input: PathBuf, can_save_over: bool },
+
+    /// A file is damaged or of the wrong kind, or its format cannot hold what is to be written.
     #[error("{what}: expected {expected}, got {actual}")]
     #[non_exhaustive]
     Malformed { what: String, expected: String, actual: String },
@@ -158,7 +177,7 @@ pub(crate) fn listed(start: &str, names: &[String]) -> String {
     }
 }
 
-/// The names that have a run of parts the fewest edits from `pattern`.
+/// The names that come closest to matching `pattern`, by the edit distance of their dotted parts.
 pub(crate) fn nearest<'a>(pattern: &str, names: impl Iterator<Item = &'a str>) -> Vec<String> {
     /// Keeps the search short, whatever names a file has.
     const LONGEST: usize = 256;
@@ -177,9 +196,28 @@ pub(crate) fn nearest<'a>(pattern: &str, names: impl Iterator<Item = &'a str>) -
     names.into_iter().take(SHOWN).map(String::from).collect()
 }
 
+/// An [`io::Error`] that can be cloned and compared. It does not implement `Error` itself, so that
+/// `source()` reaches through it and downcasts to `io::Error`.
+#[derive(Debug, Clone)]
+pub struct IoError(Arc<io::Error>);
+
+impl Deref for IoError {
+    type Target = io::Error;
+
+    fn deref(&self) -> &io::Error {
+        &self.0
+    }
+}
+
+impl PartialEq for IoError {
+    fn eq(&self, other: &Self) -> bool {
+        self.to_string() == other.to_string()
+    }
+}
+
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        Self::Io { kind: error.kind(), reason: error.to_string() }
+        Self::Io { kind: error.kind(), source: IoError(Arc::new(error)) }
     }
 }
 
@@ -197,10 +235,12 @@ impl Error {
     }
 
     pub(crate) fn of_file(self, path: &Path) -> Self {
-        match self {
-            Self::File { .. } => self,
-            _ => Self::File { path: path.into(), cause: Box::new(self) },
-        }
+        let source = match &self {
+            Self::File { .. } => return self,
+            Self::Io { source, .. } => Some(source.clone()),
+            _ => None,
+        };
+        Self::File { path: path.into(), cause: Box::new(self), source }
     }
 
     pub(crate) fn malformed(
@@ -216,7 +256,7 @@ impl Error {
     }
 
     pub(crate) fn duplicate(name: &str) -> Self {
-        Self::malformed("its name", "one of its own", "that of another tensor").of_tensor(name)
+        Self::malformed("its name", "a unique one", "that of another tensor").of_tensor(name)
     }
 
     pub(crate) fn setting(setting: &'static str, expected: &'static str, actual: String) -> Self {

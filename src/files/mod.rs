@@ -1,62 +1,24 @@
 //! Reading, converting and writing files of tensors.
+//!
+//! From the top down: `checkpoint` is the public API, `model` moves tensors in and out of Burn
+//! modules, `formats` has the readers and writers, and `tensors` is the lazy form that all share.
 
-mod burn_store;
 mod checkpoint;
-mod convert;
-mod decoder;
-mod entry;
-mod foreign;
-mod gguf;
-mod json;
-mod manifest;
-mod merge;
+mod disk;
+mod formats;
 mod metadata;
 mod model;
-mod open;
+mod names;
 mod plain;
-mod pool;
-mod rearrange;
-mod region;
-mod safetensors;
-mod shards;
-mod strip;
-mod text;
-mod write;
+mod quantized_file;
+mod recipe_file;
+mod tensors;
 
 pub use self::{
-    checkpoint::Checkpoint,
-    decoder::Decoder,
-    entry::{Stored, TensorInfo},
+    checkpoint::{Checkpoint, Saved},
+    formats::plan::SaveProgress,
     metadata::Metadata,
-    model::{NameMap, QuantizedFile},
-    write::{SaveProgress, Saved},
+    model::NameMap,
+    quantized_file::QuantizedFile,
+    tensors::{Decoder, Stored, TensorInfo},
 };
-use crate::{Error, Result};
-
-/// The most bytes in a header or a JSON file.
-const MAX_HEADER: usize = 100_000_000;
-/// The most tensors, and the most metadata keys, in a file.
-const MAX_ENTRIES: usize = 1 << 20;
-const MAX_RANK: usize = 8;
-
-fn check_limit(
-    tensor: &'static str,
-    unit: &'static str,
-    limit: usize,
-    actual: u64,
-) -> Result<usize> {
-    match usize::try_from(actual) {
-        Ok(actual) if actual <= limit => Ok(actual),
-        _ => Err(cubequant::Error::too_large(tensor, unit, limit as u128, actual.into()).into()),
-    }
-}
-
-/// The elements of a shape from a file. No product of its sizes overflows, even counted in bits.
-fn checked_elements(shape: &[usize]) -> Result<usize> {
-    check_limit("shape", "axes", MAX_RANK, shape.len() as u64)?;
-    let bits = shape.iter().try_fold(128usize, |bits, &size| bits.checked_mul(size.max(1)));
-    match bits {
-        Some(_) => Ok(shape.iter().product()),
-        None => Err(Error::malformed("shape", "sizes that do not overflow", format!("{shape:?}"))),
-    }
-}

@@ -2,11 +2,11 @@
 
 use std::{borrow::Cow, sync::LazyLock};
 
-use ::safetensors::Dtype;
 use burn::tensor::{BoolStore, DType, TensorData};
 use bytemuck::Pod;
 use cubequant::{Host, Layout, Packed, Params};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
+use safetensors::Dtype;
 
 use crate::{Error, Result};
 
@@ -27,24 +27,24 @@ const BURN_TYPES: [(Dtype, DType); 14] = [
     (Dtype::BOOL, DType::Bool(BoolStore::Native)),
 ];
 
-pub(super) fn name(dtype: Dtype) -> String {
+pub fn name(dtype: Dtype) -> String {
     dtype.to_string().to_lowercase()
 }
 
-pub(super) fn size(dtype: Dtype, elements: usize) -> usize {
+pub fn size(dtype: Dtype, elements: usize) -> usize {
     (elements * dtype.bitsize()).div_ceil(8)
 }
 
 /// Whether it is a float of 16 bits or more.
-pub(super) fn is_float(dtype: Dtype) -> bool {
+pub fn is_float(dtype: Dtype) -> bool {
     matches!(dtype, Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16)
 }
 
-pub(super) fn to_burn(dtype: Dtype) -> Option<DType> {
+pub fn to_burn(dtype: Dtype) -> Option<DType> {
     BURN_TYPES.iter().find(|pair| pair.0 == dtype).map(|pair| pair.1)
 }
 
-pub(super) fn from_burn(dtype: DType) -> Result<Dtype> {
+pub fn from_burn(dtype: DType) -> Result<Dtype> {
     let found = BURN_TYPES.iter().find(|pair| pair.1 == dtype).map(|pair| pair.0);
     found.or(dtype.is_bool().then_some(Dtype::BOOL)).ok_or_else(|| {
         let actual = "one of Burn's own quantized tensors; see `PackedTensor::from_burn_quantized`";
@@ -53,12 +53,12 @@ pub(super) fn from_burn(dtype: DType) -> Result<Dtype> {
 }
 
 /// The bytes that a file holds for Burn's data.
-pub(super) fn bytes_of(data: TensorData) -> burn::tensor::Bytes {
+pub fn bytes_of(data: TensorData) -> burn::tensor::Bytes {
     if data.dtype().is_bool() { data.convert::<bool>().into_bytes() } else { data.into_bytes() }
 }
 
 /// Burn's data for a file's bytes, if Burn has their type.
-pub(super) fn data(dtype: Dtype, bytes: &[u8], shape: &[usize]) -> Option<TensorData> {
+pub fn data(dtype: Dtype, bytes: &[u8], shape: &[usize]) -> Option<TensorData> {
     // Burn reads the bytes in place, so they must be aligned and valid.
     let bytes = match dtype.bitsize() {
         _ if dtype == Dtype::BOOL => {
@@ -72,17 +72,18 @@ pub(super) fn data(dtype: Dtype, bytes: &[u8], shape: &[usize]) -> Option<Tensor
     Some(TensorData::from_bytes(bytes, shape.to_vec(), to_burn(dtype)?))
 }
 
-/// Copies only bytes that are not aligned. A last element that is short is filled with zeros.
-pub(super) fn elements<T: Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
+/// Casts the bytes, and copies them only if they are misaligned. A short last element is padded
+/// with zeros.
+pub fn elements<T: Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
     bytemuck::try_cast_slice(bytes)
         .map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
 }
 
-/// `None` for a type that is no integer.
-pub(super) fn integers(dtype: Dtype, bytes: &[u8]) -> Option<Box<dyn Iterator<Item = i128> + '_>> {
+/// `None` unless `dtype` is an integer or a boolean.
+pub fn integers(dtype: Dtype, bytes: &[u8]) -> Option<Box<dyn Iterator<Item = i128> + '_>> {
     fn widened<T: Pod + Into<i128>>(bytes: &[u8]) -> Box<dyn Iterator<Item = i128> + '_> {
-        let own = bytes.chunks_exact(size_of::<T>());
-        Box::new(own.map(|bytes| bytemuck::pod_read_unaligned::<T>(bytes).into()))
+        let elements = bytes.chunks_exact(size_of::<T>());
+        Box::new(elements.map(|bytes| bytemuck::pod_read_unaligned::<T>(bytes).into()))
     }
     Some(match dtype {
         Dtype::BOOL | Dtype::U8 => widened::<u8>(bytes),
@@ -97,7 +98,7 @@ pub(super) fn integers(dtype: Dtype, bytes: &[u8]) -> Option<Box<dyn Iterator<It
     })
 }
 
-pub(super) fn floats(dtype: Dtype, bytes: &[u8]) -> Result<Cow<'_, [f32]>> {
+pub fn floats(dtype: Dtype, bytes: &[u8]) -> Result<Cow<'_, [f32]>> {
     static E4M3: LazyLock<Result<Vec<f32>>> = LazyLock::new(|| levels("e4m3-overflow"));
     static E5M2: LazyLock<Result<Vec<f32>>> = LazyLock::new(|| levels("e5m2-overflow"));
     let looked_up = |levels: &Result<Vec<f32>>| -> Result<Vec<f32>> {
@@ -137,12 +138,12 @@ fn levels(scheme: &str) -> Result<Vec<f32>> {
     Ok(Host::new().dequantize(&Packed::from_codes(layout, &codes, &Params::new([1.0]))?))
 }
 
-/// The bytes of `values` in a type of which [`is_float`] holds.
-pub(super) fn from_floats(dtype: Dtype, values: &[f32]) -> Result<Vec<u8>> {
+/// Encodes `values` as `dtype`, for which [`is_float`] holds.
+pub fn from_floats(dtype: Dtype, values: &[f32]) -> Result<Vec<u8>> {
     fn each<const N: usize>(values: &[f32], bytes: impl Fn(f32) -> [u8; N]) -> Vec<u8> {
         values.iter().map(|&value| bytes(value)).collect::<Vec<_>>().into_flattened()
     }
-    // From these up, a value rounds to infinity.
+    // A value at or above `limit` would round to infinity.
     let (bytes, limit) = match dtype {
         Dtype::F16 => {
             let mut halves = vec![f16::ZERO; values.len()];
@@ -161,6 +162,6 @@ pub(super) fn from_floats(dtype: Dtype, values: &[f32]) -> Result<Vec<u8>> {
     }
 }
 
-pub(super) fn out_of_range(dtype: Dtype, actual: impl Into<String>) -> Error {
+pub fn out_of_range(dtype: Dtype, actual: impl Into<String>) -> Error {
     Error::malformed("its data", format!("values within the range of {}", name(dtype)), actual)
 }

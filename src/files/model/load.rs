@@ -1,4 +1,4 @@
-//! A checkpoint into a model: first each layer gets its state, then each parameter its values.
+//! Loading a model: first each layer gets its state, then each parameter its values.
 
 use std::{
     any::Any,
@@ -13,20 +13,19 @@ use burn::{
 use cubequant::{Layout, Scheme};
 
 use super::{
-    NameMap,
-    slots::{Slot, slots},
+    name_map::NameMap,
+    parameters::{Parameter, parameters},
     sources::{Source, Sources, check_all_used, sources},
 };
 use crate::{
-    Checkpoint, Error, LayerKind, PackedTensor, Rejected, Result,
+    Error, LayerKind, PackedTensor, Result,
     burn_shims::{
         placeholder,
         state_access::{self, edit_all},
     },
     files::{
-        entry::{Entry, Weight},
-        manifest::Adapter,
         plain,
+        tensors::{Adapter, Contents, Entry, Weight},
     },
     layer::{LayerState, LayerStates, PackedWeight, Parts, activation_quantizer, with_placeholder},
     ops::check::{Target, ensure_fuser, is_host},
@@ -34,122 +33,106 @@ use crate::{
     recipe::WeightRole,
 };
 
-impl Checkpoint {
-    /// Fills a model that is fresh from its `init`, on the model's device. A packed tensor goes into
-    /// its layer packed, one at a time. Any other parameter gets floats.
-    ///
-    /// A `Linear` takes a tensor of `[outputs, inputs]`. A norm's `gamma` and `beta` also answer to
-    /// `weight` and `bias`.
-    ///
-    /// A file of Burn's store loads with or without `BurnToPyTorchAdapter`. If it has only square
-    /// weights and no norm, its metadata `format` must say which: `pt` with it, `burn` without.
-    ///
-    /// # Errors
-    ///
-    /// The model comes back in [`Error::MissingTensor`], [`Error::UnusedTensors`], an
-    /// [`Error::Tensor`] for one that is misshapen, unreadable or too large for the device, or an
-    /// [`Error::Weight`] for one that is quantized already. [`Error::File`] wraps them if the
-    /// checkpoint was opened.
-    pub fn load<M: Module>(&self, model: M, names: &NameMap) -> Result<M, Rejected<M>> {
-        self.fill(model.clone(), names).map_err(|error| Rejected::new(self.locate(error), model))
+pub fn load_model<M: Module>(contents: &Contents, model: M, names: &NameMap) -> Result<M> {
+    let states = layer_states(contents, &parameters(&model), names)?;
+    let is_adapted = states.values().any(|state| state.parts.lora.is_some());
+    // Adapters and quantizers add parameters, so they are listed again.
+    let model = LayerStates(states).attach(model);
+    let parameters = parameters(&model);
+    let sources = sources(contents, &parameters, names)?;
+    if !names.allows_unused {
+        check_all_used(contents, &sources)?;
     }
+    let is_packed = |param: &&Parameter| {
+        let has_state = param.float.as_ref().is_some_and(|float| float.state.is_some());
+        has_state && sources.get(&param.name).is_some_and(|source| matrix(source.entry).is_some())
+    };
+    let packed = parameters.iter().filter(is_packed).map(|param| param.name.clone()).collect();
+    let shapes = parameters.into_iter().map(|param| (param.name, param.shape)).collect();
+    let mut loader = Loader {
+        keeps_types: contents.keeps_types,
+        is_adapted,
+        sources,
+        shapes,
+        packed,
+        path: Vec::new(),
+        weights: HashMap::new(),
+        floats: HashMap::new(),
+        pending: None,
+        failure: None,
+    };
+    let model = model.map(&mut loader);
+    let settle =
+        |_: &str, quantizer: &mut Quantizer| _ = quantizer.is_settled().then(|| quantizer.settle());
+    loader.failure.map_or_else(|| Ok(edit_all(model, settle)), Err)
+}
 
-    fn fill<M: Module>(&self, model: M, names: &NameMap) -> Result<M> {
-        let states = self.states(&slots(&model), names)?;
-        let is_adapted = states.values().any(|state| state.parts.lora.is_some());
-        // The states bring parameters of their own.
-        let model = LayerStates(states).attach(model);
-        let slots = slots(&model);
-        let sources = sources(self, &slots, names)?;
-        if !names.allows_unused {
-            check_all_used(self, &sources)?;
+/// The state of each quantized layer, without its packed weight, so that nothing large is read
+/// before all checks have passed.
+fn layer_states(
+    contents: &Contents,
+    parameters: &[Parameter],
+    names: &NameMap,
+) -> Result<HashMap<String, LayerState>> {
+    let floats = || parameters.iter().filter_map(|param| Some((param, param.float.as_ref()?)));
+    let taken = |param: &Parameter, kind: &String| {
+        Error::Reparameterized { found: kind.clone() }.of_weight(&param.name)
+    };
+    for (param, float) in floats().filter(|(param, _)| names.file_name(&param.name).is_some()) {
+        if let Some(name) = float.state.as_ref().and(float.reparameterized.as_ref()) {
+            return Err(taken(param, name));
         }
-        let is_packed = |slot: &&Slot| {
-            let has_state = slot.float.as_ref().is_some_and(|found| found.state.is_some());
-            has_state
-                && sources.get(&slot.name).is_some_and(|source| matrix(source.entry).is_some())
-        };
-        let packed = slots.iter().filter(is_packed).map(|slot| slot.name.clone()).collect();
-        let shapes = slots.into_iter().map(|slot| (slot.name, slot.shape)).collect();
-        let mut loader = Loader {
-            keeps_types: self.keeps_types,
-            is_adapted,
-            sources,
-            shapes,
-            packed,
-            path: Vec::new(),
-            weights: HashMap::new(),
-            floats: HashMap::new(),
-            pending: None,
-            failure: None,
-        };
-        let model = model.map(&mut loader);
-        let settle = |_: &str, own: &mut Quantizer| _ = own.is_settled().then(|| own.settle());
-        loader.failure.map_or_else(|| Ok(edit_all(model, settle)), Err)
     }
-
-    /// Without their packed weights, so that nothing large is read before all is checked.
-    fn states(&self, slots: &[Slot], names: &NameMap) -> Result<HashMap<String, LayerState>> {
-        let floats = || slots.iter().filter_map(|slot| Some((slot, slot.float.as_ref()?)));
-        let taken = |slot: &Slot, found: &String| {
-            Error::Reparameterized { found: found.clone() }.of_weight(&slot.name)
-        };
-        for (slot, found) in floats().filter(|(slot, _)| names.file_name(&slot.name).is_some()) {
-            if let Some(name) = found.state.as_ref().and(found.reparameterized.as_ref()) {
-                return Err(taken(slot, name));
-            }
+    let (sources, recipe) =
+        (sources(contents, parameters, names)?, contents.recipe.clone().map(Arc::new));
+    let mut states = HashMap::new();
+    for (param, float) in floats() {
+        let Some(&Source { entry, swapped }) = sources.get(&param.name) else { continue };
+        let extras = &entry.extras;
+        // `extras.dtype` marks a parameter that was saved packed, even outside a known layer.
+        let is_packed = matrix(entry).is_some() && (float.role.is_some() || extras.dtype.is_some());
+        if !is_packed && extras.input.is_none() && extras.output.is_none() {
+            continue;
         }
-        let (sources, recipe) = (sources(self, slots, names)?, self.recipe.clone().map(Arc::new));
-        let mut states = HashMap::new();
-        for (slot, found) in floats() {
-            let Some(&Source { entry, swapped }) = sources.get(&slot.name) else { continue };
-            let extras = &entry.extras;
-            // The type is noted for each parameter that held a packed weight, in a layer or not.
-            let is_packed =
-                matrix(entry).is_some() && (found.role.is_some() || extras.dtype.is_some());
-            if !is_packed && extras.input.is_none() && extras.output.is_none() {
-                continue;
-            }
-            found.reparameterized.iter().try_for_each(|name| Err(taken(slot, name)))?;
-            let other = WeightRole { kind: LayerKind::Embedding, swapped, has_qforward: false };
-            let role = WeightRole { swapped, ..found.role.unwrap_or(other) };
-            let [input, output] = [&extras.input, &extras.output].map(|settings| {
-                let made =
-                    settings.clone().map(|settings| activation_quantizer(settings, &slot.device));
-                made.transpose().map_err(|error| error.of_tensor(&entry.name))
-            });
-            let lora = extras
-                .adapter
-                .filter(|_| is_packed && slot.is_linear && swapped)
-                .map(|own| adapter(own, slot));
-            let parts = Parts { input: input?, output: output?, lora, ..Parts::default() };
-            states.insert(slot.name.clone(), LayerState::new(role, recipe.clone(), parts));
-        }
-        Ok(states)
+        float.reparameterized.iter().try_for_each(|name| Err(taken(param, name)))?;
+        let other = WeightRole { kind: LayerKind::Embedding, swapped, has_qforward: false };
+        let role = WeightRole { swapped, ..float.role.unwrap_or(other) };
+        let [input, output] = [&extras.input, &extras.output].map(|settings| {
+            let made =
+                settings.clone().map(|settings| activation_quantizer(settings, &param.device));
+            made.transpose().map_err(|error| error.of_tensor(&entry.name))
+        });
+        let lora = extras
+            .adapter
+            .filter(|_| is_packed && param.is_linear && swapped)
+            .map(|config| adapter(config, param));
+        let parts = Parts { input: input?, output: output?, lora, ..Parts::default() };
+        states.insert(param.name.clone(), LayerState::new(role, recipe.clone(), parts));
     }
+    Ok(states)
 }
 
 /// The layout of a packed tensor as a matrix with a row for each output, if it can be that.
 fn matrix(entry: &Entry) -> Option<Layout> {
-    let (&rows, rest) = entry.shape.split_first().filter(|own| !own.1.is_empty())?;
-    let (own, shape) = (entry.layout()?, [rows, rest.iter().product()]);
-    // An order or a transform is for the columns that it has.
+    let (&rows, rest) = entry.shape.split_first().filter(|(_, rest)| !rest.is_empty())?;
+    let (layout, shape) = (entry.layout()?, [rows, rest.iter().product()]);
+    // A column order or a transform belongs to the stored columns, so it rules out a reshape.
     let is_fixed = entry.is_reordered() || entry.transform().is_some();
-    own.reshape(&shape).ok().filter(|_| !is_fixed || own.shape() == entry.shape)
+    layout.reshape(&shape).ok().filter(|_| !is_fixed || layout.shape() == entry.shape)
 }
 
-/// Its factors are lazy, as the rank is not checked yet.
-fn adapter(Adapter { rank, scale }: Adapter, slot: &Slot) -> LoraAdapter {
-    let [a, b] = [[slot.shape[0], rank], [rank, slot.shape[1]]].map(|shape| {
+/// Its factors are lazy, because the file's rank has not been checked yet.
+fn adapter(Adapter { rank, scale }: Adapter, param: &Parameter) -> LoraAdapter {
+    let [a, b] = [[param.shape[0], rank], [rank, param.shape[1]]].map(|shape| {
         let init = move |device: &Device, _| Tensor::zeros(shape, device);
-        Param::uninitialized(ParamId::new(), init, slot.device.clone(), true, shape.into())
+        Param::uninitialized(ParamId::new(), init, param.device.clone(), true, shape.into())
     });
     LoraAdapter { a, b, scale }
 }
 
 struct Loader<'a> {
     keeps_types: bool,
-    /// Then all but the adapters are frozen, as they were when those were added.
+    /// If so, every other parameter is frozen, as it was when the adapters were added.
     is_adapted: bool,
     sources: Sources<'a>,
     shapes: HashMap<String, Vec<usize>>,
@@ -158,13 +141,13 @@ struct Loader<'a> {
     /// What was loaded, so that ties stay one tensor.
     weights: HashMap<&'a str, PackedWeight>,
     floats: HashMap<(&'a str, ParamId, bool), Box<dyn Any>>,
-    /// For the state that Burn shows right after its parameter.
+    /// The weight just loaded, waiting for its layer's state, which Burn visits next.
     pending: Option<PackedWeight>,
     failure: Option<Error>,
 }
 
 impl<'a> Loader<'a> {
-    /// `param`, or what `load` makes of it and of its source.
+    /// Calls `load` if the parameter has a source and nothing has failed. Else returns `param`.
     fn load<P: Clone>(
         &mut self,
         param: P,
@@ -187,10 +170,10 @@ impl<'a> Loader<'a> {
             .extras
             .dtype
             .or(entry.dtype())
-            .filter(|&own| self.keeps_types && plain::is_float(own));
-        let own = || param.is_initialized().then(|| param.dtype()).filter(DType::is_float);
+            .filter(|&dtype| self.keeps_types && plain::is_float(dtype));
+        let current = || param.is_initialized().then(|| param.dtype()).filter(DType::is_float);
         let usual = || param.lazy_device().settings().float_dtype.into();
-        stored.and_then(plain::to_burn).or_else(own).unwrap_or_else(usual)
+        stored.and_then(plain::to_burn).or_else(current).unwrap_or_else(usual)
     }
 
     fn packed<const D: usize>(
@@ -211,7 +194,7 @@ impl<'a> Loader<'a> {
                 if packed.layout().shape() != layout.shape() {
                     packed = packed.reshape(layout.shape())?;
                 }
-                let transform = entry.transform().map(|own| own.to_device(&device));
+                let transform = entry.transform().map(|transform| transform.to_device(&device));
                 PackedWeight::reordered(
                     PackedTensor::from_host(packed, &device)?,
                     columns.as_deref(),
@@ -233,7 +216,7 @@ impl<'a> Loader<'a> {
         let (Source { entry, swapped }, device) = (source, param.lazy_device());
         let key = (entry.owner(), param.id, swapped);
         if let Some(tied) =
-            self.floats.get(&key).and_then(|own| own.downcast_ref::<Param<Tensor<D>>>())
+            self.floats.get(&key).and_then(|loaded| loaded.downcast_ref::<Param<Tensor<D>>>())
         {
             return Ok(tied.clone());
         }
@@ -260,7 +243,7 @@ impl<'a> Loader<'a> {
     }
 }
 
-/// With one axis, if the file has none.
+/// A scalar gets one axis, because Burn has no tensor without one.
 fn data(entry: &Entry) -> Result<TensorData> {
     let shape = if entry.shape.is_empty() { vec![1] } else { entry.shape.clone() };
     Entry { shape, ..entry.clone() }.values()
@@ -268,14 +251,16 @@ fn data(entry: &Entry) -> Result<TensorData> {
 
 /// Burn would panic on an integer that the type cannot hold.
 fn check_fits(entry: &Entry, dtype: DType) -> Result<()> {
-    let ((own, bytes), span) = (entry.bytes()?, 1i128 << (8 * dtype.size()));
+    let ((stored, bytes), span) = (entry.bytes()?, 1i128 << (8 * dtype.size()));
     let range = if dtype.is_uint() { 0..span } else { -span / 2..span / 2 };
-    let unfit = plain::integers(own, &bytes).and_then(|mut all| all.find(|x| !range.contains(x)));
+    let unfit =
+        plain::integers(stored, &bytes).and_then(|mut all| all.find(|x| !range.contains(x)));
     let expected = format!("values that fit {}", dtype.name());
     unfit.map_or(Ok(()), |value| Err(Error::malformed("its data", expected, value.to_string())))
 }
 
-/// Keeps the id, the mappers and whether it trains, and never makes the old values.
+/// Replaces a parameter's values without running its initializer. It keeps its id, its mappers and
+/// its `require_grad`.
 fn with_values<const D: usize>(param: Param<Tensor<D>>, values: Tensor<D>) -> Param<Tensor<D>> {
     let (id, device) = (param.id, param.lazy_device());
     let param = if param.is_initialized() {

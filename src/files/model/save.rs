@@ -5,77 +5,67 @@ use std::{collections::HashMap, sync::Arc};
 use burn::module::Module;
 
 use super::{
-    NameMap,
-    slots::{Slot, slots},
+    name_map::NameMap,
+    parameters::{Parameter, parameters},
 };
 use crate::{
-    Checkpoint, Error, Result,
+    Error, Result,
     files::{
-        entry::{Data, Entry, Weight},
-        manifest::{Adapter, Extras},
+        disk::Region,
         plain,
-        region::Region,
+        tensors::{Adapter, Contents, Data, Entry, Extras, Weight},
     },
     layer::{LayerState, PackedWeight},
 };
 
-impl Checkpoint {
-    /// A model's parameters, with its packed weights as they are. Each stays on its device until it
-    /// is read or saved.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Weight`] for one that is prepared for training and not converted, and
-    /// [`Error::Tensor`] for two that get one name.
-    pub fn from_model(model: &impl Module, names: &NameMap) -> Result<Self> {
-        let (mut checkpoint, slots) = (Self::new(), slots(model));
-        checkpoint.keeps_types = true;
-        // The first holder of each packed weight, and of each other parameter.
-        let mut owners = HashMap::new();
-        for slot in &slots {
-            let Some(name) = names.file_name(&slot.name) else { continue };
-            let mut add = |name| {
-                let mut entry = entry(name, slot)?;
-                let key = packed(slot).map(|weight| weight.registered.token).ok_or(slot.id);
-                let owner = owners.entry(key).or_insert_with(|| entry.name.clone());
-                if let Some(owner) = checkpoint.find(owner)
-                    && (key.is_ok() || has_same_values(owner, &entry)?)
-                    && owner.shape == entry.shape
-                {
-                    entry.tied_to = Some(owner.name.clone());
-                }
-                Ok(entry)
-            };
-            let entry = add(name).map_err(|error: Error| error.of_weight(&slot.name))?;
-            checkpoint.push(entry)?;
-        }
-        let mut recipes = slots.iter().filter_map(state).map(|state| state.recipe.as_deref());
-        let first = recipes.next().flatten();
-        checkpoint.recipe = first.filter(|_| recipes.all(|own| own == first)).cloned();
-        Ok(checkpoint)
+pub fn model_contents(model: &impl Module, names: &NameMap) -> Result<Contents> {
+    let (mut contents, parameters) = (Contents::default(), parameters(model));
+    contents.keeps_types = true;
+    // The first name of each packed weight or parameter id. Later names are tied to it.
+    let mut owners = HashMap::new();
+    for param in &parameters {
+        let Some(name) = names.file_name(&param.name) else { continue };
+        let mut add = |name| {
+            let mut entry = entry(name, param)?;
+            let key = packed(param).map(|weight| weight.registered.token).ok_or(param.id);
+            let owner = owners.entry(key).or_insert_with(|| entry.name.clone());
+            if let Some(owner) = contents.find(owner)
+                && (key.is_ok() || has_same_values(owner, &entry)?)
+                && owner.shape == entry.shape
+            {
+                entry.tied_to = Some(owner.name.clone());
+            }
+            Ok(entry)
+        };
+        let entry = add(name).map_err(|error: Error| error.of_weight(&param.name))?;
+        contents.push(entry)?;
     }
+    let mut recipes = parameters.iter().filter_map(state).map(|state| state.recipe.as_deref());
+    let first = recipes.next().flatten();
+    contents.recipe = first.filter(|_| recipes.all(|recipe| recipe == first)).cloned();
+    Ok(contents)
 }
 
-fn state(slot: &Slot) -> Option<&LayerState> {
-    slot.float.as_ref()?.state.as_ref()
+fn state(param: &Parameter) -> Option<&LayerState> {
+    param.float.as_ref()?.state.as_ref()
 }
 
-fn packed(slot: &Slot) -> Option<&PackedWeight> {
-    slot.float.as_ref()?.packed()
+fn packed(param: &Parameter) -> Option<&PackedWeight> {
+    param.float.as_ref()?.packed()
 }
 
-/// A shared id is not proof: `Param::map` keeps the id whatever it does to the values.
+/// A shared id does not prove a tie: `Param::map` keeps the id whatever it does to the values.
 fn has_same_values(a: &Entry, b: &Entry) -> Result<bool> {
     Ok(a.dtype() == b.dtype() && *a.bytes()?.1 == *b.bytes()?.1)
 }
 
-fn entry(name: String, slot: &Slot) -> Result<Entry> {
-    let swapped = state(slot).map_or(slot.is_linear, |state| state.role.swapped);
-    let (dtype, read) = (slot.open)(swapped);
+fn entry(name: String, param: &Parameter) -> Result<Entry> {
+    let swapped = state(param).map_or(param.is_linear, |state| state.role.swapped);
+    let (dtype, read) = (param.open)(swapped);
     let dtype = plain::from_burn(dtype)?;
-    let mut extras = state(slot).map(extras).transpose()?.unwrap_or_default();
-    extras.swapped = (swapped != slot.is_linear).then_some(swapped);
-    let data = match packed(slot).cloned() {
+    let mut extras = state(param).map(extras).transpose()?.unwrap_or_default();
+    extras.swapped = (swapped != param.is_linear).then_some(swapped);
+    let data = match packed(param).cloned() {
         Some(weight) => {
             extras.dtype = Some(dtype);
             let (layout, is_reordered) = (weight.matrix.layout().clone(), weight.order.is_some());
@@ -86,12 +76,12 @@ fn entry(name: String, slot: &Slot) -> Result<Entry> {
             });
             Data::Packed { layout, is_reordered, transform, read }
         }
-        None if slot
+        None if param
             .float
             .as_ref()
-            .is_some_and(|found| found.role.is_some() && (found.is_placeholder)()) =>
+            .is_some_and(|float| float.role.is_some() && (float.is_placeholder)()) =>
         {
-            let actual = "one that `Param::map` or `Param::set_require_grad` has parted from its \
+            let actual = "one that `Param::map` or `Param::set_require_grad` has separated from its \
                           codes; freeze its layer with `no_grad`, or `materialize` the model first";
             return Err(Error::setting("saving", "a packed or a float weight", actual.into()));
         }
@@ -100,7 +90,7 @@ fn entry(name: String, slot: &Slot) -> Result<Entry> {
             Data::Plain { dtype, read }
         }
     };
-    Ok(Entry { extras, ..Entry::new(name, &slot.stored_shape(swapped), data) })
+    Ok(Entry { extras, ..Entry::new(name, &param.stored_shape(swapped), data) })
 }
 
 fn extras(LayerState { parts, .. }: &LayerState) -> Result<Extras> {
@@ -112,9 +102,9 @@ fn extras(LayerState { parts, .. }: &LayerState) -> Result<Extras> {
         let actual = "one over floats; `merge_adapters` first".into();
         return Err(Error::setting("saving", "an adapter over a packed weight", actual));
     }
-    let [input, output] =
-        [&parts.input, &parts.output].map(|own| own.as_ref().map(|own| (*own.settings).clone()));
+    let [input, output] = [&parts.input, &parts.output]
+        .map(|quantizer| quantizer.as_ref().map(|quantizer| (*quantizer.settings).clone()));
     let adapter =
-        parts.lora.as_ref().map(|own| Adapter { rank: own.a.lazy_shape()[1], scale: own.scale });
+        parts.lora.as_ref().map(|lora| Adapter { rank: lora.a.lazy_shape()[1], scale: lora.scale });
     Ok(Extras { input, output, adapter, ..Extras::default() })
 }

@@ -106,15 +106,16 @@ fn a_manifest_is_checked_against_the_tensors() {
             *text = manifest.to_string().into();
         }))
     };
-    let newer = edited(|own| *own = json!({ "version": 3, "tensors": "anything" }));
+    let newer = edited(|manifest| *manifest = json!({ "version": 3, "tensors": "anything" }));
     assert!(
         matches!(newer, Error::File { cause, .. } if matches!(*cause, Error::NewerVersion { found: 3, .. }))
     );
-    let misshapen = edited(|own| own["tensors"]["w"]["shape"] = json!([16, 64]));
+    let misshapen = edited(|manifest| manifest["tensors"]["w"]["shape"] = json!([16, 64]));
     assert_says(misshapen, &["`w:codes`", "expected [16, 8], got [16, 4]"]);
-    assert_says(edited(|own| own["tensors"]["w"]["scheme"] = json!("int99")), &["int99"]);
-    assert_says(edited(|own| own["ties"] = json!({ "v": "u" })), &["a tensor `u`"]);
-    let missing = with_header(&file, |own| _ = own.as_object_mut().unwrap().remove("w:scales"));
+    assert_says(edited(|manifest| manifest["tensors"]["w"]["scheme"] = json!("int99")), &["int99"]);
+    assert_says(edited(|manifest| manifest["ties"] = json!({ "v": "u" })), &["a tensor `u`"]);
+    let missing =
+        with_header(&file, |header| _ = header.as_object_mut().unwrap().remove("w:scales"));
     assert_says(error(missing), &["a tensor `w:scales`"]);
 }
 

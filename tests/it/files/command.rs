@@ -64,7 +64,7 @@ pub fn printed(scratch: &Scratch, arguments: &str) -> String {
 #[track_caller]
 fn row(scratch: &Scratch, arguments: &str, name: &str) -> Value {
     let all: Value = serde_json::from_str(&printed(scratch, arguments)).unwrap();
-    all["tensors"].as_array().unwrap().iter().find(|own| own["name"] == name).unwrap().clone()
+    all["tensors"].as_array().unwrap().iter().find(|tensor| tensor["name"] == name).unwrap().clone()
 }
 
 #[track_caller]
@@ -96,7 +96,7 @@ fn a_file_is_quantized_listed_compared_and_decoded() {
     printed(scratch, "dequantize q.safetensors -o d.safetensors --dtype bf16");
     let decoded = Checkpoint::open(scratch.path("d.safetensors")).unwrap();
     assert_eq!(floats(&decoded, name), [7., 1., -2., 0.]);
-    assert!(decoded.tensors().all(|own| own.encoding == "bf16"));
+    assert!(decoded.tensors().all(|tensor| tensor.encoding == "bf16"));
 }
 
 #[test]

@@ -57,7 +57,7 @@ fn a_file_has_the_padded_rows_and_no_more(backend: &str) {
         let stored = safetensors::SafeTensors::deserialize(&stored).unwrap();
         assert_eq!(stored.len(), 2);
         assert_eq!(
-            ["w:codes", "w:scales"].map(|own| stored.tensor(own).unwrap().data().len()),
+            ["w:codes", "w:scales"].map(|part| stored.tensor(part).unwrap().data().len()),
             sizes
         );
     }
@@ -78,7 +78,7 @@ fn a_tied_weight_is_stored_and_loaded_once(backend: &str) {
     tied.quantize(&recipe("int4-channel")).unwrap().0.save_quantized(&path).unwrap();
 
     let file = Checkpoint::open(&path).unwrap();
-    assert_eq!(file.tensors().map(|own| own.bytes).collect::<Vec<_>>(), [12 + 12, 0]);
+    assert_eq!(file.tensors().map(|tensor| tensor.bytes).collect::<Vec<_>>(), [12 + 12, 0]);
     assert_eq!(packed(&file, "head.weight").params().scales, [1., 2., 0.5]);
     let conflicting = recipe("int8").with("head", scheme("int4"));
     let decoded = file.dequantize(burn::tensor::FloatDType::F32).unwrap();
@@ -103,7 +103,10 @@ fn an_unknown_gguf_type_spoils_only_its_tensor() {
         let path = scratch.write("m.gguf", file.tensor("a", &[2], F32, &bytes(&[1., 2.])).build());
         let file = Checkpoint::open(&path).unwrap();
         for file in [&file, &scratch.reopened(&file, "copy.gguf")] {
-            assert_eq!(file.tensors().map(|own| own.encoding).collect::<Vec<_>>(), [name, "f32"]);
+            assert_eq!(
+                file.tensors().map(|tensor| tensor.encoding).collect::<Vec<_>>(),
+                [name, "f32"]
+            );
             assert_eq!(floats(file, "a"), [1., 2.]);
             assert_says(file.read("b").unwrap_err(), &["tensor `b`", &format!("type {id}")]);
         }

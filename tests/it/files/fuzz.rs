@@ -73,7 +73,9 @@ fn exercise(path: &Path) -> Result<()> {
     for file in others.into_iter().flatten().chain([file]) {
         for tensor in file.tensors() {
             _ = file.read(&tensor.name);
-            _ = file.decoder(&tensor.name).map(|own| own.read(0..own.elements()).map(drop));
+            _ = file
+                .decoder(&tensor.name)
+                .map(|decoder| decoder.read(0..decoder.elements()).map(drop));
         }
     }
     Ok(())
@@ -86,7 +88,7 @@ fn fuzz(
     damage: impl Fn(&[u8], &mut StdRng) -> Vec<u8>,
     read: impl Fn() -> Result<()> + std::panic::RefUnwindSafe,
 ) -> [usize; 2] {
-    let factor = std::env::var("CUBEQUANT_FUZZ_ROUNDS").map_or(1, |own| own.parse().unwrap());
+    let factor = std::env::var("CUBEQUANT_FUZZ_ROUNDS").map_or(1, |text| text.parse().unwrap());
     let (sound, mut counts) = (fs::read(target).unwrap(), [0, 0]);
     for seed in 0..rounds * factor {
         fs::write(target, damage(&sound, &mut StdRng::seed_from_u64(seed))).unwrap();
@@ -172,7 +174,7 @@ fn the_owners_checkpoints() {
             fuzz(20, weights, damage_header, || exercise(folder)),
             fuzz(10, weights, anywhere, || exercise(folder)),
         ];
-        assert_both_happen([0, 1].map(|own| counts.iter().map(|counts| counts[own]).sum()));
+        assert_both_happen([0, 1].map(|outcome| counts.iter().map(|counts| counts[outcome]).sum()));
     }
 }
 

@@ -54,7 +54,7 @@ fn the_parts_of_a_split_file_are_one_checkpoint() {
     for path in [first, second, scratch.path("")] {
         let file = Checkpoint::open(path).unwrap();
         assert_eq!([floats(&file, "a"), floats(&file, "b")], [[1.], [2.]]);
-        assert_eq!(file.all_metadata().map(|own| own.0).collect::<Vec<_>>(), ["name"]);
+        assert_eq!(file.all_metadata().map(|pair| pair.0).collect::<Vec<_>>(), ["name"]);
     }
 }
 
@@ -69,8 +69,8 @@ fn a_file_is_written_back_byte_for_byte_and_keeps_all_through_our_own() {
     let back = scratch.reopened(&scratch.reopened(&sample, "own.safetensors"), "back.gguf");
     assert_eq!(back.all_metadata().len(), sample.all_metadata().len());
     assert!(sample.all_metadata().all(|(key, value)| back.metadata(key) == Some(value)));
-    assert!(sample.tensors().all(|own| back.info(&own.name) == Ok(own.clone())
-        && floats(&back, &own.name) == floats(&sample, &own.name)));
+    assert!(sample.tensors().all(|tensor| back.info(&tensor.name) == Ok(tensor.clone())
+        && floats(&back, &tensor.name) == floats(&sample, &tensor.name)));
 }
 
 #[test]
@@ -85,7 +85,10 @@ fn rows_that_blocks_do_not_divide_get_another_type_and_a_note() {
     assert_eq!(notes.len(), 2);
     assert_says(&notes[0], &["`narrow`", "blocks of 256", "576 values of axis 1", "q5_0"]);
     let file = Checkpoint::open(scratch.path("w.gguf")).unwrap();
-    assert_eq!(file.tensors().map(|own| own.encoding).collect::<Vec<_>>(), ["q4_k", "q5_0", "f32"]);
+    assert_eq!(
+        file.tensors().map(|tensor| tensor.encoding).collect::<Vec<_>>(),
+        ["q4_k", "q5_0", "f32"]
+    );
     assert_eq!(file.metadata("general.file_type"), Some(&14u32.into()));
 }
 

@@ -71,7 +71,7 @@ impl Gguf {
     }
 
     pub fn build(&self) -> Vec<u8> {
-        let counts = [&self.tensors, &self.keys].map(|own| (own.len() as u64).to_le_bytes());
+        let counts = [&self.tensors, &self.keys].map(|list| (list.len() as u64).to_le_bytes());
         let mut file = [b"GGUF", &self.version.to_le_bytes(), counts.as_flattened()].concat();
         file.extend(self.keys.iter().chain(&self.tensors).flatten());
         file.resize(file.len().next_multiple_of(self.alignment), 0);

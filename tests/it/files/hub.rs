@@ -52,7 +52,7 @@ impl User {
     }
 
     fn downloads(&self, file: &str) -> usize {
-        let is_download = |own: &&String| own.starts_with("GET") && own.ends_with(file);
+        let is_download = |request: &&String| request.starts_with("GET") && request.ends_with(file);
         self.hub.state().requests.iter().filter(is_download).count()
     }
 }

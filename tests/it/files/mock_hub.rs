@@ -81,9 +81,10 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> io::Result<()> {
     if state.is_down {
         return Ok(());
     }
-    let due = state.mishaps.iter().position(|own| own.0 == method && path.ends_with(own.1));
+    let due =
+        state.mishaps.iter().position(|mishap| mishap.0 == method && path.ends_with(mishap.1));
     let mishap = due.map(|place| state.mishaps.remove(place).2);
-    let has = |token| lines.iter().any(|own| *own == format!("authorization: Bearer {token}"));
+    let has = |token| lines.iter().any(|line| *line == format!("authorization: Bearer {token}"));
     let (status, commit, body) = match state.find(path) {
         _ if !state.token.is_none_or(has) => (401, 0, b"no token".to_vec()),
         _ if mishap == Some(Mishap::Forbidden) => (403, 0, b"forbidden".to_vec()),
@@ -130,7 +131,7 @@ impl State {
         let body = match action {
             "revision" => json!({ "id": NAME, "sha": hash(commit) }).to_string().into(),
             "tree" => serde_json::to_vec(&Vec::from_iter(files.map(listed))).ok()?,
-            _ => files.find(|own| own.0 == name)?.1.clone(),
+            _ => files.find(|file| file.0 == name)?.1.clone(),
         };
         Some((commit, body))
     }

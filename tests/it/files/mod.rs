@@ -14,8 +14,8 @@ mod hub;
 #[cfg(feature = "cli")]
 mod mock_hub;
 mod models;
+mod native;
 mod outputs;
-mod own;
 mod owners;
 mod readers;
 mod rearrange;

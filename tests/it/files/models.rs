@@ -76,7 +76,8 @@ fn never_made<M: Module>(model: M) -> M {
 #[apply(tuning_backends)]
 fn a_model_comes_back_bit_for_bit_on_any_backend(backend: &str) {
     let (scratch, flex, device) = (Scratch::new(), &device("flex"), &device(backend));
-    let [first, second] = ["first.safetensors", "second.safetensors"].map(|own| scratch.path(own));
+    let [first, second] =
+        ["first.safetensors", "second.safetensors"].map(|name| scratch.path(name));
     let model = Net::saved(device);
     model.save_quantized(&first).unwrap();
     let loaded = Net::new(device).load_quantized(&first).unwrap();
@@ -106,12 +107,13 @@ fn loading_makes_no_float_weight(backend: &str) {
 fn calibrated_activations_are_saved(backend: &str) {
     let (scratch, device) = (Scratch::new(), &device(backend));
     let recipe = recipe("int8-channel")
-        .inputs("*", Quantization::observed(scheme("uint8"), Observer::MinMax))
-        .outputs("*", Quantization::dynamic(scheme("int8")));
+        .inputs("*", ActivationQuant::observed(scheme("uint8"), Observer::MinMax))
+        .outputs("*", ActivationQuant::dynamic(scheme("int8")));
     let fresh = || LinearConfig::new(32, 8).init(device);
-    let run = |layer: &Linear, batch: Tensor<2>| layer.qforward(batch).dims()[0];
-    let (model, _) =
-        fresh().quantize_observed(&recipe, [random(0, [4, 32], device)], 4, run).unwrap();
+    let data = Calibration::new([random(0, [4, 32], device)], |layer: &Linear, batch| {
+        layer.qforward(batch)
+    });
+    let (model, _) = fresh().quantize_calibrated(&recipe, &data).unwrap();
     model.save_quantized(scratch.path("m.safetensors")).unwrap();
     let loaded = fresh().load_quantized(scratch.path("m.safetensors")).unwrap();
     let input = random(1, [4, 32], device) * 2.0;

@@ -1,10 +1,14 @@
 //! What saving replaces, takes along and refuses.
 
-use std::{fs, io::ErrorKind};
+use std::{
+    error::Error as _,
+    fs,
+    io::{self, ErrorKind},
+};
 
 use burn::{prelude::*, tensor::FloatDType};
 use burn_cubequant::{
-    Checkpoint, Error, Layout, Stored,
+    Checkpoint, Error, Layout, Saved, Stored,
     cubequant::{Packed, Params},
 };
 use serde_json::json;
@@ -94,6 +98,78 @@ fn a_folder_is_not_saved_over_itself() {
     let error = open(&scratch, "m").save_over(scratch.path("m/../m"), |_| {}).unwrap_err();
     assert_says(error, &["a file of the input"]);
     assert_eq!(scratch.files("."), before);
+}
+
+#[track_caller]
+fn assert_replaces_input(result: Result<Saved, Error>, hints_at_save_over: bool) {
+    let error = result.unwrap_err();
+    assert_eq!(error.to_string().contains("save_over"), hints_at_save_over, "{error}");
+    let Error::File { cause, .. } = error else { panic!("{error}") };
+    assert!(matches!(*cause, Error::ReplacesInput { .. }), "{cause}");
+}
+
+#[test]
+fn the_file_that_was_opened_is_replaced_only_by_save_over() {
+    for extension in ["safetensors", "gguf"] {
+        let scratch = Scratch::new();
+        let [file, hard, soft] = ["m", "hard", "soft"].map(|stem| format!("{stem}.{extension}"));
+        checkpoint(&[("w", &[1, 32], &[1.; 32])]).save(scratch.path(&file)).unwrap();
+        fs::hard_link(scratch.path(&file), scratch.path(&hard)).unwrap();
+        let mut names = vec![format!("./{file}"), hard];
+        #[cfg(unix)]
+        {
+            std::os::unix::fs::symlink(&file, scratch.path(&soft)).unwrap();
+            names.push(soft);
+        }
+        let before = scratch.files(".");
+        for input in &names {
+            let packed = quantized(open(&scratch, input), "q8_0");
+            names
+                .iter()
+                .for_each(|name| assert_replaces_input(packed.save(scratch.path(name)), true));
+        }
+        assert_eq!(scratch.files("."), before);
+        let packed = scratch.reopened(&quantized(open(&scratch, &file), "q8_0"), &file);
+        assert_eq!(packed.info("w").unwrap().encoding, "q8_0");
+    }
+}
+
+#[test]
+fn no_part_of_a_larger_input_is_ever_replaced() {
+    let scratch = with_model();
+    sharded(1.).iter().for_each(|(name, bytes)| _ = scratch.write(&format!("s/{name}"), bytes));
+    for number in [1u16, 2] {
+        let part = handmade::Gguf::new().key("split.count", 2, &[2, 0]);
+        let part = part.key("split.no", 2, &(number - 1).to_le_bytes());
+        scratch.write(&format!("g-0000{number}-of-00002.gguf"), part.build());
+    }
+    let before = scratch.files(".");
+    for (input, output) in [
+        ("m", "m/model.safetensors"),
+        ("m/model.safetensors", "m"),
+        ("s", "s/model-00002-of-00002.safetensors"),
+        ("s/model.safetensors.index.json", "s/model-00001-of-00002.safetensors"),
+        ("s/model-00001-of-00002.safetensors", "s"),
+        ("g-00001-of-00002.gguf", "g-00002-of-00002.gguf"),
+    ] {
+        let (model, output) = (open(&scratch, input), scratch.path(output));
+        assert_replaces_input(model.save(&output), false);
+        assert_replaces_input(model.save_over(&output, |_| {}), false);
+    }
+    assert_eq!(scratch.files("."), before);
+    // An earlier output in the model's folder is not an input.
+    (0..2).for_each(|_| _ = open(&scratch, "m").save(scratch.path("m/copy.safetensors")).unwrap());
+}
+
+#[test]
+fn the_systems_error_is_the_source() {
+    let error = Checkpoint::new().save(Scratch::new().path("none/w.gguf")).unwrap_err();
+    let Error::File { cause, .. } = &error else { panic!("{error}") };
+    for error in [&error, cause] {
+        let source = error.source().unwrap().downcast_ref::<io::Error>().unwrap();
+        assert_eq!(source.kind(), ErrorKind::NotFound);
+        assert_says(error, &[&source.to_string()]);
+    }
 }
 
 #[test]

@@ -30,19 +30,19 @@ fn each_decodes_to_its_owners_values_and_keeps_them_in_our_file() {
     for name in names() {
         let (theirs, expected) = (open(&name), open(&format!("{name}/expected.safetensors")));
         for file in [&theirs, &scratch.reopened(&theirs, "own.safetensors")] {
-            let is_packed = file.tensors().filter(|own| own.scheme.is_some());
+            let is_packed = file.tensors().filter(|tensor| tensor.scheme.is_some());
             assert_eq!(is_packed.count(), expected.tensors().len(), "{name}");
-            for own in expected.tensors() {
-                let dtype = match &own.encoding[..] {
+            for tensor in expected.tensors() {
+                let dtype = match &tensor.encoding[..] {
                     "f16" => FloatDType::F16,
                     "bf16" => FloatDType::BF16,
                     _ => FloatDType::F32,
                 };
                 let actual = file.clone().dequantize(dtype).unwrap();
-                assert_eq!(actual.info(&own.name).unwrap().shape, own.shape, "{name}");
+                assert_eq!(actual.info(&tensor.name).unwrap().shape, tensor.shape, "{name}");
                 assert!(
-                    floats(&actual, &own.name) == floats(&expected, &own.name),
-                    "{name} {own:?}"
+                    floats(&actual, &tensor.name) == floats(&expected, &tensor.name),
+                    "{name} {tensor:?}"
                 );
             }
         }
@@ -53,7 +53,7 @@ fn each_decodes_to_its_owners_values_and_keeps_them_in_our_file() {
 fn a_layer_in_activation_order_runs_packed_and_is_saved_so(backend: &str) {
     let (scratch, device) = (Scratch::new(), &device(backend));
     let file = open("gptq-v1-desc-act");
-    let weight = file.tensors().find(|own| own.scheme.is_some()).unwrap();
+    let weight = file.tensors().find(|tensor| tensor.scheme.is_some()).unwrap();
     assert!(matches!(file.read(&weight.name), Ok(Stored::Reordered { .. })));
     let [outputs, inputs] = weight.shape[..] else { panic!("{weight:?}") };
     let fresh = || LinearConfig::new(inputs, outputs).with_bias(false).init(device);

@@ -20,7 +20,8 @@ fn layers_that_are_stored_as_one_with_their_inputs_first_load_apart() {
     for file in [scratch.reopened(&file, "apart.safetensors"), file] {
         let fresh = [(); 2].map(|()| LinearConfig::new(2, 2).init(device));
         let layers = file.load(fresh, &NameMap::new()).unwrap();
-        let outputs = layers.map(|own| values(own.forward(tensor(&[1., 100.], [1, 2], device))));
+        let outputs =
+            layers.map(|layer| values(layer.forward(tensor(&[1., 100.], [1, 2], device))));
         assert_eq!(outputs, [[511., 622.], [733., 844.]]);
     }
 }

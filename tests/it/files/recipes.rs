@@ -44,7 +44,7 @@ fn a_mark_windows_line_ends_and_capitals_change_nothing() {
         ] {
             let file =
                 source.clone().quantize(&read(extension, saved).unwrap(), &device("flex")).unwrap();
-            let encodings: Vec<_> = file.tensors().map(|own| own.encoding).collect();
+            let encodings: Vec<_> = file.tensors().map(|tensor| tensor.encoding).collect();
             assert_eq!(encodings, ["int8-channel", "uint4-g32", "f32"]);
         }
     }
@@ -60,11 +60,18 @@ fn the_extension_alone_chooses_the_syntax() {
 
 #[test]
 fn the_manuals_recipes_read() {
-    for (page, language) in [("calibration", "toml"), ("files", "toml"), ("models", "json")] {
+    for (page, language) in
+        [("activations", "toml"), ("calibration", "toml"), ("recipes", "toml"), ("recipes", "json")]
+    {
         let text = std::fs::read_to_string(format!("docs/{page}.md")).unwrap();
-        let blocks = Vec::from_iter(text.split("```").filter_map(|own| own.strip_prefix(language)));
+        let blocks =
+            Vec::from_iter(text.split("```").filter_map(|block| block.strip_prefix(language)));
         assert!(!blocks.is_empty(), "{page}");
-        assert_eq!(blocks.into_iter().find_map(|own| read(language, own).err()), None, "{page}");
+        assert_eq!(
+            blocks.into_iter().find_map(|block| read(language, block).err()),
+            None,
+            "{page}"
+        );
     }
 }
 

@@ -128,20 +128,20 @@ fn a_manifests_recipe_keeps_its_spelling() {
     let (fold, descent) =
         (Fold::new("a", &["b"]), Descent::default().steps(4).batches(2).rate(0.5));
     let steps = [
-        Step::Hadamard(Hadamard::default().side(64).folds(vec![fold.clone()])),
-        Step::Awq,
+        Step::Hadamard(Hadamard::default().block_size(64).folds(vec![fold.clone()])),
+        Step::Awq(Default::default()),
         Step::SmoothQuant(SmoothQuant::default().strength(0.25)),
-        Step::Mse,
-        Step::Importance,
-        Step::Hqq,
+        Step::Mse(Default::default()),
+        Step::Importance(Default::default()),
+        Step::Hqq(Default::default()),
         Step::Gptq(Gptq::default().damping(0.5).act_order(false).correction(0.25)),
         Step::LearnedRounding(descent.clone()),
         Step::Distill(descent),
     ];
-    let observed = Quantization::observed(scheme("uint8"), Observer::Percentile(99.0));
+    let observed = ActivationQuant::observed(scheme("uint8"), Observer::Percentile(99.0));
     let expected = (steps.into_iter().fold(Recipe::new(scheme("int4-g32")), Recipe::step))
         .inputs("*", observed.learn(Learned::Clipping).start_after(1).freeze_after(2))
-        .learn(Learned::ScaleAndOrigin)
+        .learn(Learned::ScaleAndZeroPoint)
         .start_after(3)
         .fold(fold)
         .folded_only();

@@ -147,8 +147,10 @@ mod on_linux {
         };
         // SAFETY: `signal` may be called after a fork.
         let mut child = unsafe { command.pre_exec(reset) }.stdout(Stdio::null()).spawn().unwrap();
-        let is_partial = |own: fs::DirEntry| own.path().extension() == Some("partial".as_ref());
-        while !fs::read_dir(scratch.path(folder)).is_ok_and(|own| own.flatten().any(is_partial)) {
+        let is_partial = |entry: fs::DirEntry| entry.path().extension() == Some("partial".as_ref());
+        while !fs::read_dir(scratch.path(folder))
+            .is_ok_and(|entries| entries.flatten().any(is_partial))
+        {
             assert!(child.try_wait().unwrap().is_none(), "it ended before it was stopped");
             thread::sleep(Duration::from_millis(1));
         }

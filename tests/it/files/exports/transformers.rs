@@ -253,7 +253,7 @@ fn quantized_activations_and_caches_are_exported_again_as_their_owner_wrote_them
         source.0.write("config.json", config.to_string());
         let again = Folder::of(&source.open()).unwrap();
         let [old, new] =
-            [&source, &again].map(|own| own.settings()["config_groups"]["group_0"].take());
+            [&source, &again].map(|folder| folder.settings()["config_groups"]["group_0"].take());
         for key in ["input_activations", "format"] {
             assert!(!old[key].is_null() && new[key] == old[key], "{name} {key}");
         }

@@ -63,8 +63,12 @@ impl Net {
     }
 
     fn weights(&self) -> Vec<Vec<f32>> {
-        let linears = [&self.square, &self.wide, &self.col, &self.head].map(|own| &own.weight);
-        linears.into_iter().chain([&self.embedding.weight]).map(|own| values(own.val())).collect()
+        let linears = [&self.square, &self.wide, &self.col, &self.head].map(|layer| &layer.weight);
+        linears
+            .into_iter()
+            .chain([&self.embedding.weight])
+            .map(|weight| values(weight.val()))
+            .collect()
     }
 }
 
@@ -153,7 +157,7 @@ fn it_loads_what_was_decoded_from_a_model_or_from_its_own_file() {
     let (scratch, device) = (Scratch::new(), &device("flex"));
     let fresh = || (Net::new(), attention(), ConvTranspose1dConfig::new([8, 8], 2).init(device));
     let (floats, [ours, theirs]) =
-        (fresh(), ["a", "b"].map(|own| scratch.path(&format!("{own}.safetensors"))));
+        (fresh(), ["a", "b"].map(|name| scratch.path(&format!("{name}.safetensors"))));
     let file = Checkpoint::open(stored(&scratch, &floats, false)).unwrap();
     quantized(file, "uint4-g8").save(&theirs).unwrap();
     let (model, _) = floats.quantize(&recipe("uint4-g8")).unwrap();

@@ -47,7 +47,8 @@ impl Scratch {
     fn with_tensor(self, added: Raw<'_>) -> Self {
         let bytes = fs::read(self.path("model.safetensors")).unwrap();
         let old = SafeTensors::deserialize(&bytes).unwrap().tensors();
-        let old = old.iter().map(|(name, own)| (&name[..], own.dtype(), own.shape(), own.data()));
+        let old =
+            old.iter().map(|(name, view)| (&name[..], view.dtype(), view.shape(), view.data()));
         self.write("model.safetensors", file(&Vec::from_iter(old.chain([added]))));
         self
     }

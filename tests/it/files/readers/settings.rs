@@ -30,7 +30,7 @@ fn folder(config: Value) -> Scratch {
 /// An owner's checkpoint with one more setting, under the keys of `path`.
 fn with_setting(owner: &str, file: &str, path: &str, value: Value) -> Scratch {
     Scratch::of_owner(owner).edited(file, |config| {
-        *path.split('/').fold(config, |own, key| &mut own[key]) = value;
+        *path.split('/').fold(config, |inner, key| &mut inner[key]) = value;
     })
 }
 
@@ -143,7 +143,8 @@ fn each_of_a_great_many_layers_finds_its_group() {
     let group = |bits: u8, targets: &[String]| json!({ "targets": targets, "weights": { "num_bits": bits } });
     let mut settings = compressed(group(8, &layers[..LAYERS - 1]));
     settings["config_groups"]["group_1"] = group(4, &layers[LAYERS - 1..]);
-    let names = layers.iter().map(|own| [format!("{own}.weight"), format!("{own}.weight_scale")]);
+    let names =
+        layers.iter().map(|layer| [format!("{layer}.weight"), format!("{layer}.weight_scale")]);
     let (names, scale) = (Vec::from_iter(names), bytes(&[0.5]));
     let tensors = names.iter().flat_map(|[weight, scales]| -> [super::Raw<'_>; 2] {
         [(weight, I8, &[1, 1], &[6]), (scales, F32, &[1], &scale)]
@@ -166,7 +167,7 @@ fn pythons_floats_are_read_and_written_as_transformers_spells_them() {
     folder.open().unwrap().save(out.path("out")).unwrap();
     let config = std::fs::read(out.path("out/config.json")).unwrap();
     let config: Value = serde_json::from_slice(&config).unwrap();
-    let [up, down, nan] = ["Infinity", "-Infinity", "NaN"].map(|own| json!({ "__float__": own }));
+    let [up, down, nan] = ["Infinity", "-Infinity", "NaN"].map(|name| json!({ "__float__": name }));
     assert_eq!(config["limit"], json!([0.0, up, down, nan]));
     assert_eq!(config["note"], "to Infinity: NaN");
 

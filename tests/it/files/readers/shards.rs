@@ -23,11 +23,11 @@ fn folder(names: &[&str]) -> Scratch {
 
 #[test]
 fn shards_without_an_index_must_all_be_there() {
-    let [a, b, c] = &[1, 2, 3].map(|own| format!("model-0000{own}-of-00003.safetensors"));
+    let [a, b, c] = &[1, 2, 3].map(|number| format!("model-0000{number}-of-00003.safetensors"));
     assert_says(folder(&[a, c]).open().unwrap_err(), &[b]);
     assert_says(folder(&[a]).open().unwrap_err(), &[b]);
     let whole = folder(&[a, b, c]).open().unwrap();
-    assert_eq!(["0", "1", "2"].map(|own| floats(&whole, own)), [[0.], [1.], [2.]]);
+    assert_eq!(["0", "1", "2"].map(|name| floats(&whole, name)), [[0.], [1.], [2.]]);
 }
 
 #[test]

@@ -1,0 +1,9 @@
+//! A reader and a writer for each format. A writer only makes a [`plan::Plan`], which does the writing.
+
+pub mod burn_store;
+mod export;
+pub mod gguf;
+pub mod huggingface;
+pub mod native;
+pub mod plan;
+pub mod safetensors;

@@ -1,0 +1,97 @@
+//! Tensors that are computed from another when they are read: quantized, transposed or sliced.
+
+use std::{ops::Range, sync::Arc};
+
+use burn::tensor::Device;
+use cubequant::{Granularity, Layout, Scheme};
+use rayon::prelude::*;
+
+use super::{
+    entry::{Data, Entry},
+    stored::Stored,
+};
+use crate::{Error, Result, files::disk::Region};
+
+/// A shorter last axis is taken for a convolution's kernel: each of its rows would need a scale.
+const LEAST_ROW: usize = 32;
+
+/// A convolution is a matrix, as in a model. A stack of matrices, such as experts, keeps its rows.
+pub fn packed_shape(entry: &Entry) -> Vec<usize> {
+    match entry.shape[..] {
+        [rows, _, .., last] if last < LEAST_ROW => vec![rows, entry.elements() / rows],
+        _ => entry.shape.clone(),
+    }
+}
+
+pub fn quantized(entry: &Entry, scheme: &Scheme, device: &Device) -> Result<Entry> {
+    let shape = packed_shape(entry);
+    let layout = match (scheme.granularity(), &shape[..]) {
+        // Each row of a stack of matrices is an output channel.
+        (Granularity::Axis(0), &[_, _, .., inputs]) => {
+            Layout::new(&scheme.with_granularity(Granularity::Block(vec![inputs]))?, &shape)?
+        }
+        _ => Layout::new(scheme, &shape)?,
+    };
+    let device = device.clone().without_autodiff();
+    Ok(entry.derived(|source| Data::Quantized { source, layout, device }))
+}
+
+/// A tensor that is not packed, with its first two axes swapped.
+pub fn swapped_axes(entry: &Entry) -> Result<Entry> {
+    /// This many columns are moved together, so that each cache line is read once.
+    const BAND: usize = 32;
+    let [rows, cols, ref rest @ ..] = entry.shape[..] else {
+        let actual = format!("{:?}", entry.shape);
+        return Err(Error::malformed("its shape", "two axes or more", actual));
+    };
+    let inner: usize = rest.iter().product();
+    from_bytes(entry, [&[cols, rows], rest].concat(), move |bytes, size| {
+        let (size, mut swapped) = (size * inner, vec![0; bytes.len()]);
+        let bands = swapped.par_chunks_mut((BAND * rows).saturating_mul(size).max(1));
+        bands.enumerate().for_each(|(band, swapped)| {
+            for (row, values) in bytes.chunks(cols * size).enumerate() {
+                for (col, value) in values[band * BAND * size..].chunks(size).take(BAND).enumerate()
+                {
+                    swapped[(col * rows + row) * size..][..size].copy_from_slice(value);
+                }
+            }
+        });
+        Ok(Region::owned(swapped))
+    })
+}
+
+/// A plain tensor whose bytes `change` computes from those of `entry` and from the size of an
+/// element.
+fn from_bytes(
+    entry: &Entry,
+    shape: Vec<usize>,
+    change: impl Fn(Region, usize) -> Result<Region> + Send + Sync + 'static,
+) -> Result<Entry> {
+    let Some(dtype) = entry.dtype().filter(|dtype| dtype.bitsize().is_multiple_of(8)) else {
+        let expected = "plain values of whole bytes; `dequantize` it first";
+        return Err(Error::malformed("its type", expected, entry.encoding()));
+    };
+    let data = |source: Arc<Entry>| {
+        let read = Arc::new(move || change(source.bytes()?.1, dtype.bitsize() / 8));
+        Data::Plain { dtype, read }
+    };
+    Ok(Entry { shape, regions: entry.regions.clone(), ..entry.derived(data) })
+}
+
+pub fn some_rows(entry: &Entry, rows: Range<usize>) -> Result<Entry> {
+    let shape = [&[rows.len()], &entry.shape[1..]].concat();
+    let is_sliced = |layout: &&Layout| {
+        layout.shape() == entry.shape && !entry.is_reordered() && entry.transform().is_none()
+    };
+    if entry.layout().filter(is_sliced).is_none() {
+        let row: usize = shape[1..].iter().product();
+        return from_bytes(entry, shape, move |bytes, size| {
+            let [start, length] = [rows.start, rows.len()].map(|count| (count * row * size) as u64);
+            bytes.part("its data", start, length)
+        });
+    }
+    // A packed tensor is sliced now, because the slice decides its layout.
+    let ranges = Vec::from_iter([rows].into_iter().chain(shape[1..].iter().map(|&size| 0..size)));
+    let part = entry.weight()?.packed.slice(&ranges)?;
+    Ok(Entry { extras: entry.extras.clone(), ..Entry::stored(&entry.name, Stored::Packed(part))? })
+}
