@@ -37,7 +37,7 @@ impl Sum for Usage {
     }
 }
 
-static SITES: RwLock<BTreeMap<u64, Weak<RegisteredWeight>>> = RwLock::new(BTreeMap::new());
+static REGISTRY: RwLock<BTreeMap<u64, Weak<RegisteredWeight>>> = RwLock::new(BTreeMap::new());
 static NEXT_TOKEN: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Debug)]
@@ -53,7 +53,7 @@ pub(crate) struct RegisteredWeight {
 impl RegisteredWeight {
     pub fn new(layout: Layout) -> Arc<Self> {
         let token = NEXT_TOKEN.fetch_add(1, Relaxed);
-        let site = Arc::new(Self {
+        let weight = Arc::new(Self {
             token,
             layout,
             placeholders: Placeholders::default(),
@@ -61,18 +61,21 @@ impl RegisteredWeight {
             integer: 0.into(),
             decoded: 0.into(),
         });
-        SITES.write().unwrap_or_else(PoisonError::into_inner).insert(token, Arc::downgrade(&site));
-        site
+        REGISTRY
+            .write()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(token, Arc::downgrade(&weight));
+        weight
     }
 
     #[cfg(feature = "cube")]
     pub fn find(token: u64) -> Option<Arc<Self>> {
-        SITES.read().unwrap_or_else(PoisonError::into_inner).get(&token)?.upgrade()
+        REGISTRY.read().unwrap_or_else(PoisonError::into_inner).get(&token)?.upgrade()
     }
 
     pub fn all() -> Vec<Arc<Self>> {
-        let sites = SITES.read().unwrap_or_else(PoisonError::into_inner);
-        sites.values().filter_map(Weak::upgrade).collect()
+        let weights = REGISTRY.read().unwrap_or_else(PoisonError::into_inner);
+        weights.values().filter_map(Weak::upgrade).collect()
     }
 
     pub fn count_packed(&self) {
@@ -99,6 +102,6 @@ impl RegisteredWeight {
 
 impl Drop for RegisteredWeight {
     fn drop(&mut self) {
-        SITES.write().unwrap_or_else(PoisonError::into_inner).remove(&self.token);
+        REGISTRY.write().unwrap_or_else(PoisonError::into_inner).remove(&self.token);
     }
 }

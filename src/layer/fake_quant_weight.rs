@@ -8,8 +8,9 @@ use cubequant::{Layout, Scheme};
 
 use super::matrix::{as_matrix, from_matrix, reshaped};
 use crate::{
-    ActivationQuant, PackedTensor, QuantizeTensor, Result, Scales, burn_shims::tied::Tied,
-    quantizer::Quantizer,
+    ActivationQuant, PackedTensor, QuantizeTensor, Result, Scales,
+    burn_shims::tied::Tied,
+    quantizer::{Quantizer, Values},
 };
 
 #[derive(Module, Debug)]
@@ -49,17 +50,18 @@ impl FakeQuantWeight {
     }
 
     pub fn apply<const D: usize>(&self, base: Tensor<D>, swapped: bool) -> Result<Tensor<D>> {
-        let (shape, quantizer) = (base.dims(), &self.quantizer);
+        let (shape, forward) =
+            (base.dims(), |matrix: Tensor<2>| self.quantizer.forward(matrix, Values::Weight));
         if D == 2 && swapped == self.is_transposed {
-            return Ok(reshaped(quantizer.forward(reshaped(base, [shape[0], shape[1]]))?, shape));
+            return Ok(reshaped(forward(reshaped(base, [shape[0], shape[1]]))?, shape));
         }
         let matrix = as_matrix(base, swapped);
-        let faked = if self.is_transposed {
-            quantizer.forward(matrix.transpose())?.transpose()
+        let rounded = if self.is_transposed {
+            forward(matrix.transpose())?.transpose()
         } else {
-            quantizer.forward(matrix)?
+            forward(matrix)?
         };
-        Ok(from_matrix(faked, shape, swapped))
+        Ok(from_matrix(rounded, shape, swapped))
     }
 
     /// Packs the matrix with the scales that fake-quant gives it.

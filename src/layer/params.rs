@@ -101,13 +101,13 @@ impl ModuleVisitor for Collector {
             bytes: Box::new(move || sized.shape().num_elements() * sized.dtype().size()),
             last_recipe: Box::new(move || tag_of(&loaded)),
             is_placeholder: Box::new(move || {
-                let is_own = |site: &Arc<RegisteredWeight>| {
-                    site.placeholders.inspect(&held) == Base::Placeholder
+                let is_its_placeholder = |weight: &Arc<RegisteredWeight>| {
+                    weight.placeholders.inspect(&held) == Base::Placeholder
                 };
                 // Elsewhere, reading it fails.
                 held.is_initialized()
                     && is_host(&held.device())
-                    && RegisteredWeight::all().iter().any(is_own)
+                    && RegisteredWeight::all().iter().any(is_its_placeholder)
             }),
             settle: Box::new(move |state| match state.parts.packed {
                 Some(_) => state.with_parts(state.parts_for(&base).clone()),

@@ -50,17 +50,17 @@ pub trait QuantizeModule: Module {
     /// [`Error::Weight`] for a weight that is not finite, is packed already,
     /// is tied to one with another scheme, or does not suit its scheme or device; and
     /// [`Error::Setting`] for a step's options, a repeated step, or folds with no step that scales.
-    /// A recipe with observers, or with a [`Step`] that needs data, is for
+    /// A recipe with observers, or with a [`Step`](crate::Step) that needs data, is for
     /// [`quantize_calibrated`](Self::quantize_calibrated), and is an error here.
     fn quantize(self, recipe: &Recipe) -> Result<(Self, Report), Rejected<Self>> {
         quantize(self, recipe, None)
     }
 
-    /// [`quantize`](Self::quantize), with data for the recipe's [steps](Step) and observers.
+    /// [`quantize`](Self::quantize), with data for the recipe's [steps](crate::Step) and observers.
     ///
     /// # Errors
     ///
-    /// Those of `quantize`, and [`Error::Setting`] for no batches, over 2,048, or a [`Fold`] that
+    /// Those of `quantize`, and [`Error::Setting`] for no batches, over 2,048, or a fold that
     /// changes the output. [`Error::Unreached`] and [`Error::NonFiniteActivations`] come inside an
     /// [`Error::Weight`] where one layer is at fault. [`Error::Quantizer`] is for an observer that
     /// no batch reached, and [`Error::Io`] for a thread or a stack that cannot be had.

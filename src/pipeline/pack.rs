@@ -36,10 +36,10 @@ impl Editor for Packer {
         for quantizer in [&mut state.parts.input, &mut state.parts.output] {
             *quantizer = settled(quantizer.take());
         }
-        if let Some(faked) = state.parts.fake_quant.take() {
+        if let Some(fake_quant) = state.parts.fake_quant.take() {
             if !self.packed.contains_key(&holder.row) {
                 let matrix = as_matrix(param.val().without_autodiff(), holder.swapped);
-                let weight = PackedWeight::new(faked.quantize(matrix.clone())?);
+                let weight = PackedWeight::new(fake_quant.quantize(matrix.clone())?);
                 self.plan.report.weights[holder.row].finish(weight.relative_error(matrix)?, 0);
                 self.packed.insert(holder.row, weight);
             }

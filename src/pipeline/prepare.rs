@@ -36,7 +36,7 @@ pub(crate) fn layer_states(
         };
         let mut parts = || -> Result<Parts> {
             let [input, output] = activations(param, role, recipe)?;
-            let faked = match (&row.scheme, owners.get(&holder.row)) {
+            let fake_quant = match (&row.scheme, owners.get(&holder.row)) {
                 (Some(_), _) if trains && row.parameters == 0 => {
                     return Err(Error::Empty { shape: param.shape.clone() });
                 }
@@ -48,17 +48,17 @@ pub(crate) fn layer_states(
                         ActivationQuant::dynamic(scheme.clone())
                     };
                     let prefers_transposed = role.swapped && param.shape.len() == 2;
-                    let faked = FakeQuantWeight::new(
+                    let fake_quant = FakeQuantWeight::new(
                         settings,
                         matrix_shape(&param.shape, role.swapped),
                         prefers_transposed,
                         &param.device,
                     )?;
-                    Some(owners.entry(holder.row).or_insert(faked).clone())
+                    Some(owners.entry(holder.row).or_insert(fake_quant).clone())
                 }
                 (None, _) => None,
             };
-            Ok(Parts { fake_quant: faked, input, output, ..Parts::default() })
+            Ok(Parts { fake_quant, input, output, ..Parts::default() })
         };
         let parts = parts().map_err(|error| error.of_weight(&param.name))?;
         if parts.fake_quant.is_some() || parts.input.is_some() || parts.output.is_some() {

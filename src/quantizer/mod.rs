@@ -49,6 +49,13 @@ pub(crate) struct Quantizer {
     pub is_calibrating: bool,
 }
 
+/// What a quantizer is given.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Values {
+    Weight,
+    Activations,
+}
+
 /// What a forward pass changes. None of it is tracked by autodiff.
 #[derive(Debug, Clone, Default)]
 struct State {
@@ -101,8 +108,8 @@ impl Quantizer {
     }
 
     /// Fake-quantizes, and observes if it is training or calibrating.
-    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
-        if !self.step(&input)? {
+    pub fn forward<const D: usize>(&self, input: Tensor<D>, kind: Values) -> Result<Tensor<D>> {
+        if !self.step(&input, kind)? {
             return Ok(input);
         }
         match self.scales(&input.device())? {
@@ -116,17 +123,17 @@ impl Quantizer {
     pub fn forward_activations<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
         let is_dynamic = !self.settings.is_static() && input.dtype().is_float();
         match is_dynamic.then(|| non_finite(&input)).flatten() {
-            None => self.forward(input),
+            None => self.forward(input, Values::Activations),
             Some(marks) => {
                 let finite = input.clone().mask_fill(marks.clone(), 0.0);
-                Ok(self.forward(finite)?.mask_where(marks, input))
+                Ok(self.forward(finite, Values::Activations)?.mask_where(marks, input))
             }
         }
     }
 
     /// [`forward`](Self::forward), packed. It is `None` where `forward` would pass the values through.
     pub fn quantize<const D: usize>(&self, input: Tensor<D>) -> Result<Option<PackedTensor<D>>> {
-        if !self.step(&input)? {
+        if !self.step(&input, Values::Activations)? {
             return Ok(None);
         }
         Ok(Some(match self.scales(&input.device())? {
@@ -213,7 +220,7 @@ impl Quantizer {
     }
 
     /// Counts a call, and observes its input. Returns whether that is to be quantized.
-    fn step<const D: usize>(&self, input: &Tensor<D>) -> Result<bool> {
+    fn step<const D: usize>(&self, input: &Tensor<D>, kind: Values) -> Result<bool> {
         let (settings, values) = (&self.settings, input.clone().without_autodiff());
         let layout = self.layout_of(&values)?;
         if values.shape().num_elements() == 0 {
@@ -245,8 +252,13 @@ impl Quantizer {
         }
         let starts_learning = is_training && settings.learn.is_some() && !state.has_started;
         drop(state);
-        // This reads back, but only until a finite batch has come.
-        if starts_learning && self.check_calibrated().is_ok() {
+        // Activations of zeros, as a recurrent layer's first state is, say nothing of the range to come.
+        let is_zero = || values.clone().equal_elem(0.0).all().try_into_scalar().unwrap_or(false);
+        // Both read back, but only until a batch passes them.
+        if starts_learning
+            && self.check_calibrated().is_ok()
+            && (kind == Values::Weight || !is_zero())
+        {
             self.start_learning(values, &layout)?;
         }
         Ok(true)

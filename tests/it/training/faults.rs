@@ -160,3 +160,16 @@ fn a_tied_scale_stays_one_parameter(backend: &str) {
         assert_eq!(scales(&copy.set_fake_quant(true).1), before, "a copy of the model followed it");
     }
 }
+
+#[test]
+fn learning_waits_for_activations_that_are_not_zeros() {
+    let device = &device("flex").autodiff();
+    let observed = ActivationQuant::observed(scheme("int8"), Observer::MinMax);
+    for settings in [ActivationQuant::dynamic(scheme("int8")), observed] {
+        let layer = settings.learn(Learned::Scale).init(device).unwrap();
+        for batch in [[0., 0.], [127., -3.]] {
+            assert_eq!(values(layer.forward(tensor(&batch, [2], device))), batch);
+        }
+        assert_eq!(super::scales(&layer), [1.]);
+    }
+}
