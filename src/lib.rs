@@ -46,8 +46,8 @@ pub use files::{
     Checkpoint, Decoder, Metadata, NameMap, QuantizedFile, SaveProgress, Saved, Stored, TensorInfo,
 };
 pub use layer::{
-    Attention, FoldBatchNorm, FusedLinear, KvCache, KvCacheConfig, KvStep, PackedConv,
-    PackedEmbedding, PackedLinear, Rotary,
+    Attention, FoldBatchNorm, FusedLinear, KvCache, KvCacheConfig, KvStep, PackedAttention,
+    PackedConv, PackedEmbedding, PackedLinear, PackedMasked, PackedRecurrent, Rotary,
 };
 pub use pipeline::{BlockCall, Budget, Calibration, QuantizeModule, StepProgress};
 pub use quantizer::{ActivationQuant, FakeQuant, Learned, Observer};
@@ -62,8 +62,8 @@ pub use tensor::{PackedTensor, QuantizeTensor, Scales};
 pub mod prelude {
     pub use crate::{
         ActivationQuant, Calibration, FakeQuant, FoldBatchNorm, LayerKind, Learned, Observer,
-        PackedConv, PackedEmbedding, PackedLinear, PackedTensor, QuantizeModule, QuantizeTensor,
-        QuantizedFile, Recipe, Scheme, Step,
+        PackedAttention, PackedConv, PackedEmbedding, PackedLinear, PackedMasked, PackedRecurrent,
+        PackedTensor, QuantizeModule, QuantizeTensor, QuantizedFile, Recipe, Scheme, Step,
     };
 }
 

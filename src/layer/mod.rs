@@ -11,6 +11,7 @@ mod fused;
 mod join;
 mod matrix;
 mod merge;
+mod modules;
 mod packed_param;
 mod packed_weight;
 mod params;
@@ -22,6 +23,7 @@ pub use self::{
     cache::{Attention, KvCache, KvCacheConfig, KvStep, Rotary},
     convolution::PackedConv,
     fused::FusedLinear,
+    modules::{PackedAttention, PackedMasked, PackedRecurrent},
     qforward::{PackedEmbedding, PackedLinear},
 };
 pub(crate) use self::{

@@ -17,7 +17,8 @@ use crate::{
     quantizer::{Quantizer, non_finite},
 };
 
-/// The explicit call on Burn's `Linear`.
+/// The explicit call on Burn's `Linear`, and on `PositionWiseFeedForward`, `SwiGlu` and `Activation`,
+/// which pass it on to each `Linear` that they have.
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, prelude::*};

@@ -158,7 +158,8 @@ impl LayerState {
             assert!(
                 !reads.is_ok_and(|reads| reads >= FREE_READS),
                 "weight `{name}`: the recipe quantizes its layer's activations, but a stock `forward` \
-                 cannot; call the layer by `qforward`, or leave it out of `inputs` and `outputs`"
+                 cannot; call the layer, or the module of Burn's that holds it, by `qforward`, or \
+                 leave it out of `inputs` and `outputs`"
             );
         }
     }

@@ -143,8 +143,8 @@ impl Recipe {
         self.rule(layers.into(), None)
     }
 
-    /// Quantizes the inputs of these `Linear` and plain convolution layers in `qforward`, or with
-    /// `None` leaves them. An input is a matrix with a row for each token or each sample, so a
+    /// Quantizes the inputs of these `Linear` and convolution layers in `qforward`, or with `None`
+    /// leaves them. An input is a matrix with a row for each token or each sample, so a
     /// `channel` scheme is per token.
     pub fn inputs(
         mut self,

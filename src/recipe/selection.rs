@@ -112,7 +112,7 @@ impl WeightRole {
             }
             _ => return None,
         };
-        let has_qforward = ["Linear", "Conv1d", "Conv2d", "Conv3d"].contains(&layer);
+        let has_qforward = kind != LayerKind::Embedding;
         (field == "weight").then_some(Self { kind, swapped, has_qforward })
     }
 }

@@ -16,6 +16,8 @@ mod generation;
 #[cfg(all(feature = "autodiff", feature = "flex"))]
 mod habits;
 mod model;
+#[cfg(all(feature = "autodiff", feature = "flex"))]
+mod modules;
 mod recipe;
 #[cfg(all(feature = "autodiff", feature = "flex"))]
 mod steps;
