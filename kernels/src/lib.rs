@@ -20,43 +20,23 @@
 //! Items that are hidden from these pages serve `burn-cubequant`, and may change in any release.
 //! Running out of memory, on the host or on a device, is not an [`Error`].
 
-mod attention;
-mod bits;
-mod copied;
 pub mod device;
-mod element;
 mod error;
-mod exact;
-mod fit;
 mod format;
-mod fused;
-mod ggml;
-mod histogram;
 mod host;
-mod integer_layer;
-mod layout;
-mod learned;
-mod noise;
-mod octets;
-mod packed;
-mod params;
+mod layers;
+mod macros;
 pub mod reference;
-mod scale;
+mod rules;
 mod scheme;
-mod step;
+mod tensor;
 pub mod testing;
 
-pub use attention::{AttentionInput, AttentionLayer, KvLayout, RotaryPairs, RotaryShape};
 pub use cubecl;
-pub use element::minifloat::FloatType;
 pub use error::{Error, Result};
-pub use format::{Mapping, PowerRounding};
-pub use fused::{Activation, Fused};
-pub use histogram::HISTOGRAM_BINS;
+pub use format::{PowerRounding, element::{integer::Mapping, minifloat::FloatType}, scale::ScaleType};
 pub use host::Host;
-pub use integer_layer::{IntegerLayer, Window};
-pub use layout::Layout;
-pub use packed::{Packed, Words};
-pub use params::Params;
-pub use scale::ScaleType;
+pub use layers::{attention::{AttentionInput, AttentionLayer, KvLayout, RotaryPairs, RotaryShape}, fused::{Activation, Fused}, w8a8::{W8A8Layer, Window}};
+pub use rules::histogram::HISTOGRAM_BINS;
 pub use scheme::{Granularity, Scheme, SchemeBuilder};
+pub use tensor::{layout::Layout, packed::{Packed, Words}, params::Params};

@@ -14,26 +14,15 @@
 //! [`Error::TooLarge`] for a type or a size that the device does not take.
 
 mod attention;
-mod codec;
-mod decode;
-mod encode;
-mod fit;
-mod floats;
-mod geometry;
-mod histogram;
+mod elementwise;
 mod hopper;
-mod integer;
-mod learn;
+mod io;
+mod launch;
 mod matmul;
-mod operand;
-mod param_floats;
-mod params;
-mod spread;
 mod streaming;
 mod sums;
 mod training;
-mod view;
-mod words;
+mod w8a8;
 
 use cubecl::{
     ir::{IntKind, UIntKind},
@@ -42,26 +31,10 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-pub use self::{
-    attention::attend,
-    codec::Codec,
-    operand::{check_floats, check_layout},
-    training::{
-        gradient, histogram, learned_gradients, params_from_floats, params_to_floats, ranges,
-    },
-    view::{PackedView, PackedViewLaunch, view},
-};
-use self::{
-    encode::{Emit, Encoding},
-    operand::{
-        check_bounds, check_operand, check_params, check_type, dense, new_rows, new_tensor,
-        new_words, quad_width,
-    },
-};
-use crate::{
-    Error, Fused, IntegerLayer, Layout, Packed, Result,
-    error::{check_capacity, check_length},
-};
+pub use self::{attention::attend, io::{codec::Codec, view::{PackedView, PackedViewLaunch, view}}, launch::operand::{check_floats, check_layout}, training::{gradient, histogram, learned_gradients, params_from_floats, params_to_floats, ranges}};
+use self::{elementwise::quantize::{Emit, Encoding}, launch::operand::{check_bounds, check_operand, check_params, check_type, dense, new_rows, new_tensor, new_words, quad_width}};
+use self::elementwise::{choose, dequantize};
+use crate::{Error, Fused, W8A8Layer, Layout, Packed, Result, error::{check_capacity, check_length}};
 
 /// Copies words, such as those of [`Params::pack`](crate::Params::pack), to the device.
 pub fn upload_words(client: &Client, words: &[u32]) -> Handle {
@@ -105,9 +78,9 @@ pub fn download(client: &Client, packed: &Packed<Handle>) -> Result<Packed> {
 /// # Errors
 ///
 /// [The usual ones](crate::device#errors).
-pub fn fit(client: &Client, input: &TensorHandle, layout: &Layout) -> Result<Handle> {
+pub fn choose_qparams(client: &Client, input: &TensorHandle, layout: &Layout) -> Result<Handle> {
     check_input(client, input, layout, None)?;
-    Ok(fit::launch(client, input, layout))
+    Ok(choose::launch(client, input, layout))
 }
 
 /// Chooses each block's parameters from its smallest and largest value. Each tensor has a value
@@ -122,13 +95,13 @@ pub fn params_from_range(
     max: &TensorHandle,
     layout: &Layout,
 ) -> Result<Handle> {
-    layout.scheme().check_fits_range()?;
+    layout.scheme().check_range_suffices()?;
     check_layout(client, layout)?;
     for (name, tensor) in [("min", min), ("max", max)] {
         check_operand(client, name, tensor, tensor.shape())?;
         check_length(name, layout.blocks(), tensor.shape().num_elements())?;
     }
-    Ok(fit::from_ranges(client, [&dense(client, min), &dense(client, max)], layout))
+    Ok(choose::from_ranges(client, [&dense(client, min), &dense(client, max)], layout))
 }
 
 /// Encodes and packs.
@@ -145,7 +118,7 @@ pub fn quantize(
     check_input(client, input, layout, params)?;
     let output = &new_tensor(client, &[layout.code_words()], ElemType::UInt(UIntKind::U32));
     let params = match layout.elements() {
-        0 => params.cloned().unwrap_or_else(|| fit::launch(client, input, layout)),
+        0 => params.cloned().unwrap_or_else(|| choose::launch(client, input, layout)),
         _ => {
             Encoding { client, input, upstream: input, layout, output, width: 1, emit: Emit::Codes }
                 .launch(params)
@@ -168,7 +141,7 @@ pub fn fake_quantize(
     check_input(client, input, layout, params)?;
     let (output, width) = new_rows(client, layout.shape(), input.dtype);
     if layout.elements() > 0 {
-        let emit = Emit::RoundTrip;
+        let emit = Emit::FakeQuant;
         Encoding { client, input, upstream: input, layout, output: &output, width, emit }
             .launch(params);
     }
@@ -188,7 +161,7 @@ pub fn dequantize(
     check_layout(client, &packed.layout)?;
     check_floats(client, "output", packed.layout.shape(), dtype)?;
     let (output, width) = new_rows(client, packed.layout.shape(), dtype);
-    decode::launch(client, packed, &output, width);
+    dequantize::launch(client, packed, &output, width);
     Ok(output)
 }
 
@@ -204,7 +177,7 @@ pub fn dequantize_into(
 ) -> Result<()> {
     check_layout(client, &packed.layout)?;
     check_operand(client, "output", output, packed.layout.shape())?;
-    decode::launch(client, packed, output, quad_width(output));
+    dequantize::launch(client, packed, output, quad_width(output));
     Ok(())
 }
 
@@ -238,7 +211,7 @@ pub fn gather(
     check_bounds("indices", indices)?;
     let output = new_output(client, &packed.layout.gather_shape(indices.shape())?, dtype)?;
     if output.shape().num_elements() > 0 {
-        decode::launch_gather(client, packed, &dense(client, indices), &output);
+        dequantize::launch_gather(client, packed, &dense(client, indices), &output);
     }
     Ok(output)
 }
@@ -314,22 +287,22 @@ pub fn matvec_into(
     Ok(())
 }
 
-/// What an [`IntegerLayer`] gives, in `dtype`. `bias` is a vector with a value for each output.
+/// What an [`W8A8Layer`] gives, in `dtype`. `bias` is a vector with a value for each output.
 #[doc(hidden)]
-pub fn integer_layer(
+pub fn w8a8(
     client: &Client,
-    layer: &IntegerLayer,
+    layer: &W8A8Layer,
     [input, weight]: [&Packed<Handle>; 2],
     bias: Option<&TensorHandle>,
     dtype: ElemType,
 ) -> Result<TensorHandle> {
     layer.check_operands([&input.layout, &weight.layout], 0)?;
-    check_integer_layer(client, layer)?;
+    check_w8a8(client, layer)?;
     bias.map_or(Ok(()), |bias| check_operand(client, "bias", bias, &[weight.layout.rows()]))?;
     let output = new_output(client, &layer.output_shape(), dtype)?;
     if output.shape().num_elements() > 0 {
         let bias = bias.map(|bias| dense(client, bias));
-        integer::launch(client, layer, [input, weight], bias.as_ref(), &output);
+        w8a8::launch(client, layer, [input, weight], bias.as_ref(), &output);
     }
     Ok(output)
 }
@@ -340,9 +313,9 @@ pub fn integer_layer(
 ///
 /// [`Error::TooLarge`].
 #[doc(hidden)]
-pub fn check_integer_layer(client: &Client, layer: &IntegerLayer) -> Result<()> {
+pub fn check_w8a8(client: &Client, layer: &W8A8Layer) -> Result<()> {
     layer.layouts().into_iter().try_for_each(|layout| check_layout(client, layout))?;
-    operand::check_size(client, "patches", integer::patch_words(layer) as u128, 4)
+    launch::operand::check_size(client, "patches", w8a8::patch_words(layer) as u128, 4)
 }
 
 fn check_input(

@@ -6,7 +6,7 @@
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use super::{floats::narrowed, geometry::Place, hopper, words::Quad};
+use super::{io::{floats::narrowed, words::Quad}, launch::geometry::Place, hopper};
 
 /// A burst serves this many cubes. The first quarter of them start one, which begins `LEAD` cubes on.
 const PERIOD: usize = 1024;

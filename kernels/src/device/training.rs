@@ -7,15 +7,7 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-use super::{
-    check_input, check_layout,
-    encode::{Emit, Encoding},
-    floats::clear,
-    learn::Backward,
-    new_output,
-    operand::{check_operand, check_params, check_type, dense, new_rows, new_tensor, strided_like},
-    param_floats,
-};
+use super::{check_input, check_layout, elementwise::{quantize::{Emit, Encoding}, learned::Backward, param_floats}, io::floats::clear, new_output, launch::operand::{check_operand, check_params, check_type, dense, new_rows, new_tensor, strided_like}};
 use crate::{HISTOGRAM_BINS, Layout, Result};
 
 /// [`reference::gradient`](crate::reference::gradient), in one pass. `upstream` has the input's type.
@@ -92,7 +84,7 @@ pub fn params_to_floats(client: &Client, params: &Handle, layout: &Layout) -> Re
 #[doc(hidden)]
 pub fn ranges(client: &Client, input: &TensorHandle, layout: &Layout) -> Result<TensorHandle> {
     let ends = layout.ends()?;
-    let words = super::fit(client, input, &ends)?;
+    let words = super::choose_qparams(client, input, &ends)?;
     Ok(TensorHandle::new_contiguous([ends.param_words()], words, FloatKind::F32.into()))
 }
 
@@ -110,7 +102,7 @@ pub fn histogram(
     let counts = new_tensor(client, &[HISTOGRAM_BINS], IntKind::I32.into());
     clear(client, &counts);
     if input.shape().num_elements() > 0 {
-        super::histogram::launch(client, &dense(client, input), &dense(client, range), &counts);
+        super::elementwise::histogram::launch(client, &dense(client, input), &dense(client, range), &counts);
     }
     Ok(counts)
 }

@@ -5,14 +5,8 @@ use std::{ops::Range, sync::Mutex};
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::{
-    Host, borrowed,
-    lanes::{dot, load, store},
-    pool,
-    tile::Uses,
-    tiling::{SteppedTile, Tiling},
-};
-use crate::{AttentionInput, AttentionLayer, Packed, Result, attention::TILE_POSITIONS, exact};
+use super::{Host, borrowed, simd::lanes::{dot, load, store}, runtime::pool, elementwise::{tile::Uses, tiling::{SteppedTile, Tiling}}};
+use crate::{AttentionInput, AttentionLayer, Packed, Result, layers::attention::TILE_POSITIONS, format::exact};
 
 /// Enough to repay decoding, and few enough that their scores stay in cache.
 const TASK_QUERIES: usize = 48;
@@ -90,7 +84,7 @@ impl WithSimd for Task<'_, '_> {
         let tiles = start / TILE_POSITIONS..end.div_ceil(TILE_POSITIONS);
         let [mut key_tiles, mut value_tiles] = [keys, values].map(|packed| {
             let tiling = Tiling::for_uses(&packed.layout, Uses::DECODING);
-            SteppedTile::new(arch, tiling, packed.steps(), Uses::DECODING)
+            SteppedTile::new(arch, tiling, packed.qparams(), Uses::DECODING)
         });
         let mut decoded = vec![0.0; TILE_POSITIONS * size];
         let mut scores = vec![0.0; queries.len() * (end - start)];

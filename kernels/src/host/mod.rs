@@ -25,20 +25,8 @@ use std::convert::Infallible;
 
 use pulp::Arch;
 
-use self::{
-    elementwise::{Work, with_given},
-    fit::with_fitted,
-    memory::Sink,
-    pool::Disjoint,
-    tile::Uses,
-    tiling::{SteppedTile, Tiling},
-};
-use crate::{
-    IntegerLayer, Layout, Packed, Result,
-    error::{check_capacity, check_length, check_range},
-    layout::checked_elements,
-    params::StepReader,
-};
+use self::{elementwise::{work::{Work, with_given}, choose::with_fitted, tile::Uses, tiling::{SteppedTile, Tiling}}, runtime::{memory::Sink, pool::Disjoint}};
+use crate::{W8A8Layer, Layout, Packed, Result, error::{check_capacity, check_length, check_range}, tensor::{layout::checked_elements, params::QParamReader}};
 
 /// The processor's kernels. They use Rayon's threads, and AVX-512, AVX2 or NEON as found at run
 /// time.
@@ -75,7 +63,7 @@ impl Host {
     /// # Errors
     ///
     /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
-    pub fn fit(self, input: &[f32], layout: &Layout) -> Result<Vec<u32>> {
+    pub fn choose_qparams(self, input: &[f32], layout: &Layout) -> Result<Vec<u32>> {
         self.run(input, layout, None, &Work::Nothing)
     }
 
@@ -150,7 +138,7 @@ impl Host {
         for (at, &index) in indices.iter().enumerate() {
             check_range("indices", at, index, (0, rows as i64 - 1))?;
         }
-        let (tiling, steps) = (Tiling::new(&packed.layout), packed.steps());
+        let (tiling, steps) = (Tiling::new(&packed.layout), packed.qparams());
         let mut values = vec![0.0; indices.len() * cols];
         let (codes, output) = (packed.codes.as_ref(), Disjoint::new(&mut values));
         pool::for_ranges(indices.len(), tiling.per_task(), |part| {
@@ -205,11 +193,11 @@ impl Host {
         Ok(())
     }
 
-    /// [`reference::integer_layer`](crate::reference::integer_layer).
+    /// [`reference::w8a8`](crate::reference::w8a8).
     #[doc(hidden)]
-    pub fn integer_layer<B: AsRef<[u32]>>(
+    pub fn w8a8<B: AsRef<[u32]>>(
         self,
-        layer: &IntegerLayer,
+        layer: &W8A8Layer,
         [input, weight]: [&Packed<B>; 2],
         bias: &[f32],
     ) -> Result<Vec<f32>> {
@@ -264,7 +252,7 @@ impl Host {
         let fill = |sink: Sink<'_, f32>| {
             let work = match upstream {
                 Some(upstream) => Work::Gradient(upstream, sink),
-                None => Work::RoundTrip(sink),
+                None => Work::FakeQuant(sink),
             };
             self.run(input, layout, params, &work).map(drop)
         };
@@ -282,7 +270,7 @@ impl Host {
     ) -> Result<Vec<u32>> {
         check_length("input", layout.elements(), input.len())?;
         let Some(params) = params else { return Ok(with_fitted(self.arch, input, layout, work)) };
-        StepReader::checked(layout, params)?;
+        QParamReader::checked(layout, params)?;
         with_given(self.arch, input, layout, (params, &[]), work);
         Ok(Vec::new())
     }

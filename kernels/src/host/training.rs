@@ -2,10 +2,8 @@
 
 use std::sync::Mutex;
 
-use super::{Host, learn, memory::Sink, pool};
-use crate::{
-    Error, HISTOGRAM_BINS, Layout, Result, error::check_length, params::StepReader, reference,
-};
+use super::{Host, elementwise::learned, runtime::{memory::Sink, pool}};
+use crate::{Error, HISTOGRAM_BINS, Layout, Result, error::check_length, tensor::params::QParamReader, reference};
 
 impl Host {
     /// [`reference::gradient`], in one pass.
@@ -37,9 +35,9 @@ impl Host {
         layout.param_floats()?;
         check_length("input", layout.elements(), input.len())?;
         check_length("upstream", layout.elements(), upstream.len())?;
-        let (steps, mut sums) = (StepReader::checked(layout, params)?, Vec::new());
+        let (steps, mut sums) = (QParamReader::checked(layout, params)?, Vec::new());
         let fill = |sink: Sink<'_, f32>| {
-            sums = learn::backward(self.arch, [input, upstream], steps, &sink);
+            sums = learned::backward(self.arch, [input, upstream], steps, &sink);
             Ok::<_, Error>(())
         };
         // SAFETY: the tiles cover the input.

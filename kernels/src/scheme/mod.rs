@@ -1,20 +1,17 @@
 //! How a tensor is to be quantized, apart from its shape.
 
 mod builder;
+pub(crate) mod ggml;
 mod name;
 mod range;
 mod spec;
 mod suggest;
 
+use std::ops::RangeInclusive;
+
+use self::{spec::{Kind, Spec}, ggml::{self, BlockType}};
+use crate::{format::{ZeroKind, element::{Element, Minifloat, Table, table::NF4}, Format, Rule, noise}, Error, FloatType, Mapping, Result, ScaleType};
 pub use self::builder::SchemeBuilder;
-use self::spec::{Kind, Spec};
-use crate::{
-    Error, FloatType, Mapping, Result, ScaleType,
-    element::{Element, Minifloat, Table, table::NF4},
-    format::{Format, Rule},
-    ggml::{self, BlockType},
-    noise,
-};
 
 /// Which elements share a scale. The last block on an axis may be short.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -184,7 +181,7 @@ impl Scheme {
     ///
     /// [`Error::Scheme`] for binary and ternary schemes, ggml's types and two levels of scales.
     #[doc(hidden)]
-    pub fn check_fits_range(&self) -> Result<()> {
+    pub fn check_range_suffices(&self) -> Result<()> {
         let is_enough = matches!(self.format.rule, Rule::Range(_) | Rule::Power(_));
         if is_enough && !self.format.has_tensor_scale() {
             return Ok(());
@@ -201,7 +198,7 @@ impl Scheme {
     }
 
     fn ggml(kind: &'static BlockType) -> Self {
-        let granularity = Granularity::Block(vec![kind.side]);
+        let granularity = Granularity::Block(vec![kind.block_size]);
         let spec = Spec { granularity, ..Spec::of(Kind::Ggml(kind)) };
         Self { format: kind.format.with_limits(None), spec }
     }
@@ -209,16 +206,16 @@ impl Scheme {
     /// The side of a ggml type's blocks, which no view can change.
     pub(crate) fn fixed_block(&self) -> Option<usize> {
         match self.spec.kind {
-            Kind::Ggml(kind) => Some(kind.side),
+            Kind::Ggml(kind) => Some(kind.block_size),
             _ => None,
         }
     }
 
-    /// The ggml type whose blocks hold this scheme's fields.
+    /// The ggml type whose blocks hold this scheme's codes.
     pub(crate) fn block_type(&self) -> Option<&'static BlockType> {
         let is_mxfp4 = self.format.element == Element::Float(Minifloat::E2M1)
             && self.format.scale_type() == Some(ScaleType::E8M0)
-            && *self.granularity() == Granularity::Block(vec![ggml::MXFP4.side]);
+            && *self.granularity() == Granularity::Block(vec![ggml::MXFP4.block_size]);
         match self.spec.kind {
             Kind::Ggml(kind) => Some(kind),
             _ => is_mxfp4.then_some(&ggml::MXFP4),
@@ -243,5 +240,28 @@ impl Scheme {
 
     pub(crate) fn outer(&self) -> Self {
         Self { format: self.format.outer(), ..self.regrouped(Granularity::Tensor) }
+    }
+
+    /// Whether its levels are evenly spaced integers.
+    pub fn is_integer(&self) -> bool {
+        self.format.integer().is_some()
+    }
+
+    /// Whether each block stores a zero point.
+    pub fn has_zero_points(&self) -> bool {
+        self.format.zero_point == ZeroKind::ZeroPoint
+    }
+
+    /// Whether each block stores an offset.
+    pub fn has_offsets(&self) -> bool {
+        self.format.has_offset()
+    }
+
+    /// The lowest and the highest level, before any zero point, scale and offset.
+    pub fn levels(&self) -> RangeInclusive<f32> {
+        let (low, high) = self.format.element.ends();
+        let zero = self.format.implied_zero() - self.format.element.code_offset() as f32;
+        let shift = if self.has_zero_points() { zero } else { 0.0 };
+        low + shift..=high + shift
     }
 }

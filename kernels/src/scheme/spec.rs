@@ -1,12 +1,7 @@
 //! A scheme as a user states it, and the format that follows.
 
-use super::Granularity;
-use crate::{
-    FloatType, Mapping, PowerRounding, ScaleType,
-    element::{Element, Integer, Minifloat, Table},
-    format::{Format, Origin, Rounding, Rule, Scale},
-    ggml::BlockType,
-};
+use super::{Granularity, ggml::BlockType};
+use crate::{FloatType, Mapping, PowerRounding, ScaleType, format::{element::{Element, Integer, Minifloat, Table}, Format, ZeroKind, rounding::Rounding, Rule, Scale}};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
@@ -87,13 +82,13 @@ impl Spec {
             Kind::Ternary => (three, Rule::MeanKept(self.threshold)),
             Kind::BitNet => (three, Rule::Mean),
         };
-        let origin = match self.mapping {
-            Mapping::Affine => Origin::ZeroPoint,
-            Mapping::Offset => Origin::Offset,
-            _ => Origin::Implied,
+        let zero_point = match self.mapping {
+            Mapping::Affine => ZeroKind::ZeroPoint,
+            Mapping::Offset => ZeroKind::Offset,
+            _ => ZeroKind::Implied,
         };
         // ONNX divides. The owners of the other formats multiply by a reciprocal.
-        let divides = origin != Origin::Offset && self.scale_type().bits() > 8;
+        let divides = zero_point != ZeroKind::Offset && self.scale_type().bits() > 8;
         let rounding = match element {
             _ if self.seed.is_some() => Rounding::Stochastic,
             _ if self.kind == Kind::Ternary => Rounding::Threshold,
@@ -102,7 +97,7 @@ impl Spec {
         };
         Format {
             scale: Scale::Float(self.scale_type()),
-            origin,
+            zero_point,
             rounding,
             rule,
             ..Format::of(element)

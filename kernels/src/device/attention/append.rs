@@ -5,21 +5,8 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-use super::{
-    head::{Head, HeadShape, lane_quad},
-    plan::loose_units,
-    stored::{Sink, Storage, bind_sink_of},
-};
-use crate::{
-    AttentionInput, AttentionLayer, Packed, RotaryPairs, RotaryShape,
-    device::{
-        codec::Codec,
-        geometry::{Divisor, divisor},
-        matmul::{Input, Matrix},
-        operand::{bind_tensor, new_tensor},
-        words::Quad,
-    },
-};
+use super::{head::{Head, HeadShape, lane_quad}, plan::loose_units, stored::{Sink, Storage, bind_sink_of}};
+use crate::{AttentionInput, AttentionLayer, Packed, RotaryPairs, RotaryShape, device::{io::{codec::Codec, words::Quad}, launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, new_tensor}}, matmul::{Input, Matrix}}};
 
 #[derive(CubeLaunch, CubeType)]
 struct Rotary {
@@ -192,7 +179,7 @@ pub(super) fn launch(
         head,
     );
     let queries = new_tensor(client, &layer.output_shape(), FloatKind::F32.into());
-    let (dim, [key_side, value_side]) = (CubeDim::new_1d(units as u32), cache.hadamard_sides());
+    let (dim, [key_side, value_side]) = (CubeDim::new_1d(units as u32), cache.hadamard_sizes());
     // SAFETY: the operands were checked against the layer, and the kernel clamps heads and positions.
     unsafe {
         append_heads::launch_unchecked(

@@ -5,22 +5,8 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-use super::{
-    head::{Head, Levels},
-    plan::{Plan, Tile},
-    softmax::{Mix, UNSEEN, merge_teams},
-    stored::{Loaded, Source, Storage, bind_source_of},
-};
-use crate::{
-    AttentionLayer, Packed,
-    device::{
-        codec::Codec,
-        geometry::{Divisor, divisor},
-        operand::{bind_tensor, new_tensor},
-        spread::team_max,
-        words::Quad,
-    },
-};
+use super::{head::{Head, Levels}, plan::{Plan, Tile}, softmax::{Mix, UNSEEN, merge_teams}, stored::{Loaded, Source, Storage, bind_source_of}};
+use crate::{AttentionLayer, Packed, device::{io::{codec::Codec, words::Quad}, launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, new_tensor}, teams::team_max}}};
 
 /// The work is cut by sequence, key head, tile of queries and split, in that order.
 #[derive(CubeLaunch, CubeType)]
@@ -49,7 +35,7 @@ struct Query {
     exists: bool,
 }
 
-crate::copied::copied_on_deref!(QueryExpand);
+crate::macros::copied_on_deref!(QueryExpand);
 
 #[cube]
 impl Work {

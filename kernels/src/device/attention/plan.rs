@@ -3,11 +3,7 @@
 use cubecl::prelude::*;
 
 use super::head::HeadShape;
-use crate::{
-    AttentionLayer,
-    attention::SHORT_CONTEXT,
-    device::spread::{processors, widest_team},
-};
+use crate::{AttentionLayer, layers::attention::SHORT_CONTEXT, device::launch::teams::{processors, widest_team}};
 
 /// The values of queries that a lane has registers for.
 const HELD_VALUES: usize = 32;
@@ -81,7 +77,7 @@ impl Plan {
             sharers: 1,
             plane: widest_team(client),
             units: loose_units(client),
-            value_side: layer.cache.hadamard_sides()[1],
+            value_side: layer.cache.hadamard_sizes()[1],
         };
         let (queries, processors) = (layer.all_tokens() * layer.query_heads, processors(client));
         let on_cpu = client.properties().hardware.num_cpu_cores.is_some();

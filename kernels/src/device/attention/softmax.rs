@@ -2,11 +2,8 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    head::{Head, HeadShape, Levels},
-    plan::Tile,
-};
-use crate::device::words::Quad;
+use super::{head::{Head, HeadShape, Levels}, plan::Tile};
+use crate::device::io::words::Quad;
 
 /// The score of a key that is not seen. WGSL has no infinite constants.
 pub(super) const UNSEEN: f32 = -1e30;

@@ -3,23 +3,7 @@
 use cubecl::{prelude::*, server::Handle};
 
 use super::head::{CHUNK, Head, HeadShape, Levels, lane_quad};
-use crate::{
-    Packed, ScaleType,
-    device::{
-        codec::Codec,
-        fit::Reach,
-        floats::Run,
-        geometry::Place,
-        matmul::opaque,
-        operand::bind_words,
-        params::{BlockAt, ParamSource, StepWords, bind_source},
-        words::{Quad, align, position, write_shared},
-    },
-    element::{self, Element, Minifloat},
-    fit::extent,
-    format::{Format, Scale},
-    scale, step,
-};
+use crate::{format::{encoding, element::{self, Element, Minifloat}, Format, Scale, scale, qparams}, Packed, ScaleType, device::{io::{codec::Codec, floats::Run, params::{BlockAt, ParamSource, QParamWords, bind_source}, words::{Quad, align, position, write_shared}}, elementwise::choose::Reach, launch::{geometry::Place, operand::bind_words}, matmul::opaque}, rules::min_max};
 
 /// What a kernel is compiled for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -101,10 +85,10 @@ pub(super) struct Loaded {
     slot: usize,
     /// The word in which each packet starts, and the next.
     words: Sequence<u32>,
-    steps: Sequence<StepWords>,
+    steps: Sequence<QParamWords>,
 }
 
-crate::copied::copied_on_deref!(crate::device::params::StepWordsExpand);
+crate::macros::copied_on_deref!(crate::device::io::params::QParamWordsExpand);
 
 #[cube]
 impl<W: Size> Source<W> {
@@ -112,7 +96,7 @@ impl<W: Size> Source<W> {
         let storage = comptime![self.storage];
         let (packets, bits) =
             (comptime![storage.chunk_packets()], comptime![storage.packet_bits()]);
-        let (mut words, mut steps) = (Sequence::<u32>::new(), Sequence::<StepWords>::new());
+        let (mut words, mut steps) = (Sequence::<u32>::new(), Sequence::<QParamWords>::new());
         #[unroll]
         for chunk in 0..comptime![storage.head.chunks] {
             let at = chunk_at(slot, chunk, comptime![storage.head]);
@@ -146,7 +130,7 @@ impl<W: Size> Source<W> {
         for chunk in 0..comptime![storage.head.chunks] {
             let stored =
                 self.params.aligned(loaded.steps[chunk], block_at(loaded.slot, chunk, storage));
-            let step = step::step(stored, format);
+            let step = qparams::decode(stored, format);
             scales.push(if comptime![format.has_offset()] { f32::new(1.0f32) } else { step.scale });
             let first = chunk_at(loaded.slot, chunk, comptime![storage.head]) * packets;
             #[unroll]
@@ -162,11 +146,11 @@ impl<W: Size> Source<W> {
                         // Many devices convert this type in one instruction.
                         scale::decode(word >> shift, ScaleType::F16)
                     } else {
-                        element::level(word, step.origin, opaque(0u32), &codec.table, shift, format)
+                        encoding::level(word, step.zero_point, opaque(0u32), &codec.table, shift, format)
                     };
                     head.values[comptime![held * codes + code]] = if comptime![format.has_offset()]
                     {
-                        fma(level, step.scale, step.origin)
+                        fma(level, step.scale, step.zero_point)
                     } else {
                         level
                     };
@@ -182,7 +166,7 @@ impl<W: Size> Source<W> {
 pub(super) struct Sink {
     codes: Box<[Atomic<u32>]>,
     params: Box<[Atomic<u32>]>,
-    origins_start: usize,
+    zero_points_start: usize,
     #[cube(comptime)]
     pub storage: Storage,
 }
@@ -205,7 +189,7 @@ impl Sink {
             if is_kept {
                 #[unroll]
                 for chunk in first..comptime![first + chunks] {
-                    self.write_codes(codec, head, choice.aim, slot, chunk);
+                    self.write_codes(codec, head, choice.inverse, slot, chunk);
                 }
                 if (UNIT_POS_X as usize).is_multiple_of(comptime![storage.block_lanes()]) {
                     let at = block_at(slot, first, storage).block;
@@ -220,13 +204,13 @@ impl Sink {
                             bits,
                         );
                     }
-                    if comptime![format.origin_bits() > 0] {
-                        let (start, bits) = (self.origins_start, comptime![format.origin_bits()]);
+                    if comptime![format.zero_point_bits() > 0] {
+                        let (start, bits) = (self.zero_points_start, comptime![format.zero_point_bits()]);
                         write_shared(
                             &mut self.params,
                             start,
                             at,
-                            choice.stored.origin,
+                            choice.stored.zero_point,
                             false,
                             bits,
                         );
@@ -240,7 +224,7 @@ impl Sink {
         &mut self,
         codec: &Codec,
         head: &Head,
-        aim: step::Step,
+        inverse: qparams::QParams,
         slot: usize,
         #[comptime] chunk: usize,
     ) {
@@ -253,7 +237,7 @@ impl Sink {
             #[unroll]
             for code in 0..codes {
                 let value = head.values[comptime![chunk * CHUNK + packet * codes + code]];
-                let field = element::encode(value, aim, 0.0f32, &codec.table, format);
+                let field = encoding::encode(value, inverse, 0.0f32, &codec.table, format);
                 word |= field << comptime![(code * format.bits()) as u32];
             }
             let at = chunk_at(slot, chunk, comptime![storage.head]) * packets + packet;
@@ -275,11 +259,11 @@ fn choose(
     head: &Head,
     #[comptime] first: usize,
     #[comptime] storage: Storage,
-) -> crate::fit::Choice {
+) -> crate::rules::Choice {
     let format = comptime![storage.format];
     if comptime![format.scale == Scale::None] {
-        let stored = step::Stored { scale: 0u32, origin: 0u32, outer: 0u32 };
-        crate::fit::Choice { stored, aim: step::aim(stored, format) }
+        let stored = qparams::RawQParams { scale: 0u32, zero_point: 0u32, outer: 0u32 };
+        crate::rules::Choice { stored, inverse: qparams::inverse(stored, format) }
     } else {
         let mut runs = Sequence::<Run>::new();
         #[unroll]
@@ -293,6 +277,6 @@ fn choose(
         }
         let mut reach = Reach::new(format);
         reach.include(&runs, format);
-        extent::choose(reach.of_team(comptime![storage.block_lanes()], format), 0u32, format)
+        min_max::choose(reach.of_team(comptime![storage.block_lanes()], format), 0u32, format)
     }
 }

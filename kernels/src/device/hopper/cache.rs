@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{emit, global_start, pointer, registers, values};
-use crate::device::words::Fields;
+use crate::device::io::words::Codes;
 
 /// Starts to bring the whole chunks among these words into the cache.
 #[cube]
@@ -36,7 +36,7 @@ pub(in crate::device) fn store_once<F: Float, N: Size>(
     #[unroll]
     for i in 0..size {
         words.push(if comptime![size == 4] {
-            Fields::reinterpret(vector).extract(i)
+            Codes::reinterpret(vector).extract(i)
         } else {
             Vector::<u32, Const<2>>::reinterpret(vector).extract(i)
         });

@@ -9,11 +9,11 @@
 use cubecl::prelude::*;
 
 use super::{emit, pointer};
-use crate::device::words::Fields;
+use crate::device::io::words::Codes;
 
 #[cube]
-pub(in crate::device) fn new_panels(#[comptime] chunks: usize) -> Shared<[Fields]> {
-    Shared::<[Fields]>::new_aligned_slice(chunks, 1024usize)
+pub(in crate::device) fn new_panels(#[comptime] chunks: usize) -> Shared<[Codes]> {
+    Shared::<[Codes]>::new_aligned_slice(chunks, 1024usize)
 }
 
 /// Where a row's chunk is, in panels of this many rows.
@@ -32,8 +32,8 @@ fn address<E: CubePrimitive>(values: &[E], zero: u64, #[comptime] space: &str) -
 
 /// Where panels start, in chunks.
 #[cube]
-pub(in crate::device) fn shared_start(panels: &[Fields]) -> usize {
-    address::<Fields>(panels, 0u64, "shared") as usize / 16
+pub(in crate::device) fn shared_start(panels: &[Codes]) -> usize {
+    address::<Codes>(panels, 0u64, "shared") as usize / 16
 }
 
 /// Where a buffer starts, in bytes.

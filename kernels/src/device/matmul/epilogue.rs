@@ -2,15 +2,7 @@
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use crate::{
-    Activation, Fused,
-    device::{
-        floats::narrowed,
-        geometry::{Divisor, divisor},
-        operand::{bind_tensor, quad_width},
-        spread::{Dispatch, Spread, dispatch},
-    },
-};
+use crate::{Activation, Fused, device::{io::floats::narrowed, launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, quad_width}, teams::{Dispatch, Spread, dispatch}}}};
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Epilogue<F: Float> {

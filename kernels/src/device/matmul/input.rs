@@ -2,12 +2,7 @@
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use crate::device::{
-    geometry::{Divisor, divisor},
-    operand::{bind_tensor, check_floats, dense, has_vectors, new_tensor},
-    spread::{Dispatch, Spread, dispatch},
-    words::Quad,
-};
+use crate::device::{launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, check_floats, dense, has_vectors, new_tensor}, teams::{Dispatch, Spread, dispatch}}, io::words::Quad};
 
 /// The input, with its leading axes as one.
 pub(in crate::device) struct Matrix {

@@ -10,11 +10,8 @@ mod weight;
 
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
-pub(super) use self::{
-    input::{Input, Matrix},
-    weight::opaque,
-};
-use super::{floats::clear, operand::new_tensor};
+pub(super) use self::{input::{Input, Matrix}, weight::opaque};
+use super::{io::floats::clear, launch::operand::new_tensor};
 use crate::{Fused, Packed};
 
 /// `output` and the tensors of `fused` are dense.

@@ -3,12 +3,7 @@
 use cubecl::{calculate_cube_count_elemwise, prelude::*, std::tensor::TensorHandle};
 
 use super::{Input, Matrix};
-use crate::device::{
-    floats::narrowed,
-    operand::{bind_tensor, new_tensor},
-    spread::{team_sum, widest_team},
-    words::Quad,
-};
+use crate::device::{io::{floats::narrowed, words::Quad}, launch::{operand::{bind_tensor, new_tensor}, teams::{team_sum, widest_team}}};
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Norm<F: Float, N: Size> {

@@ -2,29 +2,15 @@
 
 use cubecl::{ir::UIntKind, prelude::*, server::Handle};
 
-use crate::{
-    Layout, Packed,
-    device::{
-        codec::Codec,
-        geometry::{Divisor, divisor},
-        hopper,
-        operand::{self, bind_words, has_buffers_of, is_spirv},
-        params::{BlockAt, ParamSource, StepWords, bind_source},
-    },
-    element,
-    format::Format,
-    step::{self, Step, Stored},
-};
+use crate::{format::{encoding, element, Format, qparams::{self, QParams, RawQParams}}, Layout, Packed, device::{io::{codec::Codec, params::{BlockAt, ParamSource, QParamWords, bind_source}}, launch::{geometry::{Divisor, divisor}, operand::{self, bind_words, has_buffers_of, is_spirv}}, hopper}};
 
-/// The words of a [`StepWords`].
-const STEP_WORDS: usize = 5;
+/// The words of a [`QParamWords`].
+const QPARAM_WORDS: usize = 5;
 
-impl Format {
-    /// Whether its steps need this one of those words.
-    fn reads(self, word: usize) -> bool {
-        let bits = [self.scale_bits(), self.origin_bits(), self.outer_bits()][word / 2];
-        bits > 0 && (word.is_multiple_of(2) || !bits.is_power_of_two())
-    }
+/// Whether its steps need this one of those words.
+fn reads(format: Format, word: usize) -> bool {
+    let bits = [format.scale_bits(), format.zero_point_bits(), format.outer_bits()][word / 2];
+    bits > 0 && (word.is_multiple_of(2) || !bits.is_power_of_two())
 }
 
 /// The codes that a unit loads at a time. They fill whole vectors.
@@ -36,7 +22,7 @@ pub(super) struct RunShape {
 }
 
 impl RunShape {
-    /// `None` unless a run this long is one block's, or a few blocks' whose fields one word holds.
+    /// `None` unless a run this long is one block's, or a few blocks' whose codes one word holds.
     pub fn new(layout: &Layout, cols: usize) -> Option<Self> {
         if layout.keeps_together(cols) {
             return Some(Self { cols, segments: 1 });
@@ -45,7 +31,7 @@ impl RunShape {
         let fits = side >= 16
             && cols.is_multiple_of(side)
             && layout.grid_cols().is_multiple_of(segments)
-            && segments * layout.format().scale_bits().max(layout.format().origin_bits()) <= 32;
+            && segments * layout.format().scale_bits().max(layout.format().zero_point_bits()) <= 32;
         fits.then_some(Self { cols, segments })
     }
 
@@ -120,7 +106,7 @@ pub(super) fn bind<W: Size, S: Int>(
     )
 }
 
-/// Where a row's codes, blocks and outer fields start.
+/// Where a row's codes, blocks and outer codes start.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub(super) struct Row {
@@ -129,7 +115,7 @@ pub(super) struct Row {
     outer: usize,
 }
 
-crate::copied::copied_on_deref!(RowExpand);
+crate::macros::copied_on_deref!(RowExpand);
 
 // Rows and columns past the edge read as the last one: their input is zero, or their output unused.
 #[cube]
@@ -165,15 +151,15 @@ impl<W: Size, S: Int> Weight<W, S> {
         let inside = col.min(self.cols - 1);
         let outer = row.outer + self.params.outer_index(0usize, inside);
         let own = if comptime![self.format.has_super_blocks()] {
-            inside / comptime![self.format.search_side()]
+            inside / comptime![self.format.search_block_size()]
         } else {
             self.block_cols.div(inside)
         };
         BlockAt { block: row.block + own, outer }
     }
 
-    pub fn step(&self, row: Row, col: usize) -> Step {
-        step::step(self.params.stored(self.block(row, col)), self.format)
+    pub fn step(&self, row: Row, col: usize) -> QParams {
+        qparams::decode(self.params.stored(self.block(row, col)), self.format)
     }
 }
 
@@ -193,14 +179,14 @@ pub(super) struct Runs {
 pub(super) struct Arrived {
     pub codes: Array<u32>,
     /// Those of each segment of each run in turn.
-    pub steps: Sequence<Step>,
+    pub steps: Sequence<QParams>,
 }
 
 #[cube]
 impl Runs {
     pub fn new<W: Size, S: Int>(weight: &Weight<W, S>, #[comptime] count: usize) -> Runs {
         let codes = Array::new(comptime![count * weight.run.cols * weight.format.bits() / 32]);
-        Runs { codes, steps: Array::new(comptime![STEP_WORDS * count]), count }
+        Runs { codes, steps: Array::new(comptime![QPARAM_WORDS * count]), count }
     }
 
     /// A GPU waits for all of its loads at once, so these are taken before the next are started.
@@ -240,8 +226,8 @@ impl Runs {
             copy.codes[i] = times(self.codes[i], one, weight.on_hopper);
         }
         #[unroll]
-        for i in 0..comptime![STEP_WORDS * self.count] {
-            let is_pinned = comptime![weight.on_hopper && weight.format.reads(i % STEP_WORDS)];
+        for i in 0..comptime![QPARAM_WORDS * self.count] {
+            let is_pinned = comptime![weight.on_hopper && reads(weight.format, i % QPARAM_WORDS)];
             copy.steps[i] = times(self.steps[i], one, is_pinned);
         }
         Arrived { steps: copy.steps(weight, rows, index), codes: copy.codes }
@@ -271,7 +257,7 @@ impl Runs {
             let at = weight.block(rows[i], index * comptime![weight.run.cols]);
             let words = weight.params.fetch(at);
             let own = at.block / comptime![weight.run.segments];
-            let first = comptime![STEP_WORDS * i];
+            let first = comptime![QPARAM_WORDS * i];
             self.steps[first] = if comptime![unit < 4] {
                 u32::cast_from(weight.narrow[own])
             } else {
@@ -281,12 +267,12 @@ impl Runs {
             self.steps[comptime![first + 2]] = if comptime![unit < 4 && weight.format.has_offset()]
             {
                 u32::cast_from(
-                    weight.narrow[weight.params.origins_start * comptime![4 / unit] + own],
+                    weight.narrow[weight.params.zero_points_start * comptime![4 / unit] + own],
                 )
             } else {
-                words.origin_low
+                words.zero_point_low
             };
-            self.steps[comptime![first + 3]] = words.origin_high;
+            self.steps[comptime![first + 3]] = words.zero_point_high;
             self.steps[comptime![first + 4]] = words.outer;
         }
     }
@@ -296,35 +282,35 @@ impl Runs {
         weight: &Weight<W, S>,
         rows: &Sequence<Row>,
         index: usize,
-    ) -> Sequence<Step> {
+    ) -> Sequence<QParams> {
         let (format, unit) = (comptime![weight.format], S::size().comptime());
         let mut steps = Sequence::new();
         #[unroll]
         for i in 0..self.count {
-            let first = comptime![STEP_WORDS * i];
-            let words = StepWords {
+            let first = comptime![QPARAM_WORDS * i];
+            let words = QParamWords {
                 scale_low: self.steps[first],
                 scale_high: self.steps[comptime![first + 1]],
-                origin_low: self.steps[comptime![first + 2]],
-                origin_high: self.steps[comptime![first + 3]],
+                zero_point_low: self.steps[comptime![first + 2]],
+                zero_point_high: self.steps[comptime![first + 3]],
                 outer: self.steps[comptime![first + 4]],
             };
             let at = weight.block(rows[i], index * comptime![weight.run.cols]);
             let found = weight.params.aligned(words, at);
             let scales = if comptime![unit < 4] { words.scale_low } else { found.scale };
-            let origins = if comptime![unit < 4 && format.has_offset()] {
-                words.origin_low
+            let zero_points = if comptime![unit < 4 && format.has_offset()] {
+                words.zero_point_low
             } else {
-                found.origin
+                found.zero_point
             };
             #[unroll]
             for segment in 0..comptime![weight.run.segments] {
-                let stored = Stored {
+                let stored = RawQParams {
                     scale: scales >> comptime![(segment * format.scale_bits()) as u32],
-                    origin: origins >> comptime![(segment * format.origin_bits()) as u32],
+                    zero_point: zero_points >> comptime![(segment * format.zero_point_bits()) as u32],
                     outer: found.outer,
                 };
-                steps.push(step::step(stored, format));
+                steps.push(qparams::decode(stored, format));
             }
         }
         steps
@@ -363,18 +349,18 @@ pub(in crate::device) fn opaque(#[comptime] value: u32) -> u32 {
     (CUBE_POS_Z & UNIT_POS_X) ^ value
 }
 
-/// The unscaled value of field `index` of the loaded words.
+/// The unscaled value of code `index` of the loaded words.
 #[cube]
 pub(super) fn level(
     codec: &Codec,
     words: &Array<u32>,
-    origin: f32,
+    zero_point: f32,
     #[comptime] index: usize,
 ) -> f32 {
     let (start, bits) = (comptime![index * codec.format.bits()], comptime![codec.format.bits()]);
     let shift = comptime![shift_of(start, bits)];
     let word = word_with(words, start, bits);
-    element::level(word, origin, opaque(0u32), &codec.table, shift, codec.format)
+    encoding::level(word, zero_point, opaque(0u32), &codec.table, shift, codec.format)
 }
 
 /// Its scaled value, which a fused multiply-add may round differently from dequantizing.
@@ -382,12 +368,12 @@ pub(super) fn level(
 pub(super) fn value(
     codec: &Codec,
     words: &Array<u32>,
-    step: Step,
+    step: QParams,
     #[comptime] index: usize,
 ) -> f32 {
-    let level = level(codec, words, step.origin, index);
+    let level = level(codec, words, step.zero_point, index);
     if comptime![codec.format.has_offset()] {
-        fma(level, step.scale, step.origin)
+        fma(level, step.scale, step.zero_point)
     } else {
         level * step.scale
     }

@@ -4,10 +4,7 @@
 use cubecl::prelude::*;
 use half::f16;
 
-use crate::device::{
-    floats::power_over,
-    words::{Fields, Quad},
-};
+use crate::device::io::{floats::power_over, words::{Codes, Quad}};
 
 pub(super) type Halves = Vector<f16, Const<4>>;
 
@@ -20,7 +17,7 @@ pub(super) fn gain_for(largest: f32) -> f32 {
 #[cube]
 pub(super) fn part_of(values: Quad, #[comptime] part: usize, #[comptime] parts: usize) -> Halves {
     // Cut by bits, as a compiler may drop a conversion to f16 and back.
-    let high = Quad::reinterpret(Fields::reinterpret(values) & Fields::new(0xffff_e000u32));
+    let high = Quad::reinterpret(Codes::reinterpret(values) & Codes::new(0xffff_e000u32));
     Halves::cast_from(if comptime![parts == 1] {
         values
     } else if comptime![part == 0] {

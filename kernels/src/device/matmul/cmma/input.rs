@@ -6,16 +6,8 @@
 
 use cubecl::{calculate_cube_count_elemwise, prelude::*};
 
-use super::{
-    halves::{Halves, gain_for, part_of},
-    plan::Plan,
-};
-use crate::device::{
-    matmul::{Input, Matrix},
-    operand::{bind, bind_words, new_words},
-    spread::team_max,
-    words::Quad,
-};
+use super::{halves::{Halves, gain_for, part_of}, plan::Plan};
+use crate::device::{matmul::{Input, Matrix}, launch::{operand::{bind, bind_words, new_words}, teams::team_max}, io::words::Quad};
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Prepared {

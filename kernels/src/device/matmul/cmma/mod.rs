@@ -12,27 +12,9 @@ mod plan;
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
 pub(super) use self::plan::Plan;
-use self::{
-    halves::{Halves, gain_for, part_of},
-    input::Prepared,
-    multiply::Sums,
-    plan::PLANES,
-};
-use super::{
-    Matrix,
-    weight::{self, Arrived, Row, Runs, Weight, value},
-};
-use crate::{
-    Packed,
-    device::{
-        codec::Codec,
-        geometry::{Divisor, divisor},
-        operand::bind_tensor,
-        spread::team_max,
-        words::Quad,
-    },
-    step::Step,
-};
+use self::{halves::{Halves, gain_for, part_of}, input::Prepared, multiply::Sums, plan::PLANES};
+use super::{Matrix, weight::{self, Arrived, Row, Runs, Weight, value}};
+use crate::{Packed, device::{io::{codec::Codec, words::Quad}, launch::{geometry::{Divisor, divisor}, operand::bind_tensor, teams::team_max}}, format::qparams::QParams};
 
 /// The blocks whose steps a unit loads before it waits for one.
 const SCANNED: usize = 8;
@@ -50,7 +32,7 @@ fn row_gain<W: Size, S: Int>(weight: &Weight<W, S>, row: Row, #[comptime] plan: 
             // A zero point can double a level.
             let mut size = step.scale.abs() * comptime![2.0 * weight.format.element.reach()];
             if comptime![weight.format.has_offset()] {
-                size += step.origin.abs();
+                size += step.zero_point.abs();
             }
             bound = bound.max(size);
         }
@@ -72,9 +54,9 @@ fn share_weights(
     #[unroll]
     for quad in 0..comptime![plan.run.cols / 4] {
         let own = run.steps[comptime![4 * quad / plan.run.segment_cols()]];
-        let origin =
-            if comptime![codec.format.has_offset()] { own.origin * gain } else { own.origin };
-        let step = Step { scale: own.scale * gain, origin };
+        let zero_point =
+            if comptime![codec.format.has_offset()] { own.zero_point * gain } else { own.zero_point };
+        let step = QParams { scale: own.scale * gain, zero_point };
         let mut values = Quad::empty();
         #[unroll]
         for i in 0..4usize {

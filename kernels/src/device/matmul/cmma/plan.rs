@@ -2,14 +2,7 @@
 
 use cubecl::{features::MmaConfig, ir::FloatKind, prelude::*};
 
-use crate::{
-    Layout,
-    device::{
-        matmul::{Matrix, weight::RunShape},
-        operand::check_size,
-        spread::widest_team,
-    },
-};
+use crate::{Layout, device::{matmul::{Matrix, weight::RunShape}, launch::{operand::check_size, teams::widest_team}}};
 
 /// Those of a cube. It has a unit for each value of a matrix.
 pub(super) const PLANES: usize = 8;

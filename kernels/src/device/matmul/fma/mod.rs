@@ -13,18 +13,8 @@ use cubecl::{
 };
 
 use self::{direct::matmul_direct, staged::matmul_staged};
-use super::{
-    Matrix, epilogue, norm,
-    weight::{self, RunShape},
-};
-use crate::{
-    Fused, Layout, Packed,
-    device::{
-        geometry::divisor,
-        operand::bind_tensor,
-        spread::{Dispatch, dispatch_in, widest_team},
-    },
-};
+use super::{Matrix, epilogue, norm, weight::{self, RunShape}};
+use crate::{Fused, Layout, Packed, device::launch::{geometry::divisor, operand::bind_tensor, teams::{Dispatch, dispatch_in, widest_team}}};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Tile {

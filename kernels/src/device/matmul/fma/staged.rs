@@ -3,20 +3,8 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    Tile,
-    sums::{RunSums, store, zeroed},
-};
-use crate::device::{
-    codec::Codec,
-    geometry::Divisor,
-    matmul::{
-        Input,
-        epilogue::Epilogue,
-        weight::{Runs, Weight},
-    },
-    words::Quad,
-};
+use super::{Tile, sums::{RunSums, store, zeroed}};
+use crate::device::{io::{codec::Codec, words::Quad}, launch::geometry::Divisor, matmul::{Input, epilogue::Epilogue, weight::{Runs, Weight}}};
 
 /// The input row and the quad of a pass that this unit moves in a turn. Spare units repeat others.
 #[cube]

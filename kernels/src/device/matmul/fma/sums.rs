@@ -3,16 +3,7 @@
 use cubecl::prelude::*;
 
 use super::Tile;
-use crate::device::{
-    codec::Codec,
-    floats::narrowed_one,
-    matmul::{
-        epilogue::Epilogue,
-        weight::{Arrived, Row, Weight, level, value},
-    },
-    spread::team_sum,
-    words::Quad,
-};
+use crate::device::{io::{codec::Codec, floats::narrowed_one, words::Quad}, matmul::{epilogue::Epilogue, weight::{Arrived, Row, Weight, level, value}}, launch::teams::team_sum};
 
 #[cube]
 pub(super) fn zeroed(#[comptime] count: usize) -> Array<f32> {
@@ -64,12 +55,12 @@ impl RunSums {
         for i in 0..comptime![4 * tile.weight_rows] {
             let (row, side) = (comptime![i % tile.weight_rows], comptime![i / tile.weight_rows]);
             let (own, col) = (comptime![row * run.segments + segment], comptime![4 * quad + side]);
-            let field = comptime![row * run.cols + col];
+            let code = comptime![row * run.cols + col];
             let decoded = if comptime![tile.uniform] {
-                level(codec, &runs.codes, runs.steps[own].origin, field)
+                level(codec, &runs.codes, runs.steps[own].zero_point, code)
             } else {
                 let step = weight.step(rows[row], self.index * comptime![run.cols] + col);
-                value(codec, &runs.codes, step, field)
+                value(codec, &runs.codes, step, code)
             };
             #[unroll]
             for input in 0..tile.input_rows {
@@ -99,7 +90,7 @@ impl RunSums {
             } else {
                 sums[at] = fma(self.sums[i], step.scale, sums[at]);
                 if comptime![weight.format.has_offset()] {
-                    sums[at] = fma(self.inputs[comptime![i % count]], step.origin, sums[at]);
+                    sums[at] = fma(self.inputs[comptime![i % count]], step.zero_point, sums[at]);
                 }
             }
         }

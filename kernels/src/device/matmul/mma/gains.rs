@@ -5,15 +5,8 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    pairs::Pair,
-    plan::{Kernel, Scaling},
-};
-use crate::{
-    device::{floats::power_over, matmul::weight::Arrived, spread::team_max, sums::Sums},
-    element::Minifloat,
-    step::Step,
-};
+use super::{pairs::Pair, plan::{Kernel, Scaling}};
+use crate::{device::{io::floats::power_over, matmul::weight::Arrived, launch::teams::team_max, sums::Sums}, format::{element::Minifloat, qparams::QParams}};
 
 /// A weight that this leaves subnormal is too small to show in an f16 result.
 const FIRST_GAIN: f32 = (1u64 << 40) as f32;
@@ -84,7 +77,7 @@ impl Gains {
 
     /// The runs with the gains in their scales.
     pub fn applied(&self, runs: &Arrived) -> Arrived {
-        let mut steps = Sequence::<Step>::new();
+        let mut steps = Sequence::<QParams>::new();
         #[unroll]
         for i in 0..runs.steps.len() {
             let step = runs.steps[i];
@@ -93,7 +86,7 @@ impl Gains {
             } else {
                 step.scale
             };
-            steps.push(Step { scale, origin: step.origin });
+            steps.push(QParams { scale, zero_point: step.zero_point });
         }
         Arrived { codes: runs.codes, steps }
     }

@@ -16,23 +16,9 @@ mod tile;
 use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
 
 pub(super) use self::plan::{Plan, repays_padding};
-use self::{
-    gains::Gains, multiply::multiply_span, output::store_sums, pairs::Decoder, plan::Kernel,
-    stage::Stage,
-};
-use super::{
-    Input, Matrix,
-    epilogue::{self, Epilogue},
-    weight::{self, Arrived, Runs, Weight},
-};
-use crate::{
-    Fused, Packed,
-    device::{
-        geometry::{Divisor, divisor},
-        operand::{bind_tensor, new_tensor},
-        sums::zeroed_sums,
-    },
-};
+use self::{gains::Gains, multiply::multiply_span, output::store_sums, pairs::Decoder, plan::Kernel, stage::Stage};
+use super::{Input, Matrix, epilogue::{self, Epilogue}, weight::{self, Arrived, Runs, Weight}};
+use crate::{Fused, Packed, device::{launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, new_tensor}}, sums::zeroed_sums}};
 
 /// Cubes with the same `CUBE_POS_X` split the columns, and each writes its own layer of the output.
 #[cube(launch_unchecked)]

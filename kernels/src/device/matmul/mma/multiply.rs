@@ -2,19 +2,8 @@
 
 use cubecl::{cmma::MmaDefinition, prelude::*};
 
-use super::{
-    pairs::{Decoder, Pair, level_pair, value_pair},
-    plan::{Kernel, Scaling},
-    stage::{Span, Stage},
-};
-use crate::{
-    device::{
-        hopper,
-        matmul::weight::Arrived,
-        sums::{Sums, zeroed_sums},
-    },
-    element::Minifloat,
-};
+use super::{pairs::{Decoder, Pair, level_pair, value_pair}, plan::{Kernel, Scaling}, stage::{Span, Stage}};
+use crate::{device::{hopper, matmul::weight::Arrived, sums::{Sums, zeroed_sums}}, format::element::Minifloat};
 
 #[cube]
 pub(super) fn multiply_span<F: Float, N: Size, A: Float>(
@@ -57,7 +46,7 @@ pub(super) fn multiply_span<F: Float, N: Size, A: Float>(
                         add_scaled(sum[half], unscaled.index(product)[half], step.scale, kernel);
                     if comptime![kernel.sums_inputs()] {
                         let inputs = unscaled.index(comptime![tile.weights * tile.inputs])[0usize];
-                        sum[half] = add_scaled(sum[half], inputs, step.origin, kernel);
+                        sum[half] = add_scaled(sum[half], inputs, step.zero_point, kernel);
                     }
                 }
             }
@@ -133,10 +122,10 @@ fn operands<A: Float>(
                     comptime![operand / tiles / 2],
                 )
             } else if comptime![kernel.scaling == Scaling::Weights] {
-                level_pair::<A>(decoder, &runs.codes, step.origin, pair, kernel.pairing)
+                level_pair::<A>(decoder, &runs.codes, step.zero_point, pair, kernel.pairing)
                     * Pair::<A>::cast_from(step.scale)
             } else {
-                level_pair::<A>(decoder, &runs.codes, step.origin, pair, kernel.pairing)
+                level_pair::<A>(decoder, &runs.codes, step.zero_point, pair, kernel.pairing)
             };
         }
         operands.push(a);

@@ -5,16 +5,7 @@
 
 use cubecl::{ir::FloatKind, prelude::*};
 
-use crate::{
-    bits::mask,
-    device::{
-        codec::Codec,
-        matmul::weight::{level, opaque, shift_of, value, word_with},
-    },
-    element::{Element, Minifloat, minifloat},
-    format::Format,
-    step::Step,
-};
+use crate::{format::{bits::mask, element::{Element, Minifloat, minifloat}, Format, qparams::QParams}, device::{io::codec::Codec, matmul::weight::{level, opaque, shift_of, value, word_with}}};
 
 pub(super) type Pair<A> = Vector<A, Const<2>>;
 
@@ -122,7 +113,7 @@ pub(super) fn first_of(pair: usize, gap: usize) -> usize {
     pair / gap * 2 * gap + pair % gap
 }
 
-/// The word whose halves start with the fields of a gap of pairs.
+/// The word whose halves start with the codes of a gap of pairs.
 #[cube]
 fn halves(words: &Array<u32>, #[comptime] index: usize, #[comptime] pairing: Pairing) -> u32 {
     let count = comptime![pairing.gap() * pairing.format.bits()];
@@ -153,7 +144,7 @@ fn masked(word: u32, #[comptime] own: u32) -> u32 {
 pub(super) fn level_pair<A: Float>(
     decoder: &Decoder,
     words: &Array<u32>,
-    origin: f32,
+    zero_point: f32,
     #[comptime] index: usize,
     #[comptime] pairing: Pairing,
 ) -> Pair<A> {
@@ -167,7 +158,7 @@ pub(super) fn level_pair<A: Float>(
             ),
             Element::Integer(_) | Element::Table(_) => integer_pair::<A>(
                 word,
-                crate::element::zero(origin, pairing.format),
+                crate::format::element::zero(zero_point, pairing.format),
                 shift,
                 pairing,
             ),
@@ -183,13 +174,13 @@ pub(super) fn level_pair<A: Float>(
         Pair::<A>::reinterpret(decoder.pairs[byte as usize / 4])
     } else {
         let mut levels = Pair::<f32>::empty();
-        levels.insert(0usize, level(&decoder.codec, words, origin, comptime![2 * index]));
-        levels.insert(1usize, level(&decoder.codec, words, origin, comptime![2 * index + 1]));
+        levels.insert(0usize, level(&decoder.codec, words, zero_point, comptime![2 * index]));
+        levels.insert(1usize, level(&decoder.codec, words, zero_point, comptime![2 * index + 1]));
         Pair::<A>::cast_from(levels)
     }
 }
 
-/// One mask lifts a field from each half into the mantissa of a float that counts it.
+/// One mask lifts a code from each half into the mantissa of a float that counts it.
 #[cube]
 fn integer_pair<A: Float>(
     word: u32,
@@ -201,9 +192,9 @@ fn integer_pair<A: Float>(
         (comptime![pairing.format.bits() as u32], comptime![pairing.half.mantissa]);
     let position = comptime![shift % (mantissa / bits * bits)];
     let carrier = comptime![(1u32 << (mantissa - position)) as f32];
-    let fields =
+    let codes =
         masked(word >> comptime![shift - position], comptime![mask(bits as usize) << position]);
-    Pair::<A>::reinterpret(fields | comptime![pairing.both(carrier)])
+    Pair::<A>::reinterpret(codes | comptime![pairing.both(carrier)])
         - Pair::<A>::cast_from(zero + carrier)
 }
 
@@ -229,7 +220,7 @@ fn float_pair<A: Float>(
 pub(super) fn value_pair<A: Float>(
     codec: &Codec,
     words: &Array<u32>,
-    step: Step,
+    step: QParams,
     #[comptime] index: usize,
     #[comptime] part: usize,
 ) -> Pair<A> {

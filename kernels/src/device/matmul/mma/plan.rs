@@ -2,19 +2,8 @@
 
 use cubecl::{features::MmaConfig, ir::FloatKind, prelude::*};
 
-use super::{
-    pairs::Pairing,
-    tile::{SPLIT_STEPS, Tile},
-};
-use crate::{
-    Layout, ScaleType,
-    device::{
-        hopper,
-        matmul::{Matrix, weight::RunShape},
-        spread::processors,
-    },
-    element::Minifloat,
-};
+use super::{pairs::Pairing, tile::{SPLIT_STEPS, Tile}};
+use crate::{Layout, ScaleType, device::{hopper, matmul::{Matrix, weight::RunShape}, launch::teams::processors}, format::element::Minifloat};
 
 /// Where scales are applied. Unscaled levels have few bits, so their products are exact.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

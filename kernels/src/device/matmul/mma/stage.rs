@@ -13,11 +13,8 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    pairs::{Pair, first_of},
-    plan::{Kernel, Scaling},
-};
-use crate::device::{hopper, matmul::Input, words::Fields};
+use super::{pairs::{Pair, first_of}, plan::{Kernel, Scaling}};
+use crate::device::{hopper, matmul::Input, io::words::Codes};
 
 impl Kernel {
     /// The columns that a unit pairs up at a time.
@@ -77,7 +74,7 @@ impl Kernel {
 #[derive(CubeType)]
 pub(super) struct Stage<F: Float, N: Size> {
     loaded: Array<Vector<F, N>>,
-    shared: Shared<[Fields]>,
+    shared: Shared<[Codes]>,
     /// The address of panels.
     start: usize,
     #[cube(comptime)]
@@ -128,7 +125,7 @@ impl<F: Float, N: Size> Stage<F, N> {
         let mut shared = if comptime![kernel.tile.is_grouped()] {
             hopper::new_panels(size)
         } else {
-            Shared::<[Fields]>::new_slice(size)
+            Shared::<[Codes]>::new_slice(size)
         };
         let mut start = 0usize;
         if comptime![kernel.tile.is_grouped()] {
@@ -142,7 +139,7 @@ impl<F: Float, N: Size> Stage<F, N> {
             for turn in 0..comptime![gaps.div_ceil(units)] {
                 let gap = (UNIT_POS as usize + comptime![turn * units]) % gaps;
                 shared[gap * comptime![kernel.pitch()] + comptime![4 * kernel.staged_rows()]] =
-                    Fields::new(0u32);
+                    Codes::new(0u32);
             }
         }
         let loaded = Array::new(comptime![kernel.turns() * kernel.chunk() / width]);
@@ -210,7 +207,7 @@ impl<F: Float, N: Size> Stage<F, N> {
             #[unroll]
             for i in 0..comptime![kernel.parts * count] {
                 let (part, own) = (comptime![i / count], comptime![i % count]);
-                let mut words = Fields::empty();
+                let mut words = Codes::empty();
                 #[unroll]
                 for word in 0..4usize {
                     words.insert(word, self.pair::<A>(turn, comptime![4 * own + word], part));
@@ -231,7 +228,7 @@ impl<F: Float, N: Size> Stage<F, N> {
             #[unroll]
             for i in 0..comptime![kernel.parts * pairs] {
                 let (part, pair) = (comptime![i / pairs], comptime![i % pairs]);
-                let mut words = Fields::empty();
+                let mut words = Codes::empty();
                 #[unroll]
                 for run in 0..4usize {
                     words.insert(run, self.pair::<A>(comptime![4 * round + run], pair, part));
@@ -274,7 +271,7 @@ impl<F: Float, N: Size> Stage<F, N> {
         #[comptime] tile: usize,
         #[comptime] part: usize,
         #[comptime] vector: usize,
-    ) -> Fields {
+    ) -> Codes {
         let kernel = comptime![self.kernel];
         let lane = UNIT_POS_X as usize;
         let own = if comptime![kernel.scaling.is_diagonal()] {

@@ -11,20 +11,9 @@ use cubecl::{
 };
 
 pub(super) use self::plan::Plan;
-use self::{steps::HeldSteps, window::Window};
+use self::{steps::HeldQParams, window::Window};
 use super::sums::{store, zeroed};
-use crate::{
-    Fused, Packed,
-    device::{
-        codec::Codec,
-        matmul::{
-            Input, Matrix,
-            epilogue::{self, Epilogue},
-            weight::{self, Runs, Weight},
-        },
-        operand::bind_tensor,
-    },
-};
+use crate::{Fused, Packed, device::{io::codec::Codec, matmul::{Input, Matrix, epilogue::{self, Epilogue}, weight::{self, Runs, Weight}}, launch::operand::bind_tensor}};
 
 /// A row takes `pairs` of passes. They alternate between two sets of registers, so that neither is
 /// copied out of the next load's way.
@@ -56,7 +45,7 @@ fn matmul_resident<F: Float, N: Size, W: Size, S: Int>(
         let mut even = Runs::new(weight, tile.weight_rows);
         let mut odd = Runs::new(weight, tile.weight_rows);
         even.load(weight, &rows, first * pair_runs + lane);
-        let held = HeldSteps::load(weight, &rows, col, plan.stretches, tile.lanes);
+        let held = HeldQParams::load(weight, &rows, col, plan.stretches, tile.lanes);
         window.fill::<F>(&loaded);
         sync_cube();
         for pair in first..end {

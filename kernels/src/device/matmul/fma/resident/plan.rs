@@ -3,13 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{fixed::Fixed, steps::SPAN, window::WindowShape};
-use crate::{
-    Layout,
-    device::{
-        matmul::{Matrix, fma::Tile, weight::RunShape},
-        spread::widest_team,
-    },
-};
+use crate::{Layout, device::{matmul::{Matrix, fma::Tile, weight::RunShape}, launch::teams::widest_team}};
 
 /// Either side of a smaller weight is too short to repay the window.
 const SHORTEST_SIDE: usize = 2048;
@@ -27,7 +21,7 @@ pub(in crate::device::matmul::fma) struct Plan {
     pub(super) window: WindowShape,
     /// Whether the first window has the whole input, which saves the loop over them.
     pub(super) is_whole: bool,
-    /// Those of [`HeldSteps`](super::steps::HeldSteps), or none if steps come with their codes.
+    /// Those of [`HeldQParams`](super::steps::HeldQParams), or none if steps come with their codes.
     pub(super) stretches: usize,
 }
 

@@ -4,19 +4,15 @@
 
 use cubecl::prelude::*;
 
-use crate::{
-    device::matmul::weight::{Arrived, Row, Runs, Weight},
-    format::Origin,
-    step::Step,
-};
+use crate::{device::matmul::weight::{Arrived, Row, Runs, Weight}, format::{ZeroKind, qparams::QParams}};
 
 /// The columns that must share a step.
 pub(super) const SPAN: usize = 128;
 
 #[derive(CubeType)]
-pub(super) struct HeldSteps {
+pub(super) struct HeldQParams {
     /// By row, and then by stretch: a span for each lane.
-    steps: Sequence<Step>,
+    steps: Sequence<QParams>,
     #[cube(comptime)]
     stretches: usize,
     #[cube(comptime)]
@@ -24,7 +20,7 @@ pub(super) struct HeldSteps {
 }
 
 #[cube]
-impl HeldSteps {
+impl HeldQParams {
     /// Those of the stretches from column `first` on.
     pub fn load<W: Size, S: Int>(
         weight: &Weight<W, S>,
@@ -32,14 +28,14 @@ impl HeldSteps {
         first: usize,
         #[comptime] stretches: usize,
         #[comptime] lanes: usize,
-    ) -> HeldSteps {
-        let mut steps = Sequence::<Step>::new();
+    ) -> HeldQParams {
+        let mut steps = Sequence::<QParams>::new();
         #[unroll]
         for i in 0..comptime![rows.len() * stretches] {
             let span = UNIT_POS_X as usize % lanes + comptime![i % stretches * lanes];
             steps.push(weight.step(rows[comptime![i / stretches]], first + span * SPAN));
         }
-        HeldSteps { steps, stretches, lanes }
+        HeldQParams { steps, stretches, lanes }
     }
 
     /// The runs that were loaded at `index`, with these steps if it holds any.
@@ -59,28 +55,28 @@ impl HeldSteps {
     }
 
     /// Each row's at the run `index`, which is in the same stretch for all lanes.
-    fn at<W: Size, S: Int>(&self, weight: &Weight<W, S>, index: usize) -> Sequence<Step> {
+    fn at<W: Size, S: Int>(&self, weight: &Weight<W, S>, index: usize) -> Sequence<QParams> {
         let span = index / comptime![SPAN / weight.run.cols];
         let stretch = span / self.lanes % self.stretches;
         let owner = (UNIT_POS_PLANE as usize / self.lanes * self.lanes + span % self.lanes) as u32;
-        let mut steps = Sequence::<Step>::new();
+        let mut steps = Sequence::<QParams>::new();
         #[unroll]
         for row in 0..comptime![self.steps.len() / self.stretches] {
             let first = self.steps[comptime![row * self.stretches]];
             let mut scale = first.scale;
-            let mut origin = first.origin;
+            let mut zero_point = first.zero_point;
             #[unroll]
             for other in 1..self.stretches {
                 let step = self.steps[comptime![row * self.stretches + other]];
                 scale = select(stretch == other, step.scale, scale);
-                origin = select(stretch == other, step.origin, origin);
+                zero_point = select(stretch == other, step.zero_point, zero_point);
             }
-            if comptime![weight.format.origin == Origin::Implied] {
-                origin = first.origin;
+            if comptime![weight.format.zero_point == ZeroKind::Implied] {
+                zero_point = first.zero_point;
             } else {
-                origin = plane_shuffle(origin, owner);
+                zero_point = plane_shuffle(zero_point, owner);
             }
-            steps.push(Step { scale: plane_shuffle(scale, owner), origin });
+            steps.push(QParams { scale: plane_shuffle(scale, owner), zero_point });
         }
         steps
     }

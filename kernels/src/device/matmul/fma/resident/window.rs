@@ -3,15 +3,7 @@
 use cubecl::prelude::*;
 
 use super::fixed::{self, Fixed};
-use crate::device::{
-    codec::Codec,
-    matmul::{
-        Input,
-        fma::{Tile, sums::RunSums},
-        weight::{Arrived, Row, RunShape, Weight},
-    },
-    words::{Fields, Quad},
-};
+use crate::device::{io::{codec::Codec, words::{Codes, Quad}}, matmul::{Input, fma::{Tile, sums::RunSums}, weight::{Arrived, Row, RunShape, Weight}}};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct WindowShape {
@@ -63,7 +55,7 @@ impl WindowShape {
 #[derive(CubeType)]
 pub(super) struct Window {
     /// As `[quad of a run][run]`.
-    quads: Shared<[Fields]>,
+    quads: Shared<[Codes]>,
     #[cube(comptime)]
     shape: WindowShape,
 }
@@ -120,12 +112,12 @@ impl Window {
                     self.put(run, input_quads, counts.summary_quad());
                 }
             } else {
-                self.put(run, first, Fields::reinterpret(quads[0]));
+                self.put(run, first, Codes::reinterpret(quads[0]));
             }
         }
     }
 
-    fn put(&mut self, run: usize, index: usize, quad: Fields) {
+    fn put(&mut self, run: usize, index: usize, quad: Codes) {
         self.quads[index * comptime![self.shape.pitch()] + run] = quad;
     }
 
@@ -142,7 +134,7 @@ impl Window {
         #[comptime] tile: Tile,
     ) {
         let at = index % comptime![self.shape.runs()];
-        let mut held = Sequence::<Fields>::new();
+        let mut held = Sequence::<Codes>::new();
         #[unroll]
         for quad in 0..comptime![self.shape.run_quads()] {
             held.push(self.quads[comptime![quad * self.shape.pitch()] + at]);

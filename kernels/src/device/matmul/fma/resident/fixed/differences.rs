@@ -1,10 +1,10 @@
-//! Counts that meet a word's fields with a shift and a multiply-add each, and no mask.
+//! Counts that meet a word's codes with a shift and a multiply-add each, and no mask.
 //!
-//! A shifted word is a field, plus 2^bits times the word as it is shifted for the next field. So
-//! each count is held less 2^bits times the count before it, and the higher fields cancel:
+//! A shifted word is a code, plus 2^bits times the word as it is shifted for the next code. So
+//! each count is held less 2^bits times the count before it, and the higher codes cancel:
 //!
 //! ```text
-//! sum of field[i] * count[i] = sum of (word >> i * bits) * (count[i] - (count[i - 1] << bits))
+//! sum of code[i] * count[i] = sum of (word >> i * bits) * (count[i] - (count[i - 1] << bits))
 //! ```
 //!
 //! The terms wrap around, and their sum is still exact.
@@ -12,12 +12,12 @@
 use cubecl::prelude::*;
 
 use super::{Counts, RUN, Summary};
-use crate::device::words::Fields;
+use crate::device::io::words::Codes;
 
 #[cube]
-pub(super) fn quad(counts: &Counts, #[comptime] index: usize) -> Fields {
+pub(super) fn quad(counts: &Counts, #[comptime] index: usize) -> Codes {
     let bits = comptime![counts.fixed.bits];
-    let mut quad = Fields::new(0u32);
+    let mut quad = Codes::new(0u32);
     #[unroll]
     for side in 0..4usize {
         let at = comptime![4 * index + side];
@@ -31,22 +31,22 @@ pub(super) fn quad(counts: &Counts, #[comptime] index: usize) -> Fields {
 }
 
 #[cube]
-pub(super) fn summary_quad(summary: &Summary) -> Fields {
-    let mut quad = Fields::new(summary.grain);
+pub(super) fn summary_quad(summary: &Summary) -> Codes {
+    let mut quad = Codes::new(summary.grain);
     quad.insert(1usize, summary.total);
     quad
 }
 
 #[cube]
-pub(super) fn summary(quads: &Sequence<Fields>) -> Summary {
+pub(super) fn summary(quads: &Sequence<Codes>) -> Summary {
     let quad = quads[comptime![RUN.cols / 4]];
     Summary { grain: quad.extract(0usize), total: quad.extract(1usize) }
 }
 
-/// Each row's sum of fields times counts.
+/// Each row's sum of codes times counts.
 #[cube]
 pub(super) fn products(
-    quads: &Sequence<Fields>,
+    quads: &Sequence<Codes>,
     codes: &Array<u32>,
     #[comptime] rows: usize,
     #[comptime] bits: usize,

@@ -1,26 +1,16 @@
 //! The input in fixed point, which narrow integers can meet with few instructions.
 //!
 //! Each run of the input is counted in a power of two, its *grain*, in which its largest value has
-//! 22 bits. The sum of a run's counts times its fields is exact, so both forms give the same result.
+//! 22 bits. The sum of a run's counts times its codes is exact, so both forms give the same result.
 
 mod differences;
 mod digits;
 
 use cubecl::{ir::PciVendor, prelude::*};
 
-use crate::{
-    device::{
-        matmul::weight::{Arrived, RunShape},
-        operand::is_spirv,
-        spread::{team_max, team_sum, widest_team},
-        words::{Fields, Quad},
-    },
-    element,
-    exact::{self, ROUNDER},
-    format::Format,
-};
+use crate::{format::{encoding, element, exact::{self, ROUNDER}, Format}, device::{matmul::weight::{Arrived, RunShape}, launch::{operand::is_spirv, teams::{team_max, team_sum, widest_team}}, io::words::{Codes, Quad}}};
 
-/// It has as many words as a field has bits.
+/// It has as many words as a code has bits.
 const RUN: RunShape = RunShape { cols: 32, segments: 1 };
 /// With more, a run's sum could pass an `i32`.
 const PRECISION: u32 = 22;
@@ -35,7 +25,7 @@ enum Form {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Fixed {
     form: Form,
-    /// Those of a field.
+    /// Those of a code.
     bits: usize,
     /// The neighbouring units that share a run's counting.
     team: usize,
@@ -58,7 +48,7 @@ impl Fixed {
         suits.then(|| Self { form, bits, team: bits.min(widest_team(client)) })
     }
 
-    /// The quads of the input that a unit counts. They meet whole words of fields.
+    /// The quads of the input that a unit counts. They meet whole words of codes.
     pub fn share_quads(self) -> usize {
         RUN.cols / 4 / self.team
     }
@@ -112,7 +102,7 @@ pub(super) fn count(quads: &Sequence<Quad>, #[comptime] fixed: Fixed) -> Counts 
 #[cube]
 impl Counts {
     /// What is held in place of the share's quad at `index`.
-    pub fn quad(&self, #[comptime] index: usize) -> Fields {
+    pub fn quad(&self, #[comptime] index: usize) -> Codes {
         if comptime![self.fixed.form == Form::Digits] {
             digits::quad(self, index)
         } else {
@@ -120,7 +110,7 @@ impl Counts {
         }
     }
 
-    pub fn summary_quad(&self) -> Fields {
+    pub fn summary_quad(&self) -> Codes {
         differences::summary_quad(&self.summary)
     }
 }
@@ -128,7 +118,7 @@ impl Counts {
 /// Adds the product of a run's `quads` with the run of each of `rows`.
 #[cube]
 pub(super) fn multiply(
-    quads: &Sequence<Fields>,
+    quads: &Sequence<Codes>,
     runs: &Arrived,
     sums: &mut Array<f32>,
     #[comptime] rows: usize,
@@ -144,10 +134,10 @@ pub(super) fn multiply(
     #[unroll]
     for row in 0..rows {
         let step = runs.steps[row];
-        let sum = products[row] - total * i32::cast_from(element::zero(step.origin, format));
+        let sum = products[row] - total * i32::cast_from(encoding::zero(step.zero_point, format));
         sums[row] = fma(f32::cast_from(sum) * grain, step.scale, sums[row]);
         if comptime![format.has_offset()] {
-            sums[row] = fma(f32::cast_from(total) * grain, step.origin, sums[row]);
+            sums[row] = fma(f32::cast_from(total) * grain, step.zero_point, sums[row]);
         }
     }
 }

@@ -1,0 +1,104 @@
+//! Dealing a large block's quads to several units.
+
+use cubecl::{prelude::*, std::tensor::TensorHandle};
+
+use super::scan::Reach;
+use crate::{Layout, device::{io::floats::{Run, load_run}, launch::{geometry::{Divisor, Geometry, divisor}, operand::quad_width, teams::busy_units}}, format::{Format, Rule}};
+
+/// The quads that a unit loads before it looks at them.
+pub(super) const BATCH: usize = 4;
+/// The quads that a GPU unit scans.
+const PART: usize = 8 * BATCH;
+
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct Parts {
+    pub count: Divisor,
+    blocks: Divisor,
+    pub batches: usize,
+    part_stride: usize,
+    quad_stride: usize,
+    /// Narrow blocks lie side by side, so neighbouring units take neighbouring blocks.
+    #[cube(comptime)]
+    across_blocks: bool,
+}
+
+#[cube]
+impl Parts {
+    /// A unit's block, and its part of that.
+    pub fn of_unit(&self, unit: usize) -> (usize, usize) {
+        if comptime![self.across_blocks] {
+            let (part, block) = self.blocks.div_mod(unit);
+            (block, part)
+        } else {
+            self.count.div_mod(unit)
+        }
+    }
+
+    pub fn load<F: Float, N: Size>(
+        &self,
+        input: &[Vector<F, N>],
+        geometry: &Geometry,
+        unit: usize,
+        batch: usize,
+    ) -> Sequence<Run> {
+        let (block, part) = self.of_unit(unit);
+        let mut runs = Sequence::new();
+        #[unroll]
+        for i in 0..BATCH {
+            let index = part * self.part_stride + (batch * BATCH + i) * self.quad_stride;
+            runs.push(load_run(input, geometry, geometry.place_in_block(block, index)));
+        }
+        runs
+    }
+
+    pub fn reach<F: Float, N: Size>(
+        &self,
+        input: &[Vector<F, N>],
+        geometry: &Geometry,
+        unit: usize,
+        #[comptime] format: Format,
+    ) -> Reach {
+        let mut reach = Reach::new(format);
+        for batch in 0..self.batches {
+            reach.include(&self.load::<F, N>(input, geometry, unit, batch), format);
+        }
+        reach
+    }
+}
+
+/// How a tensor's blocks are divided.
+pub(super) struct Division {
+    /// The parts of a block, and the batches of a part.
+    pub count: usize,
+    pub batches: usize,
+    /// The width to read the input in.
+    pub width: usize,
+    on_cpu: bool,
+}
+
+impl Division {
+    pub fn new(client: &Client, input: &TensorHandle, layout: &Layout) -> Self {
+        let quads = layout.block_rows() * layout.block_cols().div_ceil(4);
+        let on_cpu = client.properties().hardware.num_cpu_cores.is_some();
+        let most = match layout.format().rule {
+            // The order of the values matters.
+            Rule::Ggml(_) => 1,
+            // Each part of a mean ends in atomic additions.
+            _ if on_cpu || !layout.format().uses_min_max() => {
+                busy_units(client).div_ceil(layout.blocks())
+            }
+            _ => usize::MAX,
+        };
+        let count = quads.div_ceil(PART).min(most);
+        let width = if layout.keeps_together(4) { quad_width(input) } else { 1 };
+        Self { count, batches: quads.div_ceil(count * BATCH), width, on_cpu }
+    }
+
+    pub fn bind(&self, layout: &Layout) -> PartsLaunch {
+        let Self { count, batches, .. } = *self;
+        let (part_stride, quad_stride) =
+            if self.on_cpu { (batches * BATCH, 1) } else { (1, count) };
+        let (count, blocks) = (divisor(count), divisor(layout.blocks()));
+        PartsLaunch::new(count, blocks, batches, part_stride, quad_stride, layout.block_cols() < 32)
+    }
+}

@@ -1,0 +1,93 @@
+//! Choosing for a block that one team scans whole.
+
+use cubecl::prelude::*;
+
+use super::scan::{Reach, Tally};
+use crate::{device::{io::floats::{Run, load_run}, launch::geometry::Geometry}, rules::{Choice, min_max, mean}, format::{Format, Rule}};
+
+/// How the units that share a block divide it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::device) struct Team {
+    pub lanes: usize,
+    /// The runs that a lane holds at once.
+    pub batch: usize,
+    /// Whether one batch covers the block, which is then read only once.
+    pub resident: bool,
+}
+
+#[cube]
+pub(in crate::device) fn load_batch<F: Float, N: Size>(
+    input: &[Vector<F, N>],
+    geometry: &Geometry,
+    block: usize,
+    pass: usize,
+    #[comptime] team: Team,
+) -> Sequence<Run> {
+    let mut runs = Sequence::new();
+    #[unroll]
+    for i in 0..team.batch {
+        let index = (pass * team.batch + i) * team.lanes + UNIT_POS_X as usize % team.lanes;
+        runs.push(load_run(input, geometry, geometry.place_in_block(block, index)));
+    }
+    runs
+}
+
+/// `first` is this lane's first batch, and `outer` the tensor's scale if the format has one.
+#[cube]
+#[allow(clippy::too_many_arguments, reason = "a kernel's struct cannot hold references")]
+pub(in crate::device) fn choose<F: Float, N: Size>(
+    input: &[Vector<F, N>],
+    geometry: &Geometry,
+    first: &Sequence<Run>,
+    block: usize,
+    passes: usize,
+    outer: u32,
+    #[comptime] team: Team,
+    #[comptime] format: Format,
+) -> Choice {
+    let mut reach = Reach::new(format);
+    reach.include(first, format);
+    if comptime![!team.resident] {
+        for pass in 1..passes {
+            reach.include(&load_batch(input, geometry, block, pass, team), format);
+        }
+    }
+    if comptime![format.uses_min_max()] {
+        min_max::choose(reach.of_team(team.lanes, format), outer, format)
+    } else {
+        let peak = reach.peak(team.lanes);
+        let mut scale = 0.0f32;
+        if comptime![format.needs_whole_mean()] {
+            scale = tally(input, geometry, first, block, passes, (peak, 0u32), team).mean(peak);
+        }
+        let threshold = mean::threshold(scale, format);
+        if comptime![format.rule != Rule::Mean] {
+            let sizes = (peak, threshold.to_bits() + 1);
+            scale = tally(input, geometry, first, block, passes, sizes, team).mean(peak);
+        }
+        mean::choose(scale, threshold, format)
+    }
+}
+
+/// `sizes` are the block's largest, and the least that counts.
+#[cube]
+fn tally<F: Float, N: Size>(
+    input: &[Vector<F, N>],
+    geometry: &Geometry,
+    first: &Sequence<Run>,
+    block: usize,
+    passes: usize,
+    sizes: (u32, u32),
+    #[comptime] team: Team,
+) -> Tally {
+    let (peak, least) = sizes;
+    let mut tally = Tally::new();
+    tally.include(first, peak, least);
+    if comptime![!team.resident] {
+        for pass in 1..passes {
+            tally.include(&load_batch(input, geometry, block, pass, team), peak, least);
+        }
+    }
+    tally.join_team(team.lanes);
+    tally
+}

@@ -1,0 +1,205 @@
+//! The backward pass of fake-quant with learned parameters.
+//!
+//! Each block is cut into parts, and a team sums each part in a fixed order, so that a run can be
+//! repeated bit for bit.
+
+use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
+
+use crate::{device::{io::{codec::{Codec, RunQParams}, floats::{Run, add_rows, load_quad, load_run, store_quad}, params::{BlockAt, ParamSource, bind_source}, words::Quad}, launch::{geometry::{Divisor, Geometry, divisor, geometry}, operand::{bind_tensor, new_tensor, pitch, quad_width}, teams::{Dispatch, Spread, busy_units, dispatch, team_sum, widest_team}}}, Granularity, Layout, rules::learned, format::qparams};
+
+/// The quads that a unit loads before it looks at them.
+const BATCH: usize = 4;
+
+/// A *strip* is a block, or four blocks side by side where they are one column wide.
+#[derive(CubeLaunch, CubeType)]
+struct Shares {
+    parts: Divisor,
+    strips: Divisor,
+    strips_in_row: Divisor,
+    blocks: usize,
+    passes: usize,
+    #[cube(comptime)]
+    lanes: usize,
+    #[cube(comptime)]
+    side_by_side: bool,
+}
+
+#[cube]
+impl Shares {
+    /// A team's strip, and its part of that. Neighbouring teams take neighbouring memory.
+    fn of_team(&self, team: usize) -> (usize, usize) {
+        if comptime![self.side_by_side] {
+            let (part, strip) = self.strips.div_mod(team);
+            (strip, part)
+        } else {
+            self.parts.div_mod(team)
+        }
+    }
+
+    fn block(&self, strip: usize, col: usize, cols: usize) -> usize {
+        if comptime![self.side_by_side] {
+            self.strips_in_row.div(strip) * cols + col.min(cols - 1)
+        } else {
+            strip
+        }
+    }
+}
+
+/// `sums` has a row for each part, of the gradients of the parameters' floats.
+#[cube(launch_unchecked)]
+fn backward<F: Float, N: Size, M: Size>(
+    input: &[Vector<F, N>],
+    upstream: &[Vector<F, M>],
+    params: &ParamSource,
+    output: &mut [Vector<F, M>],
+    sums: &mut [f32],
+    pitch: usize,
+    factor: f32,
+    geometry: Geometry,
+    spread: Spread,
+    shares: Shares,
+    #[define(F)] _dtype: ElemType,
+) {
+    let (format, lanes) = (comptime![params.format], comptime![shares.lanes]);
+    let columns = comptime![if shares.side_by_side { 4usize } else { 1usize }];
+    let codec = Codec::new(format);
+    let lane = UNIT_POS_X as usize % lanes;
+    for round in 0..spread.rounds() {
+        let (strip, part) = shares.of_team(spread.item_or_last(round, 0usize) / lanes);
+        let first = geometry.place_in_block(strip, 0usize);
+        let mut own = Sequence::new();
+        let mut inverses = Sequence::new();
+        #[unroll]
+        for i in 0..columns {
+            let block = shares.block(strip, first.col + i, geometry.cols);
+            let stored =
+                params.stored(BlockAt { block, outer: params.outer_index(first.row, first.col) });
+            own.push(qparams::decode(stored, format));
+            inverses.push(qparams::inverse(stored, format));
+        }
+        let steps = RunQParams { steps: own, inverses, uniform: comptime![columns == 1] };
+
+        let mut totals = Array::<f32>::new(comptime![2 * columns]);
+        #[unroll]
+        for i in 0..comptime![2 * columns] {
+            totals[i] = 0.0f32;
+        }
+        for pass in 0..shares.passes {
+            let mut runs = Sequence::<Run>::new();
+            let mut incoming = Sequence::<Quad>::new();
+            #[unroll]
+            for i in 0..BATCH {
+                let index = ((part * shares.passes + pass) * BATCH + i) * lanes + lane;
+                let place = geometry.place_in_block(strip, index);
+                runs.push(load_run(input, &geometry, place));
+                incoming.push(load_quad(upstream, place.with_pitch(pitch), 1usize, 0usize));
+            }
+            #[unroll]
+            for i in 0..BATCH {
+                let (run, gradients) = (&runs[i], incoming[i]);
+                let codes = codec.encode_quad(&geometry, run, &steps, 0usize);
+                let saturated = codec.saturation(&geometry, run, &steps, 0usize);
+                #[unroll]
+                for col in 0..4usize {
+                    let (value, code) = (run.quads[0usize].extract(col), codes.extract(col));
+                    let slopes = learned::slopes(
+                        value,
+                        code,
+                        saturated.extract(col),
+                        steps.step(col),
+                        &codec.table,
+                        format,
+                    );
+                    totals[comptime![col % columns]] += gradients.extract(col) * slopes.scale;
+                    totals[comptime![columns + col % columns]] +=
+                        gradients.extract(col) * slopes.zero_point;
+                }
+                let passed = select_many(saturated, Quad::new(0.0f32), gradients);
+                store_quad(output, run.place.with_pitch(pitch), 1usize, passed, 0usize);
+            }
+        }
+        #[unroll]
+        for i in 0..comptime![format.floats() * columns] {
+            let (total, col) =
+                (team_sum::<f32>(totals[i], lanes), first.col + comptime![i % columns]);
+            let row = part * comptime![format.floats()] + comptime![i / columns];
+            if lane == 0 && col < geometry.cols {
+                sums[row * shares.blocks + shares.block(strip, col, geometry.cols)] =
+                    total * factor;
+            }
+        }
+    }
+}
+
+/// A tensor that is not empty, and the gradient that reached its fake-quant.
+pub(crate) struct Backward<'a> {
+    pub client: &'a Client,
+    pub input: &'a TensorHandle,
+    pub layout: &'a Layout,
+    /// These two have the same strides, and can be taken in vectors of `width`.
+    pub upstream: &'a TensorHandle,
+    pub output: &'a TensorHandle,
+    pub width: usize,
+}
+
+impl Backward<'_> {
+    /// Returns the gradient of the parameters' floats.
+    pub fn launch(&self, params: &Handle, factor: f32) -> TensorHandle {
+        let Self { client, input, layout, upstream, output, width } = *self;
+        let side_by_side = layout.block_cols() == 1 && layout.cols() > 1;
+        let strips = if side_by_side { widened(layout) } else { layout.clone() };
+        let quads = strips.block_rows() * strips.block_cols().div_ceil(4);
+        let lanes = if side_by_side {
+            1
+        } else {
+            quads.div_ceil(BATCH).next_power_of_two().min(widest_team(client))
+        };
+        let fills_device = strips.blocks() * lanes >= 2 * busy_units(client);
+        let passes = quads.div_ceil(lanes * BATCH).min(if fills_device { 64 } else { 8 });
+        let parts = quads.div_ceil(lanes * BATCH * passes);
+
+        let floats = layout.blocks() * layout.format().floats();
+        let sums = new_tensor(client, &[parts, floats], FloatKind::F32.into());
+        let Dispatch { cubes, units, spread } =
+            dispatch(client, strips.blocks() * parts * lanes, 1);
+        let aligned = |width| if strips.keeps_together(4) { width } else { 1 };
+        let [all_parts, all_strips, in_row] =
+            [parts, strips.blocks(), strips.grid_cols()].map(divisor);
+        // SAFETY: the operands were checked against the layout, and `sums` has a row for each part.
+        unsafe {
+            backward::launch_unchecked(
+                client,
+                cubes,
+                units,
+                aligned(quad_width(input)),
+                aligned(width),
+                bind_tensor(input),
+                bind_tensor(upstream),
+                bind_source(layout, params, false),
+                bind_tensor(output),
+                bind_tensor(&sums),
+                pitch(output),
+                factor,
+                geometry(&strips, input.strides(), 4),
+                spread,
+                SharesLaunch::new(
+                    all_parts,
+                    all_strips,
+                    in_row,
+                    layout.blocks(),
+                    passes,
+                    lanes,
+                    side_by_side,
+                ),
+                input.dtype,
+            );
+        }
+        add_rows(client, sums)
+    }
+}
+
+fn widened(layout: &Layout) -> Layout {
+    let block = [&layout.block()[..layout.leading_axes()], &[4]].concat();
+    let scheme = layout.scheme().regrouped(Granularity::Block(block));
+    Layout::new(&scheme, layout.shape()).expect("it has a side for each axis")
+}

@@ -1,0 +1,300 @@
+//! Quantize and fake-quant, with parameters that are given or fitted on the way.
+
+use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
+
+use super::choose::{self, Team, load_batch};
+use crate::{device::{io::{codec::{Codec, RunQParams}, floats::{Run, load_quad, load_run, store_quad}, params::{ParamSink, ParamSource, bind_sink, bind_source}, words::Quad}, launch::{geometry::{Geometry, geometry}, operand::{bind_tensor, new_words, pitch, quad_width}, teams::{Dispatch, Spread, busy_units, cube_team, dispatch, widest_team}}}, Layout, format::{Format, Rule, Scale}};
+
+/// What is written for each run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Emit {
+    Codes,
+    FakeQuant,
+    /// The upstream gradient, where the value is within the codes.
+    Gradient,
+}
+
+/// Packs a run into whole words, so that no other unit writes them.
+#[cube]
+fn emit_codes<O: Numeric, M: Size>(
+    output: &mut [Vector<O, M>],
+    pitch: usize,
+    geometry: &Geometry,
+    codec: &Codec,
+    run: &Run,
+    steps: &RunQParams,
+) {
+    let bits = comptime![codec.format.bits()];
+    let count = comptime![geometry.run * bits / 32];
+    let place = run.place;
+    let mut words = Array::<u32>::new(count);
+    #[unroll]
+    for word in 0..count {
+        words[word] = 0u32;
+    }
+    #[unroll]
+    for quad in 0..comptime![geometry.run / 4] {
+        let codes = codec.encode_quad(geometry, run, steps, quad);
+        #[unroll]
+        for i in 0..4usize {
+            let index = comptime![4 * quad + i];
+            let mut code = codes.extract(i);
+            if comptime![!geometry.whole_runs] {
+                code = select(place.col + index < place.end, code, 0u32);
+            }
+            let word = comptime![index * bits / 32];
+            let shift = comptime![(index * bits % 32) as u32];
+            words[word] |= code << shift;
+            if comptime![shift as usize + bits > 32] {
+                words[comptime![word + 1]] |= code >> comptime![32 - shift];
+            }
+        }
+    }
+    let first = place.col / geometry.run * count;
+    let limit = select(place.col < place.end, geometry.row_words, 0usize);
+    #[unroll]
+    for word in 0..count {
+        if first + word < limit {
+            output[place.row * pitch + first + word] = Vector::cast_from(words[word]);
+        }
+    }
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments, reason = "a kernel's struct cannot hold references")]
+fn emit_run<O: Numeric, M: Size>(
+    upstream: &[Vector<O, M>],
+    output: &mut [Vector<O, M>],
+    pitch: usize,
+    geometry: &Geometry,
+    codec: &Codec,
+    run: &Run,
+    steps: &RunQParams,
+    #[comptime] emit: Emit,
+) {
+    if comptime![emit == Emit::Codes] {
+        emit_codes(output, pitch, geometry, codec, run, steps);
+    } else {
+        let to = run.place.with_pitch(pitch);
+        #[unroll]
+        for quad in 0..comptime![geometry.run / 4] {
+            let result = if comptime![emit == Emit::FakeQuant] {
+                codec.fake_quant(geometry, run, steps, quad)
+            } else {
+                let gradients = load_quad(upstream, to, 1usize, quad);
+                select_many(
+                    codec.saturation(geometry, run, steps, quad),
+                    Quad::new(0.0f32),
+                    gradients,
+                )
+            };
+            store_quad(output, to, 1usize, result, quad);
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn encode_given<F: Float, N: Size, O: Numeric, M: Size>(
+    input: &[Vector<F, N>],
+    upstream: &[Vector<O, M>],
+    params: &ParamSource,
+    output: &mut [Vector<O, M>],
+    pitch: usize,
+    geometry: Geometry,
+    spread: Spread,
+    #[comptime] emit: Emit,
+    #[define(F, O)] _types: [ElemType; 2],
+) {
+    let codec = Codec::new(params.format);
+    for round in 0..spread.rounds() {
+        let mut runs = Sequence::<Run>::new();
+        let mut steps = Sequence::<RunQParams>::new();
+        #[unroll]
+        for i in 0..spread.batch {
+            let place = geometry.place(spread.item_or_last(round, i));
+            runs.push(load_run(input, &geometry, place));
+            steps.push(params.run_steps(&geometry, place.row, place.col, true));
+        }
+        #[unroll]
+        for i in 0..spread.batch {
+            emit_run(upstream, output, pitch, &geometry, &codec, &runs[i], &steps[i], emit);
+        }
+    }
+}
+
+/// A team scans a block, chooses its parameters and encodes it, in one launch.
+#[cube(launch_unchecked)]
+fn encode_fitted<F: Float, N: Size, O: Numeric, M: Size>(
+    input: &[Vector<F, N>],
+    upstream: &[Vector<O, M>],
+    params: &mut ParamSink,
+    output: &mut [Vector<O, M>],
+    pitch: usize,
+    geometry: Geometry,
+    spread: Spread,
+    passes: usize,
+    #[comptime] team: Team,
+    #[comptime] format: Format,
+    #[comptime] emit: Emit,
+    #[define(F, O)] _types: [ElemType; 2],
+) {
+    let codec = Codec::new(format);
+    let outer = params.tensor_scale(format);
+    for round in 0..spread.rounds() {
+        let unit = spread.item(round, 0usize);
+        let block = (unit / team.lanes).min(params.blocks - 1);
+
+        let first = load_batch(input, &geometry, block, 0usize, team);
+        let choice = choose::choose(input, &geometry, &first, block, passes, outer, team, format);
+        let steps = RunQParams::chosen(choice, format);
+        if comptime![team.resident] {
+            #[unroll]
+            for i in 0..team.batch {
+                emit_run(upstream, output, pitch, &geometry, &codec, &first[i], &steps, emit);
+            }
+        } else {
+            for pass in 0..passes {
+                let runs = load_batch(input, &geometry, block, pass, team);
+                #[unroll]
+                for i in 0..team.batch {
+                    emit_run(upstream, output, pitch, &geometry, &codec, &runs[i], &steps, emit);
+                }
+            }
+        }
+        if comptime![emit == Emit::Codes] {
+            params.write_by_teams(unit, choice.stored, team.lanes, format);
+        }
+    }
+}
+
+/// One element-wise launch over a tensor that is not empty.
+pub(crate) struct Encoding<'a> {
+    pub client: &'a Client,
+    pub input: &'a TensorHandle,
+    /// Read only for `Emit::Gradient`, when it has the output's strides.
+    pub upstream: &'a TensorHandle,
+    pub layout: &'a Layout,
+    /// Words for `Emit::Codes`, else rows of the input's shape, and the width to write it in.
+    pub output: &'a TensorHandle,
+    pub width: usize,
+    pub emit: Emit,
+}
+
+impl Encoding<'_> {
+    /// Returns the parameters used. Fitted ones are complete only for `Emit::Codes`.
+    pub fn launch(&self, params: Option<&Handle>) -> Handle {
+        let has_thresholds = params.is_none() && self.layout.format().has_chosen_threshold();
+        let params = match (params, self.team()) {
+            (Some(given), _) => given.clone(),
+            (None, Some((team, passes))) => return self.with_fitted(team, passes),
+            (None, None) => choose::launch(self.client, self.input, self.layout),
+        };
+        self.with_given(&params, has_thresholds);
+        params
+    }
+
+    fn run(&self) -> usize {
+        if self.emit == Emit::Codes { self.layout.format().run() } else { 4 }
+    }
+
+    /// The runs that a unit holds at once. Narrow ones do not keep enough bytes in flight alone.
+    fn batch(&self) -> usize {
+        match widest_team(self.client) {
+            1 => 1,
+            _ => (16 / self.run()).max(1),
+        }
+    }
+
+    /// From one row of the output to the next.
+    fn pitch(&self) -> usize {
+        match self.emit {
+            Emit::Codes => self.layout.row_words(),
+            _ => pitch(self.output),
+        }
+    }
+
+    /// The team for a block and its passes over it, unless fitting apart would be faster.
+    fn team(&self) -> Option<(Team, usize)> {
+        let (layout, run) = (self.layout, self.run());
+        let runs = layout.block_rows() * layout.block_cols().div_ceil(run);
+        let batch = self.batch().min(runs.next_power_of_two());
+        let lanes = runs.div_ceil(batch).next_power_of_two().min(widest_team(self.client));
+        let team = |lanes: usize| {
+            let passes = runs.div_ceil(lanes * batch);
+            (Team { lanes, batch, resident: passes == 1 }, passes)
+        };
+        let fills_device = layout.blocks() * lanes >= busy_units(self.client);
+        // A small tensor gets one launch even where that leaves the device idle.
+        let most_passes = if layout.elements() <= 1 << 17 { 32 } else { 4 };
+        match layout.format().rule {
+            _ if layout.format().scale == Scale::None => None,
+            Rule::Search { .. } => None,
+            // These encode by a scale that is never stored.
+            Rule::Ggml(_) => Some(team(lanes)),
+            _ if !layout.keeps_together(run) => None,
+            _ if fills_device || team(lanes).1 <= most_passes => Some(team(lanes)),
+            // A few long blocks, such as a batch's tokens, get a cube each.
+            _ if layout.format().uses_min_max() => {
+                cube_team(self.client).map(team).filter(|(_, passes)| *passes <= most_passes)
+            }
+            _ => None,
+        }
+    }
+
+    fn with_given(&self, params: &Handle, has_thresholds: bool) {
+        let Self { client, input, upstream, layout, output, width, emit } = *self;
+        let runs = layout.rows() * layout.cols().div_ceil(self.run());
+        let Dispatch { cubes, units, spread } = dispatch(client, runs, self.batch());
+        // SAFETY: the operands were checked against the layout.
+        unsafe {
+            encode_given::launch_unchecked(
+                client,
+                cubes,
+                units,
+                quad_width(input),
+                width,
+                bind_tensor(input),
+                bind_tensor(upstream),
+                bind_source(layout, params, has_thresholds),
+                bind_tensor(output),
+                self.pitch(),
+                geometry(layout, input.strides(), self.run()),
+                spread,
+                emit,
+                [input.dtype, output.dtype],
+            );
+        }
+    }
+
+    fn with_fitted(&self, team: Team, passes: usize) -> Handle {
+        let Self { client, input, upstream, layout, output, width, emit } = *self;
+        let params = match emit == Emit::Codes || layout.format().has_tensor_scale() {
+            true => choose::start(client, input, layout, 0),
+            false => new_words(client, 0),
+        };
+        let Dispatch { cubes, units, spread } = dispatch(client, layout.blocks() * team.lanes, 1);
+        // SAFETY: the operands were checked against the layout.
+        unsafe {
+            encode_fitted::launch_unchecked(
+                client,
+                cubes,
+                units,
+                quad_width(input),
+                width,
+                bind_tensor(input),
+                bind_tensor(upstream),
+                bind_sink(client, layout, &params, 0),
+                bind_tensor(output),
+                self.pitch(),
+                geometry(layout, input.strides(), self.run()),
+                spread,
+                passes,
+                team,
+                layout.format(),
+                emit,
+                [input.dtype, output.dtype],
+            );
+        }
+        params
+    }
+}

@@ -1,0 +1,203 @@
+//! Encoding and decoding in a kernel.
+
+use cubecl::prelude::*;
+
+use super::{floats::Run, words::{Codes, Quad}};
+use crate::{device::launch::geometry::Geometry, format::{encoding, element::{self, Integer, integer}, exact::{self, INFINITY, MAGNITUDE}, Format, rounding::Rounding, qparams::{self, QParams}}, rules::Choice};
+
+/// The steps and aims of a run's columns.
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
+pub(crate) struct RunQParams {
+    pub steps: Sequence<QParams>,
+    pub inverses: Sequence<QParams>,
+    /// Whether one serves all.
+    #[cube(comptime)]
+    pub uniform: bool,
+}
+
+#[cube]
+impl RunQParams {
+    pub fn chosen(choice: Choice, #[comptime] format: Format) -> RunQParams {
+        let mut steps = Sequence::new();
+        let mut inverses = Sequence::new();
+        steps.push(qparams::decode(choice.stored, format));
+        inverses.push(choice.inverse);
+        RunQParams { steps, inverses, uniform: true }
+    }
+
+    pub fn step(&self, #[comptime] col: usize) -> QParams {
+        self.steps[comptime![if self.uniform { 0 } else { col }]]
+    }
+
+    pub fn inverse(&self, #[comptime] col: usize) -> QParams {
+        self.inverses[comptime![if self.uniform { 0 } else { col }]]
+    }
+}
+
+/// What a cube needs to encode and decode one scheme. [`PackedView::codec`](super::PackedView::codec)
+/// makes it.
+#[derive(CubeType)]
+pub struct Codec {
+    pub(crate) table: Shared<[f32]>,
+    #[cube(comptime)]
+    pub(crate) format: Format,
+}
+
+#[cube]
+impl Codec {
+    pub(crate) fn new(#[comptime] format: Format) -> Codec {
+        let entries = comptime![format.element.table()];
+        let mut table = Shared::<[f32]>::new_slice(comptime![entries.len().max(1)]);
+        if comptime![!entries.is_empty()] {
+            // A barrier is slow on the CPU runtime, so there every unit writes the same values.
+            let hardware = cubecl::frontend::comptime::hardware_properties();
+            let on_cpu = comptime![hardware.num_cpu_cores.is_some()];
+            let writer = if on_cpu { UNIT_POS } else { 0u32.runtime() };
+            if UNIT_POS == writer {
+                #[unroll]
+                for i in 0..comptime![entries.len()] {
+                    table[i] = f32::from_bits(comptime![entries[i].to_bits()].runtime());
+                }
+            }
+            if comptime![!on_cpu] {
+                sync_cube();
+            }
+        }
+        Codec { table, format }
+    }
+
+    pub(crate) fn decode(&self, code: u32, step: QParams) -> f32 {
+        encoding::decode(code, step, &self.table, self.format)
+    }
+
+    pub(crate) fn encode_quad(
+        &self,
+        geometry: &Geometry,
+        run: &Run,
+        steps: &RunQParams,
+        #[comptime] quad: usize,
+    ) -> Codes {
+        let (values, format) = (run.quads[quad], comptime![self.format]);
+        let mut codes = Codes::empty();
+        if comptime![format.rounding == Rounding::Quotient] {
+            let kind = comptime![format.integer().unwrap()];
+            let unclamped = quotients(values, steps, quad, kind);
+            #[unroll]
+            for i in 0..4usize {
+                codes.insert(i, integer::code(unclamped.extract(i), kind));
+            }
+        } else {
+            #[unroll]
+            for i in 0..4usize {
+                let col = comptime![4 * quad + i];
+                let noise = self.noise(geometry, run.place.row, run.place.col + col);
+                codes.insert(
+                    i,
+                    encoding::encode(values.extract(i), steps.inverse(col), noise, &self.table, format),
+                );
+            }
+        }
+        codes
+    }
+
+    pub(crate) fn fake_quant(
+        &self,
+        geometry: &Geometry,
+        run: &Run,
+        steps: &RunQParams,
+        #[comptime] quad: usize,
+    ) -> Quad {
+        let (values, codes) = (run.quads[quad], self.encode_quad(geometry, run, steps, quad));
+        let mut results = Quad::empty();
+        #[unroll]
+        for i in 0..4usize {
+            let decoded = self.decode(codes.extract(i), steps.step(comptime![4 * quad + i]));
+            results.insert(i, encoding::unless_nan(values.extract(i), decoded));
+        }
+        results
+    }
+
+    /// Whether each value is beyond the codes.
+    pub(crate) fn saturation(
+        &self,
+        geometry: &Geometry,
+        run: &Run,
+        steps: &RunQParams,
+        #[comptime] quad: usize,
+    ) -> Vector<bool, Const<4>> {
+        let (values, format) = (run.quads[quad], comptime![self.format]);
+        let mut results = Vector::<bool, Const<4>>::empty();
+        if comptime![format.rounding == Rounding::Quotient] {
+            let kind = comptime![format.integer().unwrap()];
+            let unclamped = quotients(values, steps, quad, kind);
+            #[unroll]
+            for i in 0..4usize {
+                results.insert(i, integer::saturates(unclamped.extract(i), kind));
+            }
+        } else {
+            #[unroll]
+            for i in 0..4usize {
+                let col = comptime![4 * quad + i];
+                let noise = self.noise(geometry, run.place.row, run.place.col + col);
+                let saturates =
+                    encoding::saturates(values.extract(i), steps.inverse(col), noise, format);
+                results.insert(i, saturates);
+            }
+        }
+        results
+    }
+
+    pub(crate) fn noise(&self, geometry: &Geometry, row: usize, col: usize) -> f32 {
+        if comptime![self.format.rounding == Rounding::Stochastic] {
+            geometry.noise(row, col)
+        } else {
+            f32::new(0.0f32)
+        }
+    }
+}
+
+/// [`exact::whole_quotient`] plus the zero code, wherever it matters to a code.
+///
+/// A product with the reciprocal is within 2^-21 of the quotient, so it rounds the same way unless
+/// it is that close to a tie. Only those rare quads pay for exact division.
+#[cube]
+fn quotients(
+    values: Quad,
+    steps: &RunQParams,
+    #[comptime] quad: usize,
+    #[comptime] integer: Integer,
+) -> Quad {
+    let mut scales = Quad::empty();
+    let mut zeros = Quad::empty();
+    #[unroll]
+    for i in 0..4usize {
+        let inverse = steps.inverse(comptime![4 * quad + i]);
+        scales.insert(i, inverse.scale);
+        zeros.insert(i, inverse.zero_point);
+    }
+    let ratio = values * (Quad::new(1.0f32) / scales);
+    let mut levels = ratio.round();
+    let distance = (ratio - levels).abs();
+    let magnitudes = Codes::reinterpret(values) & Codes::new(MAGNITUDE);
+    // Outside 2^-120 to 2^120 a scale's reciprocal, or a flushed input, spoils the product.
+    let scale_offsets = Codes::reinterpret(scales) - Codes::new(7u32 << 23);
+
+    let clear_of_tie = comptime![0.5f32 - 2f32.powi(integer.bits as i32 - 20)];
+    if largest(distance) > clear_of_tie
+        || largest(magnitudes) >= INFINITY
+        || largest(scale_offsets) > 240u32 << 23
+    {
+        #[unroll]
+        for i in 0..4usize {
+            levels.insert(i, exact::whole_quotient(values.extract(i), scales.extract(i)));
+        }
+    }
+    levels + zeros
+}
+
+#[cube]
+fn largest<T: Numeric>(values: Vector<T, Const<4>>) -> T {
+    let first = max(values.extract(0usize), values.extract(1usize));
+    max(first, max(values.extract(2usize), values.extract(3usize)))
+}

@@ -1,0 +1,121 @@
+//! Reading and writing the fields of packed buffers in a kernel.
+
+use cubecl::prelude::*;
+
+use crate::format::bits::mask;
+
+/// Four neighbours in a row, which is what kernels load, encode and store at a time.
+pub(crate) type Quad = Vector<f32, Const<4>>;
+pub(crate) type Fields = Vector<u32, Const<4>>;
+
+/// The word and the bit at which a field starts.
+#[cube]
+pub(crate) fn position(index: usize, #[comptime] bits: usize) -> (usize, u32) {
+    let word = if comptime![bits.is_power_of_two()] {
+        index / comptime![32 / bits]
+    } else {
+        // `index * bits` could wrap, which harms only its high bits.
+        index / 32 * bits + index % 32 * bits / 32
+    };
+    (word, (index * bits % 32) as u32)
+}
+
+/// The word in which a field starts, and the next if fields can straddle.
+#[cube]
+pub(crate) fn fetch(
+    words: &[u32],
+    start: usize,
+    index: usize,
+    #[comptime] bits: usize,
+) -> (u32, u32) {
+    let mut low = 0u32;
+    let mut high = 0u32;
+    if comptime![bits > 0] {
+        let (word, _) = position(index, bits);
+        low = words[start + word];
+        if comptime![!bits.is_power_of_two()] {
+            high = words[(start + word + 1).min(words.len() - 1)];
+        }
+    }
+    (low, high)
+}
+
+/// The bits from a field on, low bits first: to the end of its word, or 32 if fields can straddle.
+#[cube]
+pub(crate) fn align(low: u32, high: u32, index: usize, #[comptime] bits: usize) -> u32 {
+    let (_, shift) = position(index, bits);
+    if comptime![bits.is_power_of_two()] {
+        low >> shift
+    } else {
+        // Two shifts, because one of 32 is undefined.
+        (low >> shift) | ((high << 1) << (31 - shift))
+    }
+}
+
+/// Four fields from `col`, a multiple of four, each in the low bits of its word.
+#[cube]
+pub(crate) fn read_quad(
+    codes: &[u32],
+    start: usize,
+    col: usize,
+    #[comptime] bits: usize,
+) -> Fields {
+    let (low, high) = fetch(codes, start, col, bits);
+    let first = align(low, high, col, bits);
+    let mut fields = Fields::empty();
+    #[unroll]
+    for i in 0..4usize {
+        let word = if comptime![i * bits < 32] {
+            first
+        } else {
+            codes[(start + col / 2 + 1).min(codes.len() - 1)]
+        };
+        fields.insert(i, word >> comptime![(i * bits % 32) as u32]);
+    }
+    fields
+}
+
+/// Writes a field of a word that other units are writing too. Each clears and sets only its own
+/// bits, so the buffer needs no clearing first. The last field also clears the padding.
+#[cube]
+pub(crate) fn write_shared(
+    words: &mut [Atomic<u32>],
+    start: usize,
+    index: usize,
+    field: u32,
+    is_last: bool,
+    #[comptime] bits: usize,
+) {
+    let (word, shift) = position(index, bits);
+    let own = comptime![mask(bits)];
+    if comptime![bits == 32] {
+        words[start + word].store(field);
+    } else {
+        words[start + word].fetch_and(!(select(is_last, 0xffff_ffffu32, own) << shift));
+        words[start + word].fetch_or(field << shift);
+    }
+    if comptime![!bits.is_power_of_two()] {
+        let room = 32 - shift;
+        if room < comptime![bits as u32] {
+            words[start + word + 1].fetch_and(select(is_last, 0u32, !(own.runtime() >> room)));
+            words[start + word + 1].fetch_or(field >> room);
+        }
+    }
+}
+
+/// The same for a field of 16 or 32 bits, by plain stores.
+#[cube]
+pub(crate) fn write_shorts(
+    shorts: &mut [u16],
+    start: usize,
+    index: usize,
+    field: u32,
+    is_last: bool,
+    #[comptime] bits: usize,
+) {
+    let at = 2 * start + index * comptime![bits / 16];
+    shorts[at] = u16::cast_from(field);
+    if comptime![bits == 32] || (is_last && at.is_multiple_of(2)) {
+        shorts[at + 1] = u16::cast_from(field >> 16);
+    }
+}

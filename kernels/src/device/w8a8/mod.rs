@@ -1,0 +1,59 @@
+//! Linear layers and convolutions on two operands of 8-bit integers.
+//!
+//! Kernels multiply each code less 128, which is a signed byte. Zero points then come out as
+//! `Σ (a - za)(w - zw) = Σ aw - za Σ w - zw Σ a + K za zw`, in arithmetic that may wrap on the way.
+
+mod dot;
+mod grouped;
+mod mma;
+mod operands;
+mod patches;
+mod tiling;
+
+use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
+
+use self::operands::Matrix;
+use crate::{W8A8Layer, Packed};
+
+/// A layer's operands, with a convolution's input cut into patches.
+struct Product<'a> {
+    client: &'a Client,
+    layer: &'a W8A8Layer,
+    /// A row for each position and group.
+    input: Matrix,
+    weight: Matrix,
+    params: [&'a Handle; 2],
+    bias: Option<&'a TensorHandle>,
+    output: &'a TensorHandle,
+}
+
+/// `bias` and `output` are dense, and `output` is not empty.
+pub(super) fn launch(
+    client: &Client,
+    layer: &W8A8Layer,
+    [input, weight]: [&Packed<Handle>; 2],
+    bias: Option<&TensorHandle>,
+    output: &TensorHandle,
+) {
+    let product = Product {
+        client,
+        layer,
+        input: match layer.windows.is_empty() && layer.groups == 1 {
+            true => Matrix::of(input),
+            false => patches::launch(client, layer, input),
+        },
+        weight: Matrix::of(weight),
+        params: [&input.params, &weight.params],
+        bias,
+        output,
+    };
+    if grouped::is_suited(&product) {
+        grouped::launch(&product);
+    } else if mma::is_suited(client, layer) {
+        mma::launch(&product);
+    } else {
+        dot::launch(&product);
+    }
+}
+
+pub(super) use self::patches::words as patch_words;

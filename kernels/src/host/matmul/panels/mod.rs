@@ -1,0 +1,112 @@
+//! The matmul for several input rows.
+//!
+//! A panel of the weight is decoded into the first-level cache, with a row in each lane, and meets
+//! all of the input before the next is. So the batch is not rounded up to whole vectors.
+
+mod decode;
+mod strips;
+mod transpose;
+
+use std::ops::Range;
+
+use pulp::{Arch, Simd, WithSimd};
+
+use self::{decode::Decoder, strips::Strips};
+use crate::{host::{simd::levels::Plan, runtime::{memory::Aligned, pool::{self, Disjoint}}}, Layout, Packed};
+
+/// Fewer outputs than this would leave most of a panel, and of the memory for its rows, unused.
+const FEWEST_OUTPUTS: usize = 4;
+/// The weights of a panel: half of a 32 KiB cache.
+const PANEL: usize = 4096;
+/// Enough input rows to hide the decoding, and few enough to stay in the last cache.
+const MOST_ROWS: usize = 240;
+
+/// Whether storing the decoded weights is faster than decoding them for each input row.
+pub(crate) fn pays(arch: Arch, layout: &Layout, batch: usize) -> bool {
+    let fewest_rows = match Plan::new(arch, layout).map(|plan| plan.arch) {
+        // Measured: decoding in its registers is cheap enough to repeat four times.
+        #[cfg(target_arch = "x86_64")]
+        Some(Arch::V4(_)) => 5,
+        _ => 3,
+    };
+    batch >= fewest_rows && layout.rows() >= FEWEST_OUTPUTS
+}
+
+pub(crate) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
+    let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
+    let batch = input.len() / cols;
+    let rows = batch.div_ceil(batch.div_ceil(MOST_ROWS));
+    for (input, output) in input.chunks(rows * cols).zip(output.chunks_mut(rows * outputs)) {
+        arch.dispatch(Whole { arch, input, weight, output });
+    }
+}
+
+struct Whole<'a> {
+    arch: Arch,
+    input: &'a [f32],
+    weight: &'a Packed<&'a [u32]>,
+    output: &'a mut [f32],
+}
+
+impl WithSimd for Whole<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        match S::F32_LANES {
+            ..=4 => self.run::<S, 4>(simd),
+            _ => self.run::<S, 2>(simd),
+        }
+    }
+}
+
+impl Whole<'_> {
+    /// A panel is `VECTORS` high.
+    #[inline(always)]
+    fn run<S: Simd, const VECTORS: usize>(self, simd: S) {
+        let Self { arch, input, weight, output } = self;
+        let (outputs, height) = (weight.layout.rows(), VECTORS * S::F32_LANES);
+        let strips = &Strips::new(input, weight.layout.cols(), PANEL / height);
+        let output = &Disjoint::new(output);
+        // A task is many panels, so that what one of them prefetches is the same thread's next.
+        let task = outputs.div_ceil(6 * pool::threads()).min(128).next_multiple_of(height);
+        pool::for_ranges(outputs, task, |rows| {
+            simd.vectorize(Task::<VECTORS> { arch, strips, weight, rows, output });
+        });
+    }
+}
+
+struct Task<'a, const VECTORS: usize> {
+    arch: Arch,
+    strips: &'a Strips,
+    weight: &'a Packed<&'a [u32]>,
+    rows: Range<usize>,
+    output: &'a Disjoint<'a, f32>,
+}
+
+impl<const VECTORS: usize> WithSimd for Task<'_, VECTORS> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { arch, strips, weight, rows, output } = self;
+        let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
+        let height = VECTORS * S::F32_LANES;
+        let [mut panel, mut sums] = [PANEL, strips.rows() * height].map(Aligned::new);
+        let mut decoder = Decoder::<VECTORS>::new(arch, weight, height);
+        for first in rows.clone().step_by(height) {
+            let count = height.min(rows.end - first);
+            decoder.begin(simd, first..first + count);
+            sums.fill(0.0);
+            for col in (0..cols).step_by(PANEL / height) {
+                decoder.decode(simd, col..cols.min(col + PANEL / height), &mut panel);
+                strips.multiply::<S, VECTORS>(simd, col, panel.vectors_mut(), sums.vectors_mut());
+            }
+            for (row, sums) in sums.chunks(height).take(strips.rows()).enumerate() {
+                // SAFETY: each task has its own rows of the weight, and so its own outputs.
+                let output = unsafe { output.part(row * outputs + first, count) };
+                output.copy_from_slice(&sums[..count]);
+            }
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Turning rows into lanes.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use pulp::Simd;
+
+use crate::host::{simd::lanes::alternate, runtime::memory::Aligned};
+
+/// The values of a row that are moved at once. Shuffles are quick within this many lanes.
+pub(super) const QUAD: usize = 4;
+
+/// Makes `count` columns, each with a value of every row. Rows start `stride` apart in `values`.
+/// It reads and writes whole quads.
+#[inline(always)]
+pub(super) fn transpose<S: Simd, T: Pod, const VECTORS: usize>(
+    simd: S,
+    values: &[T],
+    stride: usize,
+    count: usize,
+    columns: &mut Aligned,
+) {
+    let (values, lanes) = (cast_slice::<_, f32>(values), S::F32_LANES);
+    let columns = &mut columns.vectors_mut::<S::f32s, VECTORS>()[..count.next_multiple_of(QUAD)];
+    assert!((VECTORS * lanes - 1) * stride + columns.len() <= values.len());
+    for vector in 0..VECTORS {
+        for (index, columns) in columns.as_chunks_mut::<QUAD>().0.iter_mut().enumerate() {
+            let quad = |lane: usize| -> [f32; QUAD] {
+                let start = (vector * lanes + lane) * stride + index * QUAD;
+                // SAFETY: in bounds by the assertion. Checks would outnumber the shuffles.
+                unsafe { values.as_ptr().add(start).cast::<[f32; QUAD]>().read() }
+            };
+            let mut square = [simd.splat_f32s(0.0); QUAD];
+            if lanes == 1 {
+                cast_slice_mut(&mut square)[0] = quad(0);
+            } else {
+                for (row, own) in square.iter_mut().enumerate() {
+                    let parts = cast_slice_mut::<_, [f32; QUAD]>(std::slice::from_mut(own));
+                    for (part, own) in parts.iter_mut().enumerate() {
+                        *own = quad(part * QUAD + row);
+                    }
+                }
+                for _ in 0..2 {
+                    let low = alternate(simd, [square[0], square[1]], 1, QUAD);
+                    let high = alternate(simd, [square[2], square[3]], 1, QUAD);
+                    square = [low[0], high[0], low[1], high[1]];
+                }
+            }
+            for (column, own) in columns.iter_mut().zip(square) {
+                column[vector] = own;
+            }
+        }
+    }
+}

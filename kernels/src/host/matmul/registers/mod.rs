@@ -1,0 +1,84 @@
+//! The matmul for a few input rows or outputs, which decodes weights in registers.
+//!
+//! Each lane takes a few neighbouring codes, so a vector of them gives one vector of weights for
+//! each code position. Lane `l` of position `p` is column `l * codes + p`: the input is dealt
+//! into that order once, and no weight is moved. Scales are applied to each lane's sum.
+
+mod decoded;
+#[cfg(target_arch = "x86_64")]
+mod fixed;
+mod rows;
+
+use pulp::{Arch, Simd, WithSimd};
+
+use self::rows::Rows;
+use crate::{host::{simd::{lanes::MAX_LANES, levels::{Plan, lane_codes}}, runtime::{memory::Aligned, pool::{self, Disjoint}}}, Packed};
+
+/// The words multiplied in one go: few enough to stay in cache for the next input row.
+const PIECE_WORDS: usize = 1 << 12;
+
+pub(crate) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
+    match Plan::new(arch, &weight.layout) {
+        Some(plan) => arch.dispatch(Whole { plan, input, weight, output }),
+        None => decoded::matmul(arch, input, weight, output),
+    }
+}
+
+struct Whole<'a> {
+    plan: Plan,
+    input: &'a [f32],
+    weight: &'a Packed<&'a [u32]>,
+    output: &'a mut [f32],
+}
+
+impl WithSimd for Whole<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { plan, input, weight, .. } = self;
+        let (layout, cols) = (&weight.layout, weight.layout.cols());
+        let (batch, codes) = (input.len() / cols, lane_codes(layout.format().bits()));
+        let per_row = cols.next_multiple_of(S::F32_LANES * codes);
+        let dealt = &mut Aligned::new(batch * per_row)[..batch * per_row];
+        for (row, dealt) in input.chunks(cols).zip(dealt.chunks_mut(per_row)) {
+            match codes {
+                32 => deal::<S, 32>(row, dealt),
+                16 => deal::<S, 16>(row, dealt),
+                8 => deal::<S, 8>(row, dealt),
+                _ => deal::<S, 4>(row, dealt),
+            }
+        }
+        let is_fixed = cfg_select! {
+            target_arch = "x86_64" => batch <= fixed::MOST_ROWS && fixed::convert(simd, dealt, layout.format()),
+            _ => false,
+        };
+        let summed = if layout.format().has_offset() { input } else { &[] };
+        let blocks = summed.chunks(cols).flat_map(|row| row.chunks(layout.block_cols()));
+        let block_sums = &blocks.map(|block| block.iter().sum()).collect::<Vec<f32>>();
+        let output = &Disjoint::new(self.output);
+        let piece = (PIECE_WORDS / layout.row_words()).max(1);
+        // A task is many pieces, so that what one of them prefetches is the same thread's next.
+        let task = layout.rows().div_ceil(4 * pool::threads()).clamp(piece, 64 * piece);
+        pool::for_ranges(layout.rows(), task, |own| {
+            for start in own.clone().step_by(piece) {
+                let rows = start..own.end.min(start + piece);
+                simd.vectorize(Rows { plan, dealt, is_fixed, block_sums, weight, rows, output });
+            }
+        });
+    }
+}
+
+#[inline(always)]
+fn deal<S: Simd, const CODES: usize>(row: &[f32], dealt: &mut [f32]) {
+    let lanes = S::F32_LANES;
+    for (values, dealt) in row.chunks(lanes * CODES).zip(dealt.chunks_exact_mut(lanes * CODES)) {
+        let mut padded = [[0.0; CODES]; MAX_LANES];
+        padded.as_flattened_mut()[..values.len()].copy_from_slice(values);
+        for lane in 0..lanes {
+            for code in 0..CODES {
+                dealt[code * lanes + lane] = padded[lane][code];
+            }
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Threads and memory.
+
+pub(crate) mod memory;
+pub(crate) mod pool;

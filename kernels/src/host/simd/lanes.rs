@@ -1,0 +1,244 @@
+//! The operations on vectors that `pulp` has no portable form of.
+
+use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
+use pulp::{Arch, Simd, WithSimd};
+
+/// The most lanes that any instruction set has.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// Whole vectors on every instruction set.
+pub(crate) type Line<T> = [T; MAX_LANES];
+
+pub(crate) trait Vectorize {
+    /// Compiles an `#[inline(always)]` closure for this instruction set. `dispatch` would call one
+    /// that is not `FnOnce` alone through a shim, in which a large body stays on the baseline's.
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
+}
+
+impl Vectorize for Arch {
+    #[inline(always)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        struct Once<F>(F);
+
+        impl<R, F: FnOnce() -> R> WithSimd for Once<F> {
+            type Output = R;
+
+            #[inline(always)]
+            fn with_simd<S: Simd>(self, _: S) -> R {
+                self.0()
+            }
+        }
+
+        self.dispatch(Once(work))
+    }
+}
+
+#[inline(always)]
+pub(crate) fn from_fn<V: Pod, T: Pod>(lane: impl Fn(usize) -> T) -> V {
+    let mut vector = [V::zeroed()];
+    for (index, value) in cast_slice_mut(&mut vector).iter_mut().enumerate() {
+        *value = lane(index);
+    }
+    vector[0]
+}
+
+#[inline(always)]
+pub(crate) fn lane<V: Pod, T: Pod>(vector: &V, index: usize) -> T {
+    cast_slice(std::slice::from_ref(vector))[index]
+}
+
+/// The vector at the start of `values`, which need not be aligned.
+#[inline(always)]
+pub(crate) fn load<V: Pod, T: Pod>(values: &[T]) -> V {
+    bytemuck::pod_read_unaligned(&cast_slice(values)[..size_of::<V>()])
+}
+
+/// Writes a vector at the start of `values`, which need not be aligned.
+#[inline(always)]
+pub(crate) fn store<V: Pod, T: Pod>(vector: V, values: &mut [T]) {
+    values[..size_of::<V>() / size_of::<T>()].copy_from_slice(cast_slice(&[vector]));
+}
+
+/// Each lane takes the one that the low bits of its index name.
+#[inline(always)]
+pub(crate) fn permute<S: Simd>(_: S, values: S::u32s, indices: S::u32s) -> S::u32s {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_mm256_permutevar8x32_epi32, _mm512_permutexvar_epi32};
+        // SAFETY: `Arch` gives vectors of 8 lanes only with AVX2, and of 16 only with AVX-512.
+        unsafe {
+            match S::U32_LANES {
+                8 => return cast(_mm256_permutevar8x32_epi32(cast(values), cast(indices))),
+                16 => return cast(_mm512_permutexvar_epi32(cast(indices), cast(values))),
+                _ => {}
+            }
+        }
+    }
+    from_fn(|index| {
+        lane::<_, u32>(&values, lane::<_, u32>(&indices, index) as usize % S::U32_LANES)
+    })
+}
+
+/// Each lane takes the level that its low `BITS` name. Fewer than 16 levels repeat to fill `levels`.
+#[inline(always)]
+pub(crate) fn look_up<S: Simd, const BITS: usize>(
+    simd: S,
+    levels: &[f32; MAX_LANES],
+    codes: S::u32s,
+) -> S::f32s {
+    if 1 << BITS <= S::U32_LANES {
+        return cast(permute(simd, load(levels), codes));
+    }
+    #[cfg(target_arch = "x86_64")]
+    if S::U32_LANES == 8 {
+        use std::arch::x86_64::{_mm256_blendv_ps, _mm256_slli_epi32};
+        let (low, high) =
+            (permute(simd, load(levels), codes), permute(simd, load(&levels[8..]), codes));
+        // SAFETY: as in `permute`.
+        return unsafe {
+            cast(_mm256_blendv_ps(
+                cast(low),
+                cast(high),
+                cast(_mm256_slli_epi32::<28>(cast(codes))),
+            ))
+        };
+    }
+    from_fn(|index| levels[lane::<_, u32>(&codes, index) as usize % MAX_LANES])
+}
+
+/// The even runs of `run` lanes, and the odd. Each `span` of lanes takes those of the same span of
+/// the first vector, and then of the second.
+#[inline(always)]
+pub(crate) fn alternate<S: Simd>(
+    simd: S,
+    [first, second]: [S::f32s; 2],
+    run: usize,
+    span: usize,
+) -> [S::f32s; 2] {
+    let mut both = [first; 2];
+    for (parity, taken) in both.iter_mut().enumerate() {
+        let among_both = |lane: usize| (lane % span / run * 2 + parity) * run + lane % run;
+        let indices = from_fn(|lane| (lane / span * span + among_both(lane) % span) as u32);
+        let sources = from_fn(|lane| (among_both(lane) / span) as u32);
+        *taken = cast(simd.select_u32s(
+            simd.equal_u32s(sources, simd.splat_u32s(0)),
+            permute(simd, cast(first), indices),
+            permute(simd, cast(second), indices),
+        ));
+    }
+    both
+}
+
+/// Whether some masks are set in every lane that counts. It looks at single lanes only at the end.
+pub(crate) struct Every<S: Simd> {
+    simd: S,
+    /// 1 in each lane that has failed.
+    failed: S::f32s,
+}
+
+impl<S: Simd> Every<S> {
+    #[inline(always)]
+    pub fn new(simd: S) -> Self {
+        Self { simd, failed: simd.splat_f32s(0.0) }
+    }
+
+    /// Only the first `count` lanes count.
+    #[inline(always)]
+    pub fn add(&mut self, count: usize, mask: S::m32s) {
+        let (simd, lanes) = (self.simd, from_fn(|lane| lane as i32));
+        let is_spare = simd.greater_than_or_equal_i32s(lanes, simd.splat_i32s(count as i32));
+        self.failed =
+            simd.select_f32s(simd.or_m32s(mask, is_spare), self.failed, simd.splat_f32s(1.0));
+    }
+
+    #[inline(always)]
+    pub fn holds(self) -> bool {
+        cast_slice::<_, u32>(&[self.failed]).iter().fold(0, |any, lane| any | lane) == 0
+    }
+}
+
+/// Each lane's range with its value in it. NaN is skipped.
+#[inline(always)]
+pub(crate) fn widen_lanes<S: Simd>(
+    simd: S,
+    (low, high): (S::f32s, S::f32s),
+    values: S::f32s,
+) -> (S::f32s, S::f32s) {
+    (lower_lanes(simd, low, values), raise_lanes(simd, high, values))
+}
+
+/// Only x86's vectors have a minimum and a maximum that give their second operand for NaN.
+const fn keeps_second<S: Simd>() -> bool {
+    cfg!(target_arch = "x86_64") && S::F32_LANES > 1
+}
+
+/// Each lane of `own`, or of `to` where that is larger.
+#[inline(always)]
+fn raise_lanes<S: Simd>(simd: S, own: S::f32s, to: S::f32s) -> S::f32s {
+    match keeps_second::<S>() {
+        true => simd.max_f32s(to, own),
+        false => simd.select_f32s(simd.greater_than_f32s(to, own), to, own),
+    }
+}
+
+/// The same where it is smaller.
+#[inline(always)]
+fn lower_lanes<S: Simd>(simd: S, own: S::f32s, to: S::f32s) -> S::f32s {
+    match keeps_second::<S>() {
+        true => simd.min_f32s(to, own),
+        false => simd.select_f32s(simd.less_than_f32s(to, own), to, own),
+    }
+}
+
+/// Each lane within its bounds. NaN stays.
+#[inline(always)]
+pub(crate) fn clamp_numbers<S: Simd>(
+    simd: S,
+    values: S::f32s,
+    [low, high]: [S::f32s; 2],
+) -> S::f32s {
+    lower_lanes(simd, raise_lanes(simd, values, low), high)
+}
+
+/// A line of what `vector` gives for each start.
+#[inline(always)]
+pub(crate) fn line_of<S: Simd>(vector: impl Fn(usize) -> S::f32s) -> Line<f32> {
+    let mut line = [0.0; MAX_LANES];
+    for start in (0..MAX_LANES).step_by(S::F32_LANES) {
+        store(vector(start), &mut line[start..]);
+    }
+    line
+}
+
+/// Each lane's two products of `i16` halves, added as an `i32`.
+#[inline(always)]
+pub(crate) fn pair_products<S: Simd>(_: S, left: S::u32s, right: S::u32s) -> S::u32s {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_mm256_madd_epi16, _mm512_madd_epi16};
+        // SAFETY: as in `permute`; `Arch` asks for AVX-512's 16-bit operations too.
+        unsafe {
+            match S::U32_LANES {
+                8 => return cast(_mm256_madd_epi16(cast(left), cast(right))),
+                16 => return cast(_mm512_madd_epi16(cast(left), cast(right))),
+                _ => {}
+            }
+        }
+    }
+    let product =
+        |half| i32::from(lane::<_, i16>(&left, half)) * i32::from(lane::<_, i16>(&right, half));
+    from_fn(|index| product(2 * index).wrapping_add(product(2 * index + 1)))
+}
+
+#[inline(always)]
+pub(crate) fn dot<S: Simd>(simd: S, input: &[f32], weights: &[f32]) -> f32 {
+    let ((input, input_rest), (weights, weight_rest)) =
+        (S::as_simd_f32s(input), S::as_simd_f32s(weights));
+    let mut sums = [simd.splat_f32s(0.0); 4];
+    for (&x, &w) in input.iter().zip(weights) {
+        // Rotating through four sums hides the latency of the addition.
+        sums = [sums[1], sums[2], sums[3], simd.mul_add_e_f32s(x, w, sums[0])];
+    }
+    let sum = simd.add_f32s(simd.add_f32s(sums[0], sums[1]), simd.add_f32s(sums[2], sums[3]));
+    simd.reduce_sum_f32s(sum) + input_rest.iter().zip(weight_rest).map(|(x, w)| x * w).sum::<f32>()
+}

@@ -1,0 +1,5 @@
+//! Vector operations, and the means to compile a loop for each instruction set and format.
+
+pub(crate) mod lanes;
+pub(crate) mod levels;
+pub(crate) mod specialize;

@@ -1,0 +1,233 @@
+//! The first stage of the search: the best of a fan of grids for one block, each refitted by least
+//! squares. Kernels try them in turn, and the host tries all at once, one in each lane.
+
+use cubecl::prelude::*;
+
+use crate::{format::{element::Element, exact::{self, add, mul, quotient, sub, within}, Format}, macros::in_kernels};
+
+/// No fan has more grids, and no block more values.
+const MOST: usize = 32;
+
+/// How many grids are tried from each end of a block, the levels by which the first is narrower
+/// than the codes, and those by which each is wider than the last.
+#[inline(always)]
+fn fan(format: Format) -> (u32, f32, f32) {
+    match (format.element, format.has_offset()) {
+        (Element::Table(_), _) => (10, 14.0, 4.0),
+        (_, true) => (12, 1.0, 0.2),
+        _ if format.bits() == 3 => (8, 0.6, 0.25),
+        _ => (16, 3.2, 0.25),
+    }
+}
+
+/// A block's values less `base` reach this far, and have this sum if the format has offsets.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(crate) struct Span {
+    pub base: f32,
+    pub reach: f32,
+    pub sum: f32,
+}
+
+/// A value's level is the nearest to `(value - base) * inverse - slide`.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+struct Grid {
+    inverse: f32,
+    slide: f32,
+}
+
+/// By how much a scale and a shift of the base lower the squared error.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(crate) struct Fit {
+    gain: f32,
+    pub scale: f32,
+    pub shift: f32,
+}
+
+#[cube]
+#[inline(always)]
+pub(super) fn nearest_level(ratio: f32, #[comptime] format: Format) -> f32 {
+    let (bottom, top) = (comptime![format.element.ends().0], comptime![format.element.ends().1]);
+    match comptime![format.element] {
+        Element::Table(table) => {
+            let mut level = exact::constant(bottom);
+            #[unroll]
+            for code in 1..comptime![table.count()] {
+                let is_past = ratio > comptime![table.bound(code - 1)];
+                level = select(is_past, comptime![table.levels()[code]], level);
+            }
+            level
+        }
+        _ => exact::nearest(within(ratio, bottom, top)),
+    }
+}
+
+/// The turns of a loop that kernels must not unroll. LLVM would, into megabytes of code.
+#[inline(always)]
+pub(super) fn rolled(turns: usize) -> usize {
+    turns
+}
+
+in_kernels!(rolled => hidden);
+
+/// No compiler knows that the quotient is zero.
+#[cube]
+pub(crate) fn hidden(#[comptime] turns: usize) -> usize {
+    turns + (CUBE_POS_X / CUBE_COUNT_X) as usize
+}
+
+/// Adds up a block's 16 or 32 terms from `start`, by halves. As whole arrays, they stay in registers.
+#[inline(always)]
+pub(super) fn total(terms: &mut [f32], start: usize, block_size: usize) -> f32 {
+    #[inline(always)]
+    fn halved<const N: usize>(terms: &[f32]) -> [f32; N] {
+        let mut sums = [0.0; N];
+        for (at, sum) in sums.iter_mut().enumerate() {
+            *sum = terms[at] + terms[at + N];
+        }
+        sums
+    }
+    let terms = &terms[start..][..block_size];
+    let eight: [f32; 8] = if block_size == 32 { halved(&halved::<16>(terms)) } else { halved(terms) };
+    halved::<1>(&halved::<2>(&halved::<4>(&eight)))[0]
+}
+
+in_kernels!(total => total_in_place);
+
+#[cube]
+pub(crate) fn total_in_place(
+    terms: &mut [f32],
+    #[comptime] start: usize,
+    #[comptime] block_size: usize,
+) -> f32 {
+    #[unroll]
+    for level in 0..comptime![block_size.ilog2() as usize] {
+        let half = comptime![block_size >> (level + 1)];
+        #[unroll]
+        for i in 0..half {
+            let at = comptime![start + i];
+            terms[at] = add(terms[at], terms[comptime![at + half]]);
+        }
+    }
+    terms[start]
+}
+
+#[cube]
+#[inline(always)]
+fn grid(trial: u32, reach: f32, #[comptime] format: Format) -> Grid {
+    let (bottom, top) = (comptime![format.element.ends().0], comptime![format.element.ends().1]);
+    let fan = comptime![fan(format)];
+    let wider = sub(mul((trial / 2) as f32, comptime![fan.2]), comptime![fan.1]);
+    let mut end = add(top, wider);
+    let mut slide = 0.0f32;
+    if comptime![format.has_offset()] {
+        slide = select(trial & 1 == 0, 0.0f32, wider);
+    } else {
+        end = select(trial & 1 == 0, sub(bottom, wider), end);
+    }
+    Grid { inverse: quotient(end, reach), slide }
+}
+
+/// From the sums of each value times its level, of the levels' squares, and of the levels.
+#[cube]
+#[inline(always)]
+fn refit(products: f32, squares: f32, levels: f32, span: Span, #[comptime] format: Format) -> Fit {
+    let count = comptime![format.search_block_size() as f32];
+    let mut shift = 0.0f32;
+    let mut shifted = products;
+    if comptime![format.has_offset()] {
+        let spread = count * squares - levels * levels;
+        let free = quotient(sub(mul(squares, span.sum), mul(levels, products)), spread);
+        // A stored offset is never positive.
+        shift = select((spread > 0.0f32) & (free < -span.base), free, -span.base);
+        shifted = sub(products, mul(shift, levels));
+    }
+    let scale = quotient(shifted, squares);
+    let gain = add(mul(scale, shifted), mul(shift, sub(span.sum * 2.0f32, shift * count)));
+    Fit { gain, scale, shift }
+}
+
+/// For the block at `start`. `terms` is for kernels to work in.
+#[inline(always)]
+pub(super) fn best_of_fan(
+    values: &[f32],
+    start: usize,
+    span: Span,
+    _: &mut [f32],
+    format: Format,
+) -> Fit {
+    let block_size = format.search_block_size();
+    let [mut inverses, mut slides, mut squares, mut levels] = [[0.0; MOST]; 4];
+    for lane in 0..MOST {
+        Grid { inverse: inverses[lane], slide: slides[lane] } =
+            grid(lane as u32, span.reach, format);
+    }
+    let mut products = [[0.0; MOST]; MOST];
+    for (products, &value) in products.iter_mut().zip(&values[start..][..block_size]) {
+        let value = value - span.base;
+        for lane in 0..MOST {
+            let level = nearest_level(value * inverses[lane] - slides[lane], format);
+            // The last two are sums of integers, and so exact in any order.
+            products[lane] = value * level;
+            squares[lane] += level * level;
+            levels[lane] += level;
+        }
+    }
+    for half in (0..block_size.ilog2()).rev().map(|level| 1 << level) {
+        let (low, high) = products.split_at_mut(half);
+        low.as_flattened_mut().iter_mut().zip(high.as_flattened()).for_each(|(a, b)| *a += b);
+    }
+    let [mut gains, mut scales, mut shifts] = [[0.0; MOST]; 3];
+    for lane in 0..MOST {
+        Fit { gain: gains[lane], scale: scales[lane], shift: shifts[lane] } =
+            refit(products[0][lane], squares[lane], levels[lane], span, format);
+    }
+    let gains = &gains[..2 * fan(format).0 as usize];
+    let gain = gains.iter().fold(0.0, |best, &own| if own > best { own } else { best });
+    match gains.iter().position(|&own| own == gain && own > 0.0) {
+        Some(lane) => Fit { gain, scale: scales[lane], shift: shifts[lane] },
+        None => Fit { gain, scale: 0.0, shift: 0.0 },
+    }
+}
+
+in_kernels!(best_of_fan => best_in_turn);
+
+#[cube]
+pub(crate) fn best_in_turn(
+    values: &[f32],
+    start: usize,
+    span: Span,
+    terms: &mut [f32],
+    #[comptime] format: Format,
+) -> Fit {
+    let block_size = comptime![format.search_block_size()];
+    let mut gain = 0.0f32;
+    let mut scale = 0.0f32;
+    let mut shift = 0.0f32;
+    for trial in 0..rolled(comptime![2 * fan(format).0 as usize]) as u32 {
+        let own = grid(trial, span.reach, format);
+        #[unroll]
+        for i in 0..block_size {
+            let value = sub(values[start + i], span.base);
+            let level = nearest_level(sub(mul(value, own.inverse), own.slide), format);
+            terms[i] = mul(value, level);
+            terms[comptime![block_size + i]] = level * level;
+            terms[comptime![2 * block_size + i]] = level;
+        }
+        let products = total(terms, 0usize, block_size);
+        let squares = total(terms, block_size, block_size);
+        let mut levels = 0.0f32;
+        if comptime![format.has_offset()] {
+            levels = total(terms, comptime![2 * block_size], block_size);
+        }
+        let fit = refit(products, squares, levels, span, format);
+        if fit.gain > gain {
+            gain = fit.gain;
+            scale = fit.scale;
+            shift = fit.shift;
+        }
+    }
+    Fit { gain, scale, shift }
+}

@@ -1,0 +1,31 @@
+//! The rules that choose a block's parameters. Like elements, they run on the host and in kernels.
+
+mod grid_search;
+pub(crate) mod histogram;
+pub(crate) mod learned;
+pub(crate) mod mean;
+pub(crate) mod min_max;
+pub(crate) mod search;
+
+use cubecl::prelude::*;
+
+use crate::{Mapping, ScaleType, format::{element::{Element, Minifloat}, Format, Limits, rounding::Rounding, Rule, scale, qparams::{QParams, RawQParams}}};
+
+
+/// A block's codes, and the aim that its own values are encoded by.
+#[derive(CubeType, Clone, Copy, Default)]
+#[expand(derive(Clone, Copy))]
+pub(crate) struct Choice {
+    pub stored: RawQParams,
+    pub inverse: QParams,
+}
+
+
+/// The scale nearest to `wanted` that the format allows a block whose extent is `size`.
+#[cube]
+#[inline(always)]
+fn bounded(wanted: f32, size: f32, #[comptime] format: Format) -> f32 {
+    let limits = comptime![format.limits];
+    let bits = wanted.to_bits().max(comptime![limits.low]).min(comptime![limits.high]);
+    f32::from_bits(select(size == 0.0f32, comptime![limits.empty], bits))
+}
