@@ -31,10 +31,29 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-pub use self::{attention::attend, io::{codec::Codec, view::{PackedView, PackedViewLaunch, view}}, launch::operand::{check_floats, check_layout}, training::{gradient, histogram, learned_gradients, params_from_floats, params_to_floats, ranges}};
-use self::{elementwise::quantize::{Emit, Encoding}, launch::operand::{check_bounds, check_operand, check_params, check_type, dense, new_rows, new_tensor, new_words, quad_width}};
 use self::elementwise::{choose, dequantize};
-use crate::{Error, Fused, W8A8Layer, Layout, Packed, Result, error::{check_capacity, check_length}};
+pub use self::{
+    attention::attend,
+    io::{
+        codec::Codec,
+        view::{PackedView, PackedViewLaunch, view},
+    },
+    launch::operand::{check_floats, check_layout},
+    training::{
+        gradient, histogram, learned_gradients, params_from_floats, params_to_floats, ranges,
+    },
+};
+use self::{
+    elementwise::quantize::{Emit, Encoding},
+    launch::operand::{
+        check_bounds, check_operand, check_params, check_type, dense, new_rows, new_tensor,
+        new_words, quad_width,
+    },
+};
+use crate::{
+    Error, Fused, Layout, Packed, Result, W8A8Layer,
+    error::{check_capacity, check_length},
+};
 
 /// Copies words, such as those of [`Params::pack`](crate::Params::pack), to the device.
 pub fn upload_words(client: &Client, words: &[u32]) -> Handle {

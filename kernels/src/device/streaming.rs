@@ -6,7 +6,11 @@
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use super::{io::{floats::narrowed, words::Quad}, launch::geometry::Place, hopper};
+use super::{
+    hopper,
+    io::{floats::narrowed, words::Quad},
+    launch::geometry::Place,
+};
 
 /// A burst serves this many cubes. The first quarter of them start one, which begins `LEAD` cubes on.
 const PERIOD: usize = 1024;

@@ -7,7 +7,19 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-use super::{check_input, check_layout, elementwise::{quantize::{Emit, Encoding}, learned::Backward, param_floats}, io::floats::clear, new_output, launch::operand::{check_operand, check_params, check_type, dense, new_rows, new_tensor, strided_like}};
+use super::{
+    check_input, check_layout,
+    elementwise::{
+        learned::Backward,
+        param_floats,
+        quantize::{Emit, Encoding},
+    },
+    io::floats::clear,
+    launch::operand::{
+        check_operand, check_params, check_type, dense, new_rows, new_tensor, strided_like,
+    },
+    new_output,
+};
 use crate::{HISTOGRAM_BINS, Layout, Result};
 
 /// [`reference::gradient`](crate::reference::gradient), in one pass. `upstream` has the input's type.
@@ -102,7 +114,12 @@ pub fn histogram(
     let counts = new_tensor(client, &[HISTOGRAM_BINS], IntKind::I32.into());
     clear(client, &counts);
     if input.shape().num_elements() > 0 {
-        super::elementwise::histogram::launch(client, &dense(client, input), &dense(client, range), &counts);
+        super::elementwise::histogram::launch(
+            client,
+            &dense(client, input),
+            &dense(client, range),
+            &counts,
+        );
     }
     Ok(counts)
 }

@@ -5,8 +5,22 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-use super::{head::{Head, HeadShape, lane_quad}, plan::loose_units, stored::{Sink, Storage, bind_sink_of}};
-use crate::{AttentionInput, AttentionLayer, Packed, RotaryPairs, RotaryShape, device::{io::{codec::Codec, words::Quad}, launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, new_tensor}}, matmul::{Input, Matrix}}};
+use super::{
+    head::{Head, HeadShape, lane_quad},
+    plan::loose_units,
+    stored::{Sink, Storage, bind_sink_of},
+};
+use crate::{
+    AttentionInput, AttentionLayer, Packed, RotaryPairs, RotaryShape,
+    device::{
+        io::{codec::Codec, words::Quad},
+        launch::{
+            geometry::{Divisor, divisor},
+            operand::{bind_tensor, new_tensor},
+        },
+        matmul::{Input, Matrix},
+    },
+};
 
 #[derive(CubeLaunch, CubeType)]
 struct Rotary {

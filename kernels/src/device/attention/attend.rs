@@ -5,8 +5,23 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-use super::{head::{Head, Levels}, plan::{Plan, Tile}, softmax::{Mix, UNSEEN, merge_teams}, stored::{Loaded, Source, Storage, bind_source_of}};
-use crate::{AttentionLayer, Packed, device::{io::{codec::Codec, words::Quad}, launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, new_tensor}, teams::team_max}}};
+use super::{
+    head::{Head, Levels},
+    plan::{Plan, Tile},
+    softmax::{Mix, UNSEEN, merge_teams},
+    stored::{Loaded, Source, Storage, bind_source_of},
+};
+use crate::{
+    AttentionLayer, Packed,
+    device::{
+        io::{codec::Codec, words::Quad},
+        launch::{
+            geometry::{Divisor, divisor},
+            operand::{bind_tensor, new_tensor},
+            teams::team_max,
+        },
+    },
+};
 
 /// The work is cut by sequence, key head, tile of queries and split, in that order.
 #[derive(CubeLaunch, CubeType)]

@@ -2,7 +2,10 @@
 
 use cubecl::prelude::*;
 
-use crate::device::{io::{floats::narrowed, words::Quad}, launch::teams::widest_team};
+use crate::device::{
+    io::{floats::narrowed, words::Quad},
+    launch::teams::widest_team,
+};
 
 /// The neighbouring values that a lane holds.
 pub(super) const CHUNK: usize = 8;

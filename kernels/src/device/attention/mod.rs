@@ -17,7 +17,9 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-use super::launch::operand::{check_bounds, check_floats, check_layout, check_operand, check_type, dense, new_tensor};
+use super::launch::operand::{
+    check_bounds, check_floats, check_layout, check_operand, check_type, dense, new_tensor,
+};
 use crate::{AttentionInput, AttentionLayer, Error, Packed, Result};
 
 /// [`reference::attend`](crate::reference::attend), in the input's type. It writes to the buffers

@@ -3,7 +3,11 @@
 use cubecl::prelude::*;
 
 use super::head::HeadShape;
-use crate::{AttentionLayer, layers::attention::SHORT_CONTEXT, device::launch::teams::{processors, widest_team}};
+use crate::{
+    AttentionLayer,
+    device::launch::teams::{processors, widest_team},
+    layers::attention::SHORT_CONTEXT,
+};
 
 /// The values of queries that a lane has registers for.
 const HELD_VALUES: usize = 32;

@@ -2,7 +2,10 @@
 
 use cubecl::prelude::*;
 
-use super::{head::{Head, HeadShape, Levels}, plan::Tile};
+use super::{
+    head::{Head, HeadShape, Levels},
+    plan::Tile,
+};
 use crate::device::io::words::Quad;
 
 /// The score of a key that is not seen. WGSL has no infinite constants.

@@ -3,7 +3,26 @@
 use cubecl::{prelude::*, server::Handle};
 
 use super::head::{CHUNK, Head, HeadShape, Levels, lane_quad};
-use crate::{format::{encoding, element::{self, Element, Minifloat}, Format, Scale, scale, qparams}, Packed, ScaleType, device::{io::{codec::Codec, floats::Run, params::{BlockAt, ParamSource, QParamWords, bind_source}, words::{Quad, align, position, write_shared}}, elementwise::choose::Reach, launch::{geometry::Place, operand::bind_words}, matmul::opaque}, rules::min_max};
+use crate::{
+    Packed, ScaleType,
+    device::{
+        elementwise::choose::Reach,
+        io::{
+            codec::Codec,
+            floats::Run,
+            params::{BlockAt, ParamSource, QParamWords, bind_source},
+            words::{Quad, align, position, write_shared},
+        },
+        launch::{geometry::Place, operand::bind_words},
+        matmul::opaque,
+    },
+    format::{
+        Format, Scale,
+        element::{Element, Minifloat},
+        encoding, qparams, scale,
+    },
+    rules::min_max,
+};
 
 /// What a kernel is compiled for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -146,7 +165,14 @@ impl<W: Size> Source<W> {
                         // Many devices convert this type in one instruction.
                         scale::decode(word >> shift, ScaleType::F16)
                     } else {
-                        encoding::level(word, step.zero_point, opaque(0u32), &codec.table, shift, format)
+                        encoding::level(
+                            word,
+                            step.zero_point,
+                            opaque(0u32),
+                            &codec.table,
+                            shift,
+                            format,
+                        )
                     };
                     head.values[comptime![held * codes + code]] = if comptime![format.has_offset()]
                     {
@@ -205,7 +231,8 @@ impl Sink {
                         );
                     }
                     if comptime![format.zero_point_bits() > 0] {
-                        let (start, bits) = (self.zero_points_start, comptime![format.zero_point_bits()]);
+                        let (start, bits) =
+                            (self.zero_points_start, comptime![format.zero_point_bits()]);
                         write_shared(
                             &mut self.params,
                             start,

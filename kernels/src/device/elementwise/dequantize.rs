@@ -2,7 +2,22 @@
 
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
-use crate::{device::{io::{floats::store_quad, view::{PackedView, bind_view}, words::{Codes, Quad}}, launch::{geometry::Place, operand::{bind_tensor, quad_width}, teams::{Dispatch, Spread, dispatch, dispatch_in}}, streaming}, Packed};
+use crate::{
+    Packed,
+    device::{
+        io::{
+            floats::store_quad,
+            view::{PackedView, bind_view},
+            words::{Codes, Quad},
+        },
+        launch::{
+            geometry::Place,
+            operand::{bind_tensor, quad_width},
+            teams::{Dispatch, Spread, dispatch, dispatch_in},
+        },
+        streaming,
+    },
+};
 
 #[cube(launch_unchecked)]
 fn decode_all<F: Float, N: Size>(

@@ -2,7 +2,14 @@
 
 use cubecl::{frontend::comptime::hardware_properties, prelude::*, std::tensor::TensorHandle};
 
-use crate::{device::launch::{operand::{bind_tensor, bind_words}, teams::{Dispatch, Spread, dispatch}}, HISTOGRAM_BINS, rules::histogram};
+use crate::{
+    HISTOGRAM_BINS,
+    device::launch::{
+        operand::{bind_tensor, bind_words},
+        teams::{Dispatch, Spread, dispatch},
+    },
+    rules::histogram,
+};
 
 /// Enough values for each unit to repay its share of a cube's own bins.
 const BATCH: usize = 64;

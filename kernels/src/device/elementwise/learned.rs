@@ -5,7 +5,24 @@
 
 use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
 
-use crate::{device::{io::{codec::{Codec, RunQParams}, floats::{Run, add_rows, load_quad, load_run, store_quad}, params::{BlockAt, ParamSource, bind_source}, words::Quad}, launch::{geometry::{Divisor, Geometry, divisor, geometry}, operand::{bind_tensor, new_tensor, pitch, quad_width}, teams::{Dispatch, Spread, busy_units, dispatch, team_sum, widest_team}}}, Granularity, Layout, rules::learned, format::qparams};
+use crate::{
+    Granularity, Layout,
+    device::{
+        io::{
+            codec::{Codec, RunQParams},
+            floats::{Run, add_rows, load_quad, load_run, store_quad},
+            params::{BlockAt, ParamSource, bind_source},
+            words::Quad,
+        },
+        launch::{
+            geometry::{Divisor, Geometry, divisor, geometry},
+            operand::{bind_tensor, new_tensor, pitch, quad_width},
+            teams::{Dispatch, Spread, busy_units, dispatch, team_sum, widest_team},
+        },
+    },
+    format::qparams,
+    rules::learned,
+};
 
 /// The quads that a unit loads before it looks at them.
 const BATCH: usize = 4;

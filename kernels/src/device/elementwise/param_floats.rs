@@ -3,7 +3,19 @@
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
 use super::choose;
-use crate::{device::{launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, new_words}, teams::{Dispatch, Spread, dispatch}}, io::params::{BlockAt, ParamSink, ParamSource, bind_sink, bind_source}}, Layout, format::{Format, qparams::QParams}, rules::learned};
+use crate::{
+    Layout,
+    device::{
+        io::params::{BlockAt, ParamSink, ParamSource, bind_sink, bind_source},
+        launch::{
+            geometry::{Divisor, divisor},
+            operand::{bind_tensor, new_words},
+            teams::{Dispatch, Spread, dispatch},
+        },
+    },
+    format::{Format, qparams::QParams},
+    rules::learned,
+};
 
 #[cube(launch_unchecked)]
 fn round_floats(

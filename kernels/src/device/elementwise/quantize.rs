@@ -3,7 +3,23 @@
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
 use super::choose::{self, Team, load_batch};
-use crate::{device::{io::{codec::{Codec, RunQParams}, floats::{Run, load_quad, load_run, store_quad}, params::{ParamSink, ParamSource, bind_sink, bind_source}, words::Quad}, launch::{geometry::{Geometry, geometry}, operand::{bind_tensor, new_words, pitch, quad_width}, teams::{Dispatch, Spread, busy_units, cube_team, dispatch, widest_team}}}, Layout, format::{Format, Rule, Scale}};
+use crate::{
+    Layout,
+    device::{
+        io::{
+            codec::{Codec, RunQParams},
+            floats::{Run, load_quad, load_run, store_quad},
+            params::{ParamSink, ParamSource, bind_sink, bind_source},
+            words::Quad,
+        },
+        launch::{
+            geometry::{Geometry, geometry},
+            operand::{bind_tensor, new_words, pitch, quad_width},
+            teams::{Dispatch, Spread, busy_units, cube_team, dispatch, widest_team},
+        },
+    },
+    format::{Format, Rule, Scale},
+};
 
 /// What is written for each run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -194,7 +210,7 @@ impl Encoding<'_> {
     }
 
     fn run(&self) -> usize {
-        if self.emit == Emit::Codes { self.layout.format().run() } else { 4 }
+        if self.emit == Emit::Codes { self.layout.format().chunk_cols() } else { 4 }
     }
 
     /// The runs that a unit holds at once. Narrow ones do not keep enough bytes in flight alone.

@@ -7,7 +7,7 @@ use crate::device::io::words::Codes;
 
 /// Starts to bring the whole chunks among these words into the cache.
 #[cube]
-pub(in crate::device) fn prefetch(words: &[u32], start: usize, end: usize) {
+pub(crate) fn prefetch(words: &[u32], start: usize, end: usize) {
     let buffer = global_start::<u32>(words);
     let from = (buffer + 4 * start as u64).div_ceil(16) * 16;
     let to = (buffer + 4 * end as u64) / 16 * 16;
@@ -26,7 +26,7 @@ fn prefetch_bytes(from: u64, count: u32) {
 
 /// Stores a vector of 8 or 16 bytes as the first that the cache should give up.
 #[cube]
-pub(in crate::device) fn store_once<F: Float, N: Size>(
+pub(crate) fn store_once<F: Float, N: Size>(
     output: &mut [Vector<F, N>],
     index: usize,
     vector: Vector<F, N>,

@@ -10,7 +10,14 @@ use cubecl::{ir::pliron::value::Value, prelude::*};
 
 #[cfg(feature = "cuda")]
 use self::ptx::emit;
-pub(super) use self::{cache::{prefetch, store_once}, panels::{await_copies, end_copies, global_start, new_panels, place, publish_panels, shared_start, start_copy}, product::{add_bytes, load_weights, multiply, product_now}};
+pub(super) use self::{
+    cache::{prefetch, store_once},
+    panels::{
+        await_copies, end_copies, global_start, new_panels, place, publish_panels, shared_start,
+        start_copy,
+    },
+    product::{add_bytes, load_weights, multiply, product_now},
+};
 
 /// Whether kernels on this device may call the functions here.
 pub(super) fn is_present(client: &Client) -> bool {

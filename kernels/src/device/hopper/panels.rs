@@ -12,13 +12,13 @@ use super::{emit, pointer};
 use crate::device::io::words::Codes;
 
 #[cube]
-pub(in crate::device) fn new_panels(#[comptime] chunks: usize) -> Shared<[Codes]> {
+pub(crate) fn new_panels(#[comptime] chunks: usize) -> Shared<[Codes]> {
     Shared::<[Codes]>::new_aligned_slice(chunks, 1024usize)
 }
 
 /// Where a row's chunk is, in panels of this many rows.
 #[cube]
-pub(in crate::device) fn place(row: usize, chunk: usize, #[comptime] rows: usize) -> usize {
+pub(crate) fn place(row: usize, chunk: usize, #[comptime] rows: usize) -> usize {
     8 * (chunk / 8 * rows + row) + ((chunk % 8) ^ (row % 8))
 }
 
@@ -32,13 +32,13 @@ fn address<E: CubePrimitive>(values: &[E], zero: u64, #[comptime] space: &str) -
 
 /// Where panels start, in chunks.
 #[cube]
-pub(in crate::device) fn shared_start(panels: &[Codes]) -> usize {
+pub(crate) fn shared_start(panels: &[Codes]) -> usize {
     address::<Codes>(panels, 0u64, "shared") as usize / 16
 }
 
 /// Where a buffer starts, in bytes.
 #[cube]
-pub(in crate::device) fn global_start<E: CubePrimitive>(buffer: &[E]) -> u64 {
+pub(crate) fn global_start<E: CubePrimitive>(buffer: &[E]) -> u64 {
     address::<E>(buffer, 0u64, "global")
 }
 
@@ -51,7 +51,7 @@ fn instruction(#[comptime] text: String) {
 
 /// Starts to copy a chunk, of which all but the first `bytes` become zero.
 #[cube]
-pub(in crate::device) fn start_copy(from: u64, to: usize, bytes: u32) {
+pub(crate) fn start_copy(from: u64, to: usize, bytes: u32) {
     let to = 16 * to as u32;
     intrinsic!(|scope| {
         let operands = [to.read_value(scope), from.read_value(scope), bytes.read_value(scope)];
@@ -61,19 +61,19 @@ pub(in crate::device) fn start_copy(from: u64, to: usize, bytes: u32) {
 
 /// Makes one batch of the copies that this unit has started since the last.
 #[cube]
-pub(in crate::device) fn end_copies() {
+pub(crate) fn end_copies() {
     instruction(comptime!["cp.async.commit_group;".to_owned()]);
 }
 
 /// Waits for all but this unit's newest batches.
 #[cube]
-pub(in crate::device) fn await_copies(#[comptime] newest: usize) {
+pub(crate) fn await_copies(#[comptime] newest: usize) {
     instruction(comptime![format!("cp.async.wait_group {newest};")]);
 }
 
 /// Lets the tensor cores see, after the next barrier, what this unit has written to panels.
 /// It waits for the unit's loads too, so new ones should start after it.
 #[cube]
-pub(in crate::device) fn publish_panels() {
+pub(crate) fn publish_panels() {
     instruction(comptime!["fence.proxy.async.shared::cta;".to_owned()]);
 }

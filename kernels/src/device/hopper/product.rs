@@ -10,7 +10,7 @@ use crate::device::sums::Sums;
 
 /// A slice of 16 rows as a product's weights. A lane gives row `lane % 16` at chunk `lane / 16`.
 #[cube]
-pub(in crate::device) fn load_weights(at: usize) -> Sequence<u32> {
+pub(crate) fn load_weights(at: usize) -> Sequence<u32> {
     let (at, zero) = (16 * at as u32, 0u32.runtime());
     intrinsic!(|scope| {
         let text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];";
@@ -20,7 +20,7 @@ pub(in crate::device) fn load_weights(at: usize) -> Sequence<u32> {
 
 /// Adds a word's four unsigned bytes to a sum.
 #[cube]
-pub(in crate::device) fn add_bytes(sum: i32, word: u32) -> i32 {
+pub(crate) fn add_bytes(sum: i32, word: u32) -> i32 {
     intrinsic!(|scope| {
         let text = "dp4a.u32.u32 $0, $1, 0x01010101, $0;";
         emit(scope, text, &[sum.read_value(scope)], &[word.read_value(scope)])[0].into()
@@ -29,7 +29,7 @@ pub(in crate::device) fn add_bytes(sum: i32, word: u32) -> i32 {
 
 /// A product that LLVM neither moves nor drops.
 #[cube]
-pub(in crate::device) fn product_now(left: u32, right: u32) -> u32 {
+pub(crate) fn product_now(left: u32, right: u32) -> u32 {
     intrinsic!(|scope| {
         let text = "mul.lo.u32 $0, $0, $1;";
         emit(scope, text, &[left.read_value(scope)], &[right.read_value(scope)])[0].into()
@@ -39,7 +39,7 @@ pub(in crate::device) fn product_now(left: u32, right: u32) -> u32 {
 /// Adds a group's products to its sums, and waits for them. A product has four words of `weights`,
 /// and the place of its slice's first row in `slices`. `kind` is the end of the instruction's name.
 #[cube]
-pub(in crate::device) fn multiply<C: Scalar>(
+pub(crate) fn multiply<C: Scalar>(
     sums: &mut Sums<C>,
     weights: &Sequence<u32>,
     slices: &Sequence<usize>,

@@ -2,8 +2,22 @@
 
 use cubecl::prelude::*;
 
-use super::{floats::Run, words::{Codes, Quad}};
-use crate::{device::launch::geometry::Geometry, format::{encoding, element::{self, Integer, integer}, exact::{self, INFINITY, MAGNITUDE}, Format, rounding::Rounding, qparams::{self, QParams}}, rules::Choice};
+use super::{
+    floats::Run,
+    words::{Codes, Quad},
+};
+use crate::{
+    device::launch::geometry::Geometry,
+    format::{
+        Format,
+        element::{Integer, integer},
+        encoding,
+        exact::{self, INFINITY, MAGNITUDE},
+        qparams::{self, QParams},
+        rounding::Rounding,
+    },
+    rules::Choice,
+};
 
 /// The steps and aims of a run's columns.
 #[derive(CubeType, Clone)]
@@ -35,7 +49,7 @@ impl RunQParams {
     }
 }
 
-/// What a cube needs to encode and decode one scheme. [`PackedView::codec`](super::PackedView::codec)
+/// What a cube needs to encode and decode one scheme. [`PackedView::codec`](crate::device::PackedView::codec)
 /// makes it.
 #[derive(CubeType)]
 pub struct Codec {
@@ -94,7 +108,13 @@ impl Codec {
                 let noise = self.noise(geometry, run.place.row, run.place.col + col);
                 codes.insert(
                     i,
-                    encoding::encode(values.extract(i), steps.inverse(col), noise, &self.table, format),
+                    encoding::encode(
+                        values.extract(i),
+                        steps.inverse(col),
+                        noise,
+                        &self.table,
+                        format,
+                    ),
                 );
             }
         }

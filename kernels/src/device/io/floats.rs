@@ -5,7 +5,14 @@ use cubecl::{
 };
 
 use super::words::Quad;
-use crate::{device::launch::{geometry::{Divisor, Geometry, Place, divisor}, operand::{bind_tensor, new_tensor}, teams::{Dispatch, Spread, dispatch}}, format::exact::{INFINITY, MAGNITUDE}};
+use crate::{
+    device::launch::{
+        geometry::{Divisor, Geometry, Place, divisor},
+        operand::{bind_tensor, new_tensor},
+        teams::{Dispatch, Spread, dispatch},
+    },
+    format::exact::{INFINITY, MAGNITUDE},
+};
 
 /// Columns from the place's end on read as zero.
 #[cube]

@@ -2,8 +2,25 @@
 
 use cubecl::{ir::UIntKind, prelude::*, server::Handle};
 
-use super::{codec::RunQParams, words::{align, fetch, write_shared, write_shorts}};
-use crate::{device::{launch::{geometry::Geometry, operand::{bind, bind_words, has_buffers_of, is_spirv}, teams::{plane_team, teams_or}}, streaming::read_ahead}, Layout, format::{Format, SUPER_BLOCK, qparams::{self, QParams, RawQParams}}};
+use super::{
+    codec::RunQParams,
+    words::{align, fetch, write_shared, write_shorts},
+};
+use crate::{
+    Layout,
+    device::{
+        launch::{
+            geometry::Geometry,
+            operand::{bind, bind_words, has_buffers_of, is_spirv},
+            teams::{plane_team, teams_or},
+        },
+        streaming::read_ahead,
+    },
+    format::{
+        Format, SUPER_BLOCK,
+        qparams::{self, QParams, RawQParams},
+    },
+};
 
 /// A block's index, and that of its outer code.
 #[derive(CubeType, Clone, Copy)]
@@ -133,7 +150,10 @@ impl ParamSource {
             steps.push(qparams::decode(stored, self.format));
             if comptime![self.has_thresholds] {
                 let scale = f32::from_bits(self.words[self.thresholds_start + block]);
-                inverses.push(QParams { scale, zero_point: qparams::block_zero_point(stored.zero_point, self.format) });
+                inverses.push(QParams {
+                    scale,
+                    zero_point: qparams::block_zero_point(stored.zero_point, self.format),
+                });
             } else if comptime![encodes] {
                 inverses.push(qparams::inverse(stored, self.format));
             }

@@ -4,8 +4,27 @@
 
 use cubecl::{prelude::*, server::Handle};
 
-use super::{codec::Codec, params::{BlockAt, ParamSource, bind_source}, words::{Quad, align, fetch, read_quad}};
-use crate::{device::{launch::{geometry::{Geometry, geometry}, operand::{bind_words, check_layout}}, streaming::read_ahead}, format::{encoding, bits::mask, element, qparams::{self, RawQParams}}, Packed, Result, tensor::layout::row_major_strides};
+use super::{
+    codec::Codec,
+    params::{BlockAt, ParamSource, bind_source},
+    words::{Quad, align, fetch, read_quad},
+};
+use crate::{
+    Packed, Result,
+    device::{
+        launch::{
+            geometry::{Geometry, geometry},
+            operand::{bind_words, check_layout},
+        },
+        streaming::read_ahead,
+    },
+    format::{
+        bits::mask,
+        encoding,
+        qparams::{self, RawQParams},
+    },
+    tensor::layout::row_major_strides,
+};
 
 /// A packed tensor of any scheme, in a kernel of your own. [`view`] makes the argument.
 ///
@@ -81,8 +100,10 @@ impl PackedView {
     /// The field that `value` would get here, as when it is quantized with given parameters.
     pub fn encode(&self, codec: &Codec, row: usize, col: usize, value: f32) -> u32 {
         let format = comptime![self.params.format];
-        let (inverse, noise) =
-            (qparams::inverse(self.stored(row, col), format), codec.noise(&self.geometry, row, col));
+        let (inverse, noise) = (
+            qparams::inverse(self.stored(row, col), format),
+            codec.noise(&self.geometry, row, col),
+        );
         encoding::encode(value, inverse, noise, &codec.table, format)
     }
 

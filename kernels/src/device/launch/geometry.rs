@@ -4,7 +4,7 @@
 
 use cubecl::{prelude::*, std::FastDivmod};
 
-use crate::{Layout, tensor::layout::Axis, format::noise};
+use crate::{Layout, format::noise, tensor::layout::Axis};
 
 #[derive(CubeLaunch, CubeType)]
 pub(crate) struct Divisor {
@@ -78,10 +78,15 @@ pub(crate) struct Geometry {
 pub(crate) fn geometry(layout: &Layout, strides: &[usize], run: usize) -> GeometryLaunch {
     let mut axes = layout.joined_axes(&strides[..layout.leading_axes()]);
     if axes.is_empty() {
-        axes.push(Axis { size: 1, side: 1, stride: layout.cols() });
+        axes.push(Axis { size: 1, block_size: 1, stride: layout.cols() });
     }
-    let launch = |&Axis { size, side, stride }: &Axis| {
-        RowAxisLaunch::new(divisor(size), divisor(side), divisor(size.div_ceil(side)), stride)
+    let launch = |&Axis { size, block_size, stride }: &Axis| {
+        RowAxisLaunch::new(
+            divisor(size),
+            divisor(block_size),
+            divisor(size.div_ceil(block_size)),
+            stride,
+        )
     };
     GeometryLaunch::new(
         axes.iter().rev().map(launch).collect(),

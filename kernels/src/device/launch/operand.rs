@@ -10,7 +10,9 @@ use cubecl::{
     std::tensor::{TensorHandle, copy_into, into_contiguous},
 };
 
-use crate::{Error, Layout, Result, Words, error::check_capacity, tensor::layout::row_major_strides};
+use crate::{
+    Error, Layout, Result, Words, error::check_capacity, tensor::layout::row_major_strides,
+};
 
 /// Indices are 32 bits wide, and their fast division needs one to spare.
 const MAX_ELEMENTS: usize = i32::MAX as usize;

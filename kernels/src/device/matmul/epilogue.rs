@@ -2,7 +2,17 @@
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use crate::{Activation, Fused, device::{io::floats::narrowed, launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, quad_width}, teams::{Dispatch, Spread, dispatch}}}};
+use crate::{
+    Activation, Fused,
+    device::{
+        io::floats::narrowed,
+        launch::{
+            geometry::{Divisor, divisor},
+            operand::{bind_tensor, quad_width},
+            teams::{Dispatch, Spread, dispatch},
+        },
+    },
+};
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Epilogue<F: Float> {

@@ -2,10 +2,17 @@
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use crate::device::{launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, check_floats, dense, has_vectors, new_tensor}, teams::{Dispatch, Spread, dispatch}}, io::words::Quad};
+use crate::device::{
+    io::words::Quad,
+    launch::{
+        geometry::{Divisor, divisor},
+        operand::{bind_tensor, check_floats, dense, has_vectors, new_tensor},
+        teams::{Dispatch, Spread, dispatch},
+    },
+};
 
 /// The input, with its leading axes as one.
-pub(in crate::device) struct Matrix {
+pub(crate) struct Matrix {
     pub tensor: TensorHandle,
     pub rows: usize,
     row_stride: usize,
@@ -81,7 +88,7 @@ impl Matrix {
 
 /// A [`Matrix`] in a kernel, measured in vectors.
 #[derive(CubeLaunch, CubeType)]
-pub(in crate::device) struct Input<F: Float, N: Size> {
+pub(crate) struct Input<F: Float, N: Size> {
     vectors: Box<[Vector<F, N>]>,
     pub rows: usize,
     row_vectors: usize,

@@ -10,7 +10,10 @@ mod weight;
 
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
-pub(super) use self::{input::{Input, Matrix}, weight::opaque};
+pub(super) use self::{
+    input::{Input, Matrix},
+    weight::opaque,
+};
 use super::{io::floats::clear, launch::operand::new_tensor};
 use crate::{Fused, Packed};
 

@@ -3,7 +3,13 @@
 use cubecl::{calculate_cube_count_elemwise, prelude::*, std::tensor::TensorHandle};
 
 use super::{Input, Matrix};
-use crate::device::{io::{floats::narrowed, words::Quad}, launch::{operand::{bind_tensor, new_tensor}, teams::{team_sum, widest_team}}};
+use crate::device::{
+    io::{floats::narrowed, words::Quad},
+    launch::{
+        operand::{bind_tensor, new_tensor},
+        teams::{team_sum, widest_team},
+    },
+};
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Norm<F: Float, N: Size> {

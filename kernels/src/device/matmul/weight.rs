@@ -2,7 +2,24 @@
 
 use cubecl::{ir::UIntKind, prelude::*, server::Handle};
 
-use crate::{format::{encoding, element, Format, qparams::{self, QParams, RawQParams}}, Layout, Packed, device::{io::{codec::Codec, params::{BlockAt, ParamSource, QParamWords, bind_source}}, launch::{geometry::{Divisor, divisor}, operand::{self, bind_words, has_buffers_of, is_spirv}}, hopper}};
+use crate::{
+    Layout, Packed,
+    device::{
+        hopper,
+        io::{
+            codec::Codec,
+            params::{BlockAt, ParamSource, QParamWords, bind_source},
+        },
+        launch::{
+            geometry::{Divisor, divisor},
+            operand::{self, bind_words, has_buffers_of, is_spirv},
+        },
+    },
+    format::{
+        Format, encoding,
+        qparams::{self, QParams, RawQParams},
+    },
+};
 
 /// The words of a [`QParamWords`].
 const QPARAM_WORDS: usize = 5;
@@ -307,7 +324,8 @@ impl Runs {
             for segment in 0..comptime![weight.run.segments] {
                 let stored = RawQParams {
                     scale: scales >> comptime![(segment * format.scale_bits()) as u32],
-                    zero_point: zero_points >> comptime![(segment * format.zero_point_bits()) as u32],
+                    zero_point: zero_points
+                        >> comptime![(segment * format.zero_point_bits()) as u32],
                     outer: found.outer,
                 };
                 steps.push(qparams::decode(stored, format));
@@ -345,7 +363,7 @@ pub(super) fn word_with(
 /// `value` in a lane's own register, as `CUBE_POS_Z` is 0. An instruction takes only one operand
 /// that is constant or the same for all lanes.
 #[cube]
-pub(in crate::device) fn opaque(#[comptime] value: u32) -> u32 {
+pub(crate) fn opaque(#[comptime] value: u32) -> u32 {
     (CUBE_POS_Z & UNIT_POS_X) ^ value
 }
 

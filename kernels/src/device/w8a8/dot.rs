@@ -2,8 +2,15 @@
 
 use cubecl::prelude::*;
 
-use super::{Product, operands::{Bytes, Chunk, Finish, ONES, SIGNS}};
-use crate::device::launch::{geometry::{Divisor, divisor}, operand::bind_tensor, teams::{Dispatch, Spread, dispatch, team_sum, widest_team}};
+use super::{
+    Product,
+    operands::{Bytes, Chunk, Finish, ONES, SIGNS},
+};
+use crate::device::launch::{
+    geometry::{Divisor, divisor},
+    operand::bind_tensor,
+    teams::{Dispatch, Spread, dispatch, team_sum, widest_team},
+};
 
 /// The outputs of a team, whose lanes take turns along the rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

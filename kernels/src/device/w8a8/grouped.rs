@@ -5,8 +5,20 @@
 
 use cubecl::prelude::*;
 
-use super::{Product, operands::{Bytes, Finish, SIGNS}, tiling::Tiling};
-use crate::device::{launch::{geometry::{Divisor, divisor}, operand::bind_tensor, teams::{processors, team_sum}}, hopper, sums::zeroed_sums};
+use super::{
+    Product,
+    operands::{Bytes, Finish, SIGNS},
+    tiling::Tiling,
+};
+use crate::device::{
+    hopper,
+    launch::{
+        geometry::{Divisor, divisor},
+        operand::bind_tensor,
+        teams::{processors, team_sum},
+    },
+    sums::zeroed_sums,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Tile {

@@ -6,8 +6,22 @@
 
 use cubecl::{cmma::MmaDefinition, features::MmaConfig, ir::IntKind, prelude::*};
 
-use super::{Product, operands::{Bytes, Chunk, Finish, ONES, SIGNS}, tiling::Tiling};
-use crate::{W8A8Layer, device::{launch::{geometry::{Divisor, divisor}, operand::bind_tensor, teams::processors}, sums::zeroed_sums}};
+use super::{
+    Product,
+    operands::{Bytes, Chunk, Finish, ONES, SIGNS},
+    tiling::Tiling,
+};
+use crate::{
+    W8A8Layer,
+    device::{
+        launch::{
+            geometry::{Divisor, divisor},
+            operand::bind_tensor,
+            teams::processors,
+        },
+        sums::zeroed_sums,
+    },
+};
 
 type Four = Vector<i8, Const<4>>;
 type Two = Vector<i32, Const<2>>;

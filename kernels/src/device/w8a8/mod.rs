@@ -13,7 +13,7 @@ mod tiling;
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
 use self::operands::Matrix;
-use crate::{W8A8Layer, Packed};
+use crate::{Packed, W8A8Layer};
 
 /// A layer's operands, with a convolution's input cut into patches.
 struct Product<'a> {

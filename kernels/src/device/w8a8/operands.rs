@@ -3,7 +3,21 @@
 use cubecl::{prelude::*, server::Handle};
 
 use super::Product;
-use crate::{Layout, Packed, device::{io::{floats::narrowed_one, params::{BlockAt, ParamSource, bind_source}}, launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, bind_words}}, hopper}, format::{exact, ZeroKind, qparams}};
+use crate::{
+    Layout, Packed,
+    device::{
+        hopper,
+        io::{
+            floats::narrowed_one,
+            params::{BlockAt, ParamSource, bind_source},
+        },
+        launch::{
+            geometry::{Divisor, divisor},
+            operand::{bind_tensor, bind_words},
+        },
+    },
+    format::{ZeroKind, exact, qparams},
+};
 
 /// Sixteen neighbouring bytes of a row.
 pub(super) type Chunk = Vector<u32, Const<4>>;

@@ -3,7 +3,18 @@
 use cubecl::{prelude::*, server::Handle};
 
 use super::operands::Matrix;
-use crate::{W8A8Layer, Packed, Window, device::{launch::{geometry::{Divisor, divisor}, operand::{bind_words, new_words}, teams::{Dispatch, Spread, dispatch}}, io::params::{BlockAt, ParamSource, bind_source}}, format::qparams};
+use crate::{
+    Packed, W8A8Layer, Window,
+    device::{
+        io::params::{BlockAt, ParamSource, bind_source},
+        launch::{
+            geometry::{Divisor, divisor},
+            operand::{bind_words, new_words},
+            teams::{Dispatch, Spread, dispatch},
+        },
+    },
+    format::qparams,
+};
 
 #[derive(CubeLaunch, CubeType)]
 struct Axis {
@@ -81,7 +92,7 @@ fn copy_patches(
 }
 
 /// The words of the patches.
-pub(in crate::device) fn words(layer: &W8A8Layer) -> usize {
+pub(crate) fn words(layer: &W8A8Layer) -> usize {
     layer.input.rows() * layer.positions() * layer.groups * layer.weight.row_words()
 }
 

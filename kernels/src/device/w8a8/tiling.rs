@@ -6,7 +6,11 @@
 use cubecl::{ir::IntKind, prelude::*, std::tensor::TensorHandle};
 
 use super::{Product, operands::Finish};
-use crate::device::launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, new_tensor}, teams::{Dispatch, Spread, dispatch}};
+use crate::device::launch::{
+    geometry::{Divisor, divisor},
+    operand::{bind_tensor, new_tensor},
+    teams::{Dispatch, Spread, dispatch},
+};
 
 pub(super) struct Tiling {
     /// The tiles of input rows, and of weight rows.

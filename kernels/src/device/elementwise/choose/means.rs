@@ -5,8 +5,26 @@
 
 use cubecl::{ir::UIntKind, prelude::*, std::tensor::TensorHandle};
 
-use super::{parts::{Division, Parts}, scan::Tally};
-use crate::{Layout, device::{io::{floats::clear, params::{ParamSink, ParamSinkLaunch}}, launch::{geometry::{Geometry, geometry}, operand::{bind_tensor, new_tensor}, teams::{Dispatch, Spread, dispatch}}}, rules::mean, format::{Format, Rule}};
+use super::{
+    parts::{Division, Parts},
+    scan::Tally,
+};
+use crate::{
+    Layout,
+    device::{
+        io::{
+            floats::clear,
+            params::{ParamSink, ParamSinkLaunch},
+        },
+        launch::{
+            geometry::{Geometry, geometry},
+            operand::{bind_tensor, new_tensor},
+            teams::{Dispatch, Spread, dispatch},
+        },
+    },
+    format::{Format, Rule},
+    rules::mean,
+};
 
 const PEAK: usize = 0;
 const WHOLE: usize = 1;

@@ -9,8 +9,28 @@ mod team;
 use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
 
 use self::parts::{BATCH, Division, Parts};
-use crate::{device::{launch::{geometry::{Geometry, geometry}, operand::{bind_tensor, new_tensor, new_words}, teams::{Dispatch, Spread, dispatch}}, io::params::{ParamSink, ParamSinkLaunch, bind_sink}, upload_words}, Granularity, Layout, format::{exact::{self, INFINITY}, Format, Rule}, rules::min_max::{self, Extent}, reference};
-pub(crate) use self::{scan::Reach, team::{Team, choose, load_batch}};
+pub(crate) use self::{
+    scan::Reach,
+    team::{Team, choose, load_batch},
+};
+use crate::{
+    Granularity, Layout,
+    device::{
+        io::params::{ParamSink, ParamSinkLaunch, bind_sink},
+        launch::{
+            geometry::{Geometry, geometry},
+            operand::{bind_tensor, new_tensor, new_words},
+            teams::{Dispatch, Spread, dispatch},
+        },
+        upload_words,
+    },
+    format::{
+        Format, Rule,
+        exact::{self, INFINITY},
+    },
+    reference,
+    rules::min_max::{self, Extent},
+};
 
 const ALONE: Team = Team { lanes: 1, batch: BATCH, resident: false };
 

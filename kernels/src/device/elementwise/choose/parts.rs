@@ -3,7 +3,18 @@
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
 use super::scan::Reach;
-use crate::{Layout, device::{io::floats::{Run, load_run}, launch::{geometry::{Divisor, Geometry, divisor}, operand::quad_width, teams::busy_units}}, format::{Format, Rule}};
+use crate::{
+    Layout,
+    device::{
+        io::floats::{Run, load_run},
+        launch::{
+            geometry::{Divisor, Geometry, divisor},
+            operand::quad_width,
+            teams::busy_units,
+        },
+    },
+    format::{Format, Rule},
+};
 
 /// The quads that a unit loads before it looks at them.
 pub(super) const BATCH: usize = 4;

@@ -2,10 +2,20 @@
 
 use cubecl::prelude::*;
 
-use crate::{device::{io::floats::Run, launch::teams::team_max}, format::{exact::{self, INFINITY}, Format, SUPER_BLOCK}, rules::{min_max::{self, Extent}, mean}};
+use crate::{
+    device::{io::floats::Run, launch::teams::team_max},
+    format::{
+        Format, SUPER_BLOCK,
+        exact::{self, INFINITY},
+    },
+    rules::{
+        mean,
+        min_max::{self, Extent},
+    },
+};
 
 #[derive(CubeType)]
-pub(in crate::device) struct Reach {
+pub(crate) struct Reach {
     below: f32,
     above: f32,
     /// The highest [`min_max::lead`], and twice the first column that has it plus its sign bit.

@@ -2,7 +2,22 @@
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use crate::{Layout, device::{io::{floats::load_quad, params::{ParamSink, ParamSinkLaunch}}, launch::{geometry::{Geometry, Place, geometry}, operand::{bind_tensor, quad_width}, teams::{Dispatch, Spread, dispatch_in}}}, rules::search::{SLOTS, TERMS, prepared, search}, format::{Format, qparams::RawQParams}};
+use crate::{
+    Layout,
+    device::{
+        io::{
+            floats::load_quad,
+            params::{ParamSink, ParamSinkLaunch},
+        },
+        launch::{
+            geometry::{Geometry, Place, geometry},
+            operand::{bind_tensor, quad_width},
+            teams::{Dispatch, Spread, dispatch_in},
+        },
+    },
+    format::{Format, qparams::RawQParams},
+    rules::search::{SLOTS, TERMS, prepared, search},
+};
 
 #[cube(launch_unchecked)]
 fn search_spans<F: Float, N: Size>(

@@ -3,11 +3,18 @@
 use cubecl::prelude::*;
 
 use super::scan::{Reach, Tally};
-use crate::{device::{io::floats::{Run, load_run}, launch::geometry::Geometry}, rules::{Choice, min_max, mean}, format::{Format, Rule}};
+use crate::{
+    device::{
+        io::floats::{Run, load_run},
+        launch::geometry::Geometry,
+    },
+    format::{Format, Rule},
+    rules::{Choice, mean, min_max},
+};
 
 /// How the units that share a block divide it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::device) struct Team {
+pub(crate) struct Team {
     pub lanes: usize,
     /// The runs that a lane holds at once.
     pub batch: usize,
@@ -16,7 +23,7 @@ pub(in crate::device) struct Team {
 }
 
 #[cube]
-pub(in crate::device) fn load_batch<F: Float, N: Size>(
+pub(crate) fn load_batch<F: Float, N: Size>(
     input: &[Vector<F, N>],
     geometry: &Geometry,
     block: usize,
@@ -35,7 +42,7 @@ pub(in crate::device) fn load_batch<F: Float, N: Size>(
 /// `first` is this lane's first batch, and `outer` the tensor's scale if the format has one.
 #[cube]
 #[allow(clippy::too_many_arguments, reason = "a kernel's struct cannot hold references")]
-pub(in crate::device) fn choose<F: Float, N: Size>(
+pub(crate) fn choose<F: Float, N: Size>(
     input: &[Vector<F, N>],
     geometry: &Geometry,
     first: &Sequence<Run>,

@@ -4,7 +4,10 @@
 use cubecl::prelude::*;
 use half::f16;
 
-use crate::device::io::{floats::power_over, words::{Codes, Quad}};
+use crate::device::io::{
+    floats::power_over,
+    words::{Codes, Quad},
+};
 
 pub(super) type Halves = Vector<f16, Const<4>>;
 

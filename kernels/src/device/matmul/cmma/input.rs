@@ -6,8 +6,18 @@
 
 use cubecl::{calculate_cube_count_elemwise, prelude::*};
 
-use super::{halves::{Halves, gain_for, part_of}, plan::Plan};
-use crate::device::{matmul::{Input, Matrix}, launch::{operand::{bind, bind_words, new_words}, teams::team_max}, io::words::Quad};
+use super::{
+    halves::{Halves, gain_for, part_of},
+    plan::Plan,
+};
+use crate::device::{
+    io::words::Quad,
+    launch::{
+        operand::{bind, bind_words, new_words},
+        teams::team_max,
+    },
+    matmul::{Input, Matrix},
+};
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Prepared {

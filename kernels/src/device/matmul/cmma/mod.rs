@@ -12,9 +12,28 @@ mod plan;
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
 pub(super) use self::plan::Plan;
-use self::{halves::{Halves, gain_for, part_of}, input::Prepared, multiply::Sums, plan::PLANES};
-use super::{Matrix, weight::{self, Arrived, Row, Runs, Weight, value}};
-use crate::{Packed, device::{io::{codec::Codec, words::Quad}, launch::{geometry::{Divisor, divisor}, operand::bind_tensor, teams::team_max}}, format::qparams::QParams};
+use self::{
+    halves::{Halves, gain_for, part_of},
+    input::Prepared,
+    multiply::Sums,
+    plan::PLANES,
+};
+use super::{
+    Matrix,
+    weight::{self, Arrived, Row, Runs, Weight, value},
+};
+use crate::{
+    Packed,
+    device::{
+        io::{codec::Codec, words::Quad},
+        launch::{
+            geometry::{Divisor, divisor},
+            operand::bind_tensor,
+            teams::team_max,
+        },
+    },
+    format::qparams::QParams,
+};
 
 /// The blocks whose steps a unit loads before it waits for one.
 const SCANNED: usize = 8;
@@ -54,8 +73,11 @@ fn share_weights(
     #[unroll]
     for quad in 0..comptime![plan.run.cols / 4] {
         let own = run.steps[comptime![4 * quad / plan.run.segment_cols()]];
-        let zero_point =
-            if comptime![codec.format.has_offset()] { own.zero_point * gain } else { own.zero_point };
+        let zero_point = if comptime![codec.format.has_offset()] {
+            own.zero_point * gain
+        } else {
+            own.zero_point
+        };
         let step = QParams { scale: own.scale * gain, zero_point };
         let mut values = Quad::empty();
         #[unroll]

@@ -6,7 +6,11 @@ use cubecl::{
 };
 use half::f16;
 
-use super::{halves::Halves, input::Prepared, plan::{PLANES, Plan}};
+use super::{
+    halves::Halves,
+    input::Prepared,
+    plan::{PLANES, Plan},
+};
 use crate::device::io::floats::{narrowed_one, power_over};
 
 /// A matrix for each of a plane's tiles of inputs, by each of its tiles of weights.

@@ -2,7 +2,13 @@
 
 use cubecl::{features::MmaConfig, ir::FloatKind, prelude::*};
 
-use crate::{Layout, device::{matmul::{Matrix, weight::RunShape}, launch::{operand::check_size, teams::widest_team}}};
+use crate::{
+    Layout,
+    device::{
+        launch::{operand::check_size, teams::widest_team},
+        matmul::{Matrix, weight::RunShape},
+    },
+};
 
 /// Those of a cube. It has a unit for each value of a matrix.
 pub(super) const PLANES: usize = 8;
@@ -73,7 +79,7 @@ impl Plan {
         if !is_faster || format.element.overflows() || format.bits() > 8 {
             return None;
         }
-        let lengths = [32, 16, 8].into_iter().filter(|&run| run >= format.run());
+        let lengths = [32, 16, 8].into_iter().filter(|&run| run >= format.chunk_cols());
         let runs = lengths.filter_map(|run| RunShape::new(layout, run));
         let plans = |tile| runs.clone().map(move |run| Self { side, tile, run, parts });
         Tile::choices(input.rows, outputs >= 16 * many).flat_map(plans).find(|plan| {

@@ -5,8 +5,23 @@
 
 use cubecl::prelude::*;
 
-use super::{Tile, sums::{RunSums, store, zeroed}};
-use crate::device::{io::{codec::Codec, words::Quad}, launch::{geometry::Divisor, teams::{Spread, team_sum}}, matmul::{Input, epilogue::Epilogue, norm::{Norm, add_squares}, weight::{Runs, Weight}}};
+use super::{
+    Tile,
+    sums::{RunSums, store, zeroed},
+};
+use crate::device::{
+    io::{codec::Codec, words::Quad},
+    launch::{
+        geometry::Divisor,
+        teams::{Spread, team_sum},
+    },
+    matmul::{
+        Input,
+        epilogue::Epilogue,
+        norm::{Norm, add_squares},
+        weight::{Runs, Weight},
+    },
+};
 
 /// A lane loads `depth` runs of each row in a pass.
 #[cube(launch_unchecked)]

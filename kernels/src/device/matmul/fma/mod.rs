@@ -13,8 +13,18 @@ use cubecl::{
 };
 
 use self::{direct::matmul_direct, staged::matmul_staged};
-use super::{Matrix, epilogue, norm, weight::{self, RunShape}};
-use crate::{Fused, Layout, Packed, device::launch::{geometry::divisor, operand::bind_tensor, teams::{Dispatch, dispatch_in, widest_team}}};
+use super::{
+    Matrix, epilogue, norm,
+    weight::{self, RunShape},
+};
+use crate::{
+    Fused, Layout, Packed,
+    device::launch::{
+        geometry::divisor,
+        operand::bind_tensor,
+        teams::{Dispatch, dispatch_in, widest_team},
+    },
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Tile {
@@ -42,9 +52,10 @@ impl Tile {
 fn run_shape(layout: &Layout, most: usize) -> (RunShape, bool) {
     let format = layout.format();
     let longest = (128 / format.bits()).min(most);
-    let lengths = [32, 16, 8].into_iter().filter(|run| (format.run()..=longest).contains(run));
-    let found = lengths.chain([format.run()]).find_map(|run| RunShape::new(layout, run));
-    (found.unwrap_or(RunShape { cols: format.run(), segments: 1 }), found.is_some())
+    let lengths =
+        [32, 16, 8].into_iter().filter(|run| (format.chunk_cols()..=longest).contains(run));
+    let found = lengths.chain([format.chunk_cols()]).find_map(|run| RunShape::new(layout, run));
+    (found.unwrap_or(RunShape { cols: format.chunk_cols(), segments: 1 }), found.is_some())
 }
 
 /// Longer runs share a scale among more weights, but unroll into more code for each input row.

@@ -3,8 +3,19 @@
 
 use cubecl::prelude::*;
 
-use super::{Tile, sums::{RunSums, store, zeroed}};
-use crate::device::{io::{codec::Codec, words::Quad}, launch::geometry::Divisor, matmul::{Input, epilogue::Epilogue, weight::{Runs, Weight}}};
+use super::{
+    Tile,
+    sums::{RunSums, store, zeroed},
+};
+use crate::device::{
+    io::{codec::Codec, words::Quad},
+    launch::geometry::Divisor,
+    matmul::{
+        Input,
+        epilogue::Epilogue,
+        weight::{Runs, Weight},
+    },
+};
 
 /// The input row and the quad of a pass that this unit moves in a turn. Spare units repeat others.
 #[cube]

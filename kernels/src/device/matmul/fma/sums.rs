@@ -3,7 +3,14 @@
 use cubecl::prelude::*;
 
 use super::Tile;
-use crate::device::{io::{codec::Codec, floats::narrowed_one, words::Quad}, matmul::{epilogue::Epilogue, weight::{Arrived, Row, Weight, level, value}}, launch::teams::team_sum};
+use crate::device::{
+    io::{codec::Codec, floats::narrowed_one, words::Quad},
+    launch::teams::team_sum,
+    matmul::{
+        epilogue::Epilogue,
+        weight::{Arrived, Row, Weight, level, value},
+    },
+};
 
 #[cube]
 pub(super) fn zeroed(#[comptime] count: usize) -> Array<f32> {

@@ -5,8 +5,16 @@
 
 use cubecl::prelude::*;
 
-use super::{pairs::Pair, plan::{Kernel, Scaling}};
-use crate::{device::{io::floats::power_over, matmul::weight::Arrived, launch::teams::team_max, sums::Sums}, format::{element::Minifloat, qparams::QParams}};
+use super::{
+    pairs::Pair,
+    plan::{Kernel, Scaling},
+};
+use crate::{
+    device::{
+        io::floats::power_over, launch::teams::team_max, matmul::weight::Arrived, sums::Sums,
+    },
+    format::{element::Minifloat, qparams::QParams},
+};
 
 /// A weight that this leaves subnormal is too small to show in an f16 result.
 const FIRST_GAIN: f32 = (1u64 << 40) as f32;

@@ -3,7 +3,7 @@
 //! The weights are the 16-row operand of a 16x8x16 product, so that few input rows waste the least.
 //! Four lanes share a weight row and take a *span* of it, a run each. A cube works in *steps*: it
 //! puts some spans of the input in shared memory, and multiplies them while the next step's weights
-//! and input are on their way. On Hopper, a batch is multiplied by [groups](super::super::hopper).
+//! and input are on their way. On Hopper, a batch is multiplied by [groups](crate::device::hopper).
 
 mod gains;
 mod multiply;
@@ -16,9 +16,25 @@ mod tile;
 use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
 
 pub(super) use self::plan::{Plan, repays_padding};
-use self::{gains::Gains, multiply::multiply_span, output::store_sums, pairs::Decoder, plan::Kernel, stage::Stage};
-use super::{Input, Matrix, epilogue::{self, Epilogue}, weight::{self, Arrived, Runs, Weight}};
-use crate::{Fused, Packed, device::{launch::{geometry::{Divisor, divisor}, operand::{bind_tensor, new_tensor}}, sums::zeroed_sums}};
+use self::{
+    gains::Gains, multiply::multiply_span, output::store_sums, pairs::Decoder, plan::Kernel,
+    stage::Stage,
+};
+use super::{
+    Input, Matrix,
+    epilogue::{self, Epilogue},
+    weight::{self, Arrived, Runs, Weight},
+};
+use crate::{
+    Fused, Packed,
+    device::{
+        launch::{
+            geometry::{Divisor, divisor},
+            operand::{bind_tensor, new_tensor},
+        },
+        sums::zeroed_sums,
+    },
+};
 
 /// Cubes with the same `CUBE_POS_X` split the columns, and each writes its own layer of the output.
 #[cube(launch_unchecked)]

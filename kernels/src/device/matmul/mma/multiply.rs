@@ -2,8 +2,19 @@
 
 use cubecl::{cmma::MmaDefinition, prelude::*};
 
-use super::{pairs::{Decoder, Pair, level_pair, value_pair}, plan::{Kernel, Scaling}, stage::{Span, Stage}};
-use crate::{device::{hopper, matmul::weight::Arrived, sums::{Sums, zeroed_sums}}, format::element::Minifloat};
+use super::{
+    pairs::{Decoder, Pair, level_pair, value_pair},
+    plan::{Kernel, Scaling},
+    stage::{Span, Stage},
+};
+use crate::{
+    device::{
+        hopper,
+        matmul::weight::Arrived,
+        sums::{Sums, zeroed_sums},
+    },
+    format::element::Minifloat,
+};
 
 #[cube]
 pub(super) fn multiply_span<F: Float, N: Size, A: Float>(

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{plan::Kernel, tile::Tile};
-use crate::device::{matmul::epilogue::Epilogue, launch::teams::team_sum, sums::Sums};
+use crate::device::{launch::teams::team_sum, matmul::epilogue::Epilogue, sums::Sums};
 
 impl Tile {
     /// Four more than a row, so that the lanes of a store fall into different banks.

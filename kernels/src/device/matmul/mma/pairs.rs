@@ -5,7 +5,19 @@
 
 use cubecl::{ir::FloatKind, prelude::*};
 
-use crate::{format::{bits::mask, element::{Element, Minifloat, minifloat}, Format, qparams::QParams}, device::{io::codec::Codec, matmul::weight::{level, opaque, shift_of, value, word_with}}};
+use crate::{
+    device::{
+        io::codec::Codec,
+        matmul::weight::{level, opaque, shift_of, value, word_with},
+    },
+    format::{
+        Format,
+        bits::mask,
+        element::{Element, Minifloat, minifloat},
+        encoding,
+        qparams::QParams,
+    },
+};
 
 pub(super) type Pair<A> = Vector<A, Const<2>>;
 
@@ -156,12 +168,9 @@ pub(super) fn level_pair<A: Float>(
             Element::Sign => Pair::<A>::reinterpret(
                 masked(moved(word, shift, 15u32), 0x8000u32) ^ comptime![pairing.both(-1.0)],
             ),
-            Element::Integer(_) | Element::Table(_) => integer_pair::<A>(
-                word,
-                crate::format::element::zero(zero_point, pairing.format),
-                shift,
-                pairing,
-            ),
+            Element::Integer(_) | Element::Table(_) => {
+                integer_pair::<A>(word, encoding::zero(zero_point, pairing.format), shift, pairing)
+            }
         }
     } else if comptime![pairing.listed() > 0] {
         let count = comptime![2 * pairing.format.bits()];

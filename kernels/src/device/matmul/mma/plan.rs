@@ -2,8 +2,19 @@
 
 use cubecl::{features::MmaConfig, ir::FloatKind, prelude::*};
 
-use super::{pairs::Pairing, tile::{SPLIT_STEPS, Tile}};
-use crate::{Layout, ScaleType, device::{hopper, matmul::{Matrix, weight::RunShape}, launch::teams::processors}, format::element::Minifloat};
+use super::{
+    pairs::Pairing,
+    tile::{SPLIT_STEPS, Tile},
+};
+use crate::{
+    Layout, ScaleType,
+    device::{
+        hopper,
+        launch::teams::processors,
+        matmul::{Matrix, weight::RunShape},
+    },
+    format::element::Minifloat,
+};
 
 /// Where scales are applied. Unscaled levels have few bits, so their products are exact.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -138,11 +149,12 @@ fn longest_run(
     let is_long = input.rows <= 2 && layout.cols() >= 2048 && format.bits() < 7;
     let longest = match (is_long, is_cramped) {
         (true, _) => (128 / format.bits()).max(64),
-        (_, true) => format.run().max(16),
+        (_, true) => format.chunk_cols().max(16),
         _ => 32,
     };
-    let lengths =
-        [128, 64, 32, 16, 8].into_iter().filter(|run| (format.run()..=longest).contains(run));
+    let lengths = [128, 64, 32, 16, 8]
+        .into_iter()
+        .filter(|run| (format.chunk_cols()..=longest).contains(run));
     lengths.filter_map(|run| RunShape::new(layout, run)).find(|run| {
         run.segment_cols() >= 2 * pairing.gap()
             && (scaling != Scaling::Spans || layout.keeps_together(4 * run.cols))

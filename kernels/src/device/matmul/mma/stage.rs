@@ -13,8 +13,11 @@
 
 use cubecl::prelude::*;
 
-use super::{pairs::{Pair, first_of}, plan::{Kernel, Scaling}};
-use crate::device::{hopper, matmul::Input, io::words::Codes};
+use super::{
+    pairs::{Pair, first_of},
+    plan::{Kernel, Scaling},
+};
+use crate::device::{hopper, io::words::Codes, matmul::Input};
 
 impl Kernel {
     /// The columns that a unit pairs up at a time.

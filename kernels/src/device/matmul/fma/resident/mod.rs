@@ -13,7 +13,18 @@ use cubecl::{
 pub(super) use self::plan::Plan;
 use self::{steps::HeldQParams, window::Window};
 use super::sums::{store, zeroed};
-use crate::{Fused, Packed, device::{io::codec::Codec, matmul::{Input, Matrix, epilogue::{self, Epilogue}, weight::{self, Runs, Weight}}, launch::operand::bind_tensor}};
+use crate::{
+    Fused, Packed,
+    device::{
+        io::codec::Codec,
+        launch::operand::bind_tensor,
+        matmul::{
+            Input, Matrix,
+            epilogue::{self, Epilogue},
+            weight::{self, Runs, Weight},
+        },
+    },
+};
 
 /// A row takes `pairs` of passes. They alternate between two sets of registers, so that neither is
 /// copied out of the next load's way.

@@ -3,7 +3,13 @@
 use cubecl::prelude::*;
 
 use super::{fixed::Fixed, steps::SPAN, window::WindowShape};
-use crate::{Layout, device::{matmul::{Matrix, fma::Tile, weight::RunShape}, launch::teams::widest_team}};
+use crate::{
+    Layout,
+    device::{
+        launch::teams::widest_team,
+        matmul::{Matrix, fma::Tile, weight::RunShape},
+    },
+};
 
 /// Either side of a smaller weight is too short to repay the window.
 const SHORTEST_SIDE: usize = 2048;

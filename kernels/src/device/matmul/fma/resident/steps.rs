@@ -4,7 +4,10 @@
 
 use cubecl::prelude::*;
 
-use crate::{device::matmul::weight::{Arrived, Row, Runs, Weight}, format::{ZeroKind, qparams::QParams}};
+use crate::{
+    device::matmul::weight::{Arrived, Row, Runs, Weight},
+    format::{ZeroKind, qparams::QParams},
+};
 
 /// The columns that must share a step.
 pub(super) const SPAN: usize = 128;

@@ -3,7 +3,17 @@
 use cubecl::prelude::*;
 
 use super::fixed::{self, Fixed};
-use crate::device::{io::{codec::Codec, words::{Codes, Quad}}, matmul::{Input, fma::{Tile, sums::RunSums}, weight::{Arrived, Row, RunShape, Weight}}};
+use crate::device::{
+    io::{
+        codec::Codec,
+        words::{Codes, Quad},
+    },
+    matmul::{
+        Input,
+        fma::{Tile, sums::RunSums},
+        weight::{Arrived, Row, RunShape, Weight},
+    },
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct WindowShape {

@@ -9,7 +9,7 @@
 use cubecl::prelude::*;
 
 use super::{Counts, RUN, Summary};
-use crate::{format::bits::mask, device::io::words::Fields};
+use crate::{device::io::words::Fields, format::bits::mask};
 
 const DIGITS: usize = 3;
 /// Added to a count, this leaves its digits in its bytes, the lower two raised by 128.

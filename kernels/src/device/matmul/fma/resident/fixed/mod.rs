@@ -8,7 +8,20 @@ mod digits;
 
 use cubecl::{ir::PciVendor, prelude::*};
 
-use crate::{format::{encoding, element, exact::{self, ROUNDER}, Format}, device::{matmul::weight::{Arrived, RunShape}, launch::{operand::is_spirv, teams::{team_max, team_sum, widest_team}}, io::words::{Codes, Quad}}};
+use crate::{
+    device::{
+        io::words::{Codes, Quad},
+        launch::{
+            operand::is_spirv,
+            teams::{team_max, team_sum, widest_team},
+        },
+        matmul::weight::{Arrived, RunShape},
+    },
+    format::{
+        Format, encoding,
+        exact::{self, ROUNDER},
+    },
+};
 
 /// It has as many words as a code has bits.
 const RUN: RunShape = RunShape { cols: 32, segments: 1 };
