@@ -19,7 +19,6 @@ mod hopper;
 mod io;
 mod launch;
 mod matmul;
-mod streaming;
 mod sums;
 mod training;
 mod w8a8;

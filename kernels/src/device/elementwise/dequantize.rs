@@ -15,7 +15,6 @@ use crate::{
             operand::{bind_tensor, quad_width},
             teams::{Dispatch, Spread, dispatch, dispatch_in},
         },
-        streaming,
     },
 };
 
@@ -24,7 +23,6 @@ fn decode_all<F: Float, N: Size>(
     view: &PackedView,
     output: &mut [Vector<F, N>],
     spread: Spread,
-    #[comptime] streams: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let codec = view.codec();
@@ -39,15 +37,8 @@ fn decode_all<F: Float, N: Size>(
         }
         #[unroll]
         for i in 0..spread.batch {
-            if streams {
-                streaming::store_quad(output, places[i], quads[i]);
-            } else {
-                store_quad(output, places[i], view.geometry.col_stride, quads[i], 0usize);
-            }
+            store_quad(output, places[i], view.geometry.col_stride, quads[i], 0usize);
         }
-    }
-    if streams {
-        view.read_ahead();
     }
 }
 
@@ -95,7 +86,6 @@ pub(crate) fn launch(
             bind_view(packed, output.strides()),
             bind_tensor(output),
             spread,
-            streaming::is_suited(client, output, width),
             output.dtype,
         );
     }

@@ -1,6 +1,5 @@
 //! The instructions of NVIDIA's Hopper GPUs that CubeCL does not reach.
 
-mod cache;
 mod panels;
 mod product;
 #[cfg(feature = "cuda")]
@@ -11,7 +10,6 @@ use cubecl::{ir::pliron::value::Value, prelude::*};
 #[cfg(feature = "cuda")]
 use self::ptx::emit;
 pub(super) use self::{
-    cache::{prefetch, store_once},
     panels::{
         await_copies, end_copies, global_start, new_panels, place, publish_panels, shared_start,
         start_copy,

@@ -24,8 +24,7 @@ use pliron_llvm::{
 struct PtxOp;
 
 /// Runs `text`, whose `$0` and on are `updated` and then `inputs`, and returns the updated values.
-/// It may touch any shared memory, and read through a pointer among the inputs, or write through
-/// one if it has `st.global`.
+/// It may touch any shared memory, and read through a pointer among the inputs.
 pub(super) fn emit(scope: &Scope, text: &str, updated: &[Value], inputs: &[Value]) -> Vec<Value> {
     let ctx = scope.ctx_mut();
     let class = |value: &Value| {
@@ -50,11 +49,8 @@ pub(super) fn emit(scope: &Scope, text: &str, updated: &[Value], inputs: &[Value
 impl MemoryEffectsOp for PtxOp {
     fn memory_effects(&self, ctx: &Context) -> Vec<MemoryEffect> {
         let pointers = self.op.operands(ctx).into_iter().filter(|value| value.is_ptr(ctx));
-        let text = self.get_attr_cubequant_ptx_text(ctx);
-        let stores = text.is_some_and(|text| text.as_str().contains("st.global"));
-        let global = if stores { MemoryEffect::Write } else { MemoryEffect::Read };
         let shared = [MemoryEffect::ReadAllInSpace, MemoryEffect::WriteAllInSpace];
-        pointers.map(global).chain(shared.map(|on| on(AddressSpace::Shared))).collect()
+        pointers.map(MemoryEffect::Read).chain(shared.map(|on| on(AddressSpace::Shared))).collect()
     }
 }
 

@@ -8,13 +8,10 @@ use super::{
 };
 use crate::{
     Layout,
-    device::{
-        launch::{
-            geometry::Geometry,
-            operand::{bind, bind_words, has_buffers_of, is_spirv},
-            teams::{plane_team, teams_or},
-        },
-        streaming::read_ahead,
+    device::launch::{
+        geometry::Geometry,
+        operand::{bind, bind_words, has_buffers_of, is_spirv},
+        teams::{plane_team, teams_or},
     },
     format::{
         Format, SUPER_BLOCK,
@@ -73,10 +70,6 @@ pub(crate) fn bind_source(
 
 #[cube]
 impl ParamSource {
-    pub fn read_scales_ahead(&self) {
-        read_ahead(&self.words, self.zero_points_start);
-    }
-
     /// Multiples are too few for a bit's index to overflow, and outer codes follow them. That saves
     /// most of the work of finding one that straddles.
     fn fetch_own(&self, start: usize, block: usize, #[comptime] bits: usize) -> (u32, u32) {

@@ -11,12 +11,9 @@ use super::{
 };
 use crate::{
     Packed, Result,
-    device::{
-        launch::{
-            geometry::{Geometry, geometry},
-            operand::{bind_words, check_layout},
-        },
-        streaming::read_ahead,
+    device::launch::{
+        geometry::{Geometry, geometry},
+        operand::{bind_words, check_layout},
     },
     format::{
         bits::mask,
@@ -105,11 +102,6 @@ impl PackedView {
             codec.noise(&self.geometry, row, col),
         );
         encoding::encode(value, inverse, noise, &codec.table, format)
-    }
-
-    pub(crate) fn read_ahead(&self) {
-        read_ahead(&self.codes, self.row_count * self.geometry.row_words);
-        self.params.read_scales_ahead();
     }
 
     fn stored(&self, row: usize, col: usize) -> RawQParams {

@@ -35,13 +35,9 @@ impl WindowShape {
         self.fixed.map_or(1, Fixed::share_quads)
     }
 
-    fn has_summary_quad(self) -> bool {
-        self.fixed.is_some_and(Fixed::has_summary_quad)
-    }
-
     /// The quads that it holds for each run.
     fn run_quads(self) -> usize {
-        self.run.cols / 4 + usize::from(self.has_summary_quad())
+        self.run.cols / 4 + usize::from(self.fixed.is_some())
     }
 
     fn shares(self) -> usize {
@@ -117,10 +113,8 @@ impl Window {
                 for quad in 0..count {
                     self.put(run, first + quad, counts.quad(quad));
                 }
-                if comptime![shape.has_summary_quad()] {
-                    // Each unit that has a share of the run writes the same.
-                    self.put(run, input_quads, counts.summary_quad());
-                }
+                // Each unit that has a share of the run writes the same.
+                self.put(run, input_quads, counts.summary_quad());
             } else {
                 self.put(run, first, Codes::reinterpret(quads[0]));
             }

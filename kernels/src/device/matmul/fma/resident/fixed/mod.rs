@@ -1,20 +1,16 @@
 //! The input in fixed point, which narrow integers can meet with few instructions.
 //!
 //! Each run of the input is counted in a power of two, its *grain*, in which its largest value has
-//! 22 bits. The sum of a run's counts times its codes is exact, so both forms give the same result.
+//! 22 bits. The sum of a run's counts times its codes is exact.
 
 mod differences;
-mod digits;
 
 use cubecl::{ir::PciVendor, prelude::*};
 
 use crate::{
     device::{
         io::words::{Codes, Quad},
-        launch::{
-            operand::is_spirv,
-            teams::{team_max, team_sum, widest_team},
-        },
+        launch::teams::{team_max, team_sum, widest_team},
         matmul::weight::{Arrived, RunShape},
     },
     format::{
@@ -30,14 +26,7 @@ const PRECISION: u32 = 22;
 const NAN: u32 = f32::NAN.to_bits();
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Form {
-    Digits,
-    Differences,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Fixed {
-    form: Form,
     /// Those of a code.
     bits: usize,
     /// The neighbouring units that share a run's counting.
@@ -47,28 +36,16 @@ pub(super) struct Fixed {
 impl Fixed {
     pub fn new(client: &Client, format: Format, run: RunShape) -> Option<Self> {
         let (card, bits) = (client.properties().identity.physical.as_ref(), format.bits());
-        // CubeCL emulates `dp4a` in WGSL. In SPIR-V it is sure to be fast only beside matrix units.
-        let form = if is_spirv(client) && !client.features().matmul.cmma.is_empty() {
-            Form::Digits
-        // Other makers' cards multiply whole words at a quarter of their rate for floats.
-        // A software device is no card.
-        } else if card.is_none_or(|card| card.vendor == Some(PciVendor::Nvidia)) {
-            Form::Differences
-        } else {
-            return None;
-        };
+        // Other vendors' cards multiply 32-bit integers at a quarter of their float rate. A software
+        // device has no card.
+        let is_fast = card.is_none_or(|card| card.vendor == Some(PciVendor::Nvidia));
         let suits = format.integer().is_some() && matches!(bits, 1 | 2 | 4) && run == RUN;
-        suits.then(|| Self { form, bits, team: bits.min(widest_team(client)) })
+        (is_fast && suits).then(|| Self { bits, team: bits.min(widest_team(client)) })
     }
 
     /// The quads of the input that a unit counts. They meet whole words of codes.
     pub fn share_quads(self) -> usize {
         RUN.cols / 4 / self.team
-    }
-
-    /// Whether a run's [`Summary`] needs a quad after the others.
-    pub fn has_summary_quad(self) -> bool {
-        self.form == Form::Differences
     }
 }
 
@@ -116,11 +93,7 @@ pub(super) fn count(quads: &Sequence<Quad>, #[comptime] fixed: Fixed) -> Counts 
 impl Counts {
     /// What is held in place of the share's quad at `index`.
     pub fn quad(&self, #[comptime] index: usize) -> Codes {
-        if comptime![self.fixed.form == Form::Digits] {
-            digits::quad(self, index)
-        } else {
-            differences::quad(self, index)
-        }
+        differences::quad(self, index)
     }
 
     pub fn summary_quad(&self) -> Codes {
@@ -138,11 +111,8 @@ pub(super) fn multiply(
     #[comptime] format: Format,
     #[comptime] fixed: Fixed,
 ) {
-    let (products, summary) = if comptime![fixed.form == Form::Digits] {
-        (digits::products(quads, &runs.codes, rows, fixed.bits), digits::summary(quads))
-    } else {
-        (differences::products(quads, &runs.codes, rows, fixed.bits), differences::summary(quads))
-    };
+    let products = differences::products(quads, &runs.codes, rows, fixed.bits);
+    let summary = differences::summary(quads);
     let (grain, total) = (f32::from_bits(summary.grain), i32::reinterpret(summary.total));
     #[unroll]
     for row in 0..rows {
