@@ -19,7 +19,6 @@ mod hopper;
 mod io;
 mod launch;
 mod matmul;
-mod sums;
 mod training;
 mod w8a8;
 
@@ -30,37 +29,31 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-use self::elementwise::{choose, dequantize};
 pub use self::{
     attention::attend,
     io::{
         codec::Codec,
         view::{PackedView, PackedViewLaunch, view},
     },
-    launch::operand::{check_floats, check_layout},
+    launch::operand::{check_floats, check_layout, upload_words},
     training::{
         gradient, histogram, learned_gradients, params_from_floats, params_to_floats, ranges,
     },
 };
 use self::{
-    elementwise::quantize::{Emit, Encoding},
+    elementwise::{
+        choose, dequantize,
+        quantize::{Emit, Encoding},
+    },
     launch::operand::{
-        check_bounds, check_operand, check_params, check_type, dense, new_rows, new_tensor,
-        new_words, quad_width,
+        check_bounds, check_input, check_operand, check_size, check_type, dense, new_output,
+        new_rows, new_tensor, quad_width,
     },
 };
 use crate::{
     Error, Fused, Layout, Packed, Result, W8A8Layer,
     error::{check_capacity, check_length},
 };
-
-/// Copies words, such as those of [`Params::pack`](crate::Params::pack), to the device.
-pub fn upload_words(client: &Client, words: &[u32]) -> Handle {
-    match words {
-        [] => new_words(client, 0),
-        _ => client.create_from_slice(bytemuck::cast_slice(words)),
-    }
-}
 
 /// Copies a packed tensor to the device.
 ///
@@ -119,7 +112,7 @@ pub fn params_from_range(
         check_operand(client, name, tensor, tensor.shape())?;
         check_length(name, layout.blocks(), tensor.shape().num_elements())?;
     }
-    Ok(choose::from_ranges(client, [&dense(client, min), &dense(client, max)], layout))
+    Ok(choose::from_ranges(client, &dense(client, min), &dense(client, max), layout))
 }
 
 /// Encodes and packs.
@@ -333,21 +326,5 @@ pub fn w8a8(
 #[doc(hidden)]
 pub fn check_w8a8(client: &Client, layer: &W8A8Layer) -> Result<()> {
     layer.layouts().into_iter().try_for_each(|layout| check_layout(client, layout))?;
-    launch::operand::check_size(client, "patches", w8a8::patch_words(layer) as u128, 4)
-}
-
-fn check_input(
-    client: &Client,
-    input: &TensorHandle,
-    layout: &Layout,
-    params: Option<&Handle>,
-) -> Result<()> {
-    check_operand(client, "input", input, layout.shape())?;
-    check_layout(client, layout)?;
-    params.map_or(Ok(()), |params| check_params(layout, params))
-}
-
-fn new_output(client: &Client, shape: &[usize], dtype: ElemType) -> Result<TensorHandle> {
-    check_floats(client, "output", shape, dtype)?;
-    Ok(new_tensor(client, shape, dtype))
+    check_size(client, "patches", w8a8::patch_words(layer) as u128, 4)
 }

@@ -8,17 +8,17 @@ use cubecl::{
 };
 
 use super::{
-    check_input, check_layout,
     elementwise::{
+        choose, histogram,
         learned::Backward,
         param_floats,
         quantize::{Emit, Encoding},
     },
     io::floats::clear,
     launch::operand::{
-        check_operand, check_params, check_type, dense, new_rows, new_tensor, strided_like,
+        check_input, check_layout, check_operand, check_params, check_type, dense, new_output,
+        new_rows, new_tensor, strided_like,
     },
-    new_output,
 };
 use crate::{HISTOGRAM_BINS, Layout, Result};
 
@@ -96,7 +96,8 @@ pub fn params_to_floats(client: &Client, params: &Handle, layout: &Layout) -> Re
 #[doc(hidden)]
 pub fn ranges(client: &Client, input: &TensorHandle, layout: &Layout) -> Result<TensorHandle> {
     let ends = layout.ends()?;
-    let words = super::choose_qparams(client, input, &ends)?;
+    check_input(client, input, &ends, None)?;
+    let words = choose::launch(client, input, &ends);
     Ok(TensorHandle::new_contiguous([ends.param_words()], words, FloatKind::F32.into()))
 }
 
@@ -114,12 +115,7 @@ pub fn histogram(
     let counts = new_tensor(client, &[HISTOGRAM_BINS], IntKind::I32.into());
     clear(client, &counts);
     if input.shape().num_elements() > 0 {
-        super::elementwise::histogram::launch(
-            client,
-            &dense(client, input),
-            &dense(client, range),
-            &counts,
-        );
+        histogram::launch(client, &dense(client, input), &dense(client, range), &counts);
     }
     Ok(counts)
 }

@@ -13,12 +13,15 @@ use super::{
 use crate::{
     AttentionInput, AttentionLayer, Packed, RotaryPairs, RotaryShape,
     device::{
-        io::{codec::Codec, words::Quad},
+        io::{
+            codec::Codec,
+            input::{Input, Matrix},
+            registers::Quad,
+        },
         launch::{
             geometry::{Divisor, divisor},
             operand::{bind_tensor, new_tensor},
         },
-        matmul::{Input, Matrix},
     },
 };
 

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     AttentionLayer, Packed,
     device::{
-        io::{codec::Codec, words::Quad},
+        io::{codec::Codec, registers::Quad},
         launch::{
             geometry::{Divisor, divisor},
             operand::{bind_tensor, new_tensor},

@@ -3,7 +3,10 @@
 use cubecl::prelude::*;
 
 use crate::device::{
-    io::{floats::narrowed, words::Quad},
+    io::{
+        floats::narrowed,
+        registers::{Quad, zeroed},
+    },
     launch::teams::widest_team,
 };
 
@@ -54,11 +57,7 @@ pub(super) struct Head {
 #[cube]
 impl Head {
     pub fn zeroed(#[comptime] shape: HeadShape) -> Head {
-        let mut values = Array::<f32>::new(comptime![shape.held()]);
-        #[unroll]
-        for i in 0..comptime![shape.held()] {
-            values[i] = 0.0f32;
-        }
+        let values = zeroed(comptime![shape.held()]);
         Head { values, shape }
     }
 

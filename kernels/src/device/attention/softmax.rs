@@ -6,7 +6,7 @@ use super::{
     head::{Head, HeadShape, Levels},
     plan::Tile,
 };
-use crate::device::io::words::Quad;
+use crate::device::io::registers::Quad;
 
 /// The score of a key that is not seen. WGSL has no infinite constants.
 pub(super) const UNSEEN: f32 = -1e30;

@@ -11,10 +11,10 @@ use crate::{
             codec::Codec,
             floats::Run,
             params::{BlockAt, ParamSource, QParamWords, bind_source},
-            words::{Quad, align, position, write_shared},
+            registers::{Quad, opaque},
+            words::{align, position, write_shared},
         },
         launch::{geometry::Place, operand::bind_words},
-        matmul::opaque,
     },
     format::{
         Format, Scale,

@@ -7,8 +7,8 @@ use crate::{
     device::{
         io::{
             floats::store_quad,
+            registers::{Codes, Quad},
             view::{PackedView, bind_view},
-            words::{Codes, Quad},
         },
         launch::{
             geometry::Place,

@@ -12,7 +12,7 @@ use crate::{
             codec::{Codec, RunQParams},
             floats::{Run, add_rows, load_quad, load_run, store_quad},
             params::{BlockAt, ParamSource, bind_source},
-            words::Quad,
+            registers::{Quad, zeroed},
         },
         launch::{
             geometry::{Divisor, Geometry, divisor, geometry},
@@ -96,11 +96,7 @@ fn backward<F: Float, N: Size, M: Size>(
         }
         let steps = RunQParams { steps: own, inverses, uniform: comptime![columns == 1] };
 
-        let mut totals = Array::<f32>::new(comptime![2 * columns]);
-        #[unroll]
-        for i in 0..comptime![2 * columns] {
-            totals[i] = 0.0f32;
-        }
+        let mut totals = zeroed(comptime![2 * columns]);
         for pass in 0..shares.passes {
             let mut runs = Sequence::<Run>::new();
             let mut incoming = Sequence::<Quad>::new();

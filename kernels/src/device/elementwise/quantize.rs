@@ -10,7 +10,7 @@ use crate::{
             codec::{Codec, RunQParams},
             floats::{Run, load_quad, load_run, store_quad},
             params::{ParamSink, ParamSource, bind_sink, bind_source},
-            words::Quad,
+            registers::Quad,
         },
         launch::{
             geometry::{Geometry, geometry},

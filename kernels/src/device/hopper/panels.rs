@@ -9,7 +9,7 @@
 use cubecl::prelude::*;
 
 use super::{emit, pointer};
-use crate::device::io::words::Codes;
+use crate::device::io::registers::Codes;
 
 #[cube]
 pub(crate) fn new_panels(#[comptime] chunks: usize) -> Shared<[Codes]> {

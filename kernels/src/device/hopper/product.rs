@@ -6,7 +6,7 @@
 use cubecl::prelude::*;
 
 use super::{emit, registers, sequence, values};
-use crate::device::sums::Sums;
+use crate::device::io::registers::Sums;
 
 /// A slice of 16 rows as a product's weights. A lane gives row `lane % 16` at chunk `lane / 16`.
 #[cube]

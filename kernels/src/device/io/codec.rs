@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{
     floats::Run,
-    words::{Codes, Quad},
+    registers::{Codes, Quad},
 };
 use crate::{
     device::launch::geometry::Geometry,

@@ -4,7 +4,7 @@ use cubecl::{
     frontend::comptime::hardware_properties, ir::FloatKind, prelude::*, std::tensor::TensorHandle,
 };
 
-use super::words::Quad;
+use super::registers::Quad;
 use crate::{
     device::launch::{
         geometry::{Divisor, Geometry, Place, divisor},

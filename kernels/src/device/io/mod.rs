@@ -2,6 +2,8 @@
 
 pub(crate) mod codec;
 pub(crate) mod floats;
+pub(crate) mod input;
 pub(crate) mod params;
+pub(crate) mod registers;
 pub(crate) mod view;
 pub(crate) mod words;

@@ -7,7 +7,8 @@ use cubecl::{prelude::*, server::Handle};
 use super::{
     codec::Codec,
     params::{BlockAt, ParamSource, bind_source},
-    words::{Quad, align, fetch, read_quad},
+    registers::Quad,
+    words::{align, fetch, read_quad},
 };
 use crate::{
     Packed, Result,

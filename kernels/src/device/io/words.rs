@@ -2,11 +2,8 @@
 
 use cubecl::prelude::*;
 
+use super::registers::Codes;
 use crate::format::bits::mask;
-
-/// Four neighbours in a row, which is what kernels load, encode and store at a time.
-pub(crate) type Quad = Vector<f32, Const<4>>;
-pub(crate) type Fields = Vector<u32, Const<4>>;
 
 /// The word and the bit at which a field starts.
 #[cube]
@@ -54,15 +51,10 @@ pub(crate) fn align(low: u32, high: u32, index: usize, #[comptime] bits: usize) 
 
 /// Four fields from `col`, a multiple of four, each in the low bits of its word.
 #[cube]
-pub(crate) fn read_quad(
-    codes: &[u32],
-    start: usize,
-    col: usize,
-    #[comptime] bits: usize,
-) -> Fields {
+pub(crate) fn read_quad(codes: &[u32], start: usize, col: usize, #[comptime] bits: usize) -> Codes {
     let (low, high) = fetch(codes, start, col, bits);
     let first = align(low, high, col, bits);
-    let mut fields = Fields::empty();
+    let mut fields = Codes::empty();
     #[unroll]
     for i in 0..4usize {
         let word = if comptime![i * bits < 32] {

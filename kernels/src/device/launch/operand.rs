@@ -120,6 +120,17 @@ pub(crate) fn check_params(layout: &Layout, params: &Handle) -> Result<()> {
     check_capacity("parameters", layout.param_words(), params.word_count())
 }
 
+pub(crate) fn check_input(
+    client: &Client,
+    input: &TensorHandle,
+    layout: &Layout,
+    params: Option<&Handle>,
+) -> Result<()> {
+    check_operand(client, "input", input, layout.shape())?;
+    check_layout(client, layout)?;
+    params.map_or(Ok(()), |params| check_params(layout, params))
+}
+
 /// Whether every row of the tensor can be read in aligned vectors of `width` elements.
 pub(crate) fn has_vectors(tensor: &TensorHandle, width: usize) -> bool {
     let mut axes = tensor.shape().iter().zip(tensor.strides().iter()).rev();
@@ -188,9 +199,27 @@ pub(crate) fn new_words(client: &Client, count: usize) -> Handle {
     client.empty(4 * count.max(1))
 }
 
+/// Copies words, such as those of [`Params::pack`](crate::Params::pack), to the device.
+pub fn upload_words(client: &Client, words: &[u32]) -> Handle {
+    match words {
+        [] => new_words(client, 0),
+        _ => client.create_from_slice(bytemuck::cast_slice(words)),
+    }
+}
+
 pub(crate) fn new_tensor(client: &Client, shape: &[usize], dtype: ElemType) -> TensorHandle {
     let bytes = shape.iter().product::<usize>() * dtype.size();
     TensorHandle::new_contiguous(shape.to_vec(), client.empty(bytes.max(8)), dtype)
+}
+
+/// A new float tensor, if the device can hold it.
+pub(crate) fn new_output(
+    client: &Client,
+    shape: &[usize],
+    dtype: ElemType,
+) -> Result<TensorHandle> {
+    check_floats(client, "output", shape, dtype)?;
+    Ok(new_tensor(client, shape, dtype))
 }
 
 /// A new tensor for an element-wise kernel, and the width to write it in.

@@ -3,18 +3,16 @@
 mod cmma;
 mod epilogue;
 mod fma;
-mod input;
 mod mma;
 mod norm;
 mod weight;
 
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
-pub(super) use self::{
-    input::{Input, Matrix},
-    weight::opaque,
+use super::{
+    io::{floats::clear, input::Matrix},
+    launch::operand::new_tensor,
 };
-use super::{io::floats::clear, launch::operand::new_tensor};
 use crate::{Fused, Packed};
 
 /// `output` and the tensors of `fused` are dense.

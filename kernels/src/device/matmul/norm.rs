@@ -2,9 +2,12 @@
 
 use cubecl::{calculate_cube_count_elemwise, prelude::*, std::tensor::TensorHandle};
 
-use super::{Input, Matrix};
 use crate::device::{
-    io::{floats::narrowed, words::Quad},
+    io::{
+        floats::narrowed,
+        input::{Input, Matrix},
+        registers::Quad,
+    },
     launch::{
         operand::{bind_tensor, new_tensor},
         teams::{team_sum, widest_team},

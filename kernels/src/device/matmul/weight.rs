@@ -9,6 +9,7 @@ use crate::{
         io::{
             codec::Codec,
             params::{BlockAt, ParamSource, QParamWords, bind_source},
+            registers::opaque,
         },
         launch::{
             geometry::{Divisor, divisor},
@@ -358,13 +359,6 @@ pub(super) fn word_with(
     } else {
         (words[word] >> shift) | (words[comptime![word + 1]] << comptime![32 - shift])
     }
-}
-
-/// `value` in a lane's own register, as `CUBE_POS_Z` is 0. An instruction takes only one operand
-/// that is constant or the same for all lanes.
-#[cube]
-pub(crate) fn opaque(#[comptime] value: u32) -> u32 {
-    (CUBE_POS_Z & UNIT_POS_X) ^ value
 }
 
 /// The unscaled value of code `index` of the loaded words.

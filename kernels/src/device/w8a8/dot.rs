@@ -2,10 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    Product,
-    operands::{Bytes, Chunk, Finish, ONES, SIGNS},
-};
+use super::operands::{Bytes, Chunk, Finish, ONES, Product, SIGNS};
 use crate::device::launch::{
     geometry::{Divisor, divisor},
     operand::bind_tensor,

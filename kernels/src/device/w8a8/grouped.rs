@@ -6,18 +6,17 @@
 use cubecl::prelude::*;
 
 use super::{
-    Product,
-    operands::{Bytes, Finish, SIGNS},
-    tiling::Tiling,
+    operands::{Bytes, Finish, Product, SIGNS},
+    tiling::{TileSize, Tiling},
 };
 use crate::device::{
     hopper,
+    io::registers::zeroed_sums,
     launch::{
         geometry::{Divisor, divisor},
         operand::bind_tensor,
         teams::{processors, team_sum},
     },
-    sums::zeroed_sums,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -214,7 +213,8 @@ pub(super) fn launch(product: &Product<'_>) {
 
     let all_steps = weight.cols.div_ceil(128 * tile.depth);
     let splits = (processors / cubes(tile)).min(all_steps / 4);
-    let tiling = Tiling::new(product, [8 * tile.inputs, tile.outputs()], all_steps, splits);
+    let size = TileSize { input_rows: 8 * tile.inputs, weight_rows: tile.outputs() };
+    let tiling = Tiling::new(product, size, all_steps, splits);
     let reach = 8 * tile.depth * tiling.steps * tiling.splits;
     // SAFETY: the operands were checked against the layer, and the kernel clamps to their edges.
     unsafe {

@@ -7,19 +7,18 @@
 use cubecl::{cmma::MmaDefinition, features::MmaConfig, ir::IntKind, prelude::*};
 
 use super::{
-    Product,
-    operands::{Bytes, Chunk, Finish, ONES, SIGNS},
-    tiling::Tiling,
+    operands::{Bytes, Chunk, Finish, ONES, Product, SIGNS},
+    tiling::{TileSize, Tiling},
 };
 use crate::{
     W8A8Layer,
     device::{
+        io::registers::zeroed_sums,
         launch::{
             geometry::{Divisor, divisor},
             operand::bind_tensor,
             teams::processors,
         },
-        sums::zeroed_sums,
     },
 };
 
@@ -240,7 +239,8 @@ pub(super) fn launch(product: &Product<'_>) {
 
     let all_steps = weight.cols.div_ceil(64 * tile.depth);
     let splits = (8 * processors / (tile.planes * cubes(tile))).min(all_steps / 4);
-    let tiling = Tiling::new(product, [tile.rows(), tile.outputs()], all_steps, splits);
+    let size = TileSize { input_rows: tile.rows(), weight_rows: tile.outputs() };
+    let tiling = Tiling::new(product, size, all_steps, splits);
     let reach = 4 * tile.depth * tiling.steps * tiling.splits;
     // SAFETY: the operands were checked against the layer, and the kernel clamps to their edges.
     unsafe {

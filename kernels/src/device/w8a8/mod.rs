@@ -12,20 +12,9 @@ mod tiling;
 
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
-use self::operands::Matrix;
+use self::operands::{Matrix, Product};
+pub(super) use self::patches::words as patch_words;
 use crate::{Packed, W8A8Layer};
-
-/// A layer's operands, with a convolution's input cut into patches.
-struct Product<'a> {
-    client: &'a Client,
-    layer: &'a W8A8Layer,
-    /// A row for each position and group.
-    input: Matrix,
-    weight: Matrix,
-    params: [&'a Handle; 2],
-    bias: Option<&'a TensorHandle>,
-    output: &'a TensorHandle,
-}
 
 /// `bias` and `output` are dense, and `output` is not empty.
 pub(super) fn launch(
@@ -55,5 +44,3 @@ pub(super) fn launch(
         dot::launch(&product);
     }
 }
-
-pub(super) use self::patches::words as patch_words;

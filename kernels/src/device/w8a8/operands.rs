@@ -1,10 +1,9 @@
 //! The bytes that the integer kernels read, and what becomes of their sums.
 
-use cubecl::{prelude::*, server::Handle};
+use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
-use super::Product;
 use crate::{
-    Layout, Packed,
+    Layout, Packed, W8A8Layer,
     device::{
         hopper,
         io::{
@@ -168,6 +167,18 @@ pub(super) struct Finish<B: Float> {
     pub terms: i32,
     #[cube(comptime)]
     has_bias: bool,
+}
+
+/// A layer's operands, with a convolution's input cut into patches.
+pub(super) struct Product<'a> {
+    pub client: &'a Client,
+    pub layer: &'a W8A8Layer,
+    /// A row for each position and group.
+    pub input: Matrix,
+    pub weight: Matrix,
+    pub params: [&'a Handle; 2],
+    pub bias: Option<&'a TensorHandle>,
+    pub output: &'a TensorHandle,
 }
 
 impl Product<'_> {

@@ -5,12 +5,18 @@
 
 use cubecl::{ir::IntKind, prelude::*, std::tensor::TensorHandle};
 
-use super::{Product, operands::Finish};
+use super::operands::{Finish, Product};
 use crate::device::launch::{
     geometry::{Divisor, divisor},
     operand::{bind_tensor, new_tensor},
     teams::{Dispatch, Spread, dispatch},
 };
+
+/// The rows that one cube multiplies.
+pub(super) struct TileSize {
+    pub input_rows: usize,
+    pub weight_rows: usize,
+}
 
 pub(super) struct Tiling {
     /// The tiles of input rows, and of weight rows.
@@ -23,14 +29,14 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    /// For tiles of this many input and weight rows, whose steps up to `splits` cubes share.
-    pub fn new(product: &Product<'_>, tile: [usize; 2], steps: usize, splits: usize) -> Self {
+    /// Up to `splits` cubes share the `steps` of each tile.
+    pub fn new(product: &Product<'_>, tile: TileSize, steps: usize, splits: usize) -> Self {
         let Product { client, input, weight, .. } = product;
         let splits = 1 << splits.clamp(1, 8).ilog2();
         let sums = if splits > 1 { splits * input.rows * weight.rows } else { 1 };
         Self {
-            down: input.rows.div_ceil(tile[0]),
-            across: weight.rows.div_ceil(tile[1]),
+            down: input.rows.div_ceil(tile.input_rows),
+            across: weight.rows.div_ceil(tile.weight_rows),
             splits,
             steps: steps.div_ceil(splits),
             layers: new_tensor(client, &[sums], IntKind::I32.into()),

@@ -19,10 +19,9 @@ use crate::{
         io::params::{ParamSink, ParamSinkLaunch, bind_sink},
         launch::{
             geometry::{Geometry, geometry},
-            operand::{bind_tensor, new_tensor, new_words},
+            operand::{bind_tensor, new_tensor, new_words, upload_words},
             teams::{Dispatch, Spread, dispatch},
         },
-        upload_words,
     },
     format::{
         Format, Rule,
@@ -176,7 +175,8 @@ pub(crate) fn reduce(
 
 pub(crate) fn from_ranges(
     client: &Client,
-    [lows, highs]: [&TensorHandle; 2],
+    lows: &TensorHandle,
+    highs: &TensorHandle,
     layout: &Layout,
 ) -> Handle {
     let params = new_words(client, layout.param_words());

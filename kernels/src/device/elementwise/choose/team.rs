@@ -65,18 +65,25 @@ pub(crate) fn choose<F: Float, N: Size>(
         let peak = reach.peak(team.lanes);
         let mut scale = 0.0f32;
         if comptime![format.needs_whole_mean()] {
-            scale = tally(input, geometry, first, block, passes, (peak, 0u32), team).mean(peak);
+            let sizes = Sizes { peak, least: 0u32 };
+            scale = tally(input, geometry, first, block, passes, sizes, team).mean(peak);
         }
         let threshold = mean::threshold(scale, format);
         if comptime![format.rule != Rule::Mean] {
-            let sizes = (peak, threshold.to_bits() + 1);
+            let sizes = Sizes { peak, least: threshold.to_bits() + 1 };
             scale = tally(input, geometry, first, block, passes, sizes, team).mean(peak);
         }
         mean::choose(scale, threshold, format)
     }
 }
 
-/// `sizes` are the block's largest, and the least that counts.
+/// The bits of a block's largest magnitude, and of the smallest that a mean includes.
+#[derive(CubeType)]
+struct Sizes {
+    peak: u32,
+    least: u32,
+}
+
 #[cube]
 fn tally<F: Float, N: Size>(
     input: &[Vector<F, N>],
@@ -84,10 +91,10 @@ fn tally<F: Float, N: Size>(
     first: &Sequence<Run>,
     block: usize,
     passes: usize,
-    sizes: (u32, u32),
+    sizes: Sizes,
     #[comptime] team: Team,
 ) -> Tally {
-    let (peak, least) = sizes;
+    let (peak, least) = (sizes.peak, sizes.least);
     let mut tally = Tally::new();
     tally.include(first, peak, least);
     if comptime![!team.resident] {

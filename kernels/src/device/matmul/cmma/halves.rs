@@ -6,7 +6,7 @@ use half::f16;
 
 use crate::device::io::{
     floats::power_over,
-    words::{Codes, Quad},
+    registers::{Codes, Quad},
 };
 
 pub(super) type Halves = Vector<f16, Const<4>>;

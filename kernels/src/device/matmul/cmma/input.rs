@@ -11,12 +11,14 @@ use super::{
     plan::Plan,
 };
 use crate::device::{
-    io::words::Quad,
+    io::{
+        input::{Input, Matrix},
+        registers::Quad,
+    },
     launch::{
         operand::{bind, bind_words, new_words},
         teams::team_max,
     },
-    matmul::{Input, Matrix},
 };
 
 #[derive(CubeLaunch, CubeType)]

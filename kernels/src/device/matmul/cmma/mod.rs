@@ -18,14 +18,11 @@ use self::{
     multiply::Sums,
     plan::PLANES,
 };
-use super::{
-    Matrix,
-    weight::{self, Arrived, Row, Runs, Weight, value},
-};
+use super::weight::{self, Arrived, Row, Runs, Weight, value};
 use crate::{
     Packed,
     device::{
-        io::{codec::Codec, words::Quad},
+        io::{codec::Codec, input::Matrix, registers::Quad},
         launch::{
             geometry::{Divisor, divisor},
             operand::bind_tensor,

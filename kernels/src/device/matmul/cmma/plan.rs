@@ -5,8 +5,9 @@ use cubecl::{features::MmaConfig, ir::FloatKind, prelude::*};
 use crate::{
     Layout,
     device::{
+        io::input::Matrix,
         launch::{operand::check_size, teams::widest_team},
-        matmul::{Matrix, weight::RunShape},
+        matmul::weight::RunShape,
     },
 };
 

@@ -5,18 +5,18 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    Tile,
-    sums::{RunSums, store, zeroed},
-};
+use super::sums::{RunSums, Tile, store};
 use crate::device::{
-    io::{codec::Codec, words::Quad},
+    io::{
+        codec::Codec,
+        input::Input,
+        registers::{Quad, zeroed},
+    },
     launch::{
         geometry::Divisor,
         teams::{Spread, team_sum},
     },
     matmul::{
-        Input,
         epilogue::Epilogue,
         norm::{Norm, add_squares},
         weight::{Runs, Weight},

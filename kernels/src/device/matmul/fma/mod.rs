@@ -12,40 +12,22 @@ use cubecl::{
     calculate_cube_count_elemwise, prelude::*, server::Handle, std::tensor::TensorHandle,
 };
 
-use self::{direct::matmul_direct, staged::matmul_staged};
+use self::{direct::matmul_direct, staged::matmul_staged, sums::Tile};
 use super::{
-    Matrix, epilogue, norm,
+    epilogue, norm,
     weight::{self, RunShape},
 };
 use crate::{
     Fused, Layout, Packed,
-    device::launch::{
-        geometry::divisor,
-        operand::bind_tensor,
-        teams::{Dispatch, dispatch_in, widest_team},
+    device::{
+        io::input::Matrix,
+        launch::{
+            geometry::divisor,
+            operand::bind_tensor,
+            teams::{Dispatch, dispatch_in, widest_team},
+        },
     },
 };
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-struct Tile {
-    lanes: usize,
-    weight_rows: usize,
-    input_rows: usize,
-    /// Whether each segment of a run has one step, which is then applied to its sum.
-    uniform: bool,
-}
-
-impl Tile {
-    /// For a team of one lane.
-    fn new(input: &Matrix, run: RunShape, uniform: bool, fused: &Fused<TensorHandle>) -> Self {
-        Self {
-            lanes: 1,
-            weight_rows: if uniform { 4 } else { fused.sums_per_output() },
-            input_rows: input.rows.next_power_of_two().min(if run.cols > 16 { 2 } else { 8 }),
-            uniform,
-        }
-    }
-}
 
 /// The longest run of up to `most` columns whose segments each have one step, and whether there is
 /// one. Without it, the shortest run.

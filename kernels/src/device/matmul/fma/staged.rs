@@ -3,15 +3,15 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    Tile,
-    sums::{RunSums, store, zeroed},
-};
+use super::sums::{RunSums, Tile, store};
 use crate::device::{
-    io::{codec::Codec, words::Quad},
+    io::{
+        codec::Codec,
+        input::Input,
+        registers::{Quad, zeroed},
+    },
     launch::geometry::Divisor,
     matmul::{
-        Input,
         epilogue::Epilogue,
         weight::{Runs, Weight},
     },

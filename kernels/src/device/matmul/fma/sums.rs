@@ -1,25 +1,44 @@
 //! A lane's sums over its tile of weight rows and input rows.
 
-use cubecl::prelude::*;
+use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use super::Tile;
-use crate::device::{
-    io::{codec::Codec, floats::narrowed_one, words::Quad},
-    launch::teams::team_sum,
-    matmul::{
-        epilogue::Epilogue,
-        weight::{Arrived, Row, Weight, level, value},
+use crate::{
+    Fused,
+    device::{
+        io::{
+            codec::Codec,
+            floats::narrowed_one,
+            input::Matrix,
+            registers::{Quad, zeroed},
+        },
+        launch::teams::team_sum,
+        matmul::{
+            epilogue::Epilogue,
+            weight::{Arrived, Row, RunShape, Weight, level, value},
+        },
     },
 };
 
-#[cube]
-pub(super) fn zeroed(#[comptime] count: usize) -> Array<f32> {
-    let mut sums = Array::<f32>::new(count);
-    #[unroll]
-    for i in 0..count {
-        sums[i] = 0.0f32;
+/// The work of a team.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Tile {
+    pub lanes: usize,
+    pub weight_rows: usize,
+    pub input_rows: usize,
+    /// Whether each segment of a run has one step, which is then applied to its sum.
+    pub uniform: bool,
+}
+
+impl Tile {
+    /// For a team of one lane.
+    pub fn new(input: &Matrix, run: RunShape, uniform: bool, fused: &Fused<TensorHandle>) -> Self {
+        Self {
+            lanes: 1,
+            weight_rows: if uniform { 4 } else { fused.sums_per_output() },
+            input_rows: input.rows.next_power_of_two().min(if run.cols > 16 { 2 } else { 8 }),
+            uniform,
+        }
     }
-    sums
 }
 
 /// The products of one run of each weight row, before its steps.

@@ -5,33 +5,20 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    pairs::Pair,
-    plan::{Kernel, Scaling},
-};
+use super::{kernel::Kernel, pairs::Pair};
 use crate::{
     device::{
-        io::floats::power_over, launch::teams::team_max, matmul::weight::Arrived, sums::Sums,
+        io::{floats::power_over, registers::Sums},
+        launch::teams::team_max,
+        matmul::weight::Arrived,
     },
-    format::{element::Minifloat, qparams::QParams},
+    format::qparams::QParams,
 };
 
 /// A weight that this leaves subnormal is too small to show in an f16 result.
 const FIRST_GAIN: f32 = (1u64 << 40) as f32;
 /// A new gain leaves scales room to double this often, so that it seldom changes again.
 const HEADROOM: i32 = 4;
-
-impl Kernel {
-    fn gained_rows(self) -> usize {
-        let has_gains = self.scaling == Scaling::Weights && self.pairing.half == Minifloat::F16;
-        if has_gains { 2 * self.tile.weights } else { 0 }
-    }
-
-    /// The power of two that scales must stay under. A zero point can double a level.
-    fn scale_ceiling(self) -> i32 {
-        14 - self.pairing.format.element.reach().max(1.0).log2().ceil() as i32
-    }
-}
 
 #[derive(CubeType)]
 pub(super) struct Gains {

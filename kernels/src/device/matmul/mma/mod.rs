@@ -6,6 +6,7 @@
 //! and input are on their way. On Hopper, a batch is multiplied by [groups](crate::device::hopper).
 
 mod gains;
+mod kernel;
 mod multiply;
 mod output;
 mod pairs;
@@ -17,22 +18,24 @@ use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandl
 
 pub(super) use self::plan::{Plan, repays_padding};
 use self::{
-    gains::Gains, multiply::multiply_span, output::store_sums, pairs::Decoder, plan::Kernel,
+    gains::Gains, kernel::Kernel, multiply::multiply_span, output::store_sums, pairs::Decoder,
     stage::Stage,
 };
 use super::{
-    Input, Matrix,
     epilogue::{self, Epilogue},
     weight::{self, Arrived, Runs, Weight},
 };
 use crate::{
     Fused, Packed,
     device::{
+        io::{
+            input::{Input, Matrix},
+            registers::zeroed_sums,
+        },
         launch::{
             geometry::{Divisor, divisor},
             operand::{bind_tensor, new_tensor},
         },
-        sums::zeroed_sums,
     },
 };
 

@@ -3,15 +3,15 @@
 use cubecl::{cmma::MmaDefinition, prelude::*};
 
 use super::{
+    kernel::{Kernel, Scaling},
     pairs::{Decoder, Pair, level_pair, value_pair},
-    plan::{Kernel, Scaling},
     stage::{Span, Stage},
 };
 use crate::{
     device::{
         hopper,
+        io::registers::{Sums, zeroed_sums},
         matmul::weight::Arrived,
-        sums::{Sums, zeroed_sums},
     },
     format::element::Minifloat,
 };
@@ -80,26 +80,6 @@ fn add_scaled(
         results.insert(row, fma(addends.extract(row), factor, sums.extract(row)));
     }
     results
-}
-
-impl Kernel {
-    /// Offsets multiply the input's sums, which a further tile of weights, all ones, gives.
-    fn sums_inputs(self) -> bool {
-        self.pairing.format.has_offset() && !self.scaling.is_in_weights()
-    }
-
-    fn products(self) -> usize {
-        self.tile.weights * self.tile.inputs + usize::from(self.sums_inputs())
-    }
-
-    fn weight_parts(self) -> usize {
-        if self.scaling == Scaling::Decoded { self.parts } else { 1 }
-    }
-
-    /// Those of a tile of weights with one part of a vector. Two low parts' is too small to count.
-    fn products_with(self, part: usize) -> usize {
-        2 * if part == 0 { self.weight_parts() } else { 1 }
-    }
 }
 
 /// A vector of the input is enough for two products with each tile of weights. These are their

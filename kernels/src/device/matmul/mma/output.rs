@@ -2,20 +2,8 @@
 
 use cubecl::prelude::*;
 
-use super::{plan::Kernel, tile::Tile};
-use crate::device::{launch::teams::team_sum, matmul::epilogue::Epilogue, sums::Sums};
-
-impl Tile {
-    /// Four more than a row, so that the lanes of a store fall into different banks.
-    fn sums_pitch(self) -> usize {
-        self.weight_rows() + 4
-    }
-
-    /// The floats of shared memory that `store_sums` takes.
-    pub(super) fn sums_size(self) -> usize {
-        self.along * 8 * self.sums_pitch()
-    }
-}
+use super::{kernel::Kernel, tile::Tile};
+use crate::device::{io::registers::Sums, launch::teams::team_sum, matmul::epilogue::Epilogue};
 
 /// Passes the sums through shared memory, a tile of inputs at a time, and writes whole lines.
 #[cube]

@@ -7,8 +7,8 @@ use cubecl::{ir::FloatKind, prelude::*};
 
 use crate::{
     device::{
-        io::codec::Codec,
-        matmul::weight::{level, opaque, shift_of, value, word_with},
+        io::{codec::Codec, registers::opaque},
+        matmul::weight::{level, shift_of, value, word_with},
     },
     format::{
         Format,

@@ -3,53 +3,18 @@
 use cubecl::{features::MmaConfig, ir::FloatKind, prelude::*};
 
 use super::{
+    kernel::{Kernel, Scaling},
     pairs::Pairing,
-    tile::{SPLIT_STEPS, Tile},
+    tile::Tile,
 };
 use crate::{
     Layout, ScaleType,
-    device::{
-        hopper,
-        launch::teams::processors,
-        matmul::{Matrix, weight::RunShape},
-    },
+    device::{hopper, io::input::Matrix, launch::teams::processors, matmul::weight::RunShape},
     format::element::Minifloat,
 };
 
-/// Where scales are applied. Unscaled levels have few bits, so their products are exact.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Scaling {
-    /// To each run's sum. One or two input rows leave the product's columns spare, so each of a
-    /// span's runs gets its own: the input is block diagonal.
-    Runs { rows: usize },
-    /// To each span's sum, which takes a second set of sums.
-    Spans,
-    /// To the weights, where the input's type holds a scale exactly. f16 takes [gains](super::gains).
-    Weights,
-    /// To the weights in `f32`, which are then split into as many parts as the input.
-    Decoded,
-}
-
-impl Scaling {
-    pub fn is_in_weights(self) -> bool {
-        matches!(self, Self::Weights | Self::Decoded)
-    }
-
-    pub fn is_diagonal(self) -> bool {
-        matches!(self, Self::Runs { .. })
-    }
-}
-
-/// What the kernel is compiled for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Kernel {
-    pub pairing: Pairing,
-    pub scaling: Scaling,
-    pub tile: Tile,
-    pub run: RunShape,
-    /// The 16-bit floats that an input value is split into.
-    pub parts: usize,
-}
+/// The fewest steps that are worth a cube of their own.
+const SPLIT_STEPS: usize = 4;
 
 pub(in crate::device::matmul) struct Plan {
     pub(super) kernel: Kernel,
@@ -101,9 +66,9 @@ impl Plan {
         let hardware = &client.properties().hardware;
         let processors = processors(client);
         let mut kernel = Kernel { pairing, scaling, tile: Tile::default(), run, parts };
-        let grouped = Tile::for_groups(kernel, input.rows, layout, processors);
+        let grouped = warpgroup_tile(kernel, input.rows, layout, processors);
         kernel.tile = (grouped.filter(|_| has_groups))
-            .unwrap_or_else(|| Tile::choose(kernel, input.rows, layout.rows(), processors));
+            .unwrap_or_else(|| plane_tile(kernel, input.rows, layout.rows(), processors));
         while 2 * 16 * kernel.buffer_size() + 4 * (kernel.tile.sums_size() + table)
             > hardware.max_shared_memory_size
         {
@@ -159,4 +124,69 @@ fn longest_run(
         run.segment_cols() >= 2 * pairing.gap()
             && (scaling != Scaling::Spans || layout.keeps_together(4 * run.cols))
     })
+}
+
+/// The tile that was fastest on an H100. Few input rows are bound by memory, so their planes
+/// split the columns to have more loads in flight. A batch shares its input among more weights.
+fn plane_tile(kernel: Kernel, input_rows: usize, weight_rows: usize, processors: usize) -> Tile {
+    let Kernel { scaling, parts, pairing, run, .. } = kernel;
+    let inputs = input_rows.div_ceil(8).next_power_of_two().min(8);
+    let tile =
+        |weights, across, along, depth| Tile { weights, inputs, depth, across, along, batch: 0 };
+    // The first, if there are this many quarters of a cube of it for each processor.
+    let if_fills = |first: Tile, quarters: usize, second: Tile| {
+        if 4 * first.cubes(input_rows, weight_rows) >= quarters * processors {
+            first
+        } else {
+            second
+        }
+    };
+    // A list of pairs, or the sums of many segments, are worth sharing among more weights.
+    let shares = pairing.listed() > 0 || (pairing.format.has_offset() && run.segments > 2);
+    match (scaling, inputs) {
+        (Scaling::Runs { .. }, _) if run.cols >= 64 => {
+            let weights = 1 + usize::from(shares);
+            if_fills(tile(weights, 1, 4, 1), 12 / weights, tile(1, 1, 8, 1))
+        }
+        (Scaling::Runs { .. }, _) => if_fills(tile(1, 1, 4, 2), 12, tile(1, 1, 8, 2)),
+        (Scaling::Decoded, 1 | 2) if parts > 1 => if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1)),
+        (Scaling::Spans, 1 | 2) => if_fills(tile(2, 2, 4, 2 / parts), 3, tile(1, 2, 8 / parts, 1)),
+        (_, 1 | 2) => if_fills(tile(2, 2, 8, 1), 3, tile(1, 2, 8, 1)),
+        (_, 4) => if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1)),
+        (Scaling::Weights, _) => if_fills(tile(2, 4, 1, 1), 6, tile(2, 8, 1, 1)),
+        _ => tile(2, 8, 1, 1),
+    }
+}
+
+/// The same for Hopper's groups, where they were faster than planes alone.
+fn warpgroup_tile(
+    kernel: Kernel,
+    input_rows: usize,
+    layout: &Layout,
+    processors: usize,
+) -> Option<Tile> {
+    let Kernel { scaling, parts, pairing, run, .. } = kernel;
+    let tile = |groups: usize, weights, inputs, depth, batch| Tile {
+        weights,
+        inputs,
+        depth,
+        across: 4 * groups,
+        along: 1,
+        batch,
+    };
+    let fills = |tile: &Tile| {
+        let splits = (tile.steps(run, layout) / SPLIT_STEPS).max(1);
+        4 * splits * tile.cubes(input_rows, layout.rows()) >= 3 * processors
+    };
+    let wide = |tile: Tile| Some(tile).filter(|tile| input_rows > 64 && fills(tile));
+    let deep = Some(tile(4, 1, 8, 2, 1)).filter(fills);
+    // A second set of sums, a second part or a longer chunk needs the registers of fewer groups.
+    let is_plain = scaling.is_in_weights() && parts == 1;
+    match (is_plain, run.cols, pairing.gap()) {
+        (true, 32, ..=4) => wide(tile(4, 1, 16, 1, 1)).or(deep).or(Some(tile(4, 1, 8, 1, 4))),
+        (true, 32, 8) => wide(tile(2, 2, 16, 1, 1)),
+        (true, 16, _) => wide(tile(2, 2, 16, 1, 1)).or(deep),
+        (false, 32, ..=4) => wide(tile(2, 1, 16, 1, 4 / parts)),
+        _ => None,
+    }
 }

@@ -14,65 +14,13 @@
 use cubecl::prelude::*;
 
 use super::{
+    kernel::Kernel,
     pairs::{Pair, first_of},
-    plan::{Kernel, Scaling},
 };
-use crate::device::{hopper, io::words::Codes, matmul::Input};
-
-impl Kernel {
-    /// The columns that a unit pairs up at a time.
-    fn chunk(self) -> usize {
-        (2 * self.pairing.gap()).max(8)
-    }
-
-    fn row_chunks(self) -> usize {
-        self.tile.spans() * 4 * self.run.cols / self.chunk()
-    }
-
-    fn staged_rows(self) -> usize {
-        match self.scaling {
-            Scaling::Runs { rows } => rows,
-            _ => self.tile.input_rows(),
-        }
-    }
-
-    /// The chunks that each unit moves in a step.
-    fn turns(self) -> usize {
-        let units = 32 * self.tile.planes();
-        (self.staged_rows() * self.row_chunks()).div_ceil(units * self.runs()) * self.runs()
-    }
-
-    /// The neighbouring runs from which a unit moves the same chunk.
-    fn runs(self) -> usize {
-        if self.tile.is_grouped() { 4 } else { 1 }
-    }
-
-    pub(super) fn vectors(self) -> usize {
-        self.run.cols / 8
-    }
-
-    /// The lanes, and a gap that keeps neighbouring units' stores in different banks.
-    fn pitch(self) -> usize {
-        4 * self.staged_rows().min(8) + (8 / self.vectors()).clamp(1, 4)
-    }
-
-    fn span_size(self) -> usize {
-        self.parts * self.vectors() * self.pitch()
-    }
-
-    fn tile_size(self) -> usize {
-        self.tile.spans() * self.span_size()
-    }
-
-    /// In vectors of 16 bytes.
-    pub(super) fn buffer_size(self) -> usize {
-        if self.tile.is_grouped() {
-            (self.tile.spans() * self.parts * self.vectors()).div_ceil(2) * 8 * self.staged_rows()
-        } else {
-            self.staged_rows().div_ceil(8) * self.tile_size()
-        }
-    }
-}
+use crate::device::{
+    hopper,
+    io::{input::Input, registers::Codes},
+};
 
 #[derive(CubeType)]
 pub(super) struct Stage<F: Float, N: Size> {

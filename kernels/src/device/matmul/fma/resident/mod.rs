@@ -12,14 +12,17 @@ use cubecl::{
 
 pub(super) use self::plan::Plan;
 use self::{steps::HeldQParams, window::Window};
-use super::sums::{store, zeroed};
+use super::sums::store;
 use crate::{
     Fused, Packed,
     device::{
-        io::codec::Codec,
+        io::{
+            codec::Codec,
+            input::{Input, Matrix},
+            registers::zeroed,
+        },
         launch::operand::bind_tensor,
         matmul::{
-            Input, Matrix,
             epilogue::{self, Epilogue},
             weight::{self, Runs, Weight},
         },

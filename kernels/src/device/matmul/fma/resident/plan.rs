@@ -6,8 +6,9 @@ use super::{fixed::Fixed, steps::SPAN, window::WindowShape};
 use crate::{
     Layout,
     device::{
+        io::input::Matrix,
         launch::teams::widest_team,
-        matmul::{Matrix, fma::Tile, weight::RunShape},
+        matmul::{fma::sums::Tile, weight::RunShape},
     },
 };
 
@@ -15,11 +16,17 @@ use crate::{
 const SHORTEST_SIDE: usize = 2048;
 /// The processors of an H100. wgpu does not count them.
 const PROCESSORS: usize = 132;
-/// A window's columns, and the most units of its cube. A processor takes one large cube or two small.
-const LARGE: (usize, usize) = (8192, 1024);
-const SMALL: (usize, usize) = (4096, 512);
+/// A processor runs one large cube at a time, or two small ones.
+const LARGE: CubeSize = CubeSize { cols: 8192, most_units: 1024 };
+const SMALL: CubeSize = CubeSize { cols: 4096, most_units: 512 };
 /// The most steps of each row that a lane has registers for.
 const MOST_STRETCHES: usize = 4;
+
+struct CubeSize {
+    /// The columns of its window.
+    cols: usize,
+    most_units: usize,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::device::matmul::fma) struct Plan {
@@ -47,8 +54,8 @@ impl Plan {
         let tile = Tile { lanes, weight_rows: 2, input_rows: 1, uniform: true };
         let wanted = layout.rows().div_ceil(tile.weight_rows * PROCESSORS) * lanes;
         let fixed = Fixed::new(client, format, run);
-        let shape = |(cols, most): (usize, usize)| {
-            let units = wanted.next_power_of_two().clamp(256, most);
+        let shape = |CubeSize { cols, most_units }: CubeSize| {
+            let units = wanted.next_power_of_two().clamp(256, most_units);
             WindowShape { cols, run, units, fixed }
         };
         let fits = |window: &WindowShape| {
@@ -57,7 +64,7 @@ impl Plan {
                 && window.units <= hardware.max_units_per_cube as usize
         };
         // Where cubes must take turns, smaller ones leave less of the device idle at the end.
-        let large = (layout.cols() > SMALL.0 && wanted <= LARGE.1).then_some(LARGE);
+        let large = (layout.cols() > SMALL.cols && wanted <= LARGE.most_units).then_some(LARGE);
         let window = large.into_iter().chain([SMALL]).map(shape).find(fits)?;
         let stretches = window.cols / (lanes * SPAN);
         let holds_steps = layout.keeps_together(SPAN) && stretches <= MOST_STRETCHES;

@@ -6,11 +6,11 @@ use super::fixed::{self, Fixed};
 use crate::device::{
     io::{
         codec::Codec,
-        words::{Codes, Quad},
+        input::Input,
+        registers::{Codes, Quad},
     },
     matmul::{
-        Input,
-        fma::{Tile, sums::RunSums},
+        fma::sums::{RunSums, Tile},
         weight::{Arrived, Row, RunShape, Weight},
     },
 };

@@ -2,13 +2,11 @@
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use crate::device::{
-    io::words::Quad,
-    launch::{
-        geometry::{Divisor, divisor},
-        operand::{bind_tensor, check_floats, dense, has_vectors, new_tensor},
-        teams::{Dispatch, Spread, dispatch},
-    },
+use super::registers::Quad;
+use crate::device::launch::{
+    geometry::{Divisor, divisor},
+    operand::{bind_tensor, check_floats, dense, has_vectors, new_tensor},
+    teams::{Dispatch, Spread, dispatch},
 };
 
 /// The input, with its leading axes as one.

@@ -2,14 +2,23 @@
 //!
 //! Each run of the input is counted in a power of two, its *grain*, in which its largest value has
 //! 22 bits. The sum of a run's counts times its codes is exact.
-
-mod differences;
+//!
+//! Counts that meet a word's codes with a shift and a multiply-add each, and no mask.
+//!
+//! A shifted word is a code, plus 2^bits times the word as it is shifted for the next code. So
+//! each count is held less 2^bits times the count before it, and the higher codes cancel:
+//!
+//! ```text
+//! sum of code[i] * count[i] = sum of (word >> i * bits) * (count[i] - (count[i - 1] << bits))
+//! ```
+//!
+//! The terms wrap around, and their sum is still exact.
 
 use cubecl::{ir::PciVendor, prelude::*};
 
 use crate::{
     device::{
-        io::words::{Codes, Quad},
+        io::registers::{Codes, Quad},
         launch::teams::{team_max, team_sum, widest_team},
         matmul::weight::{Arrived, RunShape},
     },
@@ -49,19 +58,13 @@ impl Fixed {
     }
 }
 
-/// What all of a run's counts share.
-#[derive(CubeType)]
-struct Summary {
-    grain: u32,
-    /// Their sum.
-    total: u32,
-}
-
 /// A unit's share of a run.
 #[derive(CubeType)]
 pub(super) struct Counts {
     own: Sequence<u32>,
-    summary: Summary,
+    grain: u32,
+    /// The sum of all counts.
+    total: u32,
     #[cube(comptime)]
     fixed: Fixed,
 }
@@ -86,18 +89,31 @@ pub(super) fn count(quads: &Sequence<Quad>, #[comptime] fixed: Fixed) -> Counts 
         total += own[i];
     }
     let grain = select(highest == 255, NAN, exponent << 23);
-    Counts { own, summary: Summary { grain, total: team_sum::<u32>(total, fixed.team) }, fixed }
+    Counts { own, grain, total: team_sum::<u32>(total, fixed.team), fixed }
 }
 
 #[cube]
 impl Counts {
     /// What is held in place of the share's quad at `index`.
     pub fn quad(&self, #[comptime] index: usize) -> Codes {
-        differences::quad(self, index)
+        let bits = comptime![self.fixed.bits];
+        let mut quad = Codes::new(0u32);
+        #[unroll]
+        for side in 0..4usize {
+            let at = comptime![4 * index + side];
+            let mut difference = self.own[at];
+            if comptime![!(at * bits).is_multiple_of(32)] {
+                difference -= self.own[comptime![at - 1]] << comptime![bits as u32];
+            }
+            quad.insert(side, difference);
+        }
+        quad
     }
 
     pub fn summary_quad(&self) -> Codes {
-        differences::summary_quad(&self.summary)
+        let mut quad = Codes::new(self.grain);
+        quad.insert(1usize, self.total);
+        quad
     }
 }
 
@@ -111,9 +127,10 @@ pub(super) fn multiply(
     #[comptime] format: Format,
     #[comptime] fixed: Fixed,
 ) {
-    let products = differences::products(quads, &runs.codes, rows, fixed.bits);
-    let summary = differences::summary(quads);
-    let (grain, total) = (f32::from_bits(summary.grain), i32::reinterpret(summary.total));
+    let products = dot_products(quads, &runs.codes, rows, fixed.bits);
+    let summary = quads[comptime![RUN.cols / 4]];
+    let (grain_bits, total_bits) = (summary.extract(0usize), summary.extract(1usize));
+    let (grain, total) = (f32::from_bits(grain_bits), i32::reinterpret(total_bits));
     #[unroll]
     for row in 0..rows {
         let step = runs.steps[row];
@@ -123,4 +140,30 @@ pub(super) fn multiply(
             sums[row] = fma(f32::cast_from(total) * grain, step.zero_point, sums[row]);
         }
     }
+}
+
+/// Each row's sum of codes times counts.
+#[cube]
+fn dot_products(
+    quads: &Sequence<Codes>,
+    codes: &Array<u32>,
+    #[comptime] rows: usize,
+    #[comptime] bits: usize,
+) -> Sequence<i32> {
+    let mut sums = Array::<u32>::new(rows);
+    // A count at a time, so that few are in registers.
+    #[unroll]
+    for i in 0..comptime![RUN.cols * rows] {
+        let (col, row) = (comptime![i / rows], comptime![i % rows]);
+        let word = codes[comptime![row * bits + col * bits / 32]];
+        let difference = quads[comptime![col / 4]].extract(comptime![col % 4]);
+        let term = (word >> comptime![(col * bits % 32) as u32]) * difference;
+        sums[row] = if comptime![col == 0] { term } else { sums[row] + term };
+    }
+    let mut products = Sequence::<i32>::new();
+    #[unroll]
+    for row in 0..rows {
+        products.push(i32::reinterpret(sums[row]));
+    }
+    products
 }

@@ -1,0 +1,121 @@
+//! What the kernel is compiled for, and the sizes that follow from that.
+
+use super::{pairs::Pairing, tile::Tile};
+use crate::{device::matmul::weight::RunShape, format::element::Minifloat};
+
+/// Where scales are applied. Unscaled levels have few bits, so their products are exact.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Scaling {
+    /// To each run's sum. One or two input rows leave the product's columns spare, so each of a
+    /// span's runs gets its own: the input is block diagonal.
+    Runs { rows: usize },
+    /// To each span's sum, which takes a second set of sums.
+    Spans,
+    /// To the weights, where the input's type holds a scale exactly. f16 takes [gains](super::gains).
+    Weights,
+    /// To the weights in `f32`, which are then split into as many parts as the input.
+    Decoded,
+}
+
+impl Scaling {
+    pub fn is_in_weights(self) -> bool {
+        matches!(self, Self::Weights | Self::Decoded)
+    }
+
+    pub fn is_diagonal(self) -> bool {
+        matches!(self, Self::Runs { .. })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Kernel {
+    pub pairing: Pairing,
+    pub scaling: Scaling,
+    pub tile: Tile,
+    pub run: RunShape,
+    /// The 16-bit floats that an input value is split into.
+    pub parts: usize,
+}
+
+impl Kernel {
+    /// The columns that a unit pairs up at a time.
+    pub fn chunk(self) -> usize {
+        (2 * self.pairing.gap()).max(8)
+    }
+
+    pub fn row_chunks(self) -> usize {
+        self.tile.spans() * 4 * self.run.cols / self.chunk()
+    }
+
+    pub fn staged_rows(self) -> usize {
+        match self.scaling {
+            Scaling::Runs { rows } => rows,
+            _ => self.tile.input_rows(),
+        }
+    }
+
+    /// The chunks that each unit moves in a step.
+    pub fn turns(self) -> usize {
+        let units = 32 * self.tile.planes();
+        (self.staged_rows() * self.row_chunks()).div_ceil(units * self.runs()) * self.runs()
+    }
+
+    /// The neighbouring runs from which a unit moves the same chunk.
+    pub fn runs(self) -> usize {
+        if self.tile.is_grouped() { 4 } else { 1 }
+    }
+
+    pub fn vectors(self) -> usize {
+        self.run.cols / 8
+    }
+
+    /// The lanes, and a gap that keeps neighbouring units' stores in different banks.
+    pub fn pitch(self) -> usize {
+        4 * self.staged_rows().min(8) + (8 / self.vectors()).clamp(1, 4)
+    }
+
+    pub fn span_size(self) -> usize {
+        self.parts * self.vectors() * self.pitch()
+    }
+
+    pub fn tile_size(self) -> usize {
+        self.tile.spans() * self.span_size()
+    }
+
+    /// In vectors of 16 bytes.
+    pub fn buffer_size(self) -> usize {
+        if self.tile.is_grouped() {
+            (self.tile.spans() * self.parts * self.vectors()).div_ceil(2) * 8 * self.staged_rows()
+        } else {
+            self.staged_rows().div_ceil(8) * self.tile_size()
+        }
+    }
+
+    /// Offsets multiply the input's sums, which a further tile of weights, all ones, gives.
+    pub fn sums_inputs(self) -> bool {
+        self.pairing.format.has_offset() && !self.scaling.is_in_weights()
+    }
+
+    pub fn products(self) -> usize {
+        self.tile.weights * self.tile.inputs + usize::from(self.sums_inputs())
+    }
+
+    pub fn weight_parts(self) -> usize {
+        if self.scaling == Scaling::Decoded { self.parts } else { 1 }
+    }
+
+    /// Those of a tile of weights with one part of a vector. Two low parts' is too small to count.
+    pub fn products_with(self, part: usize) -> usize {
+        2 * if part == 0 { self.weight_parts() } else { 1 }
+    }
+
+    pub fn gained_rows(self) -> usize {
+        let has_gains = self.scaling == Scaling::Weights && self.pairing.half == Minifloat::F16;
+        if has_gains { 2 * self.tile.weights } else { 0 }
+    }
+
+    /// The power of two that scales must stay under. A zero point can double a level.
+    pub fn scale_ceiling(self) -> i32 {
+        14 - self.pairing.format.element.reach().max(1.0).log2().ceil() as i32
+    }
+}
