@@ -47,7 +47,7 @@ use self::{
     },
     launch::operand::{
         check_bounds, check_input, check_operand, check_size, check_type, dense, new_output,
-        new_rows, new_tensor, quad_width,
+        new_rows, new_tensor, vec4_width,
     },
 };
 use crate::{
@@ -131,7 +131,7 @@ pub fn quantize(
     let params = match layout.elements() {
         0 => params.cloned().unwrap_or_else(|| choose::launch(client, input, layout)),
         _ => {
-            Encoding { client, input, upstream: input, layout, output, width: 1, emit: Emit::Codes }
+            Encoding { client, input, upstream: input, layout, output, width: 1, emit: Emit::UVec4 }
                 .launch(params)
         }
     };
@@ -188,7 +188,7 @@ pub fn dequantize_into(
 ) -> Result<()> {
     check_layout(client, &packed.layout)?;
     check_operand(client, "output", output, packed.layout.shape())?;
-    dequantize::launch(client, packed, output, quad_width(output));
+    dequantize::launch(client, packed, output, vec4_width(output));
     Ok(())
 }
 

@@ -6,9 +6,9 @@ use cubecl::{
 };
 
 use super::{
-    head::{Head, HeadShape, lane_quad},
+    cache::{Sink, Storage, bind_sink_of},
+    head::{Head, HeadShape, lane_vec4},
     plan::loose_units,
-    stored::{Sink, Storage, bind_sink_of},
 };
 use crate::{
     AttentionInput, AttentionLayer, Packed, RotaryPairs, RotaryShape,
@@ -16,7 +16,7 @@ use crate::{
         io::{
             codec::Codec,
             input::{Input, Matrix},
-            registers::Quad,
+            registers::Vec4,
         },
         launch::{
             geometry::{Divisor, divisor},
@@ -60,7 +60,7 @@ struct Item {
     /// Among the part's heads of all tokens.
     index: usize,
     token: usize,
-    first_quad: usize,
+    first_vec4: usize,
     position: usize,
     slot: usize,
     /// Spare teams repeat the last head, and store nothing.
@@ -81,7 +81,7 @@ impl<F: Float, N: Size> Tokens<F, N> {
         Item {
             index,
             token,
-            first_quad: (part.first_head + head) * comptime![self.head.quads()],
+            first_vec4: (part.first_head + head) * comptime![self.head.vec4s()],
             position,
             slot: (self.count.div(token) * part.heads.value + head) * self.slots + position,
             exists: team < count,
@@ -93,41 +93,41 @@ impl<F: Float, N: Size> Tokens<F, N> {
         let mut head = Head::zeroed(self.head);
         #[unroll]
         for i in 0..comptime![2 * self.head.chunks] {
-            let quad = lane_quad(i, self.head);
-            let mut values = self.projected.floats(item.token, item.first_quad + quad);
+            let vec4 = lane_vec4(i, self.head);
+            let mut values = self.projected.floats(item.token, item.first_vec4 + vec4);
             if turns {
                 #[comptime]
                 match &self.rotary {
                     ComptimeOption::Some(rotary) => {
-                        values = self.turned(rotary, item, quad, values)
+                        values = self.turned(rotary, item, vec4, values)
                     }
                     ComptimeOption::None => {}
                 }
             }
-            head.set_quad(i, values);
+            head.set_vec4(i, values);
         }
         head
     }
 
-    fn turned(&self, rotary: &Rotary, item: &Item, quad: usize, values: Quad) -> Quad {
-        let quads = comptime![rotary.shape.dims / 4];
+    fn turned(&self, rotary: &Rotary, item: &Item, vec4: usize, values: Vec4) -> Vec4 {
+        let vec4s = comptime![rotary.shape.dims / 4];
         let is_adjacent = comptime![rotary.shape.pairs == RotaryPairs::Adjacent];
         let partners = if is_adjacent {
             values
         } else {
-            let partner = (quad + comptime![quads / 2]) % quads;
-            self.projected.floats(item.token, item.first_quad + partner)
+            let partner = (vec4 + comptime![vec4s / 2]) % vec4s;
+            self.projected.floats(item.token, item.first_vec4 + partner)
         };
-        let first = 4 * (item.position * comptime![2 * quads] + quad.min(comptime![quads - 1]));
-        let mut turned = Quad::empty();
+        let first = 4 * (item.position * comptime![2 * vec4s] + vec4.min(comptime![vec4s - 1]));
+        let mut turned = Vec4::empty();
         #[unroll]
         for i in 0..4usize {
             let partner = partners.extract(comptime![i ^ usize::from(is_adjacent)]);
             let (cosine, sine) =
-                (rotary.table[first + i], rotary.table[first + comptime![4 * quads + i]]);
+                (rotary.table[first + i], rotary.table[first + comptime![4 * vec4s + i]]);
             turned.insert(i, fma(values.extract(i), cosine, partner * sine));
         }
-        select(quad < quads, turned, values)
+        select(vec4 < vec4s, turned, values)
     }
 }
 
@@ -135,12 +135,12 @@ impl<F: Float, N: Size> Tokens<F, N> {
 fn append_heads<F: Float, N: Size>(
     tokens: &Tokens<F, N>,
     parts: Sequence<Part>,
-    queries: &mut [Quad],
+    queries: &mut [Vec4],
     keys: &mut Sink,
     values: &mut Sink,
     scale: f32,
-    #[comptime] key_side: usize,
-    #[comptime] value_side: usize,
+    #[comptime] key_hadamard_size: usize,
+    #[comptime] value_hadamard_size: usize,
     #[define(F)] _dtype: ElemType,
 ) {
     let key_codec = Codec::new(comptime![keys.storage.format]);
@@ -149,20 +149,20 @@ fn append_heads<F: Float, N: Size>(
     if CUBE_POS < key_part.first_cube {
         let item = tokens.item(query_part);
         let mut head = tokens.load(&item, true);
-        head.hadamard(key_side);
+        head.hadamard(key_hadamard_size);
         head.multiply(scale);
         if item.exists {
-            head.store::<f32>(queries, item.index * comptime![tokens.head.quads()]);
+            head.store::<f32>(queries, item.index * comptime![tokens.head.vec4s()]);
         }
     } else if CUBE_POS < value_part.first_cube {
         let item = tokens.item(key_part);
         let mut head = tokens.load(&item, true);
-        head.hadamard(key_side);
+        head.hadamard(key_hadamard_size);
         keys.write(&key_codec, &head, item.slot, item.exists && !item.is_padding);
     } else {
         let item = tokens.item(value_part);
         let mut head = tokens.load(&item, false);
-        head.hadamard(value_side);
+        head.hadamard(value_hadamard_size);
         values.write(&value_codec, &head, item.slot, item.exists && !item.is_padding);
     }
 }
@@ -196,7 +196,8 @@ pub(super) fn launch(
         head,
     );
     let queries = new_tensor(client, &layer.output_shape(), FloatKind::F32.into());
-    let (dim, [key_side, value_side]) = (CubeDim::new_1d(units as u32), cache.hadamard_sizes());
+    let (dim, [key_hadamard_size, value_hadamard_size]) =
+        (CubeDim::new_1d(units as u32), cache.hadamard_sizes());
     // SAFETY: the operands were checked against the layer, and the kernel clamps heads and positions.
     unsafe {
         append_heads::launch_unchecked(
@@ -210,8 +211,8 @@ pub(super) fn launch(
             bind_sink_of(keys, Storage::new(keys, head)),
             bind_sink_of(values, Storage::new(values, head)),
             layer.scale,
-            key_side,
-            value_side,
+            key_hadamard_size,
+            value_hadamard_size,
             input.projected.dtype,
         );
     }

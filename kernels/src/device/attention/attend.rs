@@ -6,15 +6,15 @@ use cubecl::{
 };
 
 use super::{
+    cache::{Loaded, Source, Storage, bind_source_of},
     head::{Head, Levels},
     plan::{Plan, Tile},
     softmax::{Mix, UNSEEN, merge_teams},
-    stored::{Loaded, Source, Storage, bind_source_of},
 };
 use crate::{
     AttentionLayer, Packed,
     device::{
-        io::{codec::Codec, registers::Quad},
+        io::{codec::Codec, registers::Vec4},
         launch::{
             geometry::{Divisor, divisor},
             operand::{bind_tensor, new_tensor},
@@ -102,7 +102,7 @@ fn lane_score(keys: &Sequence<Levels>, query: &Head, #[comptime] tile: Tile) -> 
 #[cube(launch_unchecked)]
 fn attend_queries<O: Float, K: Size, V: Size>(
     work: &Work,
-    rotated: &[Quad],
+    rotated: &[Vec4],
     keys: &Source<K>,
     values: &Source<V>,
     output: &mut [Vector<O, Const<4>>],
@@ -112,7 +112,7 @@ fn attend_queries<O: Float, K: Size, V: Size>(
 ) {
     let key_codec = Codec::new(comptime![keys.storage.format]);
     let value_codec = Codec::new(comptime![values.storage.format]);
-    let (lanes, quads) = (comptime![tile.head.lanes], comptime![tile.head.quads()]);
+    let (lanes, vec4s) = (comptime![tile.head.lanes], comptime![tile.head.vec4s()]);
     let team = CUBE_POS * comptime![tile.units / lanes] + UNIT_POS_X as usize / lanes;
     let (item, sharer) = (team / tile.sharers, team % tile.sharers);
     let (rest, split) = work.splits.div_mod(item.min(work.count - 1));
@@ -126,7 +126,7 @@ fn attend_queries<O: Float, K: Size, V: Size>(
         let query = work.query(shared, first_query * tile.queries + i, item < work.count);
         start = select(query.end > 0, start.min(query.start), start);
         end = end.max(query.end);
-        heads.push(Head::load(rotated, query.index * quads, comptime![tile.head]));
+        heads.push(Head::load(rotated, query.index * vec4s, comptime![tile.head]));
         mixes.push(Mix::new(comptime![tile.head]));
         queries.push(query);
     }
@@ -213,9 +213,9 @@ fn emit<O: Float>(
             mix.store_partial::<O>(output, query.index * work.splits.value + split);
         }
     } else {
-        mix.finish(tile.value_side);
+        mix.finish(tile.value_hadamard_size);
         if query.exists {
-            mix.values.store::<O>(output, query.index * comptime![tile.head.quads()]);
+            mix.values.store::<O>(output, query.index * comptime![tile.head.vec4s()]);
         }
     }
 }
@@ -223,7 +223,7 @@ fn emit<O: Float>(
 /// A cube's teams divide the splits of one query.
 #[cube(launch_unchecked)]
 fn merge_splits<F: Float>(
-    partials: &[Quad],
+    partials: &[Vec4],
     output: &mut [Vector<F, Const<4>>],
     splits: usize,
     #[comptime] tile: Tile,
@@ -239,9 +239,9 @@ fn merge_splits<F: Float>(
     }
     let mut mix = merge_teams(&mut mixes, tile);
     if (UNIT_POS_X as usize) < tile.plane {
-        mix.finish(tile.value_side);
+        mix.finish(tile.value_hadamard_size);
         if team == 0 {
-            mix.values.store::<F>(output, CUBE_POS * comptime![tile.head.quads()]);
+            mix.values.store::<F>(output, CUBE_POS * comptime![tile.head.vec4s()]);
         }
     }
 }

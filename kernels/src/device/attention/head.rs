@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use crate::device::{
     io::{
         floats::narrowed,
-        registers::{Quad, zeroed},
+        registers::{Vec4, zeroed},
     },
     launch::teams::widest_team,
 };
@@ -35,14 +35,14 @@ impl HeadShape {
         self.lanes * self.held()
     }
 
-    pub fn quads(self) -> usize {
+    pub fn vec4s(self) -> usize {
         self.size() / 4
     }
 }
 
 /// Which of the head's quads is this lane's `index`-th.
 #[cube]
-pub(super) fn lane_quad(#[comptime] index: usize, #[comptime] shape: HeadShape) -> usize {
+pub(super) fn lane_vec4(#[comptime] index: usize, #[comptime] shape: HeadShape) -> usize {
     2 * (UNIT_POS_X as usize % shape.lanes) + comptime![index / 2 * 2 * shape.lanes + index % 2]
 }
 
@@ -62,35 +62,35 @@ impl Head {
     }
 
     /// The head that starts at quad `start`.
-    pub fn load(quads: &[Quad], start: usize, #[comptime] shape: HeadShape) -> Head {
+    pub fn load(vec4s: &[Vec4], start: usize, #[comptime] shape: HeadShape) -> Head {
         let mut head = Head::zeroed(shape);
         #[unroll]
         for i in 0..comptime![2 * shape.chunks] {
-            head.set_quad(i, quads[start + lane_quad(i, shape)]);
+            head.set_vec4(i, vec4s[start + lane_vec4(i, shape)]);
         }
         head
     }
 
-    pub fn store<F: Float>(&self, quads: &mut [Vector<F, Const<4>>], start: usize) {
+    pub fn store<F: Float>(&self, vec4s: &mut [Vector<F, Const<4>>], start: usize) {
         #[unroll]
         for i in 0..comptime![2 * self.shape.chunks] {
-            quads[start + lane_quad(i, self.shape)] = narrowed::<F, Const<4>>(self.quad(i));
+            vec4s[start + lane_vec4(i, self.shape)] = narrowed::<F, Const<4>>(self.vec4(i));
         }
     }
 
-    pub fn quad(&self, #[comptime] index: usize) -> Quad {
-        let mut quad = Quad::empty();
+    pub fn vec4(&self, #[comptime] index: usize) -> Vec4 {
+        let mut vec4 = Vec4::empty();
         #[unroll]
         for i in 0..4usize {
-            quad.insert(i, self.values[comptime![4 * index + i]]);
+            vec4.insert(i, self.values[comptime![4 * index + i]]);
         }
-        quad
+        vec4
     }
 
-    pub fn set_quad(&mut self, #[comptime] index: usize, quad: Quad) {
+    pub fn set_vec4(&mut self, #[comptime] index: usize, vec4: Vec4) {
         #[unroll]
         for i in 0..4usize {
-            self.values[comptime![4 * index + i]] = quad.extract(i);
+            self.values[comptime![4 * index + i]] = vec4.extract(i);
         }
     }
 
@@ -109,10 +109,10 @@ impl Head {
     }
 
     /// Multiplies each run of `side` values by the orthonormal Hadamard matrix.
-    pub fn hadamard(&mut self, #[comptime] side: usize) {
+    pub fn hadamard(&mut self, #[comptime] size: usize) {
         let lanes = comptime![self.shape.lanes];
         #[unroll]
-        for level in 0..comptime![side.ilog2() as usize] {
+        for level in 0..comptime![size.ilog2() as usize] {
             let gap = comptime![1usize << level];
             if comptime![(CHUNK..CHUNK * lanes).contains(&gap)] {
                 let other = comptime![(gap / CHUNK) as u32];
@@ -133,8 +133,8 @@ impl Head {
                 }
             }
         }
-        if comptime![side > 1] {
-            self.multiply(f32::new(comptime![(side as f32).sqrt().recip()]));
+        if comptime![size > 1] {
+            self.multiply(f32::new(comptime![(size as f32).sqrt().recip()]));
         }
     }
 }

@@ -5,10 +5,10 @@
 
 mod append;
 mod attend;
+mod cache;
 mod head;
 mod plan;
 mod softmax;
-mod stored;
 
 use cubecl::{
     ir::{FloatKind, IntKind},

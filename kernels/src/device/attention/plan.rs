@@ -30,7 +30,7 @@ pub(super) struct Tile {
     pub plane: usize,
     pub units: usize,
     /// The side of the rotation that the values are stored under.
-    pub value_side: usize,
+    pub value_hadamard_size: usize,
 }
 
 impl Tile {
@@ -81,7 +81,7 @@ impl Plan {
             sharers: 1,
             plane: widest_team(client),
             units: loose_units(client),
-            value_side: layer.cache.hadamard_sizes()[1],
+            value_hadamard_size: layer.cache.hadamard_sizes()[1],
         };
         let (queries, processors) = (layer.all_tokens() * layer.query_heads, processors(client));
         let on_cpu = client.properties().hardware.num_cpu_cores.is_some();

@@ -6,7 +6,7 @@ use super::{
     head::{Head, HeadShape, Levels},
     plan::Tile,
 };
-use crate::device::io::registers::Quad;
+use crate::device::io::registers::Vec4;
 
 /// The score of a key that is not seen. WGSL has no infinite constants.
 pub(super) const UNSEEN: f32 = -1e30;
@@ -49,9 +49,9 @@ impl Mix {
     }
 
     /// Adds what [`Mix::store_partial`] wrote.
-    pub fn add_partial(&mut self, partials: &[Quad], index: usize, exists: bool) {
+    pub fn add_partial(&mut self, partials: &[Vec4], index: usize, exists: bool) {
         let shape = comptime![self.values.shape];
-        let start = index * comptime![shape.quads() + 1];
+        let start = index * comptime![shape.vec4s() + 1];
         let (values, state) = (Head::load(partials, start + 1, shape), partials[start]);
         let score = select(exists, state.extract(0usize), UNSEEN);
         self.raise(score);
@@ -61,31 +61,31 @@ impl Mix {
     }
 
     pub fn store_partial<F: Float>(&self, partials: &mut [Vector<F, Const<4>>], index: usize) {
-        let start = index * comptime![self.values.shape.quads() + 1];
-        let mut state = Quad::new(self.state[1usize]);
+        let start = index * comptime![self.values.shape.vec4s() + 1];
+        let mut state = Vec4::new(self.state[1usize]);
         state.insert(0usize, self.state[0usize]);
         partials[start] = Vector::cast_from(state);
         self.values.store::<F>(partials, start + 1);
     }
 
     /// Divides by the weights, and undoes the values' rotation. With no terms it gives zeros.
-    pub fn finish(&mut self, #[comptime] value_side: usize) {
+    pub fn finish(&mut self, #[comptime] value_hadamard_size: usize) {
         let total = self.state[1usize];
         self.values.multiply(select(total == 0.0f32, 0.0f32, 1.0f32 / total));
-        self.values.hadamard(value_side);
+        self.values.hadamard(value_hadamard_size);
     }
 }
 
 /// Adds up the mixes of all of a cube's teams. Team `q` gets the sum for query `q`, if there is one.
 #[cube]
 pub(super) fn merge_teams(mixes: &mut Sequence<Mix>, #[comptime] tile: Tile) -> Mix {
-    let (planes, quads) = (comptime![tile.planes()], comptime![tile.head.quads()]);
+    let (planes, vec4s) = (comptime![tile.planes()], comptime![tile.head.vec4s()]);
     let levels = comptime![(tile.plane / tile.head.lanes).ilog2()];
     let (unit, lanes) = (UNIT_POS_X as usize, comptime![tile.head.lanes as u32]);
     let (plane, leads) = (unit / tile.plane, unit % tile.plane < comptime![tile.head.lanes]);
     let mut scores = Shared::<[f32]>::new_slice(comptime![tile.queries * planes]);
     let mut totals = Shared::<[f32]>::new_slice(comptime![tile.queries * planes]);
-    let mut sums = Shared::<[Quad]>::new_slice(comptime![tile.queries * planes * quads]);
+    let mut sums = Shared::<[Vec4]>::new_slice(comptime![tile.queries * planes * vec4s]);
     #[unroll]
     for query in 0..tile.queries {
         let mut highest = mixes.index(query).state[0usize];
@@ -118,7 +118,7 @@ pub(super) fn merge_teams(mixes: &mut Sequence<Mix>, #[comptime] tile: Tile) -> 
         }
         if leads {
             totals[query * planes + plane] = mix.state[1usize];
-            mix.values.store::<f32>(&mut sums, (query * planes + plane) * quads);
+            mix.values.store::<f32>(&mut sums, (query * planes + plane) * vec4s);
         }
     }
     sync_cube();
@@ -126,7 +126,7 @@ pub(super) fn merge_teams(mixes: &mut Sequence<Mix>, #[comptime] tile: Tile) -> 
         #[unroll]
         for other in 0..planes {
             let at = team * planes + other;
-            merged.values.add_scaled(&Head::load(&sums, at * quads, comptime![tile.head]), 1.0f32);
+            merged.values.add_scaled(&Head::load(&sums, at * vec4s, comptime![tile.head]), 1.0f32);
             merged.state[1usize] += totals[at];
         }
     }

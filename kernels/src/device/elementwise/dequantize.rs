@@ -6,13 +6,13 @@ use crate::{
     Packed,
     device::{
         io::{
-            floats::store_quad,
-            registers::{Codes, Quad},
+            floats::store_vec4,
+            registers::{UVec4, Vec4},
             view::{PackedView, bind_view},
         },
         launch::{
             geometry::Place,
-            operand::{bind_tensor, quad_width},
+            operand::{bind_tensor, vec4_width},
             teams::{Dispatch, Spread, dispatch, dispatch_in},
         },
     },
@@ -28,16 +28,16 @@ fn decode_all<F: Float, N: Size>(
     let codec = view.codec();
     for round in 0..spread.rounds() {
         let mut places = Sequence::<Place>::new();
-        let mut quads = Sequence::<Quad>::new();
+        let mut vec4s = Sequence::<Vec4>::new();
         #[unroll]
         for i in 0..spread.batch {
             let place = view.geometry.place(spread.item_or_last(round, i));
             places.push(place);
-            quads.push(view.quad(&codec, place.row, place.col));
+            vec4s.push(view.quad(&codec, place.row, place.col));
         }
         #[unroll]
         for i in 0..spread.batch {
-            store_quad(output, places[i], view.geometry.col_stride, quads[i], 0usize);
+            store_vec4(output, places[i], view.geometry.col_stride, vec4s[i], 0usize);
         }
     }
 }
@@ -59,8 +59,8 @@ fn decode_rows<F: Float, N: Size, I: Int>(
         let index = indices[place.row];
         let row = clamp(index, I::from_int(0), I::cast_from(rows - 1));
         let values = view.quad(&codec, usize::cast_from(row), place.col);
-        let values = select(row == index, values, Quad::reinterpret(Codes::new(nan_bits)));
-        store_quad(output, place, 1usize, values, 0usize);
+        let values = select(row == index, values, Vec4::reinterpret(UVec4::new(nan_bits)));
+        store_vec4(output, place, 1usize, values, 0usize);
     }
 }
 
@@ -74,8 +74,8 @@ pub(crate) fn launch(
     if layout.elements() == 0 {
         return;
     }
-    let quads = layout.rows() * layout.cols().div_ceil(4);
-    let Dispatch { cubes, units, spread } = dispatch_in(client, quads, 2, 1024);
+    let vec4s = layout.rows() * layout.cols().div_ceil(4);
+    let Dispatch { cubes, units, spread } = dispatch_in(client, vec4s, 2, 1024);
     // SAFETY: the operands were checked against the layout.
     unsafe {
         decode_all::launch_unchecked(
@@ -99,15 +99,15 @@ pub(crate) fn launch_gather(
     output: &TensorHandle,
 ) {
     let layout = &packed.layout;
-    let quads = indices.shape().num_elements() * layout.cols().div_ceil(4);
-    let Dispatch { cubes, units, spread } = dispatch(client, quads, 1);
+    let vec4s = indices.shape().num_elements() * layout.cols().div_ceil(4);
+    let Dispatch { cubes, units, spread } = dispatch(client, vec4s, 1);
     // SAFETY: the output has a row for each index, and the kernel clamps the indices.
     unsafe {
         decode_rows::launch_unchecked(
             client,
             cubes,
             units,
-            quad_width(output),
+            vec4_width(output),
             bind_view(packed, &[layout.cols(), 1]),
             bind_tensor(indices),
             bind_tensor(output),

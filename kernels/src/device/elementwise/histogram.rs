@@ -40,16 +40,16 @@ fn count_values<F: Float>(
     if comptime![hardware.num_cpu_cores.is_some()] {
         count(input, range, counts, &spread);
     } else {
-        let mut own = Shared::<[Atomic<u32>]>::new_slice(HISTOGRAM_BINS);
+        let mut cube_counts = Shared::<[Atomic<u32>]>::new_slice(HISTOGRAM_BINS);
         let (unit, units) = (UNIT_POS_X as usize, CUBE_DIM_X as usize);
         for bin in range_stepped(unit, HISTOGRAM_BINS, units) {
-            own[bin].store(0u32);
+            cube_counts[bin].store(0u32);
         }
         sync_cube();
-        count(input, range, &mut own, &spread);
+        count(input, range, &mut cube_counts, &spread);
         sync_cube();
         for bin in range_stepped(unit, HISTOGRAM_BINS, units) {
-            let found = own[bin].load();
+            let found = cube_counts[bin].load();
             if found > 0 {
                 counts[bin].fetch_add(found);
             }

@@ -9,14 +9,14 @@ use crate::{
     Granularity, Layout,
     device::{
         io::{
-            codec::{Codec, RunQParams},
-            floats::{Run, add_rows, load_quad, load_run, store_quad},
+            codec::{ChunkQParams, Codec},
+            floats::{Chunk, add_rows, load_chunk, load_vec4, store_vec4},
             params::{BlockAt, ParamSource, bind_source},
-            registers::{Quad, zeroed},
+            registers::{Vec4, zeroed},
         },
         launch::{
             geometry::{Divisor, Geometry, divisor, geometry},
-            operand::{bind_tensor, new_tensor, pitch, quad_width},
+            operand::{bind_tensor, new_tensor, pitch, vec4_width},
             teams::{Dispatch, Spread, busy_units, dispatch, team_sum, widest_team},
         },
     },
@@ -31,8 +31,8 @@ const BATCH: usize = 4;
 #[derive(CubeLaunch, CubeType)]
 struct Shares {
     parts: Divisor,
-    strips: Divisor,
-    strips_in_row: Divisor,
+    tiles: Divisor,
+    tiles_in_row: Divisor,
     blocks: usize,
     passes: usize,
     #[cube(comptime)]
@@ -46,18 +46,18 @@ impl Shares {
     /// A team's strip, and its part of that. Neighbouring teams take neighbouring memory.
     fn of_team(&self, team: usize) -> (usize, usize) {
         if comptime![self.side_by_side] {
-            let (part, strip) = self.strips.div_mod(team);
-            (strip, part)
+            let (part, tile) = self.tiles.div_mod(team);
+            (tile, part)
         } else {
             self.parts.div_mod(team)
         }
     }
 
-    fn block(&self, strip: usize, col: usize, cols: usize) -> usize {
+    fn block(&self, tile: usize, col: usize, cols: usize) -> usize {
         if comptime![self.side_by_side] {
-            self.strips_in_row.div(strip) * cols + col.min(cols - 1)
+            self.tiles_in_row.div(tile) * cols + col.min(cols - 1)
         } else {
-            strip
+            tile
         }
     }
 }
@@ -82,44 +82,45 @@ fn backward<F: Float, N: Size, M: Size>(
     let codec = Codec::new(format);
     let lane = UNIT_POS_X as usize % lanes;
     for round in 0..spread.rounds() {
-        let (strip, part) = shares.of_team(spread.item_or_last(round, 0usize) / lanes);
-        let first = geometry.place_in_block(strip, 0usize);
-        let mut own = Sequence::new();
+        let (tile, part) = shares.of_team(spread.item_or_last(round, 0usize) / lanes);
+        let first = geometry.place_in_block(tile, 0usize);
+        let mut by_column = Sequence::new();
         let mut inverses = Sequence::new();
         #[unroll]
         for i in 0..columns {
-            let block = shares.block(strip, first.col + i, geometry.cols);
+            let block = shares.block(tile, first.col + i, geometry.cols);
             let stored =
                 params.stored(BlockAt { block, outer: params.outer_index(first.row, first.col) });
-            own.push(qparams::decode(stored, format));
+            by_column.push(qparams::decode(stored, format));
             inverses.push(qparams::inverse(stored, format));
         }
-        let steps = RunQParams { steps: own, inverses, uniform: comptime![columns == 1] };
+        let qparams =
+            ChunkQParams { qparams: by_column, inverses, uniform: comptime![columns == 1] };
 
         let mut totals = zeroed(comptime![2 * columns]);
         for pass in 0..shares.passes {
-            let mut runs = Sequence::<Run>::new();
-            let mut incoming = Sequence::<Quad>::new();
+            let mut chunks = Sequence::<Chunk>::new();
+            let mut incoming = Sequence::<Vec4>::new();
             #[unroll]
             for i in 0..BATCH {
                 let index = ((part * shares.passes + pass) * BATCH + i) * lanes + lane;
-                let place = geometry.place_in_block(strip, index);
-                runs.push(load_run(input, &geometry, place));
-                incoming.push(load_quad(upstream, place.with_pitch(pitch), 1usize, 0usize));
+                let place = geometry.place_in_block(tile, index);
+                chunks.push(load_chunk(input, &geometry, place));
+                incoming.push(load_vec4(upstream, place.with_pitch(pitch), 1usize, 0usize));
             }
             #[unroll]
             for i in 0..BATCH {
-                let (run, gradients) = (&runs[i], incoming[i]);
-                let codes = codec.encode_quad(&geometry, run, &steps, 0usize);
-                let saturated = codec.saturation(&geometry, run, &steps, 0usize);
+                let (chunk, gradients) = (&chunks[i], incoming[i]);
+                let codes = codec.encode_vec4(&geometry, chunk, &qparams, 0usize);
+                let saturated = codec.saturation(&geometry, chunk, &qparams, 0usize);
                 #[unroll]
                 for col in 0..4usize {
-                    let (value, code) = (run.quads[0usize].extract(col), codes.extract(col));
+                    let (value, code) = (chunk.vec4s[0usize].extract(col), codes.extract(col));
                     let slopes = learned::slopes(
                         value,
                         code,
                         saturated.extract(col),
-                        steps.step(col),
+                        qparams.at(col),
                         &codec.table,
                         format,
                     );
@@ -127,8 +128,8 @@ fn backward<F: Float, N: Size, M: Size>(
                     totals[comptime![columns + col % columns]] +=
                         gradients.extract(col) * slopes.zero_point;
                 }
-                let passed = select_many(saturated, Quad::new(0.0f32), gradients);
-                store_quad(output, run.place.with_pitch(pitch), 1usize, passed, 0usize);
+                let passed = select_many(saturated, Vec4::new(0.0f32), gradients);
+                store_vec4(output, chunk.place.with_pitch(pitch), 1usize, passed, 0usize);
             }
         }
         #[unroll]
@@ -137,8 +138,7 @@ fn backward<F: Float, N: Size, M: Size>(
                 (team_sum::<f32>(totals[i], lanes), first.col + comptime![i % columns]);
             let row = part * comptime![format.floats()] + comptime![i / columns];
             if lane == 0 && col < geometry.cols {
-                sums[row * shares.blocks + shares.block(strip, col, geometry.cols)] =
-                    total * factor;
+                sums[row * shares.blocks + shares.block(tile, col, geometry.cols)] = total * factor;
             }
         }
     }
@@ -160,31 +160,30 @@ impl Backward<'_> {
     pub fn launch(&self, params: &Handle, factor: f32) -> TensorHandle {
         let Self { client, input, layout, upstream, output, width } = *self;
         let side_by_side = layout.block_cols() == 1 && layout.cols() > 1;
-        let strips = if side_by_side { widened(layout) } else { layout.clone() };
-        let quads = strips.block_rows() * strips.block_cols().div_ceil(4);
+        let tiles = if side_by_side { widened(layout) } else { layout.clone() };
+        let vec4s = tiles.block_rows() * tiles.block_cols().div_ceil(4);
         let lanes = if side_by_side {
             1
         } else {
-            quads.div_ceil(BATCH).next_power_of_two().min(widest_team(client))
+            vec4s.div_ceil(BATCH).next_power_of_two().min(widest_team(client))
         };
-        let fills_device = strips.blocks() * lanes >= 2 * busy_units(client);
-        let passes = quads.div_ceil(lanes * BATCH).min(if fills_device { 64 } else { 8 });
-        let parts = quads.div_ceil(lanes * BATCH * passes);
+        let fills_device = tiles.blocks() * lanes >= 2 * busy_units(client);
+        let passes = vec4s.div_ceil(lanes * BATCH).min(if fills_device { 64 } else { 8 });
+        let parts = vec4s.div_ceil(lanes * BATCH * passes);
 
         let floats = layout.blocks() * layout.format().floats();
         let sums = new_tensor(client, &[parts, floats], FloatKind::F32.into());
-        let Dispatch { cubes, units, spread } =
-            dispatch(client, strips.blocks() * parts * lanes, 1);
-        let aligned = |width| if strips.keeps_together(4) { width } else { 1 };
-        let [all_parts, all_strips, in_row] =
-            [parts, strips.blocks(), strips.grid_cols()].map(divisor);
+        let Dispatch { cubes, units, spread } = dispatch(client, tiles.blocks() * parts * lanes, 1);
+        let aligned = |width| if tiles.keeps_together(4) { width } else { 1 };
+        let [all_parts, all_tiles, in_row] =
+            [parts, tiles.blocks(), tiles.grid_cols()].map(divisor);
         // SAFETY: the operands were checked against the layout, and `sums` has a row for each part.
         unsafe {
             backward::launch_unchecked(
                 client,
                 cubes,
                 units,
-                aligned(quad_width(input)),
+                aligned(vec4_width(input)),
                 aligned(width),
                 bind_tensor(input),
                 bind_tensor(upstream),
@@ -193,11 +192,11 @@ impl Backward<'_> {
                 bind_tensor(&sums),
                 pitch(output),
                 factor,
-                geometry(&strips, input.strides(), 4),
+                geometry(&tiles, input.strides(), 4),
                 spread,
                 SharesLaunch::new(
                     all_parts,
-                    all_strips,
+                    all_tiles,
                     in_row,
                     layout.blocks(),
                     passes,

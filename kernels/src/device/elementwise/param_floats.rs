@@ -57,10 +57,10 @@ fn decode_floats(params: &ParamSource, floats: &mut [f32], spread: Spread, grid_
         let block = spread.item_or_last(round, 0usize);
         let (row, col) = grid_cols.div_mod(block);
         let outer = params.outer_index(row, col * comptime![format.search_block_size()]);
-        let own = learned::floats(params.stored(BlockAt { block, outer }), format);
-        floats[block] = own.scale;
+        let qparams = learned::floats(params.stored(BlockAt { block, outer }), format);
+        floats[block] = qparams.scale;
         if comptime![format.floats() == 2] {
-            floats[spread.count + block] = own.zero_point;
+            floats[spread.count + block] = qparams.zero_point;
         }
     }
 }

@@ -7,14 +7,14 @@ use crate::{
     Layout,
     device::{
         io::{
-            codec::{Codec, RunQParams},
-            floats::{Run, load_quad, load_run, store_quad},
+            codec::{ChunkQParams, Codec},
+            floats::{Chunk, load_chunk, load_vec4, store_vec4},
             params::{ParamSink, ParamSource, bind_sink, bind_source},
-            registers::Quad,
+            registers::Vec4,
         },
         launch::{
             geometry::{Geometry, geometry},
-            operand::{bind_tensor, new_words, pitch, quad_width},
+            operand::{bind_tensor, new_words, pitch, vec4_width},
             teams::{Dispatch, Spread, busy_units, cube_team, dispatch, widest_team},
         },
     },
@@ -37,25 +37,25 @@ fn emit_codes<O: Numeric, M: Size>(
     pitch: usize,
     geometry: &Geometry,
     codec: &Codec,
-    run: &Run,
-    steps: &RunQParams,
+    chunk: &Chunk,
+    qparams: &ChunkQParams,
 ) {
     let bits = comptime![codec.format.bits()];
-    let count = comptime![geometry.run * bits / 32];
-    let place = run.place;
+    let count = comptime![geometry.chunk_cols * bits / 32];
+    let place = chunk.place;
     let mut words = Array::<u32>::new(count);
     #[unroll]
     for word in 0..count {
         words[word] = 0u32;
     }
     #[unroll]
-    for quad in 0..comptime![geometry.run / 4] {
-        let codes = codec.encode_quad(geometry, run, steps, quad);
+    for vec4 in 0..comptime![geometry.chunk_cols / 4] {
+        let codes = codec.encode_vec4(geometry, chunk, qparams, vec4);
         #[unroll]
         for i in 0..4usize {
-            let index = comptime![4 * quad + i];
+            let index = comptime![4 * vec4 + i];
             let mut code = codes.extract(i);
-            if comptime![!geometry.whole_runs] {
+            if comptime![!geometry.whole_chunks] {
                 code = select(place.col + index < place.end, code, 0u32);
             }
             let word = comptime![index * bits / 32];
@@ -66,7 +66,7 @@ fn emit_codes<O: Numeric, M: Size>(
             }
         }
     }
-    let first = place.col / geometry.run * count;
+    let first = place.col / geometry.chunk_cols * count;
     let limit = select(place.col < place.end, geometry.row_words, 0usize);
     #[unroll]
     for word in 0..count {
@@ -78,33 +78,33 @@ fn emit_codes<O: Numeric, M: Size>(
 
 #[cube]
 #[allow(clippy::too_many_arguments, reason = "a kernel's struct cannot hold references")]
-fn emit_run<O: Numeric, M: Size>(
+fn emit_chunk<O: Numeric, M: Size>(
     upstream: &[Vector<O, M>],
     output: &mut [Vector<O, M>],
     pitch: usize,
     geometry: &Geometry,
     codec: &Codec,
-    run: &Run,
-    steps: &RunQParams,
+    chunk: &Chunk,
+    qparams: &ChunkQParams,
     #[comptime] emit: Emit,
 ) {
     if comptime![emit == Emit::Codes] {
-        emit_codes(output, pitch, geometry, codec, run, steps);
+        emit_codes(output, pitch, geometry, codec, chunk, qparams);
     } else {
-        let to = run.place.with_pitch(pitch);
+        let to = chunk.place.with_pitch(pitch);
         #[unroll]
-        for quad in 0..comptime![geometry.run / 4] {
+        for vec4 in 0..comptime![geometry.chunk_cols / 4] {
             let result = if comptime![emit == Emit::FakeQuant] {
-                codec.fake_quant(geometry, run, steps, quad)
+                codec.fake_quant(geometry, chunk, qparams, vec4)
             } else {
-                let gradients = load_quad(upstream, to, 1usize, quad);
+                let gradients = load_vec4(upstream, to, 1usize, vec4);
                 select_many(
-                    codec.saturation(geometry, run, steps, quad),
-                    Quad::new(0.0f32),
+                    codec.saturation(geometry, chunk, qparams, vec4),
+                    Vec4::new(0.0f32),
                     gradients,
                 )
             };
-            store_quad(output, to, 1usize, result, quad);
+            store_vec4(output, to, 1usize, result, vec4);
         }
     }
 }
@@ -123,24 +123,24 @@ fn encode_given<F: Float, N: Size, O: Numeric, M: Size>(
 ) {
     let codec = Codec::new(params.format);
     for round in 0..spread.rounds() {
-        let mut runs = Sequence::<Run>::new();
-        let mut steps = Sequence::<RunQParams>::new();
+        let mut chunks = Sequence::<Chunk>::new();
+        let mut qparams = Sequence::<ChunkQParams>::new();
         #[unroll]
         for i in 0..spread.batch {
             let place = geometry.place(spread.item_or_last(round, i));
-            runs.push(load_run(input, &geometry, place));
-            steps.push(params.run_steps(&geometry, place.row, place.col, true));
+            chunks.push(load_chunk(input, &geometry, place));
+            qparams.push(params.chunk_qparams(&geometry, place.row, place.col, true));
         }
         #[unroll]
         for i in 0..spread.batch {
-            emit_run(upstream, output, pitch, &geometry, &codec, &runs[i], &steps[i], emit);
+            emit_chunk(upstream, output, pitch, &geometry, &codec, &chunks[i], &qparams[i], emit);
         }
     }
 }
 
 /// A team scans a block, chooses its parameters and encodes it, in one launch.
 #[cube(launch_unchecked)]
-fn encode_fitted<F: Float, N: Size, O: Numeric, M: Size>(
+fn encode_chosen<F: Float, N: Size, O: Numeric, M: Size>(
     input: &[Vector<F, N>],
     upstream: &[Vector<O, M>],
     params: &mut ParamSink,
@@ -162,18 +162,20 @@ fn encode_fitted<F: Float, N: Size, O: Numeric, M: Size>(
 
         let first = load_batch(input, &geometry, block, 0usize, team);
         let choice = choose::choose(input, &geometry, &first, block, passes, outer, team, format);
-        let steps = RunQParams::chosen(choice, format);
+        let qparams = ChunkQParams::chosen(choice, format);
         if comptime![team.resident] {
             #[unroll]
             for i in 0..team.batch {
-                emit_run(upstream, output, pitch, &geometry, &codec, &first[i], &steps, emit);
+                emit_chunk(upstream, output, pitch, &geometry, &codec, &first[i], &qparams, emit);
             }
         } else {
             for pass in 0..passes {
-                let runs = load_batch(input, &geometry, block, pass, team);
+                let chunks = load_batch(input, &geometry, block, pass, team);
                 #[unroll]
                 for i in 0..team.batch {
-                    emit_run(upstream, output, pitch, &geometry, &codec, &runs[i], &steps, emit);
+                    emit_chunk(
+                        upstream, output, pitch, &geometry, &codec, &chunks[i], &qparams, emit,
+                    );
                 }
             }
         }
@@ -202,14 +204,14 @@ impl Encoding<'_> {
         let has_thresholds = params.is_none() && self.layout.format().has_chosen_threshold();
         let params = match (params, self.team()) {
             (Some(given), _) => given.clone(),
-            (None, Some((team, passes))) => return self.with_fitted(team, passes),
+            (None, Some((team, passes))) => return self.with_chosen(team, passes),
             (None, None) => choose::launch(self.client, self.input, self.layout),
         };
         self.with_given(&params, has_thresholds);
         params
     }
 
-    fn run(&self) -> usize {
+    fn chunk_cols(&self) -> usize {
         if self.emit == Emit::Codes { self.layout.format().chunk_cols() } else { 4 }
     }
 
@@ -217,7 +219,7 @@ impl Encoding<'_> {
     fn batch(&self) -> usize {
         match widest_team(self.client) {
             1 => 1,
-            _ => (16 / self.run()).max(1),
+            _ => (16 / self.chunk_cols()).max(1),
         }
     }
 
@@ -231,12 +233,12 @@ impl Encoding<'_> {
 
     /// The team for a block and its passes over it, unless fitting apart would be faster.
     fn team(&self) -> Option<(Team, usize)> {
-        let (layout, run) = (self.layout, self.run());
-        let runs = layout.block_rows() * layout.block_cols().div_ceil(run);
-        let batch = self.batch().min(runs.next_power_of_two());
-        let lanes = runs.div_ceil(batch).next_power_of_two().min(widest_team(self.client));
+        let (layout, chunk_cols) = (self.layout, self.chunk_cols());
+        let chunks = layout.block_rows() * layout.block_cols().div_ceil(chunk_cols);
+        let batch = self.batch().min(chunks.next_power_of_two());
+        let lanes = chunks.div_ceil(batch).next_power_of_two().min(widest_team(self.client));
         let team = |lanes: usize| {
-            let passes = runs.div_ceil(lanes * batch);
+            let passes = chunks.div_ceil(lanes * batch);
             (Team { lanes, batch, resident: passes == 1 }, passes)
         };
         let fills_device = layout.blocks() * lanes >= busy_units(self.client);
@@ -247,7 +249,7 @@ impl Encoding<'_> {
             Rule::Search { .. } => None,
             // These encode by a scale that is never stored.
             Rule::Ggml(_) => Some(team(lanes)),
-            _ if !layout.keeps_together(run) => None,
+            _ if !layout.keeps_together(chunk_cols) => None,
             _ if fills_device || team(lanes).1 <= most_passes => Some(team(lanes)),
             // A few long blocks, such as a batch's tokens, get a cube each.
             _ if layout.format().uses_min_max() => {
@@ -259,22 +261,22 @@ impl Encoding<'_> {
 
     fn with_given(&self, params: &Handle, has_thresholds: bool) {
         let Self { client, input, upstream, layout, output, width, emit } = *self;
-        let runs = layout.rows() * layout.cols().div_ceil(self.run());
-        let Dispatch { cubes, units, spread } = dispatch(client, runs, self.batch());
+        let chunks = layout.rows() * layout.cols().div_ceil(self.chunk_cols());
+        let Dispatch { cubes, units, spread } = dispatch(client, chunks, self.batch());
         // SAFETY: the operands were checked against the layout.
         unsafe {
             encode_given::launch_unchecked(
                 client,
                 cubes,
                 units,
-                quad_width(input),
+                vec4_width(input),
                 width,
                 bind_tensor(input),
                 bind_tensor(upstream),
                 bind_source(layout, params, has_thresholds),
                 bind_tensor(output),
                 self.pitch(),
-                geometry(layout, input.strides(), self.run()),
+                geometry(layout, input.strides(), self.chunk_cols()),
                 spread,
                 emit,
                 [input.dtype, output.dtype],
@@ -282,7 +284,7 @@ impl Encoding<'_> {
         }
     }
 
-    fn with_fitted(&self, team: Team, passes: usize) -> Handle {
+    fn with_chosen(&self, team: Team, passes: usize) -> Handle {
         let Self { client, input, upstream, layout, output, width, emit } = *self;
         let params = match emit == Emit::Codes || layout.format().has_tensor_scale() {
             true => choose::start(client, input, layout, 0),
@@ -291,18 +293,18 @@ impl Encoding<'_> {
         let Dispatch { cubes, units, spread } = dispatch(client, layout.blocks() * team.lanes, 1);
         // SAFETY: the operands were checked against the layout.
         unsafe {
-            encode_fitted::launch_unchecked(
+            encode_chosen::launch_unchecked(
                 client,
                 cubes,
                 units,
-                quad_width(input),
+                vec4_width(input),
                 width,
                 bind_tensor(input),
                 bind_tensor(upstream),
                 bind_sink(client, layout, &params, 0),
                 bind_tensor(output),
                 self.pitch(),
-                geometry(layout, input.strides(), self.run()),
+                geometry(layout, input.strides(), self.chunk_cols()),
                 spread,
                 passes,
                 team,

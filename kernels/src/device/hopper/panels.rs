@@ -9,17 +9,17 @@
 use cubecl::prelude::*;
 
 use super::{emit, pointer};
-use crate::device::io::registers::Codes;
+use crate::device::io::registers::UVec4;
 
 #[cube]
-pub(crate) fn new_panels(#[comptime] chunks: usize) -> Shared<[Codes]> {
-    Shared::<[Codes]>::new_aligned_slice(chunks, 1024usize)
+pub(crate) fn new_panels(#[comptime] size: usize) -> Shared<[UVec4]> {
+    Shared::<[UVec4]>::new_aligned_slice(size, 1024usize)
 }
 
 /// Where a row's chunk is, in panels of this many rows.
 #[cube]
-pub(crate) fn place(row: usize, chunk: usize, #[comptime] rows: usize) -> usize {
-    8 * (chunk / 8 * rows + row) + ((chunk % 8) ^ (row % 8))
+pub(crate) fn place(row: usize, col: usize, #[comptime] rows: usize) -> usize {
+    8 * (col / 8 * rows + row) + ((col % 8) ^ (row % 8))
 }
 
 #[cube]
@@ -32,8 +32,8 @@ fn address<E: CubePrimitive>(values: &[E], zero: u64, #[comptime] space: &str) -
 
 /// Where panels start, in chunks.
 #[cube]
-pub(crate) fn shared_start(panels: &[Codes]) -> usize {
-    address::<Codes>(panels, 0u64, "shared") as usize / 16
+pub(crate) fn shared_start(panels: &[UVec4]) -> usize {
+    address::<UVec4>(panels, 0u64, "shared") as usize / 16
 }
 
 /// Where a buffer starts, in bytes.

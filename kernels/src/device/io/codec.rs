@@ -3,8 +3,8 @@
 use cubecl::prelude::*;
 
 use super::{
-    floats::Run,
-    registers::{Codes, Quad},
+    floats::Chunk,
+    registers::{UVec4, Vec4},
 };
 use crate::{
     device::launch::geometry::Geometry,
@@ -22,8 +22,8 @@ use crate::{
 /// The steps and aims of a run's columns.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
-pub(crate) struct RunQParams {
-    pub steps: Sequence<QParams>,
+pub(crate) struct ChunkQParams {
+    pub qparams: Sequence<QParams>,
     pub inverses: Sequence<QParams>,
     /// Whether one serves all.
     #[cube(comptime)]
@@ -31,17 +31,17 @@ pub(crate) struct RunQParams {
 }
 
 #[cube]
-impl RunQParams {
-    pub fn chosen(choice: Choice, #[comptime] format: Format) -> RunQParams {
-        let mut steps = Sequence::new();
+impl ChunkQParams {
+    pub fn chosen(choice: Choice, #[comptime] format: Format) -> ChunkQParams {
+        let mut qparams = Sequence::new();
         let mut inverses = Sequence::new();
-        steps.push(qparams::decode(choice.stored, format));
+        qparams.push(qparams::decode(choice.stored, format));
         inverses.push(choice.inverse);
-        RunQParams { steps, inverses, uniform: true }
+        ChunkQParams { qparams, inverses, uniform: true }
     }
 
-    pub fn step(&self, #[comptime] col: usize) -> QParams {
-        self.steps[comptime![if self.uniform { 0 } else { col }]]
+    pub fn at(&self, #[comptime] col: usize) -> QParams {
+        self.qparams[comptime![if self.uniform { 0 } else { col }]]
     }
 
     pub fn inverse(&self, #[comptime] col: usize) -> QParams {
@@ -81,22 +81,22 @@ impl Codec {
         Codec { table, format }
     }
 
-    pub(crate) fn decode(&self, code: u32, step: QParams) -> f32 {
-        encoding::decode(code, step, &self.table, self.format)
+    pub(crate) fn decode(&self, code: u32, qparams: QParams) -> f32 {
+        encoding::decode(code, qparams, &self.table, self.format)
     }
 
-    pub(crate) fn encode_quad(
+    pub(crate) fn encode_vec4(
         &self,
         geometry: &Geometry,
-        run: &Run,
-        steps: &RunQParams,
-        #[comptime] quad: usize,
-    ) -> Codes {
-        let (values, format) = (run.quads[quad], comptime![self.format]);
-        let mut codes = Codes::empty();
+        chunk: &Chunk,
+        qparams: &ChunkQParams,
+        #[comptime] vec4: usize,
+    ) -> UVec4 {
+        let (values, format) = (chunk.vec4s[vec4], comptime![self.format]);
+        let mut codes = UVec4::empty();
         if comptime![format.rounding == Rounding::Quotient] {
             let kind = comptime![format.integer().unwrap()];
-            let unclamped = quotients(values, steps, quad, kind);
+            let unclamped = quotients(values, qparams, vec4, kind);
             #[unroll]
             for i in 0..4usize {
                 codes.insert(i, integer::code(unclamped.extract(i), kind));
@@ -104,13 +104,13 @@ impl Codec {
         } else {
             #[unroll]
             for i in 0..4usize {
-                let col = comptime![4 * quad + i];
-                let noise = self.noise(geometry, run.place.row, run.place.col + col);
+                let col = comptime![4 * vec4 + i];
+                let noise = self.noise(geometry, chunk.place.row, chunk.place.col + col);
                 codes.insert(
                     i,
                     encoding::encode(
                         values.extract(i),
-                        steps.inverse(col),
+                        qparams.inverse(col),
                         noise,
                         &self.table,
                         format,
@@ -124,15 +124,15 @@ impl Codec {
     pub(crate) fn fake_quant(
         &self,
         geometry: &Geometry,
-        run: &Run,
-        steps: &RunQParams,
-        #[comptime] quad: usize,
-    ) -> Quad {
-        let (values, codes) = (run.quads[quad], self.encode_quad(geometry, run, steps, quad));
-        let mut results = Quad::empty();
+        chunk: &Chunk,
+        qparams: &ChunkQParams,
+        #[comptime] vec4: usize,
+    ) -> Vec4 {
+        let (values, codes) = (chunk.vec4s[vec4], self.encode_vec4(geometry, chunk, qparams, vec4));
+        let mut results = Vec4::empty();
         #[unroll]
         for i in 0..4usize {
-            let decoded = self.decode(codes.extract(i), steps.step(comptime![4 * quad + i]));
+            let decoded = self.decode(codes.extract(i), qparams.at(comptime![4 * vec4 + i]));
             results.insert(i, encoding::unless_nan(values.extract(i), decoded));
         }
         results
@@ -142,15 +142,15 @@ impl Codec {
     pub(crate) fn saturation(
         &self,
         geometry: &Geometry,
-        run: &Run,
-        steps: &RunQParams,
-        #[comptime] quad: usize,
+        chunk: &Chunk,
+        qparams: &ChunkQParams,
+        #[comptime] vec4: usize,
     ) -> Vector<bool, Const<4>> {
-        let (values, format) = (run.quads[quad], comptime![self.format]);
+        let (values, format) = (chunk.vec4s[vec4], comptime![self.format]);
         let mut results = Vector::<bool, Const<4>>::empty();
         if comptime![format.rounding == Rounding::Quotient] {
             let kind = comptime![format.integer().unwrap()];
-            let unclamped = quotients(values, steps, quad, kind);
+            let unclamped = quotients(values, qparams, vec4, kind);
             #[unroll]
             for i in 0..4usize {
                 results.insert(i, integer::saturates(unclamped.extract(i), kind));
@@ -158,10 +158,10 @@ impl Codec {
         } else {
             #[unroll]
             for i in 0..4usize {
-                let col = comptime![4 * quad + i];
-                let noise = self.noise(geometry, run.place.row, run.place.col + col);
+                let col = comptime![4 * vec4 + i];
+                let noise = self.noise(geometry, chunk.place.row, chunk.place.col + col);
                 let saturates =
-                    encoding::saturates(values.extract(i), steps.inverse(col), noise, format);
+                    encoding::saturates(values.extract(i), qparams.inverse(col), noise, format);
                 results.insert(i, saturates);
             }
         }
@@ -183,25 +183,25 @@ impl Codec {
 /// it is that close to a tie. Only those rare quads pay for exact division.
 #[cube]
 fn quotients(
-    values: Quad,
-    steps: &RunQParams,
-    #[comptime] quad: usize,
+    values: Vec4,
+    qparams: &ChunkQParams,
+    #[comptime] vec4: usize,
     #[comptime] integer: Integer,
-) -> Quad {
-    let mut scales = Quad::empty();
-    let mut zeros = Quad::empty();
+) -> Vec4 {
+    let mut scales = Vec4::empty();
+    let mut zeros = Vec4::empty();
     #[unroll]
     for i in 0..4usize {
-        let inverse = steps.inverse(comptime![4 * quad + i]);
+        let inverse = qparams.inverse(comptime![4 * vec4 + i]);
         scales.insert(i, inverse.scale);
         zeros.insert(i, inverse.zero_point);
     }
-    let ratio = values * (Quad::new(1.0f32) / scales);
+    let ratio = values * (Vec4::new(1.0f32) / scales);
     let mut levels = ratio.round();
     let distance = (ratio - levels).abs();
-    let magnitudes = Codes::reinterpret(values) & Codes::new(MAGNITUDE);
+    let magnitudes = UVec4::reinterpret(values) & UVec4::new(MAGNITUDE);
     // Outside 2^-120 to 2^120 a scale's reciprocal, or a flushed input, spoils the product.
-    let scale_offsets = Codes::reinterpret(scales) - Codes::new(7u32 << 23);
+    let scale_offsets = UVec4::reinterpret(scales) - UVec4::new(7u32 << 23);
 
     let clear_of_tie = comptime![0.5f32 - 2f32.powi(integer.bits as i32 - 20)];
     if largest(distance) > clear_of_tie

@@ -4,7 +4,7 @@ use cubecl::{
     frontend::comptime::hardware_properties, ir::FloatKind, prelude::*, std::tensor::TensorHandle,
 };
 
-use super::registers::Quad;
+use super::registers::Vec4;
 use crate::{
     device::launch::{
         geometry::{Divisor, Geometry, Place, divisor},
@@ -16,21 +16,21 @@ use crate::{
 
 /// Columns from the place's end on read as zero.
 #[cube]
-pub(crate) fn load_quad<F: Numeric, N: Size>(
+pub(crate) fn load_vec4<F: Numeric, N: Size>(
     input: &[Vector<F, N>],
     place: Place,
     col_stride: usize,
-    #[comptime] quad: usize,
-) -> Quad {
-    let col = place.col + 4 * quad;
+    #[comptime] vec4: usize,
+) -> Vec4 {
+    let col = place.col + 4 * vec4;
     let width = N::value().comptime();
     // Selecting the address, not branching, lets a unit issue all its loads before it waits.
     if comptime![width == 4] {
         let inside = col < place.end;
-        let values = Quad::cast_from(input[select(inside, (place.offset + col) / 4, 0usize)]);
-        select(inside, values, Quad::new(0.0f32))
+        let values = Vec4::cast_from(input[select(inside, (place.offset + col) / 4, 0usize)]);
+        select(inside, values, Vec4::new(0.0f32))
     } else {
-        let mut values = Quad::empty();
+        let mut values = Vec4::empty();
         #[unroll]
         for i in 0..4usize {
             let inside = col + i < place.end;
@@ -81,14 +81,14 @@ fn nearest_bf16<N: Size>(values: Vector<f32, N>) -> Vector<u32, N> {
 }
 
 #[cube]
-pub(crate) fn store_quad<F: Numeric, N: Size>(
+pub(crate) fn store_vec4<F: Numeric, N: Size>(
     output: &mut [Vector<F, N>],
     place: Place,
     col_stride: usize,
-    values: Quad,
-    #[comptime] quad: usize,
+    values: Vec4,
+    #[comptime] vec4: usize,
 ) {
-    let col = place.col + 4 * quad;
+    let col = place.col + 4 * vec4;
     let width = N::value().comptime();
     if comptime![width == 4] {
         if col < place.end {
@@ -108,23 +108,23 @@ pub(crate) fn store_quad<F: Numeric, N: Size>(
 /// A run of the input, in registers.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
-pub(crate) struct Run {
+pub(crate) struct Chunk {
     pub place: Place,
-    pub quads: Sequence<Quad>,
+    pub vec4s: Sequence<Vec4>,
 }
 
 #[cube]
-pub(crate) fn load_run<F: Float, N: Size>(
+pub(crate) fn load_chunk<F: Float, N: Size>(
     input: &[Vector<F, N>],
     geometry: &Geometry,
     place: Place,
-) -> Run {
-    let mut quads = Sequence::new();
+) -> Chunk {
+    let mut vec4s = Sequence::new();
     #[unroll]
-    for quad in 0..comptime![geometry.run / 4] {
-        quads.push(load_quad(input, place, geometry.col_stride, quad));
+    for vec4 in 0..comptime![geometry.chunk_cols / 4] {
+        vec4s.push(load_vec4(input, place, geometry.col_stride, vec4));
     }
-    Run { place, quads }
+    Chunk { place, vec4s }
 }
 
 #[cube(launch_unchecked)]
@@ -160,11 +160,11 @@ const FAN_IN: usize = 32;
 fn add_some_rows(input: &[f32], output: &mut [f32], spread: Spread, rows: usize, cols: Divisor) {
     for round in 0..spread.rounds() {
         let index = spread.item_or_last(round, 0usize);
-        let (own, col) = cols.div_mod(index);
+        let (sum_row, col) = cols.div_mod(index);
         let mut sum = 0.0f32;
         #[unroll]
         for i in 0..FAN_IN {
-            let row = own * FAN_IN + i;
+            let row = sum_row * FAN_IN + i;
             sum += select(row < rows, input[row.min(rows - 1) * cols.value + col], 0.0f32);
         }
         output[index] = sum;

@@ -2,7 +2,7 @@
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use super::registers::Quad;
+use super::registers::Vec4;
 use crate::device::launch::{
     geometry::{Divisor, divisor},
     operand::{bind_tensor, check_floats, dense, has_vectors, new_tensor},
@@ -58,9 +58,9 @@ impl Matrix {
         let (input, output) = (self.bind(width, cols), bind_tensor(&copy));
         // SAFETY: there is an item for each quad of the copy, and the input keeps to its edges.
         unsafe {
-            let quads = divisor(cols / 4);
+            let vec4s = divisor(cols / 4);
             pad_rows::launch_unchecked(
-                client, cubes, units, width, input, output, spread, quads, dtype,
+                client, cubes, units, width, input, output, spread, vec4s, dtype,
             );
         }
         Some(Self::new(client, &copy))
@@ -116,41 +116,42 @@ impl<F: Float, N: Size> Input<F, N> {
     }
 
     /// The same for four values, where vectors are no longer than that.
-    pub fn quad(&self, row: usize, index: usize) -> Vector<F, Const<4>> {
+    pub fn vec4(&self, row: usize, index: usize) -> Vector<F, Const<4>> {
         let width = N::value().comptime();
-        let mut quad = Vector::<F, Const<4>>::empty();
+        let mut vec4 = Vector::<F, Const<4>>::empty();
         #[unroll]
         for i in 0..comptime![4 / width] {
             let vector = self.vector(row, index * comptime![4 / width] + i);
             #[unroll]
             for lane in 0..width {
-                quad.insert(comptime![i * width + lane], vector.extract(lane));
+                vec4.insert(comptime![i * width + lane], vector.extract(lane));
             }
         }
-        quad
+        vec4
     }
 
     /// The same in `f32`. It converts before it chooses, as the CPU runtime may lack the function
     /// that choosing between two bf16s takes.
-    pub fn floats(&self, row: usize, index: usize) -> Quad {
+    pub fn floats(&self, row: usize, index: usize) -> Vec4 {
         let width = N::value().comptime();
         let start = row.min(self.rows - 1) * self.row_stride;
-        let mut quad = Quad::empty();
+        let mut vec4 = Vec4::empty();
         #[unroll]
         for i in 0..comptime![4 / width] {
-            let own = index * comptime![4 / width] + i;
-            let at = if comptime![self.ends_early] { own.min(self.row_vectors - 1) } else { own };
+            let wanted = index * comptime![4 / width] + i;
+            let at =
+                if comptime![self.ends_early] { wanted.min(self.row_vectors - 1) } else { wanted };
             let offset = if comptime![width == 1] { at * self.col_stride } else { at };
             let values = Vector::<f32, N>::cast_from(self.vectors[start + offset]);
             #[unroll]
             for lane in 0..width {
-                quad.insert(
+                vec4.insert(
                     comptime![i * width + lane],
-                    select(at == own, values.extract(lane), 0.0f32),
+                    select(at == wanted, values.extract(lane), 0.0f32),
                 );
             }
         }
-        quad
+        vec4
     }
 }
 
@@ -159,10 +160,10 @@ fn pad_rows<F: Float, N: Size>(
     input: &Input<F, N>,
     output: &mut [Vector<F, Const<4>>],
     spread: Spread,
-    row_quads: Divisor,
+    row_vec4s: Divisor,
     #[define(F)] _dtype: ElemType,
 ) {
     let index = spread.item_or_last(0usize, 0usize);
-    let (row, quad) = row_quads.div_mod(index);
-    output[index] = input.quad(row, quad);
+    let (row, vec4) = row_vec4s.div_mod(index);
+    output[index] = input.vec4(row, vec4);
 }

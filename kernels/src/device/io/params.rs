@@ -3,7 +3,7 @@
 use cubecl::{ir::UIntKind, prelude::*, server::Handle};
 
 use super::{
-    codec::RunQParams,
+    codec::ChunkQParams,
     words::{align, fetch, write_shared, write_shorts},
 };
 use crate::{
@@ -72,7 +72,7 @@ pub(crate) fn bind_source(
 impl ParamSource {
     /// Multiples are too few for a bit's index to overflow, and outer codes follow them. That saves
     /// most of the work of finding one that straddles.
-    fn fetch_own(&self, start: usize, block: usize, #[comptime] bits: usize) -> (u32, u32) {
+    fn fetch_block_words(&self, start: usize, block: usize, #[comptime] bits: usize) -> (u32, u32) {
         if comptime![self.format.has_super_blocks() && !bits.is_multiple_of(4)] {
             let word = start + block * bits / 32;
             (self.words[word], self.words[word + 1])
@@ -92,9 +92,12 @@ impl ParamSource {
     pub fn fetch(&self, at: BlockAt) -> QParamWords {
         let format = comptime![self.format];
         let (scale_low, scale_high) =
-            self.fetch_own(0usize, at.block, comptime![format.scale_bits()]);
-        let (zero_point_low, zero_point_high) =
-            self.fetch_own(self.zero_points_start, at.block, comptime![format.zero_point_bits()]);
+            self.fetch_block_words(0usize, at.block, comptime![format.scale_bits()]);
+        let (zero_point_low, zero_point_high) = self.fetch_block_words(
+            self.zero_points_start,
+            at.block,
+            comptime![format.zero_point_bits()],
+        );
         let (outer, _) =
             fetch(&self.words, self.outer_start, at.outer, comptime![format.outer_bits()]);
         QParamWords { scale_low, scale_high, zero_point_low, zero_point_high, outer }
@@ -125,22 +128,23 @@ impl ParamSource {
     }
 
     /// The steps of the run at `col` of `row`, and if `encodes` its aims.
-    pub fn run_steps(
+    pub fn chunk_qparams(
         &self,
         geometry: &Geometry,
         row: usize,
         col: usize,
         #[comptime] encodes: bool,
-    ) -> RunQParams {
+    ) -> ChunkQParams {
         let first = geometry.first_block(row);
-        let mut steps = Sequence::new();
+        let mut qparams = Sequence::new();
         let mut inverses = Sequence::new();
         #[unroll]
-        for i in 0..comptime![if geometry.uniform { 1 } else { geometry.run }] {
-            let own = if comptime![i == 0] { col } else { (col + i).min(geometry.cols - 1) };
-            let block = first + geometry.block_cols.div(own);
-            let stored = self.stored(BlockAt { block, outer: self.outer_index(row, own) });
-            steps.push(qparams::decode(stored, self.format));
+        for i in 0..comptime![if geometry.uniform { 1 } else { geometry.chunk_cols }] {
+            let clamped_col =
+                if comptime![i == 0] { col } else { (col + i).min(geometry.cols - 1) };
+            let block = first + geometry.block_cols.div(clamped_col);
+            let stored = self.stored(BlockAt { block, outer: self.outer_index(row, clamped_col) });
+            qparams.push(qparams::decode(stored, self.format));
             if comptime![self.has_thresholds] {
                 let scale = f32::from_bits(self.words[self.thresholds_start + block]);
                 inverses.push(QParams {
@@ -151,7 +155,7 @@ impl ParamSource {
                 inverses.push(qparams::inverse(stored, self.format));
             }
         }
-        RunQParams { steps, inverses, uniform: geometry.uniform }
+        ChunkQParams { qparams, inverses, uniform: geometry.uniform }
     }
 }
 
@@ -264,8 +268,8 @@ impl ParamSink {
         let most = comptime![if bits.is_power_of_two() { 32 / bits } else { 1 }];
         let count = comptime![(plane_team(&device) / lanes).clamp(1, most)];
         let (block, index) = (unit / lanes, unit / comptime![lanes * count]);
-        let own = select(block < self.blocks, code << (block % count * bits) as u32, 0u32);
-        let joined = teams_or(own, lanes, count);
+        let shifted = select(block < self.blocks, code << (block % count * bits) as u32, 0u32);
+        let joined = teams_or(shifted, lanes, count);
         if unit.is_multiple_of(comptime![lanes * count]) && block < self.blocks {
             self.put(start, index, joined, block + count >= self.blocks, comptime![bits * count]);
         }

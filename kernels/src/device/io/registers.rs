@@ -3,8 +3,8 @@
 use cubecl::prelude::*;
 
 /// Four neighbours in a row, which is what kernels load, encode and store at a time.
-pub(crate) type Quad = Vector<f32, Const<4>>;
-pub(crate) type Codes = Vector<u32, Const<4>>;
+pub(crate) type Vec4 = Vector<f32, Const<4>>;
+pub(crate) type UVec4 = Vector<u32, Const<4>>;
 
 /// For each product of 16 weight rows by 8 input rows: a lane's two of the first by two of the second.
 pub(crate) type Sums<C> = Sequence<Array<Vector<C, Const<2>>>>;

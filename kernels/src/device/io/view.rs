@@ -7,8 +7,8 @@ use cubecl::{prelude::*, server::Handle};
 use super::{
     codec::Codec,
     params::{BlockAt, ParamSource, bind_source},
-    registers::Quad,
-    words::{align, fetch, read_quad},
+    registers::Vec4,
+    words::{align, fetch, read_vec4},
 };
 use crate::{
     Packed, Result,
@@ -73,12 +73,12 @@ impl PackedView {
     /// Decodes four neighbours from `col`, a multiple of 4. Those past the row's end mean nothing.
     pub fn quad(&self, codec: &Codec, row: usize, col: usize) -> Vector<f32, Const<4>> {
         let bits = comptime![self.params.format.bits()];
-        let fields = read_quad(&self.codes, row * self.geometry.row_words, col, bits);
-        let steps = self.params.run_steps(&self.geometry, row, col, false);
-        let mut values = Quad::empty();
+        let codes = read_vec4(&self.codes, row * self.geometry.row_words, col, bits);
+        let qparams = self.params.chunk_qparams(&self.geometry, row, col, false);
+        let mut values = Vec4::empty();
         #[unroll]
         for i in 0..4usize {
-            values.insert(i, codec.decode(fields.extract(i), steps.step(i)));
+            values.insert(i, codec.decode(codes.extract(i), qparams.at(i)));
         }
         values
     }
@@ -91,8 +91,8 @@ impl PackedView {
     }
 
     /// What `field` would stand for here.
-    pub fn decode(&self, codec: &Codec, row: usize, col: usize, field: u32) -> f32 {
-        codec.decode(field, qparams::decode(self.stored(row, col), self.params.format))
+    pub fn decode(&self, codec: &Codec, row: usize, col: usize, code: u32) -> f32 {
+        codec.decode(code, qparams::decode(self.stored(row, col), self.params.format))
     }
 
     /// The field that `value` would get here, as when it is quantized with given parameters.

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::registers::Codes;
+use super::registers::UVec4;
 use crate::format::bits::mask;
 
 /// The word and the bit at which a field starts.
@@ -51,20 +51,20 @@ pub(crate) fn align(low: u32, high: u32, index: usize, #[comptime] bits: usize) 
 
 /// Four fields from `col`, a multiple of four, each in the low bits of its word.
 #[cube]
-pub(crate) fn read_quad(codes: &[u32], start: usize, col: usize, #[comptime] bits: usize) -> Codes {
-    let (low, high) = fetch(codes, start, col, bits);
+pub(crate) fn read_vec4(words: &[u32], start: usize, col: usize, #[comptime] bits: usize) -> UVec4 {
+    let (low, high) = fetch(words, start, col, bits);
     let first = align(low, high, col, bits);
-    let mut fields = Codes::empty();
+    let mut codes = UVec4::empty();
     #[unroll]
     for i in 0..4usize {
         let word = if comptime![i * bits < 32] {
             first
         } else {
-            codes[(start + col / 2 + 1).min(codes.len() - 1)]
+            words[(start + col / 2 + 1).min(words.len() - 1)]
         };
-        fields.insert(i, word >> comptime![(i * bits % 32) as u32]);
+        codes.insert(i, word >> comptime![(i * bits % 32) as u32]);
     }
-    fields
+    codes
 }
 
 /// Writes a field of a word that other units are writing too. Each clears and sets only its own
@@ -74,23 +74,27 @@ pub(crate) fn write_shared(
     words: &mut [Atomic<u32>],
     start: usize,
     index: usize,
-    field: u32,
+    code: u32,
     is_last: bool,
     #[comptime] bits: usize,
 ) {
     let (word, shift) = position(index, bits);
-    let own = comptime![mask(bits)];
+    let code_mask = comptime![mask(bits)];
     if comptime![bits == 32] {
-        words[start + word].store(field);
+        words[start + word].store(code);
     } else {
-        words[start + word].fetch_and(!(select(is_last, 0xffff_ffffu32, own) << shift));
-        words[start + word].fetch_or(field << shift);
+        words[start + word].fetch_and(!(select(is_last, 0xffff_ffffu32, code_mask) << shift));
+        words[start + word].fetch_or(code << shift);
     }
     if comptime![!bits.is_power_of_two()] {
         let room = 32 - shift;
         if room < comptime![bits as u32] {
-            words[start + word + 1].fetch_and(select(is_last, 0u32, !(own.runtime() >> room)));
-            words[start + word + 1].fetch_or(field >> room);
+            words[start + word + 1].fetch_and(select(
+                is_last,
+                0u32,
+                !(code_mask.runtime() >> room),
+            ));
+            words[start + word + 1].fetch_or(code >> room);
         }
     }
 }
@@ -101,13 +105,13 @@ pub(crate) fn write_shorts(
     shorts: &mut [u16],
     start: usize,
     index: usize,
-    field: u32,
+    code: u32,
     is_last: bool,
     #[comptime] bits: usize,
 ) {
     let at = 2 * start + index * comptime![bits / 16];
-    shorts[at] = u16::cast_from(field);
+    shorts[at] = u16::cast_from(code);
     if comptime![bits == 32] || (is_last && at.is_multiple_of(2)) {
-        shorts[at + 1] = u16::cast_from(field >> 16);
+        shorts[at + 1] = u16::cast_from(code >> 16);
     }
 }

@@ -41,7 +41,7 @@ pub(crate) fn divisor(value: usize) -> DivisorLaunch {
 #[derive(CubeLaunch, CubeType)]
 pub(crate) struct RowAxis {
     size: Divisor,
-    side: Divisor,
+    block_size: Divisor,
     blocks: Divisor,
     stride: usize,
 }
@@ -50,8 +50,8 @@ pub(crate) struct RowAxis {
 pub(crate) struct Geometry {
     /// Every axis but the last, innermost first.
     axes: Sequence<RowAxis>,
-    runs_in_row: Divisor,
-    runs_in_block_row: Divisor,
+    chunks_in_row: Divisor,
+    chunks_in_block_row: Divisor,
     grid_cols: Divisor,
     pub block_cols: Divisor,
     pub cols: usize,
@@ -62,7 +62,7 @@ pub(crate) struct Geometry {
     axis_count: usize,
     /// The columns that a unit takes at a time.
     #[cube(comptime)]
-    pub run: usize,
+    pub chunk_cols: usize,
     /// Whether each block is within one row.
     #[cube(comptime)]
     flat_blocks: bool,
@@ -71,11 +71,11 @@ pub(crate) struct Geometry {
     pub uniform: bool,
     /// Whether no row ends in a short run.
     #[cube(comptime)]
-    pub whole_runs: bool,
+    pub whole_chunks: bool,
 }
 
 /// `strides` are those of the float tensor that the kernel reads or writes in this layout.
-pub(crate) fn geometry(layout: &Layout, strides: &[usize], run: usize) -> GeometryLaunch {
+pub(crate) fn geometry(layout: &Layout, strides: &[usize], chunk_cols: usize) -> GeometryLaunch {
     let mut axes = layout.joined_axes(&strides[..layout.leading_axes()]);
     if axes.is_empty() {
         axes.push(Axis { size: 1, block_size: 1, stride: layout.cols() });
@@ -90,8 +90,8 @@ pub(crate) fn geometry(layout: &Layout, strides: &[usize], run: usize) -> Geomet
     };
     GeometryLaunch::new(
         axes.iter().rev().map(launch).collect(),
-        divisor(layout.cols().div_ceil(run)),
-        divisor(layout.block_cols().div_ceil(run)),
+        divisor(layout.cols().div_ceil(chunk_cols)),
+        divisor(layout.block_cols().div_ceil(chunk_cols)),
         divisor(layout.grid_cols()),
         divisor(layout.block_cols()),
         layout.cols(),
@@ -99,10 +99,10 @@ pub(crate) fn geometry(layout: &Layout, strides: &[usize], run: usize) -> Geomet
         layout.row_words(),
         layout.scheme().noise_key(),
         axes.len(),
-        run,
+        chunk_cols,
         layout.block_rows() == 1,
-        layout.keeps_together(run),
-        layout.cols().is_multiple_of(run),
+        layout.keeps_together(chunk_cols),
+        layout.cols().is_multiple_of(chunk_cols),
     )
 }
 
@@ -131,7 +131,7 @@ impl Place {
 impl Geometry {
     /// The run at `index` of the tensor, in row-major order.
     pub fn place(&self, index: usize) -> Place {
-        let (row, run) = self.runs_in_row.div_mod(index);
+        let (row, chunk) = self.chunks_in_row.div_mod(index);
         let mut rest = row;
         let mut offset = 0usize;
         #[unroll]
@@ -139,7 +139,7 @@ impl Geometry {
             let axis = &self.axes[i];
             offset += axis.size.digit(&mut rest, comptime![i + 1 == self.axis_count]) * axis.stride;
         }
-        Place { row, offset, col: run * self.run, end: self.cols }
+        Place { row, offset, col: chunk * self.chunk_cols, end: self.cols }
     }
 
     pub fn noise(&self, row: usize, col: usize) -> f32 {
@@ -155,8 +155,8 @@ impl Geometry {
         for i in 0..self.axis_count {
             let axis = &self.axes[i];
             let index = axis.size.digit(&mut rest, comptime![i + 1 == self.axis_count]);
-            block +=
-                stride * if comptime![self.flat_blocks] { index } else { axis.side.div(index) };
+            block += stride
+                * if comptime![self.flat_blocks] { index } else { axis.block_size.div(index) };
             stride *= axis.blocks.value;
         }
         block
@@ -167,7 +167,7 @@ impl Geometry {
         let (block_row, block_col) = self.grid_cols.div_mod(block);
         let mut blocks_rest = block_row;
         let mut rows_rest = index;
-        let run = self.runs_in_block_row.digit(&mut rows_rest, self.flat_blocks);
+        let chunk = self.chunks_in_block_row.digit(&mut rows_rest, self.flat_blocks);
 
         let start = block_col * self.block_cols.value;
         let mut end = self.cols.min(start + self.block_cols.value);
@@ -180,9 +180,9 @@ impl Geometry {
             let is_last = comptime![i + 1 == self.axis_count];
             let mut position = axis.blocks.digit(&mut blocks_rest, is_last);
             if comptime![!self.flat_blocks] {
-                let inset = axis.side.digit(&mut rows_rest, is_last);
-                let first = position * axis.side.value;
-                let limit = axis.size.value.min(first + axis.side.value);
+                let inset = axis.block_size.digit(&mut rows_rest, is_last);
+                let first = position * axis.block_size.value;
+                let limit = axis.size.value.min(first + axis.block_size.value);
                 position = first + inset;
                 end = select(position < limit, end, 0usize);
             }
@@ -190,6 +190,6 @@ impl Geometry {
             offset += position * axis.stride;
             rows *= axis.size.value;
         }
-        Place { row, offset, col: start + run * self.run, end }
+        Place { row, offset, col: start + chunk * self.chunk_cols, end }
     }
 }

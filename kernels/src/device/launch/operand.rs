@@ -141,7 +141,7 @@ pub(crate) fn has_vectors(tensor: &TensorHandle, width: usize) -> bool {
 }
 
 /// 4 if the tensor can be read a quad at a time, else 1.
-pub(crate) fn quad_width(tensor: &TensorHandle) -> usize {
+pub(crate) fn vec4_width(tensor: &TensorHandle) -> usize {
     if has_vectors(tensor, 4) { 4 } else { 1 }
 }
 
@@ -178,7 +178,7 @@ pub(crate) fn strided_like(
     let mut axes = tensor.strides().iter().zip(model.strides().iter()).zip(tensor.shape().iter());
     let start = tensor.handle.offset_start.unwrap_or(0) as usize;
     let rows = tensor.shape().iter().rev().skip(1).product::<usize>();
-    if axes.all(|((own, wanted), &size)| own == wanted || size == 1)
+    if axes.all(|((actual, wanted), &size)| actual == wanted || size == 1)
         && start.is_multiple_of(4 * tensor.dtype.size())
         && tensor.handle.size_in_used() as usize >= rows * pitch(model) * tensor.dtype.size()
     {
@@ -238,7 +238,7 @@ pub(crate) fn new_rows(client: &Client, shape: &[usize], dtype: ElemType) -> (Te
         }
     }
     let tensor = new_tensor(client, shape, dtype);
-    let width = quad_width(&tensor);
+    let width = vec4_width(&tensor);
     (tensor, width)
 }
 

@@ -8,7 +8,7 @@ use crate::{
         io::floats::narrowed,
         launch::{
             geometry::{Divisor, divisor},
-            operand::{bind_tensor, quad_width},
+            operand::{bind_tensor, vec4_width},
             teams::{Dispatch, Spread, dispatch},
         },
     },
@@ -119,7 +119,7 @@ pub(super) fn launch(
     fused: &Fused<TensorHandle>,
     output: &TensorHandle,
 ) {
-    let (count, weight_rows, width) = (layers.shape()[0], layers.shape()[2], quad_width(output));
+    let (count, weight_rows, width) = (layers.shape()[0], layers.shape()[2], vec4_width(output));
     let Dispatch { cubes, units, spread } =
         dispatch(client, output.shape().num_elements() / width, 1);
     // SAFETY: each unit reads its own place in each layer, and writes that place of the output.

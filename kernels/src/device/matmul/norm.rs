@@ -6,7 +6,7 @@ use crate::device::{
     io::{
         floats::narrowed,
         input::{Input, Matrix},
-        registers::Quad,
+        registers::Vec4,
     },
     launch::{
         operand::{bind_tensor, new_tensor},
@@ -45,7 +45,7 @@ impl<F: Float, N: Size> Norm<F, N> {
 }
 
 #[cube]
-pub(super) fn add_squares(sum: f32, values: Quad) -> f32 {
+pub(super) fn add_squares(sum: f32, values: Vec4) -> f32 {
     let mut sum = sum;
     #[unroll]
     for i in 0..4usize {
@@ -60,7 +60,7 @@ fn normalize_rows<F: Float, N: Size>(
     input: &Input<F, N>,
     norm: &Norm<F, N>,
     output: &mut [Vector<F, Const<4>>],
-    quads: usize,
+    vec4s: usize,
     #[comptime] units: usize,
     #[comptime] plane: usize,
     #[define(F)] _dtype: ElemType,
@@ -69,7 +69,7 @@ fn normalize_rows<F: Float, N: Size>(
     // Most rows have no more than this, which is then loaded only once.
     let (first, first_gain) = (input.floats(row, unit), norm.gain.floats(0usize, unit));
     let mut squares = add_squares(0.0f32, first);
-    for turn in 1..quads.div_ceil(units) {
+    for turn in 1..vec4s.div_ceil(units) {
         squares = add_squares(squares, input.floats(row, turn * units + unit));
     }
     let planes = comptime![units / plane];
@@ -81,25 +81,25 @@ fn normalize_rows<F: Float, N: Size>(
     for turn in 0..comptime![planes.div_ceil(plane)] {
         share += shared[(comptime![turn * plane] + unit % plane) % planes];
     }
-    let factor = Quad::new(norm.factor(team_sum::<f32>(share, comptime![plane.min(planes)])));
-    if unit < quads {
-        output[row * quads + unit] = narrowed::<F, Const<4>>(first * factor * first_gain);
+    let factor = Vec4::new(norm.factor(team_sum::<f32>(share, comptime![plane.min(planes)])));
+    if unit < vec4s {
+        output[row * vec4s + unit] = narrowed::<F, Const<4>>(first * factor * first_gain);
     }
-    for turn in 1..quads.div_ceil(units) {
-        let quad = turn * units + unit;
-        if quad < quads {
-            let values = input.floats(row, quad) * factor * norm.gain.floats(0usize, quad);
-            output[row * quads + quad] = narrowed::<F, Const<4>>(values);
+    for turn in 1..vec4s.div_ceil(units) {
+        let vec4 = turn * units + unit;
+        if vec4 < vec4s {
+            let values = input.floats(row, vec4) * factor * norm.gain.floats(0usize, vec4);
+            output[row * vec4s + vec4] = narrowed::<F, Const<4>>(values);
         }
     }
 }
 
 pub(super) fn launch(client: &Client, input: &Matrix, gain: &Matrix, epsilon: f32) -> Matrix {
-    let (plane, quads, dtype) = (widest_team(client), input.cols().div_ceil(4), input.tensor.dtype);
+    let (plane, vec4s, dtype) = (widest_team(client), input.cols().div_ceil(4), input.tensor.dtype);
     let most = (client.properties().hardware.max_units_per_cube as usize).min(32 * plane);
-    let units = quads.next_power_of_two().clamp(plane, 1 << most.ilog2());
-    let (width, reach) = (width(input, gain), 4 * quads.next_multiple_of(units));
-    let output = new_tensor(client, &[input.rows, 4 * quads], dtype);
+    let units = vec4s.next_power_of_two().clamp(plane, 1 << most.ilog2());
+    let (width, reach) = (width(input, gain), 4 * vec4s.next_multiple_of(units));
+    let output = new_tensor(client, &[input.rows, 4 * vec4s], dtype);
     let dim = CubeDim::new_1d(units as u32);
     // SAFETY: each cube writes one row of the output, and the operands keep to their edges.
     unsafe {
@@ -111,12 +111,12 @@ pub(super) fn launch(client: &Client, input: &Matrix, gain: &Matrix, epsilon: f3
             input.bind(width, reach),
             bind(gain, epsilon, width, reach),
             bind_tensor(&output),
-            quads,
+            vec4s,
             units,
             plane,
             dtype,
         );
     }
-    let (shape, strides) = (vec![input.rows, input.cols()], vec![4 * quads, 1]);
+    let (shape, strides) = (vec![input.rows, input.cols()], vec![4 * vec4s, 1]);
     Matrix::new(client, &TensorHandle::new(output.handle, shape, strides, dtype))
 }

@@ -33,21 +33,21 @@ fn reads(format: Format, word: usize) -> bool {
 
 /// The codes that a unit loads at a time. They fill whole vectors.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct RunShape {
+pub(super) struct ChunkShape {
     pub cols: usize,
     /// The equal parts that each lie in one block.
     pub segments: usize,
 }
 
-impl RunShape {
+impl ChunkShape {
     /// `None` unless a run this long is one block's, or a few blocks' whose codes one word holds.
     pub fn new(layout: &Layout, cols: usize) -> Option<Self> {
         if layout.keeps_together(cols) {
             return Some(Self { cols, segments: 1 });
         }
-        let (side, segments) = (layout.block_cols(), cols / layout.block_cols());
-        let fits = side >= 16
-            && cols.is_multiple_of(side)
+        let (block_size, segments) = (layout.block_cols(), cols / layout.block_cols());
+        let fits = block_size >= 16
+            && cols.is_multiple_of(block_size)
             && layout.grid_cols().is_multiple_of(segments)
             && segments * layout.format().scale_bits().max(layout.format().zero_point_bits()) <= 32;
         fits.then_some(Self { cols, segments })
@@ -92,7 +92,7 @@ pub(super) struct Weight<W: Size, S: Int> {
     #[cube(comptime)]
     pub format: Format,
     #[cube(comptime)]
-    pub run: RunShape,
+    pub chunk: ChunkShape,
     #[cube(comptime)]
     on_hopper: bool,
     /// Whether kernels see the rows of its two halves in turn, so that a gate is beside its value.
@@ -103,22 +103,22 @@ pub(super) struct Weight<W: Size, S: Int> {
 pub(super) fn bind<W: Size, S: Int>(
     client: &Client,
     weight: &Packed<Handle>,
-    run: RunShape,
+    chunk: ChunkShape,
     is_interleaved: bool,
 ) -> WeightLaunch<W, S> {
     let layout = &weight.layout;
     WeightLaunch::new(
         bind_words(&weight.codes),
         bind_source(layout, &weight.params, false),
-        operand::bind(&weight.params, run.scale_unit(client, layout.format()).size()),
+        operand::bind(&weight.params, chunk.scale_unit(client, layout.format()).size()),
         divisor(layout.block_rows()),
         divisor(layout.block_cols()),
         layout.grid_cols(),
-        layout.row_words() / run.word_width(weight),
+        layout.row_words() / chunk.word_width(weight),
         layout.rows(),
         layout.cols(),
         layout.format(),
-        run,
+        chunk,
         hopper::is_present(client),
         is_interleaved,
     )
@@ -168,15 +168,15 @@ impl<W: Size, S: Int> Weight<W, S> {
     fn block(&self, row: Row, col: usize) -> BlockAt {
         let inside = col.min(self.cols - 1);
         let outer = row.outer + self.params.outer_index(0usize, inside);
-        let own = if comptime![self.format.has_super_blocks()] {
+        let in_row = if comptime![self.format.has_super_blocks()] {
             inside / comptime![self.format.search_block_size()]
         } else {
             self.block_cols.div(inside)
         };
-        BlockAt { block: row.block + own, outer }
+        BlockAt { block: row.block + in_row, outer }
     }
 
-    pub fn step(&self, row: Row, col: usize) -> QParams {
+    pub fn qparams(&self, row: Row, col: usize) -> QParams {
         qparams::decode(self.params.stored(self.block(row, col)), self.format)
     }
 }
@@ -184,9 +184,9 @@ impl<W: Size, S: Int> Weight<W, S> {
 /// One run of each of a unit's rows, as it came from memory. Loading does not wait for it.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
-pub(super) struct Runs {
+pub(super) struct Chunks {
     codes: Array<u32>,
-    steps: Array<u32>,
+    qparam_words: Array<u32>,
     #[cube(comptime)]
     count: usize,
 }
@@ -194,17 +194,17 @@ pub(super) struct Runs {
 /// The same, ready for use.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
-pub(super) struct Arrived {
+pub(super) struct ReadyChunks {
     pub codes: Array<u32>,
     /// Those of each segment of each run in turn.
-    pub steps: Sequence<QParams>,
+    pub qparams: Sequence<QParams>,
 }
 
 #[cube]
-impl Runs {
-    pub fn new<W: Size, S: Int>(weight: &Weight<W, S>, #[comptime] count: usize) -> Runs {
-        let codes = Array::new(comptime![count * weight.run.cols * weight.format.bits() / 32]);
-        Runs { codes, steps: Array::new(comptime![QPARAM_WORDS * count]), count }
+impl Chunks {
+    pub fn new<W: Size, S: Int>(weight: &Weight<W, S>, #[comptime] count: usize) -> Chunks {
+        let codes = Array::new(comptime![count * weight.chunk.cols * weight.format.bits() / 32]);
+        Chunks { codes, qparam_words: Array::new(comptime![QPARAM_WORDS * count]), count }
     }
 
     /// A GPU waits for all of its loads at once, so these are taken before the next are started.
@@ -214,7 +214,7 @@ impl Runs {
         weight: &Weight<W, S>,
         rows: &Sequence<Row>,
         index: usize,
-    ) -> Arrived {
+    ) -> ReadyChunks {
         self.arrived_times(weight, rows, index, CUBE_POS_Z + 1)
     }
 
@@ -224,8 +224,8 @@ impl Runs {
         weight: &Weight<W, S>,
         rows: &Sequence<Row>,
         index: usize,
-    ) -> Arrived {
-        Arrived { steps: self.steps(weight, rows, index), codes: self.codes }
+    ) -> ReadyChunks {
+        ReadyChunks { qparams: self.qparams(weight, rows, index), codes: self.codes }
     }
 
     /// They are multiplied by `one`, which a compiler must not know. It would drop a plain copy,
@@ -237,18 +237,18 @@ impl Runs {
         rows: &Sequence<Row>,
         index: usize,
         one: u32,
-    ) -> Arrived {
-        let mut copy = Runs::new(weight, self.count);
+    ) -> ReadyChunks {
+        let mut copy = Chunks::new(weight, self.count);
         #[unroll]
-        for i in 0..comptime![self.count * weight.run.cols * weight.format.bits() / 32] {
+        for i in 0..comptime![self.count * weight.chunk.cols * weight.format.bits() / 32] {
             copy.codes[i] = times(self.codes[i], one, weight.on_hopper);
         }
         #[unroll]
         for i in 0..comptime![QPARAM_WORDS * self.count] {
             let is_pinned = comptime![weight.on_hopper && reads(weight.format, i % QPARAM_WORDS)];
-            copy.steps[i] = times(self.steps[i], one, is_pinned);
+            copy.qparam_words[i] = times(self.qparam_words[i], one, is_pinned);
         }
-        Arrived { steps: copy.steps(weight, rows, index), codes: copy.codes }
+        ReadyChunks { qparams: copy.qparams(weight, rows, index), codes: copy.codes }
     }
 
     /// Loads the run at `index` of each row.
@@ -259,7 +259,7 @@ impl Runs {
         index: usize,
     ) {
         let (width, unit) = (W::value().comptime(), S::size().comptime());
-        let vectors = comptime![weight.run.cols * weight.format.bits() / 32 / width];
+        let vectors = comptime![weight.chunk.cols * weight.format.bits() / 32 / width];
         #[unroll]
         for i in 0..comptime![self.count * vectors] {
             let row = rows[comptime![i / vectors]];
@@ -272,48 +272,49 @@ impl Runs {
         }
         #[unroll]
         for i in 0..self.count {
-            let at = weight.block(rows[i], index * comptime![weight.run.cols]);
+            let at = weight.block(rows[i], index * comptime![weight.chunk.cols]);
             let words = weight.params.fetch(at);
-            let own = at.block / comptime![weight.run.segments];
+            let narrow_index = at.block / comptime![weight.chunk.segments];
             let first = comptime![QPARAM_WORDS * i];
-            self.steps[first] = if comptime![unit < 4] {
-                u32::cast_from(weight.narrow[own])
+            self.qparam_words[first] = if comptime![unit < 4] {
+                u32::cast_from(weight.narrow[narrow_index])
             } else {
                 words.scale_low
             };
-            self.steps[comptime![first + 1]] = words.scale_high;
-            self.steps[comptime![first + 2]] = if comptime![unit < 4 && weight.format.has_offset()]
-            {
-                u32::cast_from(
-                    weight.narrow[weight.params.zero_points_start * comptime![4 / unit] + own],
-                )
-            } else {
-                words.zero_point_low
-            };
-            self.steps[comptime![first + 3]] = words.zero_point_high;
-            self.steps[comptime![first + 4]] = words.outer;
+            self.qparam_words[comptime![first + 1]] = words.scale_high;
+            self.qparam_words[comptime![first + 2]] =
+                if comptime![unit < 4 && weight.format.has_offset()] {
+                    u32::cast_from(
+                        weight.narrow
+                            [weight.params.zero_points_start * comptime![4 / unit] + narrow_index],
+                    )
+                } else {
+                    words.zero_point_low
+                };
+            self.qparam_words[comptime![first + 3]] = words.zero_point_high;
+            self.qparam_words[comptime![first + 4]] = words.outer;
         }
     }
 
-    fn steps<W: Size, S: Int>(
+    fn qparams<W: Size, S: Int>(
         &self,
         weight: &Weight<W, S>,
         rows: &Sequence<Row>,
         index: usize,
     ) -> Sequence<QParams> {
         let (format, unit) = (comptime![weight.format], S::size().comptime());
-        let mut steps = Sequence::new();
+        let mut qparams = Sequence::new();
         #[unroll]
         for i in 0..self.count {
             let first = comptime![QPARAM_WORDS * i];
             let words = QParamWords {
-                scale_low: self.steps[first],
-                scale_high: self.steps[comptime![first + 1]],
-                zero_point_low: self.steps[comptime![first + 2]],
-                zero_point_high: self.steps[comptime![first + 3]],
-                outer: self.steps[comptime![first + 4]],
+                scale_low: self.qparam_words[first],
+                scale_high: self.qparam_words[comptime![first + 1]],
+                zero_point_low: self.qparam_words[comptime![first + 2]],
+                zero_point_high: self.qparam_words[comptime![first + 3]],
+                outer: self.qparam_words[comptime![first + 4]],
             };
-            let at = weight.block(rows[i], index * comptime![weight.run.cols]);
+            let at = weight.block(rows[i], index * comptime![weight.chunk.cols]);
             let found = weight.params.aligned(words, at);
             let scales = if comptime![unit < 4] { words.scale_low } else { found.scale };
             let zero_points = if comptime![unit < 4 && format.has_offset()] {
@@ -322,17 +323,17 @@ impl Runs {
                 found.zero_point
             };
             #[unroll]
-            for segment in 0..comptime![weight.run.segments] {
+            for segment in 0..comptime![weight.chunk.segments] {
                 let stored = RawQParams {
                     scale: scales >> comptime![(segment * format.scale_bits()) as u32],
                     zero_point: zero_points
                         >> comptime![(segment * format.zero_point_bits()) as u32],
                     outer: found.outer,
                 };
-                steps.push(qparams::decode(stored, format));
+                qparams.push(qparams::decode(stored, format));
             }
         }
-        steps
+        qparams
     }
 }
 
@@ -380,13 +381,13 @@ pub(super) fn level(
 pub(super) fn value(
     codec: &Codec,
     words: &Array<u32>,
-    step: QParams,
+    qparams: QParams,
     #[comptime] index: usize,
 ) -> f32 {
-    let level = level(codec, words, step.zero_point, index);
+    let level = level(codec, words, qparams.zero_point, index);
     if comptime![codec.format.has_offset()] {
-        fma(level, step.scale, step.zero_point)
+        fma(level, qparams.scale, qparams.zero_point)
     } else {
-        level * step.scale
+        level * qparams.scale
     }
 }

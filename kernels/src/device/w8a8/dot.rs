@@ -89,10 +89,11 @@ fn multiply_dots<F: Float, B: Float, N: Size, W: Size>(
         for i in 0..comptime![tile.rows * tile.outputs] {
             let (down, across) = (comptime![i / tile.outputs], comptime![i % tile.outputs]);
             let (row, col) = (first_row + down, first_output + across);
-            let own = sums[comptime![down * pitch + across]];
+            let products = sums[comptime![down * pitch + across]];
             let inputs = sums[comptime![down * pitch + tile.outputs]];
             let weights = sums[comptime![tile.rows * pitch + across]];
-            let sum = team_sum::<i32>(finish.centred(own, inputs, weights, row, col), tile.lanes);
+            let sum =
+                team_sum::<i32>(finish.centred(products, inputs, weights, row, col), tile.lanes);
             if lane == comptime![i % tile.lanes] {
                 finish.store(output, sum, row, col);
             }

@@ -56,7 +56,7 @@ impl Tile {
 
 /// The row and the chunk of a step that a unit brings to shared memory.
 #[cube]
-fn own_chunk(#[comptime] turn: usize, #[comptime] tile: Tile) -> (usize, usize) {
+fn staged_chunk(#[comptime] turn: usize, #[comptime] tile: Tile) -> (usize, usize) {
     let index = (UNIT_POS as usize + comptime![turn * 32 * tile.planes]) % comptime![tile.chunks()];
     (index / comptime![4 * tile.depth], index % comptime![4 * tile.depth])
 }
@@ -64,8 +64,8 @@ fn own_chunk(#[comptime] turn: usize, #[comptime] tile: Tile) -> (usize, usize) 
 /// Neighbouring lanes read neighbouring chunks. Odd spans swap neighbouring rows, so that two spans
 /// of a row are written to different banks.
 #[cube]
-fn shared_index(row: usize, span: usize, lane: usize, #[comptime] tile: Tile) -> usize {
-    4 * (span * comptime![tile.rows()] + (row ^ (span % 2))) + lane
+fn shared_index(row: usize, k_tile: usize, lane: usize, #[comptime] tile: Tile) -> usize {
+    4 * (k_tile * comptime![tile.rows()] + (row ^ (k_tile % 2))) + lane
 }
 
 /// Adds the product of two rows' chunks by one.
@@ -113,7 +113,7 @@ impl Loads {
         }
         #[unroll]
         for turn in 0..comptime![tile.turns()] {
-            let (_, chunk) = own_chunk(turn, tile);
+            let (_, chunk) = staged_chunk(turn, tile);
             self.inputs[turn] = input.load(starts[turn], first + chunk);
         }
     }
@@ -132,20 +132,20 @@ fn multiply_tiles<F: Float, B: Float, N: Size, W: Size>(
     #[comptime] is_split: bool,
     #[define(F, B)] _types: [ElemType; 2],
 ) {
-    let (quad, lane) = (UNIT_POS_X as usize / 4, UNIT_POS_X as usize % 4);
+    let (team, lane) = (UNIT_POS_X as usize / 4, UNIT_POS_X as usize % 4);
     let (across, down) = tiles_down.div_mod(CUBE_POS_X as usize);
     let first_row = down * comptime![tile.rows()];
-    let own_output =
-        (across * tile.planes + UNIT_POS_Y as usize) * comptime![16 * tile.weights] + quad;
+    let lane_output =
+        (across * tile.planes + UNIT_POS_Y as usize) * comptime![16 * tile.weights] + team;
     let mut starts = Sequence::<usize>::new();
     #[unroll]
     for turn in 0..comptime![tile.turns()] {
-        let (row, _) = own_chunk(turn, tile);
+        let (row, _) = staged_chunk(turn, tile);
         starts.push(input.start(first_row + row));
     }
     #[unroll]
     for i in 0..comptime![2 * tile.weights] {
-        starts.push(weight.start(own_output + comptime![8 * i]));
+        starts.push(weight.start(lane_output + comptime![8 * i]));
     }
 
     // A last tile of inputs and one of weights, all ones, give each operand's own sums.
@@ -166,14 +166,14 @@ fn multiply_tiles<F: Float, B: Float, N: Size, W: Size>(
             (step % 2 * comptime![tile.chunks()], step * comptime![4 * tile.depth]);
         #[unroll]
         for turn in 0..comptime![tile.turns()] {
-            let (row, chunk) = own_chunk(turn, tile);
+            let (row, chunk) = staged_chunk(turn, tile);
             let bytes = input.trimmed(loads.inputs[turn] ^ Chunk::new(SIGNS), first + chunk);
             shared[buffer + shared_index(row, chunk / 4, chunk % 4, tile)] = bytes;
         }
-        let mut own = Sequence::<Chunk>::new();
+        let mut weight_chunks = Sequence::<Chunk>::new();
         #[unroll]
         for i in 0..comptime![2 * (tile.weights + 1) * tile.depth] {
-            own.push(if comptime![i < 2 * tile.weights * tile.depth] {
+            weight_chunks.push(if comptime![i < 2 * tile.weights * tile.depth] {
                 loads.weights[i] ^ Chunk::new(SIGNS)
             } else {
                 Chunk::new(ONES)
@@ -185,33 +185,38 @@ fn multiply_tiles<F: Float, B: Float, N: Size, W: Size>(
         sync_cube();
         #[unroll]
         for i in 0..comptime![tile.depth * inputs] {
-            let (span, rows) = (comptime![i / inputs], comptime![i % inputs]);
+            let (k_tile, rows) = (comptime![i / inputs], comptime![i % inputs]);
             let bytes = if comptime![rows < tile.inputs] {
-                shared[buffer + comptime![32 * rows] + shared_index(quad, span, lane, tile)]
+                shared[buffer + comptime![32 * rows] + shared_index(team, k_tile, lane, tile)]
             } else {
-                input.trimmed(Chunk::new(ONES), first + comptime![4 * span] + lane)
+                input.trimmed(Chunk::new(ONES), first + comptime![4 * k_tile] + lane)
             };
             #[unroll]
             for tile_index in 0..weights {
-                let upper = comptime![2 * tile_index * tile.depth + span];
+                let upper = comptime![2 * tile_index * tile.depth + k_tile];
                 let sum = sums.index_mut(comptime![tile_index * pitch + rows]);
-                accumulate(own[upper], own[comptime![upper + tile.depth]], bytes, sum);
+                accumulate(
+                    weight_chunks[upper],
+                    weight_chunks[comptime![upper + tile.depth]],
+                    bytes,
+                    sum,
+                );
             }
         }
     }
 
     #[unroll]
     for i in 0..comptime![2 * tile.inputs] {
-        let (rows, side) = (comptime![i / 2], comptime![i % 2]);
-        let row = first_row + comptime![8 * rows + side] + 2 * lane;
-        let row_sum = sums.index(comptime![tile.weights * pitch + rows])[0usize].extract(side);
+        let (rows, component) = (comptime![i / 2], comptime![i % 2]);
+        let row = first_row + comptime![8 * rows + component] + 2 * lane;
+        let row_sum = sums.index(comptime![tile.weights * pitch + rows])[0usize].extract(component);
         #[unroll]
         for j in 0..comptime![2 * tile.weights] {
             let (first, half) = (comptime![j / 2 * pitch], comptime![j % 2]);
-            let col = own_output + comptime![8 * j];
-            let own = sums.index(comptime![first + rows])[half].extract(side);
+            let col = lane_output + comptime![8 * j];
+            let products = sums.index(comptime![first + rows])[half].extract(component);
             let col_sum = sums.index(comptime![first + tile.inputs])[half].extract(0usize);
-            let sum = finish.centred(own, row_sum, col_sum, row, col);
+            let sum = finish.centred(products, row_sum, col_sum, row, col);
             finish.store_part(output, layers, sum, row, col, is_split);
         }
     }

@@ -4,11 +4,11 @@
 //! `Σ (a - za)(w - zw) = Σ aw - za Σ w - zw Σ a + K za zw`, in arithmetic that may wrap on the way.
 
 mod dot;
-mod grouped;
 mod mma;
 mod operands;
 mod patches;
 mod tiling;
+mod wgmma;
 
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
@@ -36,8 +36,8 @@ pub(super) fn launch(
         bias,
         output,
     };
-    if grouped::is_suited(&product) {
-        grouped::launch(&product);
+    if wgmma::is_suited(&product) {
+        wgmma::launch(&product);
     } else if mma::is_suited(client, layer) {
         mma::launch(&product);
     } else {

@@ -144,14 +144,14 @@ fn bind_rows(layout: &Layout, params: &Handle, repeats: usize) -> RowParamsLaunc
 
 #[cube]
 impl RowParams {
-    fn step(&self, row: usize) -> qparams::QParams {
+    fn qparams(&self, row: usize) -> qparams::QParams {
         let at = BlockAt { block: self.block_rows.div(row.min(self.last)), outer: 0usize };
         qparams::decode(self.params.stored(at), self.params.format)
     }
 
     /// As a signed byte.
     pub fn zero(&self, row: usize) -> i32 {
-        self.step(row).zero_point as i32 - 128
+        self.qparams(row).zero_point as i32 - 128
     }
 }
 
@@ -244,7 +244,7 @@ impl<B: Float> Finish<B> {
         if comptime![self.input.has_zeros && self.weight.has_zeros] {
             total += self.terms * self.input.zero(row) * self.weight.zero(output);
         }
-        let scale = exact::mul(self.input.step(row).scale, self.weight.step(output).scale);
+        let scale = exact::mul(self.input.qparams(row).scale, self.weight.qparams(output).scale);
         let mut value = exact::mul(total as f32, scale);
         if comptime![self.has_bias] {
             value += f32::cast_from(self.bias[output.min(self.outputs - 1)]);

@@ -41,7 +41,7 @@ struct Patches {
 
 #[cube(launch_unchecked)]
 fn copy_patches(
-    codes: &[u32],
+    input: &[u32],
     params: &ParamSource,
     output: &mut [u32],
     patches: Patches,
@@ -63,7 +63,7 @@ fn copy_patches(
         let stored =
             params.stored(BlockAt { block: patches.block_rows.div(sample), outer: 0usize });
         let zero = qparams::block_zero_point(stored.zero_point, params.format) as u32;
-        let mut fields = 0u32;
+        let mut codes = 0u32;
         #[unroll]
         for byte in 0..4usize {
             let mut channel = 4 * word + byte;
@@ -83,11 +83,11 @@ fn copy_patches(
             inside = inside && channel < patches.group_channels;
             let at =
                 select(inside, (group * patches.group_channels + channel) * plane + offset, 0usize);
-            let field =
-                (codes[sample * patches.sample_words + at / 4] >> (at % 4 * 8) as u32) & 0xff;
-            fields |= select(inside, field, zero) << comptime![8 * byte as u32];
+            let code =
+                (input[sample * patches.sample_words + at / 4] >> (at % 4 * 8) as u32) & 0xff;
+            codes |= select(inside, code, zero) << comptime![8 * byte as u32];
         }
-        output[index] = fields;
+        output[index] = codes;
     }
 }
 

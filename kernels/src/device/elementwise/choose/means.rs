@@ -60,7 +60,7 @@ fn tally_parts<F: Float, N: Size>(
             let at = block * WORDS + slot;
             if comptime![slot == PEAK] {
                 tallies[at]
-                    .fetch_max(parts.reach::<F, N>(input, &geometry, unit, format).peak(1usize));
+                    .fetch_max(parts.extremes::<F, N>(input, &geometry, unit, format).peak(1usize));
             } else {
                 let peak = tallies[block * WORDS].load();
                 let mut least = 0u32;
@@ -83,7 +83,7 @@ fn tally_parts<F: Float, N: Size>(
 }
 
 #[cube(launch_unchecked)]
-fn fit_tallies(
+fn choose_from_tallies(
     tallies: &mut [Atomic<u32>],
     params: &mut ParamSink,
     spread: Spread,
@@ -139,7 +139,7 @@ pub(super) fn launch(
     let Dispatch { cubes, units, spread } = dispatch(client, blocks, 1);
     // SAFETY: the sink's blocks are the layout's.
     unsafe {
-        fit_tallies::launch_unchecked(
+        choose_from_tallies::launch_unchecked(
             client,
             cubes,
             units,

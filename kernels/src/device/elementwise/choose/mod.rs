@@ -10,7 +10,7 @@ use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandl
 
 use self::parts::{BATCH, Division, Parts};
 pub(crate) use self::{
-    scan::Reach,
+    scan::Extremes,
     team::{Team, choose, load_batch},
 };
 use crate::{
@@ -48,7 +48,7 @@ fn find_ranges<F: Float, N: Size>(
     for round in 0..spread.rounds() {
         let unit = spread.item_or_last(round, 0usize);
         let (block, part) = parts.of_unit(unit);
-        let extent = parts.reach::<F, N>(input, &geometry, unit, format).of_team(1usize, format);
+        let extent = parts.extremes::<F, N>(input, &geometry, unit, format).of_team(1usize, format);
         let at = 2 * (block * parts.count.value + part);
         let nan = select(min_max::is_empty(extent), exact::MAGNITUDE, 0u32);
         ranges[at] = (-extent.below).to_bits() | nan;
@@ -58,7 +58,7 @@ fn find_ranges<F: Float, N: Size>(
 
 /// For blocks of one part.
 #[cube(launch_unchecked)]
-fn fit_blocks<F: Float, N: Size>(
+fn choose_for_blocks<F: Float, N: Size>(
     input: &[Vector<F, N>],
     params: &mut ParamSink,
     geometry: Geometry,
@@ -85,7 +85,7 @@ fn end_or_floor(end: f32, #[comptime] format: Format) -> f32 {
 }
 
 #[cube(launch_unchecked)]
-fn fit_ranges<L: Float, H: Float>(
+fn choose_from_ranges<L: Float, H: Float>(
     lows: &[L],
     highs: &[H],
     params: &mut ParamSink,
@@ -156,7 +156,7 @@ pub(crate) fn reduce(
     if count == 1 {
         // SAFETY: the input was checked against the layout, whose blocks are the sink's.
         return unsafe {
-            fit_blocks::launch_unchecked(
+            choose_for_blocks::launch_unchecked(
                 client, cubes, units, width, values, sink, geometry, spread, batches, format, dtype,
             );
         };
@@ -186,7 +186,7 @@ pub(crate) fn from_ranges(
     let Dispatch { cubes, units, spread } = dispatch(client, layout.blocks(), 1);
     // SAFETY: both tensors are dense and have a value for each block.
     unsafe {
-        fit_ranges::launch_unchecked(
+        choose_from_ranges::launch_unchecked(
             client,
             cubes,
             units,

@@ -2,14 +2,14 @@
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
-use super::scan::Reach;
+use super::scan::Extremes;
 use crate::{
     Layout,
     device::{
-        io::floats::{Run, load_run},
+        io::floats::{Chunk, load_chunk},
         launch::{
             geometry::{Divisor, Geometry, divisor},
-            operand::quad_width,
+            operand::vec4_width,
             teams::busy_units,
         },
     },
@@ -27,7 +27,7 @@ pub(super) struct Parts {
     blocks: Divisor,
     pub batches: usize,
     part_stride: usize,
-    quad_stride: usize,
+    vec4_stride: usize,
     /// Narrow blocks lie side by side, so neighbouring units take neighbouring blocks.
     #[cube(comptime)]
     across_blocks: bool,
@@ -51,29 +51,29 @@ impl Parts {
         geometry: &Geometry,
         unit: usize,
         batch: usize,
-    ) -> Sequence<Run> {
+    ) -> Sequence<Chunk> {
         let (block, part) = self.of_unit(unit);
-        let mut runs = Sequence::new();
+        let mut chunks = Sequence::new();
         #[unroll]
         for i in 0..BATCH {
-            let index = part * self.part_stride + (batch * BATCH + i) * self.quad_stride;
-            runs.push(load_run(input, geometry, geometry.place_in_block(block, index)));
+            let index = part * self.part_stride + (batch * BATCH + i) * self.vec4_stride;
+            chunks.push(load_chunk(input, geometry, geometry.place_in_block(block, index)));
         }
-        runs
+        chunks
     }
 
-    pub fn reach<F: Float, N: Size>(
+    pub fn extremes<F: Float, N: Size>(
         &self,
         input: &[Vector<F, N>],
         geometry: &Geometry,
         unit: usize,
         #[comptime] format: Format,
-    ) -> Reach {
-        let mut reach = Reach::new(format);
+    ) -> Extremes {
+        let mut extremes = Extremes::new(format);
         for batch in 0..self.batches {
-            reach.include(&self.load::<F, N>(input, geometry, unit, batch), format);
+            extremes.include(&self.load::<F, N>(input, geometry, unit, batch), format);
         }
-        reach
+        extremes
     }
 }
 
@@ -89,7 +89,7 @@ pub(super) struct Division {
 
 impl Division {
     pub fn new(client: &Client, input: &TensorHandle, layout: &Layout) -> Self {
-        let quads = layout.block_rows() * layout.block_cols().div_ceil(4);
+        let vec4s = layout.block_rows() * layout.block_cols().div_ceil(4);
         let on_cpu = client.properties().hardware.num_cpu_cores.is_some();
         let most = match layout.format().rule {
             // The order of the values matters.
@@ -100,16 +100,16 @@ impl Division {
             }
             _ => usize::MAX,
         };
-        let count = quads.div_ceil(PART).min(most);
-        let width = if layout.keeps_together(4) { quad_width(input) } else { 1 };
-        Self { count, batches: quads.div_ceil(count * BATCH), width, on_cpu }
+        let count = vec4s.div_ceil(PART).min(most);
+        let width = if layout.keeps_together(4) { vec4_width(input) } else { 1 };
+        Self { count, batches: vec4s.div_ceil(count * BATCH), width, on_cpu }
     }
 
     pub fn bind(&self, layout: &Layout) -> PartsLaunch {
         let Self { count, batches, .. } = *self;
-        let (part_stride, quad_stride) =
+        let (part_stride, vec4_stride) =
             if self.on_cpu { (batches * BATCH, 1) } else { (1, count) };
         let (count, blocks) = (divisor(count), divisor(layout.blocks()));
-        PartsLaunch::new(count, blocks, batches, part_stride, quad_stride, layout.block_cols() < 32)
+        PartsLaunch::new(count, blocks, batches, part_stride, vec4_stride, layout.block_cols() < 32)
     }
 }

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use crate::{
-    device::{io::floats::Run, launch::teams::team_max},
+    device::{io::floats::Chunk, launch::teams::team_max},
     format::{
         Format, SUPER_BLOCK,
         exact::{self, INFINITY},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 #[derive(CubeType)]
-pub(crate) struct Reach {
+pub(crate) struct Extremes {
     below: f32,
     above: f32,
     /// The highest [`min_max::lead`], and twice the first column that has it plus its sign bit.
@@ -24,26 +24,26 @@ pub(crate) struct Reach {
 }
 
 #[cube]
-impl Reach {
-    pub fn new(#[comptime] format: Format) -> Reach {
+impl Extremes {
+    pub fn new(#[comptime] format: Format) -> Extremes {
         let floor = f32::new(comptime![format.extent_floor()]);
-        Reach { below: floor, above: floor, lead: floor, leader: 0u32 }
+        Extremes { below: floor, above: floor, lead: floor, leader: 0u32 }
     }
 
     /// A unit's runs come in the order of their columns.
-    pub fn include(&mut self, runs: &Sequence<Run>, #[comptime] format: Format) {
+    pub fn include(&mut self, chunks: &Sequence<Chunk>, #[comptime] format: Format) {
         let floor = comptime![format.extent_floor()];
         #[unroll]
-        for index in 0..runs.len() {
-            let run = &runs[index];
-            let quads = run.quads.len();
+        for index in 0..chunks.len() {
+            let chunk = &chunks[index];
+            let vec4s = chunk.vec4s.len();
             #[unroll]
-            for i in 0..comptime![4 * quads] {
-                let value = run.quads[comptime![i / 4]].extract(comptime![i % 4]);
-                let col = run.place.col + i;
+            for i in 0..comptime![4 * vec4s] {
+                let value = chunk.vec4s[comptime![i / 4]].extract(comptime![i % 4]);
+                let col = chunk.place.col + i;
                 let mut counts = exact::magnitude(value) <= INFINITY;
                 if comptime![format.has_offset()] {
-                    counts = counts && col < run.place.end;
+                    counts = counts && col < chunk.place.end;
                     self.below = self.below.max(select(counts, -value, floor));
                     self.above = self.above.max(select(counts, value, floor));
                 } else {
@@ -54,9 +54,9 @@ impl Reach {
                 if comptime![format.needs_sign()] {
                     let lead = min_max::lead(value, format);
                     let leads = counts && lead > self.lead;
-                    let own = 2 * (col % SUPER_BLOCK) as u32 + (value.to_bits() >> 31);
+                    let candidate = 2 * (col % SUPER_BLOCK) as u32 + (value.to_bits() >> 31);
                     self.lead = select(leads, lead, self.lead);
-                    self.leader = select(leads, own, self.leader);
+                    self.leader = select(leads, candidate, self.leader);
                 }
             }
         }
@@ -107,17 +107,17 @@ impl Tally {
     }
 
     /// Adds the values whose size is at least `least`. The runs hold fewer than 256.
-    pub fn include(&mut self, runs: &Sequence<Run>, peak: u32, least: u32) {
+    pub fn include(&mut self, chunks: &Sequence<Chunk>, peak: u32, least: u32) {
         let mut sum = 0u32;
         let mut count = 0u32;
         #[unroll]
-        for index in 0..runs.len() {
-            let run = &runs[index];
-            let quads = run.quads.len();
+        for index in 0..chunks.len() {
+            let chunk = &chunks[index];
+            let vec4s = chunk.vec4s.len();
             #[unroll]
-            for i in 0..comptime![4 * quads] {
-                let size = mean::size(run.quads[comptime![i / 4]].extract(comptime![i % 4]));
-                let counts = size >= least && run.place.col + i < run.place.end;
+            for i in 0..comptime![4 * vec4s] {
+                let size = mean::size(chunk.vec4s[comptime![i / 4]].extract(comptime![i % 4]));
+                let counts = size >= least && chunk.place.col + i < chunk.place.end;
                 sum += select(counts, mean::units(size, peak), 0u32);
                 count += select(counts, 1u32, 0u32);
             }

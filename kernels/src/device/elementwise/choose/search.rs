@@ -6,12 +6,12 @@ use crate::{
     Layout,
     device::{
         io::{
-            floats::load_quad,
+            floats::load_vec4,
             params::{ParamSink, ParamSinkLaunch},
         },
         launch::{
             geometry::{Geometry, Place, geometry},
-            operand::{bind_tensor, quad_width},
+            operand::{bind_tensor, vec4_width},
             teams::{Dispatch, Spread, dispatch_in},
         },
     },
@@ -20,7 +20,7 @@ use crate::{
 };
 
 #[cube(launch_unchecked)]
-fn search_spans<F: Float, N: Size>(
+fn search_chunks<F: Float, N: Size>(
     input: &[Vector<F, N>],
     params: &mut ParamSink,
     geometry: Geometry,
@@ -28,8 +28,9 @@ fn search_spans<F: Float, N: Size>(
     #[comptime] format: Format,
     #[define(F)] _dtype: ElemType,
 ) {
-    let (side, span) = (comptime![format.search_block_size()], comptime![format.search_cols()]);
-    let mut values = Array::<f32>::new(span);
+    let (block_size, chunk_cols) =
+        (comptime![format.search_block_size()], comptime![format.search_cols()]);
+    let mut values = Array::<f32>::new(chunk_cols);
     let mut codes = Array::<u32>::new(SLOTS);
     let mut wanted = Array::<f32>::new(SLOTS);
     let mut terms = Array::<f32>::new(TERMS);
@@ -37,17 +38,17 @@ fn search_spans<F: Float, N: Size>(
         let index = spread.item(round, 0usize);
         if index < spread.count {
             let place = geometry.place(index);
-            for quad in 0..comptime![span / 4].runtime() {
-                let own = Place {
+            for vec4 in 0..comptime![chunk_cols / 4].runtime() {
+                let vec4_place = Place {
                     row: place.row,
                     offset: place.offset,
-                    col: place.col + 4 * quad,
+                    col: place.col + 4 * vec4,
                     end: place.end,
                 };
-                let loaded = load_quad(input, own, geometry.col_stride, 0usize);
+                let loaded = load_vec4(input, vec4_place, geometry.col_stride, 0usize);
                 #[unroll]
                 for i in 0..4usize {
-                    values[4 * quad + i] = prepared(loaded.extract(i));
+                    values[4 * vec4 + i] = prepared(loaded.extract(i));
                 }
             }
             let outer = search(
@@ -57,8 +58,8 @@ fn search_spans<F: Float, N: Size>(
                 terms.as_mut_slice(),
                 format,
             );
-            let first = geometry.first_block(place.row) + place.col / side;
-            for block in 0..(place.end - place.col).min(span).div_ceil(side) {
+            let first = geometry.first_block(place.row) + place.col / block_size;
+            for block in 0..(place.end - place.col).min(chunk_cols).div_ceil(block_size) {
                 let stored =
                     RawQParams { scale: codes[2 * block], zero_point: codes[2 * block + 1], outer };
                 params.write(first + block, stored, format);
@@ -76,13 +77,13 @@ pub(super) fn launch(
     layout: &Layout,
     sink: ParamSinkLaunch,
 ) {
-    let (format, span) = (layout.format(), layout.format().search_cols());
+    let (format, chunk_cols) = (layout.format(), layout.format().search_cols());
     let Dispatch { cubes, units, spread } =
-        dispatch_in(client, layout.rows() * layout.cols().div_ceil(span), 1, 64);
-    let (width, geometry) = (quad_width(input), geometry(layout, input.strides(), span));
+        dispatch_in(client, layout.rows() * layout.cols().div_ceil(chunk_cols), 1, 64);
+    let (width, geometry) = (vec4_width(input), geometry(layout, input.strides(), chunk_cols));
     // SAFETY: the input was checked against the layout, whose blocks are the sink's.
     unsafe {
-        search_spans::launch_unchecked(
+        search_chunks::launch_unchecked(
             client,
             cubes,
             units,

@@ -2,10 +2,10 @@
 
 use cubecl::prelude::*;
 
-use super::scan::{Reach, Tally};
+use super::scan::{Extremes, Tally};
 use crate::{
     device::{
-        io::floats::{Run, load_run},
+        io::floats::{Chunk, load_chunk},
         launch::geometry::Geometry,
     },
     format::{Format, Rule},
@@ -29,14 +29,14 @@ pub(crate) fn load_batch<F: Float, N: Size>(
     block: usize,
     pass: usize,
     #[comptime] team: Team,
-) -> Sequence<Run> {
-    let mut runs = Sequence::new();
+) -> Sequence<Chunk> {
+    let mut chunks = Sequence::new();
     #[unroll]
     for i in 0..team.batch {
         let index = (pass * team.batch + i) * team.lanes + UNIT_POS_X as usize % team.lanes;
-        runs.push(load_run(input, geometry, geometry.place_in_block(block, index)));
+        chunks.push(load_chunk(input, geometry, geometry.place_in_block(block, index)));
     }
-    runs
+    chunks
 }
 
 /// `first` is this lane's first batch, and `outer` the tensor's scale if the format has one.
@@ -45,24 +45,24 @@ pub(crate) fn load_batch<F: Float, N: Size>(
 pub(crate) fn choose<F: Float, N: Size>(
     input: &[Vector<F, N>],
     geometry: &Geometry,
-    first: &Sequence<Run>,
+    first: &Sequence<Chunk>,
     block: usize,
     passes: usize,
     outer: u32,
     #[comptime] team: Team,
     #[comptime] format: Format,
 ) -> Choice {
-    let mut reach = Reach::new(format);
-    reach.include(first, format);
+    let mut extremes = Extremes::new(format);
+    extremes.include(first, format);
     if comptime![!team.resident] {
         for pass in 1..passes {
-            reach.include(&load_batch(input, geometry, block, pass, team), format);
+            extremes.include(&load_batch(input, geometry, block, pass, team), format);
         }
     }
     if comptime![format.uses_min_max()] {
-        min_max::choose(reach.of_team(team.lanes, format), outer, format)
+        min_max::choose(extremes.of_team(team.lanes, format), outer, format)
     } else {
-        let peak = reach.peak(team.lanes);
+        let peak = extremes.peak(team.lanes);
         let mut scale = 0.0f32;
         if comptime![format.needs_whole_mean()] {
             let sizes = Sizes { peak, least: 0u32 };
@@ -88,7 +88,7 @@ struct Sizes {
 fn tally<F: Float, N: Size>(
     input: &[Vector<F, N>],
     geometry: &Geometry,
-    first: &Sequence<Run>,
+    first: &Sequence<Chunk>,
     block: usize,
     passes: usize,
     sizes: Sizes,

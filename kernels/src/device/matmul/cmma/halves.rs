@@ -6,21 +6,21 @@ use half::f16;
 
 use crate::device::io::{
     floats::power_over,
-    registers::{Codes, Quad},
+    registers::{UVec4, Vec4},
 };
 
 pub(super) type Halves = Vector<f16, Const<4>>;
 
 #[cube]
-pub(super) fn gain_for(largest: f32) -> f32 {
+pub(super) fn prescale_for(largest: f32) -> f32 {
     power_over(14i32, largest)
 }
 
 /// The nearest values, or one of two `parts` that add up to them.
 #[cube]
-pub(super) fn part_of(values: Quad, #[comptime] part: usize, #[comptime] parts: usize) -> Halves {
+pub(super) fn part_of(values: Vec4, #[comptime] part: usize, #[comptime] parts: usize) -> Halves {
     // Cut by bits, as a compiler may drop a conversion to f16 and back.
-    let high = Quad::reinterpret(Codes::reinterpret(values) & Codes::new(0xffff_e000u32));
+    let high = Vec4::reinterpret(UVec4::reinterpret(values) & UVec4::new(0xffff_e000u32));
     Halves::cast_from(if comptime![parts == 1] {
         values
     } else if comptime![part == 0] {

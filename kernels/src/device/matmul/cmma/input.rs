@@ -7,13 +7,13 @@
 use cubecl::{calculate_cube_count_elemwise, prelude::*};
 
 use super::{
-    halves::{Halves, gain_for, part_of},
+    halves::{Halves, part_of, prescale_for},
     plan::Plan,
 };
 use crate::device::{
     io::{
         input::{Input, Matrix},
-        registers::Quad,
+        registers::Vec4,
     },
     launch::{
         operand::{bind, bind_words, new_words},
@@ -23,18 +23,18 @@ use crate::device::{
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Prepared {
-    quads: Box<[Halves]>,
-    pub gains: Box<[f32]>,
+    vec4s: Box<[Halves]>,
+    pub prescales: Box<[f32]>,
     pub rows: usize,
-    row_quads: usize,
+    row_vec4s: usize,
 }
 
 /// The row and the quad of a step that this unit moves in a turn. Spare units repeat others.
 #[cube]
-fn own_quad(#[comptime] turn: usize, #[comptime] plan: Plan) -> (usize, usize) {
-    let (index, quads) =
-        (UNIT_POS as usize + comptime![turn * plan.units()], comptime![plan.quads()]);
-    (index / quads % comptime![plan.input_rows()], index % quads)
+fn staged_vec4(#[comptime] turn: usize, #[comptime] plan: Plan) -> (usize, usize) {
+    let (index, vec4s) =
+        (UNIT_POS as usize + comptime![turn * plan.units()], comptime![plan.vec4s()]);
+    (index / vec4s % comptime![plan.input_rows()], index % vec4s)
 }
 
 #[cube]
@@ -48,10 +48,10 @@ impl Prepared {
     ) {
         #[unroll]
         for i in 0..comptime![plan.parts * plan.turns()] {
-            let (row, quad) = own_quad(comptime![i / plan.parts], plan);
+            let (row, vec4) = staged_vec4(comptime![i / plan.parts], plan);
             let part =
                 (first_row + row).min(self.rows - 1) * plan.parts + comptime![i % plan.parts];
-            loaded[i] = self.quads[part * self.row_quads + step * comptime![plan.quads()] + quad];
+            loaded[i] = self.vec4s[part * self.row_vec4s + step * comptime![plan.vec4s()] + vec4];
         }
     }
 }
@@ -61,8 +61,8 @@ impl Prepared {
 pub(super) fn share(shared: &mut [Halves], loaded: &Array<Halves>, #[comptime] plan: Plan) {
     #[unroll]
     for i in 0..comptime![plan.parts * plan.turns()] {
-        let (row, quad) = own_quad(comptime![i / plan.parts], plan);
-        let place = (comptime![plan.weight_rows()] + row) * comptime![plan.pitch()] + quad;
+        let (row, vec4) = staged_vec4(comptime![i / plan.parts], plan);
+        let place = (comptime![plan.weight_rows()] + row) * comptime![plan.pitch()] + vec4;
         shared[comptime![i % plan.parts * plan.part_size()] + place] = loaded[i];
     }
 }
@@ -74,38 +74,39 @@ const BATCH: usize = 4;
 #[cube(launch_unchecked)]
 fn split_rows<F: Float, N: Size>(
     input: &Input<F, N>,
-    quads: &mut [Halves],
-    gains: &mut [f32],
-    row_quads: usize,
+    vec4s: &mut [Halves],
+    prescales: &mut [f32],
+    row_vec4s: usize,
     #[comptime] plan: Plan,
     #[define(F)] _dtype: ElemType,
 ) {
     let row = CUBE_POS.min(input.rows - 1);
     let mut largest = 0.0f32;
-    let rounds = row_quads.div_ceil(comptime![BATCH * plan.units()]);
+    let rounds = row_vec4s.div_ceil(comptime![BATCH * plan.units()]);
     for round in 0..rounds {
         #[unroll]
         for turn in 0..BATCH {
-            let values = input.floats(row, own_index(round, turn, row_quads, plan)).abs();
+            let values = input.floats(row, unit_index(round, turn, row_vec4s, plan)).abs();
             #[unroll]
             for i in 0..4usize {
                 largest = largest.max(values.extract(i));
             }
         }
     }
-    let gain = gain_for(team_max::<f32>(largest, comptime![plan.units()]));
-    gains[row] = gain;
-    let (runs, step) = (comptime![plan.runs()], comptime![plan.quads()]);
+    let prescale = prescale_for(team_max::<f32>(largest, comptime![plan.units()]));
+    prescales[row] = prescale;
+    let (chunks, step_vec4s) = (comptime![plan.chunks()], comptime![plan.vec4s()]);
     for round in 0..rounds {
         #[unroll]
         for turn in 0..BATCH {
-            let index = own_index(round, turn, row_quads, plan);
-            let from =
-                index / step * step + index % runs * comptime![step / runs] + index % step / runs;
-            let values = input.floats(row, from) * Quad::new(gain);
+            let index = unit_index(round, turn, row_vec4s, plan);
+            let from = index / step_vec4s * step_vec4s
+                + index % chunks * comptime![step_vec4s / chunks]
+                + index % step_vec4s / chunks;
+            let values = input.floats(row, from) * Vec4::new(prescale);
             #[unroll]
             for part in 0..plan.parts {
-                quads[(row * plan.parts + part) * row_quads + index] =
+                vec4s[(row * plan.parts + part) * row_vec4s + index] =
                     part_of(values, part, plan.parts);
             }
         }
@@ -114,14 +115,19 @@ fn split_rows<F: Float, N: Size>(
 
 /// Spare units repeat the last.
 #[cube]
-fn own_index(round: usize, #[comptime] turn: usize, count: usize, #[comptime] plan: Plan) -> usize {
+fn unit_index(
+    round: usize,
+    #[comptime] turn: usize,
+    count: usize,
+    #[comptime] plan: Plan,
+) -> usize {
     ((round * BATCH + turn) * comptime![plan.units()] + UNIT_POS as usize).min(count - 1)
 }
 
 pub(super) fn prepare(client: &Client, input: &Matrix, steps: usize, plan: Plan) -> PreparedLaunch {
-    let (row_quads, width) = (steps * plan.quads(), input.width(4));
-    let quads = new_words(client, 2 * input.rows * plan.parts * row_quads);
-    let (gains, dim) = (new_words(client, input.rows), CubeDim::new_1d(plan.units() as u32));
+    let (row_vec4s, width) = (steps * plan.vec4s(), input.width(4));
+    let vec4s = new_words(client, 2 * input.rows * plan.parts * row_vec4s);
+    let (prescales, dim) = (new_words(client, input.rows), CubeDim::new_1d(plan.units() as u32));
     // SAFETY: the buffers have room for every row, and the input keeps to its edges.
     unsafe {
         split_rows::launch_unchecked(
@@ -129,13 +135,13 @@ pub(super) fn prepare(client: &Client, input: &Matrix, steps: usize, plan: Plan)
             calculate_cube_count_elemwise(client, input.rows * plan.units(), dim),
             dim,
             width,
-            input.bind(width, 4 * row_quads),
-            bind(&quads, 2),
-            bind_words(&gains),
-            row_quads,
+            input.bind(width, 4 * row_vec4s),
+            bind(&vec4s, 2),
+            bind_words(&prescales),
+            row_vec4s,
             plan,
             input.tensor.dtype,
         );
     }
-    PreparedLaunch::new(bind(&quads, 2), bind_words(&gains), input.rows, row_quads)
+    PreparedLaunch::new(bind(&vec4s, 2), bind_words(&prescales), input.rows, row_vec4s)
 }

@@ -13,16 +13,16 @@ use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
 pub(super) use self::plan::Plan;
 use self::{
-    halves::{Halves, gain_for, part_of},
+    halves::{Halves, part_of, prescale_for},
     input::Prepared,
     multiply::Sums,
     plan::PLANES,
 };
-use super::weight::{self, Arrived, Row, Runs, Weight, value};
+use super::weight::{self, Chunks, ReadyChunks, Row, Weight, value};
 use crate::{
     Packed,
     device::{
-        io::{codec::Codec, input::Matrix, registers::Quad},
+        io::{codec::Codec, input::Matrix, registers::Vec4},
         launch::{
             geometry::{Divisor, divisor},
             operand::bind_tensor,
@@ -37,23 +37,24 @@ const SCANNED: usize = 8;
 
 /// The gain of a row, which this unit shares with its neighbours.
 #[cube]
-fn row_gain<W: Size, S: Int>(weight: &Weight<W, S>, row: Row, #[comptime] plan: Plan) -> f32 {
-    let runs = comptime![plan.runs()];
+fn row_prescale<W: Size, S: Int>(weight: &Weight<W, S>, row: Row, #[comptime] plan: Plan) -> f32 {
+    let chunks = comptime![plan.chunks()];
     let mut bound = 0.0f32;
-    for round in 0..weight.grid_cols.div_ceil(comptime![SCANNED * runs]) {
+    for round in 0..weight.grid_cols.div_ceil(comptime![SCANNED * chunks]) {
         #[unroll]
         for turn in 0..SCANNED {
-            let block = (round * SCANNED + turn) * runs + UNIT_POS as usize % runs;
-            let step = weight.step(row, block.min(weight.grid_cols - 1) * weight.block_cols.value);
+            let block = (round * SCANNED + turn) * chunks + UNIT_POS as usize % chunks;
+            let qparams =
+                weight.qparams(row, block.min(weight.grid_cols - 1) * weight.block_cols.value);
             // A zero point can double a level.
-            let mut size = step.scale.abs() * comptime![2.0 * weight.format.element.reach()];
+            let mut size = qparams.scale.abs() * comptime![2.0 * weight.format.element.reach()];
             if comptime![weight.format.has_offset()] {
-                size += step.zero_point.abs();
+                size += qparams.zero_point.abs();
             }
             bound = bound.max(size);
         }
     }
-    gain_for(team_max::<f32>(bound, runs))
+    prescale_for(team_max::<f32>(bound, chunks))
 }
 
 /// Decodes this unit's run into the first rows of each part.
@@ -61,29 +62,29 @@ fn row_gain<W: Size, S: Int>(weight: &Weight<W, S>, row: Row, #[comptime] plan: 
 fn share_weights(
     shared: &mut [Halves],
     codec: &Codec,
-    run: &Arrived,
-    gain: f32,
+    chunk: &ReadyChunks,
+    prescale: f32,
     #[comptime] plan: Plan,
 ) {
-    let runs = comptime![plan.runs()];
-    let first = UNIT_POS as usize / runs * comptime![plan.pitch()] + UNIT_POS as usize % runs;
+    let chunks = comptime![plan.chunks()];
+    let first = UNIT_POS as usize / chunks * comptime![plan.pitch()] + UNIT_POS as usize % chunks;
     #[unroll]
-    for quad in 0..comptime![plan.run.cols / 4] {
-        let own = run.steps[comptime![4 * quad / plan.run.segment_cols()]];
+    for vec4 in 0..comptime![plan.chunk.cols / 4] {
+        let unscaled = chunk.qparams[comptime![4 * vec4 / plan.chunk.segment_cols()]];
         let zero_point = if comptime![codec.format.has_offset()] {
-            own.zero_point * gain
+            unscaled.zero_point * prescale
         } else {
-            own.zero_point
+            unscaled.zero_point
         };
-        let step = QParams { scale: own.scale * gain, zero_point };
-        let mut values = Quad::empty();
+        let qparams = QParams { scale: unscaled.scale * prescale, zero_point };
+        let mut values = Vec4::empty();
         #[unroll]
         for i in 0..4usize {
-            values.insert(i, value(codec, &run.codes, step, comptime![4 * quad + i]));
+            values.insert(i, value(codec, &chunk.codes, qparams, comptime![4 * vec4 + i]));
         }
         #[unroll]
         for part in 0..plan.parts {
-            shared[first + comptime![part * plan.part_size() + quad * runs]] =
+            shared[first + comptime![part * plan.part_size() + vec4 * chunks]] =
                 part_of(values, part, plan.parts);
         }
     }
@@ -99,40 +100,40 @@ fn matmul_cmma<F: Float, W: Size, S: Int>(
     #[comptime] plan: Plan,
     #[define(F, S)] _types: [ElemType; 2],
 ) {
-    let (unit, runs) = (UNIT_POS as usize, comptime![plan.runs()]);
+    let (unit, chunks) = (UNIT_POS as usize, comptime![plan.chunks()]);
     let (weight_tile, input_tile) = input_tiles.div_mod(CUBE_POS);
     let first_weight = weight_tile * comptime![plan.weight_rows()];
     let first_input = input_tile * comptime![plan.input_rows()];
-    let rows = weight.rows_from(first_weight + unit / runs, 1usize, 1usize);
-    let mut next = Runs::new(weight, 1usize);
-    next.load(weight, &rows, unit % runs);
+    let rows = weight.rows_from(first_weight + unit / chunks, 1usize, 1usize);
+    let mut next = Chunks::new(weight, 1usize);
+    next.load(weight, &rows, unit % chunks);
     let mut next_input = Array::<Halves>::new(comptime![plan.parts * plan.turns()]);
     input.load(&mut next_input, first_input, 0usize, plan);
 
-    let (codec, gain) = (Codec::new(weight.format), row_gain(weight, rows[0usize], plan));
-    let mut gains = Shared::<[f32]>::new_slice(comptime![plan.weight_rows()]);
-    gains[unit / runs] = gain;
+    let (codec, prescale) = (Codec::new(weight.format), row_prescale(weight, rows[0usize], plan));
+    let mut prescales = Shared::<[f32]>::new_slice(comptime![plan.weight_rows()]);
+    prescales[unit / chunks] = prescale;
     let size = comptime![plan.parts * plan.part_size()];
     let mut shared = Shared::<[Halves]>::new_aligned_slice(size, 32usize);
     let mut sums = Sums::new(plan);
     let mut step = 0usize;
     while step < steps {
-        let index = step * runs + unit % runs;
+        let index = step * chunks + unit % chunks;
         // With the same factor in each step, a compiler would decode a run where it is loaded.
-        let run = next.arrived_times(weight, &rows, index, (CUBE_POS_Z & index as u32) + 1);
+        let chunk = next.arrived_times(weight, &rows, index, (CUBE_POS_Z & index as u32) + 1);
         input::share(&mut shared, &next_input, plan);
         if step + 1 < steps {
-            next.load(weight, &rows, index + runs);
+            next.load(weight, &rows, index + chunks);
             input.load(&mut next_input, first_input, step + 1, plan);
         }
-        share_weights(&mut shared, &codec, &run, gain, plan);
+        share_weights(&mut shared, &codec, &chunk, prescale, plan);
         sync_cube();
         sums.add(&shared);
         sync_cube();
         // This is 1. A compiler that knew would unroll the loop, and take twice the registers.
         step += CUBE_POS_Z as usize + 1;
     }
-    sums.store(output, input, &gains, first_input, first_weight, weight.rows);
+    sums.store(output, input, &prescales, first_input, first_weight, weight.rows);
 }
 
 pub(super) fn launch(
@@ -152,14 +153,14 @@ pub(super) fn launch(
             client,
             cubecl::calculate_cube_count_elemwise(client, cubes * plan.units(), dim),
             dim,
-            plan.run.word_width(weight),
+            plan.chunk.word_width(weight),
             input::prepare(client, input, steps, plan),
-            weight::bind(client, weight, plan.run, false),
+            weight::bind(client, weight, plan.chunk, false),
             bind_tensor(output),
             divisor(input_tiles),
             steps,
             plan,
-            [output.dtype, plan.run.scale_unit(client, layout.format())],
+            [output.dtype, plan.chunk.scale_unit(client, layout.format())],
         );
     }
 }

@@ -26,8 +26,8 @@ pub(super) struct Sums {
 fn corner(plane: usize, #[comptime] plan: Plan) -> (usize, usize) {
     let tile = comptime![plan.tile];
     (
-        plane / tile.across % tile.down * comptime![plan.side * tile.inputs],
-        plane % tile.across * comptime![plan.side * tile.weights],
+        plane / tile.across % tile.dslice_index * comptime![plan.size * tile.inputs],
+        plane % tile.across * comptime![plan.size * tile.weights],
     )
 }
 
@@ -36,7 +36,7 @@ fn corner(plane: usize, #[comptime] plan: Plan) -> (usize, usize) {
 fn operand(
     shared: &[Halves],
     row: usize,
-    quad: usize,
+    vec4: usize,
     #[comptime] ident: MatrixIdent,
     #[comptime] plan: Plan,
 ) -> Sequence<Matrix<f16>> {
@@ -49,10 +49,10 @@ fn operand(
     let mut parts = Sequence::<Matrix<f16>>::new();
     #[unroll]
     for part in 0..plan.parts {
-        let start = comptime![part * plan.part_size()] + row * pitch + quad;
+        let start = comptime![part * plan.part_size()] + row * pitch + vec4;
         // SAFETY: it is loaded at once.
         let mut matrix =
-            unsafe { Matrix::<f16>::uninitialized(ident, plan.side, plan.side, plan.side, layout) };
+            unsafe { Matrix::<f16>::uninitialized(ident, plan.size, plan.size, plan.size, layout) };
         cmma::load(&mut matrix, &shared[start..], comptime![4 * pitch as u32]);
         parts.push(matrix);
     }
@@ -67,9 +67,9 @@ impl Sums {
         for _product in 0..comptime![plan.tile.inputs * plan.tile.weights] {
             matrices.push(Matrix::<f32>::from_value(
                 MatrixIdent::Accumulator,
-                plan.side,
-                plan.side,
-                plan.side,
+                plan.size,
+                plan.size,
+                plan.size,
                 MatrixLayout::Undefined,
                 0.0f32,
             ));
@@ -83,26 +83,27 @@ impl Sums {
             (comptime![self.plan], comptime![self.plan.tile], UNIT_POS_Y as usize);
         let (first_input, first_weight) = corner(plane, plan);
         #[unroll]
-        for slice in 0..comptime![4 * plan.quads() / plan.side / tile.along()] {
-            let own = plane / comptime![tile.across * tile.down] + comptime![slice * tile.along()];
-            let quad = own * comptime![plan.side / 4];
+        for slice in 0..comptime![4 * plan.vec4s() / plan.size / tile.along()] {
+            let slice_index =
+                plane / comptime![tile.across * tile.down] + comptime![slice * tile.along()];
+            let vec4 = slice_index * comptime![plan.size / 4];
             let mut weights = Sequence::<Sequence<Matrix<f16>>>::new();
             #[unroll]
             for i in 0..comptime![tile.weights] {
-                let row = first_weight + comptime![plan.side * i];
-                weights.push(operand(shared, row, quad, MatrixIdent::B, plan));
+                let row = first_weight + comptime![plan.size * i];
+                weights.push(operand(shared, row, vec4, MatrixIdent::B, plan));
             }
             #[unroll]
             for i in 0..comptime![tile.inputs] {
-                let row = first_input + comptime![plan.weight_rows() + plan.side * i];
-                let inputs = operand(shared, row, quad, MatrixIdent::A, plan);
+                let row = first_input + comptime![plan.weight_rows() + plan.size * i];
+                let inputs = operand(shared, row, vec4, MatrixIdent::A, plan);
                 // Two low parts' product is too small to count.
                 #[unroll]
                 for product in 0..comptime![(2 * plan.parts - 1) * tile.weights] {
-                    let (own, pair) =
+                    let (weight_tile, pair) =
                         (comptime![product % tile.weights], comptime![product / tile.weights]);
-                    let sum = self.matrices.index(comptime![i * tile.weights + own]);
-                    let weight = weights.index(own).index(comptime![pair / 2]);
+                    let sum = self.matrices.index(comptime![i * tile.weights + weight_tile]);
+                    let weight = weights.index(weight_tile).index(comptime![pair / 2]);
                     cmma::execute(inputs.index(comptime![pair % 2]), weight, sum, sum);
                 }
             }
@@ -114,7 +115,7 @@ impl Sums {
         &self,
         output: &mut [F],
         input: &Prepared,
-        gains: &[f32],
+        prescales: &[f32],
         first_input: usize,
         first_weight: usize,
         weight_rows: usize,
@@ -125,11 +126,11 @@ impl Sums {
             Shared::<[f32]>::new_aligned_slice(comptime![PLANES * plan.units()], 32usize);
         #[unroll]
         for product in 0..self.matrices.len() {
-            let own = &mut shared[UNIT_POS_Y as usize * comptime![plan.units()]..];
+            let plane_sums = &mut shared[UNIT_POS_Y as usize * comptime![plan.units()]..];
             cmma::store(
-                own,
+                plane_sums,
                 self.matrices.index(product),
-                comptime![plan.side as u32],
+                comptime![plan.size as u32],
                 MatrixLayout::RowMajor,
             );
             sync_cube();
@@ -144,11 +145,12 @@ impl Sums {
                 let (row, col) = corner(plane, plan);
                 let row = first_input
                     + row
-                    + comptime![product / tile.weights * plan.side]
-                    + unit / plan.side;
-                let col = col + comptime![product % tile.weights * plan.side] + unit % plan.side;
+                    + comptime![product / tile.weights * plan.size]
+                    + unit / plan.size;
+                let col = col + comptime![product % tile.weights * plan.size] + unit % plan.size;
                 if row < input.rows && first_weight + col < weight_rows {
-                    let factor = power_over(0i32, gains[col]) * power_over(0i32, input.gains[row]);
+                    let factor =
+                        power_over(0i32, prescales[col]) * power_over(0i32, input.prescales[row]);
                     output[row * weight_rows + first_weight + col] =
                         narrowed_one::<F>(sum * factor);
                 }

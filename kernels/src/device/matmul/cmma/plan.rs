@@ -7,7 +7,7 @@ use crate::{
     device::{
         io::input::Matrix,
         launch::{operand::check_size, teams::widest_team},
-        matmul::weight::RunShape,
+        matmul::weight::ChunkShape,
     },
 };
 
@@ -50,43 +50,43 @@ impl Tile {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::device::matmul) struct Plan {
     /// That of every matrix.
-    pub(super) side: usize,
+    pub(super) size: usize,
     pub(super) tile: Tile,
-    pub(super) run: RunShape,
+    pub(super) chunk: ChunkShape,
     /// The f16s that a value is split into.
     pub(super) parts: usize,
 }
 
 /// The side of the device's matrices, if they suit its planes.
-fn matrix_side(client: &Client) -> Option<usize> {
+fn matrix_size(client: &Client) -> Option<usize> {
     let (hardware, units) = (&client.properties().hardware, PLANES * widest_team(client));
-    let (a_type, cd_type, side) =
+    let (a_type, cd_type, size) =
         (FloatKind::F16.into(), FloatKind::F32.into(), units.isqrt() as u32);
-    let config = MmaConfig { a_type, b_type: a_type, cd_type, m: side, n: side, k: side };
-    let suits = (side * side) as usize == units
+    let config = MmaConfig { a_type, b_type: a_type, cd_type, m: size, n: size, k: size };
+    let suits = (size * size) as usize == units
         && hardware.plane_size_max as usize == widest_team(client)
         && hardware.max_units_per_cube as usize >= units;
-    (suits && client.features().matmul.cmma.contains(&config)).then_some(side as usize)
+    (suits && client.features().matmul.cmma.contains(&config)).then_some(size as usize)
 }
 
 impl Plan {
     pub fn new(client: &Client, input: &Matrix, layout: &Layout) -> Option<Self> {
-        let (format, side) = (layout.format(), matrix_side(client)?);
+        let (format, size) = (layout.format(), matrix_size(client)?);
         let parts = if input.tensor.dtype == FloatKind::F16.into() { 1 } else { 2 };
         // A cube's steps are slow, so with few cubes plain arithmetic is faster.
-        let (outputs, many) = (input.rows * layout.rows(), 2 * side.pow(4));
+        let (outputs, many) = (input.rows * layout.rows(), 2 * size.pow(4));
         let is_faster =
-            input.rows > 8 && outputs >= many * parts * parts && layout.cols() >= side * side;
+            input.rows > 8 && outputs >= many * parts * parts && layout.cols() >= size * size;
         if !is_faster || format.element.overflows() || format.bits() > 8 {
             return None;
         }
-        let lengths = [32, 16, 8].into_iter().filter(|&run| run >= format.chunk_cols());
-        let runs = lengths.filter_map(|run| RunShape::new(layout, run));
-        let plans = |tile| runs.clone().map(move |run| Self { side, tile, run, parts });
+        let lengths = [32, 16, 8].into_iter().filter(|&chunk| chunk >= format.chunk_cols());
+        let chunks = lengths.filter_map(|chunk| ChunkShape::new(layout, chunk));
+        let plans = |tile| chunks.clone().map(move |chunk| Self { size, tile, chunk, parts });
         Tile::choices(input.rows, outputs >= 16 * many).flat_map(plans).find(|plan| {
-            let row = parts * 4 * plan.quads() * plan.steps(layout);
+            let row = parts * 4 * plan.vec4s() * plan.steps(layout);
             plan.shared_bytes(layout) <= client.properties().hardware.max_shared_memory_size
-                && 4 * plan.quads() >= side * plan.tile.along()
+                && 4 * plan.vec4s() >= size * plan.tile.along()
                 && check_size(client, "input", input.rows as u128 * row as u128, 2).is_ok()
         })
     }
@@ -99,38 +99,38 @@ impl Plan {
     }
 
     pub(super) fn units(self) -> usize {
-        self.side * self.side
+        self.size * self.size
     }
 
     pub(super) fn weight_rows(self) -> usize {
-        self.side * self.tile.weights * self.tile.across
+        self.size * self.tile.weights * self.tile.across
     }
 
     pub(super) fn input_rows(self) -> usize {
-        self.side * self.tile.inputs * self.tile.down
+        self.size * self.tile.inputs * self.tile.down
     }
 
     /// Those of a weight row in a step.
-    pub(super) fn runs(self) -> usize {
+    pub(super) fn chunks(self) -> usize {
         self.units() / self.weight_rows()
     }
 
-    pub(super) fn quads(self) -> usize {
-        self.runs() * self.run.cols / 4
+    pub(super) fn vec4s(self) -> usize {
+        self.chunks() * self.chunk.cols / 4
     }
 
     pub(super) fn steps(self, layout: &Layout) -> usize {
-        layout.cols().div_ceil(4 * self.quads())
+        layout.cols().div_ceil(4 * self.vec4s())
     }
 
     /// The quads of each part of the input that a unit moves in a step.
     pub(super) fn turns(self) -> usize {
-        (self.input_rows() * self.quads()).div_ceil(self.units())
+        (self.input_rows() * self.vec4s()).div_ceil(self.units())
     }
 
     /// In quads, with a gap that keeps a matrix's rows in different banks.
     pub(super) fn pitch(self) -> usize {
-        self.quads() + 2
+        self.vec4s() + 2
     }
 
     /// A part has the rows of the weights, and then those of the input.

@@ -5,12 +5,12 @@
 
 use cubecl::prelude::*;
 
-use super::sums::{RunSums, Tile, store};
+use super::sums::{ChunkSums, Tile, store};
 use crate::device::{
     io::{
         codec::Codec,
         input::Input,
-        registers::{Quad, zeroed},
+        registers::{Vec4, zeroed},
     },
     launch::{
         geometry::Divisor,
@@ -19,7 +19,7 @@ use crate::device::{
     matmul::{
         epilogue::Epilogue,
         norm::{Norm, add_squares},
-        weight::{Runs, Weight},
+        weight::{Chunks, Weight},
     },
 };
 
@@ -39,7 +39,7 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
     #[define(F, S)] _types: [ElemType; 2],
 ) {
     let codec = Codec::new(weight.format);
-    let quads = comptime![weight.run.cols / 4];
+    let vec4s = comptime![weight.chunk.cols / 4];
     let lane = UNIT_POS_X as usize % tile.lanes;
     for round in 0..spread.rounds() {
         let (weight_tile, input_tile) =
@@ -51,37 +51,37 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
         let mut squares = zeroed(tile.input_rows);
         for pass in 0..passes {
             let first = pass * comptime![depth * tile.lanes] + lane;
-            let mut loaded = Sequence::<Runs>::new();
+            let mut loaded = Sequence::<Chunks>::new();
             #[unroll]
             for slot in 0..depth {
-                let mut runs = Runs::new(weight, tile.weight_rows);
-                runs.load(weight, &rows, first + comptime![slot * tile.lanes]);
-                loaded.push(runs);
+                let mut chunks = Chunks::new(weight, tile.weight_rows);
+                chunks.load(weight, &rows, first + comptime![slot * tile.lanes]);
+                loaded.push(chunks);
             }
             #[unroll]
             for slot in 0..depth {
                 let index = first + comptime![slot * tile.lanes];
-                let runs = loaded.index(slot).arrived_once(weight, &rows, index);
-                let mut run_sums = RunSums::new(weight, index, tile);
+                let chunks = loaded.index(slot).arrived_once(weight, &rows, index);
+                let mut chunk_sums = ChunkSums::new(weight, index, tile);
                 #[unroll]
-                for quad in 0..quads {
-                    let mut inputs = Sequence::<Quad>::new();
+                for vec4 in 0..vec4s {
+                    let mut inputs = Sequence::<Vec4>::new();
                     #[unroll]
                     for row in 0..tile.input_rows {
-                        let values = input.floats(first_input + row, index * quads + quad);
+                        let values = input.floats(first_input + row, index * vec4s + vec4);
                         #[comptime]
                         match norm {
                             ComptimeOption::Some(norm) => {
                                 squares[row] = add_squares(squares[row], values);
                                 inputs
-                                    .push(values * norm.gain.floats(0usize, index * quads + quad));
+                                    .push(values * norm.gain.floats(0usize, index * vec4s + vec4));
                             }
                             ComptimeOption::None => inputs.push(values),
                         }
                     }
-                    run_sums.add(weight, &codec, &rows, &runs, &inputs, quad);
+                    chunk_sums.add(weight, &codec, &rows, &chunks, &inputs, vec4);
                 }
-                run_sums.add_to(weight, &runs, &mut sums);
+                chunk_sums.add_to(weight, &chunks, &mut sums);
             }
         }
         #[comptime]

@@ -15,7 +15,7 @@ use cubecl::{
 use self::{direct::matmul_direct, staged::matmul_staged, sums::Tile};
 use super::{
     epilogue, norm,
-    weight::{self, RunShape},
+    weight::{self, ChunkShape},
 };
 use crate::{
     Fused, Layout, Packed,
@@ -31,17 +31,18 @@ use crate::{
 
 /// The longest run of up to `most` columns whose segments each have one step, and whether there is
 /// one. Without it, the shortest run.
-fn run_shape(layout: &Layout, most: usize) -> (RunShape, bool) {
+fn chunk_shape(layout: &Layout, most: usize) -> (ChunkShape, bool) {
     let format = layout.format();
     let longest = (128 / format.bits()).min(most);
     let lengths =
-        [32, 16, 8].into_iter().filter(|run| (format.chunk_cols()..=longest).contains(run));
-    let found = lengths.chain([format.chunk_cols()]).find_map(|run| RunShape::new(layout, run));
-    (found.unwrap_or(RunShape { cols: format.chunk_cols(), segments: 1 }), found.is_some())
+        [32, 16, 8].into_iter().filter(|chunk| (format.chunk_cols()..=longest).contains(chunk));
+    let found =
+        lengths.chain([format.chunk_cols()]).find_map(|chunk| ChunkShape::new(layout, chunk));
+    (found.unwrap_or(ChunkShape { cols: format.chunk_cols(), segments: 1 }), found.is_some())
 }
 
 /// Longer runs share a scale among more weights, but unroll into more code for each input row.
-fn longest_run(input: &Matrix) -> usize {
+fn longest_chunk(input: &Matrix) -> usize {
     if input.rows <= 2 { 32 } else { 16 }
 }
 
@@ -71,16 +72,16 @@ pub(super) fn launch_direct(
     output: &TensorHandle,
 ) {
     let (layout, on_cpu) = (&weight.layout, client.properties().hardware.num_cpu_cores.is_some());
-    let (run, uniform) = run_shape(layout, if on_cpu { longest_run(input) } else { 8 });
-    let mut tile = Tile::new(input, run, uniform, fused);
+    let (chunk, uniform) = chunk_shape(layout, if on_cpu { longest_chunk(input) } else { 8 });
+    let mut tile = Tile::new(input, chunk, uniform, fused);
     if !on_cpu {
         // A small weight leaves most of the device idle, so each lane gets as little as it can.
         tile = Tile { lanes: widest_team(client), weight_rows: fused.sums_per_output(), ..tile };
     }
-    let lane_runs = layout.cols().div_ceil(tile.lanes * run.cols);
-    let depth = if on_cpu { 1 } else { lane_runs.div_ceil(lane_runs.div_ceil(DIRECT_DEPTH)) };
-    let passes = lane_runs.div_ceil(depth);
-    let reach = passes * depth * tile.lanes * run.cols;
+    let lane_chunks = layout.cols().div_ceil(tile.lanes * chunk.cols);
+    let depth = if on_cpu { 1 } else { lane_chunks.div_ceil(lane_chunks.div_ceil(DIRECT_DEPTH)) };
+    let passes = lane_chunks.div_ceil(depth);
+    let reach = passes * depth * tile.lanes * chunk.cols;
     let gain = fused.norm.as_ref().map(|(gain, epsilon)| (Matrix::new(client, gain), *epsilon));
     let width = gain.as_ref().map_or(input.width(4), |(gain, _)| norm::width(input, gain));
     let input_tiles = input.rows.div_ceil(tile.input_rows);
@@ -93,10 +94,10 @@ pub(super) fn launch_direct(
             cubes,
             units,
             width,
-            run.word_width(weight),
+            chunk.word_width(weight),
             input.bind(width, reach),
             gain.map(|(gain, epsilon)| norm::bind(&gain, epsilon, width, reach)).into(),
-            weight::bind(client, weight, run, fused.is_gated),
+            weight::bind(client, weight, chunk, fused.is_gated),
             epilogue::bind(fused, layout.rows()),
             bind_tensor(output),
             spread,
@@ -104,7 +105,7 @@ pub(super) fn launch_direct(
             passes,
             depth,
             tile,
-            [output.dtype, run.scale_unit(client, layout.format())],
+            [output.dtype, chunk.scale_unit(client, layout.format())],
         );
     }
 }
@@ -118,8 +119,8 @@ pub(super) fn launch(
     output: &TensorHandle,
 ) {
     let layout = &weight.layout;
-    let (run, uniform) = run_shape(layout, longest_run(input));
-    if let Some(plan) = resident::Plan::new(client, input, layout, run).filter(|_| uniform) {
+    let (chunk, uniform) = chunk_shape(layout, longest_chunk(input));
+    if let Some(plan) = resident::Plan::new(client, input, layout, chunk).filter(|_| uniform) {
         return resident::launch(client, input, weight, fused, output, plan);
     }
     // Eight lanes already read whole memory sectors. More are for filling the device.
@@ -130,11 +131,11 @@ pub(super) fn launch(
     };
     let lanes = widest_team(client).min(lanes);
     let units = units.min(client.properties().hardware.max_units_per_cube as usize);
-    let tile = Tile { lanes, ..Tile::new(input, run, uniform, fused) };
+    let tile = Tile { lanes, ..Tile::new(input, chunk, uniform, fused) };
 
     let input_tiles = input.rows.div_ceil(tile.input_rows);
     let teams = layout.rows().div_ceil(tile.weight_rows);
-    let passes = layout.cols().div_ceil(lanes * run.cols);
+    let passes = layout.cols().div_ceil(lanes * chunk.cols);
     let (width, dim) = (input.width(4), CubeDim::new_1d(units as u32));
     let count = input_tiles * (teams * lanes).next_multiple_of(units);
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
@@ -144,16 +145,16 @@ pub(super) fn launch(
             calculate_cube_count_elemwise(client, count, dim),
             dim,
             width,
-            run.word_width(weight),
-            input.bind(width, passes * lanes * run.cols),
-            weight::bind(client, weight, run, fused.is_gated),
+            chunk.word_width(weight),
+            input.bind(width, passes * lanes * chunk.cols),
+            weight::bind(client, weight, chunk, fused.is_gated),
             epilogue::bind(fused, layout.rows()),
             bind_tensor(output),
             divisor(input_tiles),
             passes,
             units,
             tile,
-            [output.dtype, run.scale_unit(client, layout.format())],
+            [output.dtype, chunk.scale_unit(client, layout.format())],
         );
     }
 }

@@ -3,30 +3,30 @@
 
 use cubecl::prelude::*;
 
-use super::sums::{RunSums, Tile, store};
+use super::sums::{ChunkSums, Tile, store};
 use crate::device::{
     io::{
         codec::Codec,
         input::Input,
-        registers::{Quad, zeroed},
+        registers::{Vec4, zeroed},
     },
     launch::geometry::Divisor,
     matmul::{
         epilogue::Epilogue,
-        weight::{Runs, Weight},
+        weight::{Chunks, Weight},
     },
 };
 
 /// The input row and the quad of a pass that this unit moves in a turn. Spare units repeat others.
 #[cube]
-fn own_quad(
+fn staged_vec4(
     #[comptime] turn: usize,
-    #[comptime] quads: usize,
+    #[comptime] vec4s: usize,
     #[comptime] units: usize,
     #[comptime] tile: Tile,
 ) -> (usize, usize) {
     let index = UNIT_POS_X as usize + comptime![turn * units];
-    (index / comptime![tile.lanes * quads] % tile.input_rows, index % comptime![tile.lanes * quads])
+    (index / comptime![tile.lanes * vec4s] % tile.input_rows, index % comptime![tile.lanes * vec4s])
 }
 
 #[cube(launch_unchecked)]
@@ -42,8 +42,8 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
     #[define(F, S)] _types: [ElemType; 2],
 ) {
     let codec = Codec::new(weight.format);
-    let quads = comptime![weight.run.cols / 4];
-    let turns = comptime![(tile.input_rows * tile.lanes * quads).div_ceil(units)];
+    let vec4s = comptime![weight.chunk.cols / 4];
+    let turns = comptime![(tile.input_rows * tile.lanes * vec4s).div_ceil(units)];
     // Odd, so that neighbouring units store to different banks.
     let pitch = comptime![tile.lanes | 1];
     let (team, lane) = (UNIT_POS_X as usize / tile.lanes, UNIT_POS_X as usize % tile.lanes);
@@ -52,46 +52,46 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
     let first_input = input_tile * tile.input_rows;
     let rows = weight.rows_from(first_weight, tile.weight_rows, 1usize);
 
-    let mut shared = Shared::<[Quad]>::new_slice(comptime![tile.input_rows * quads * pitch]);
+    let mut shared = Shared::<[Vec4]>::new_slice(comptime![tile.input_rows * vec4s * pitch]);
     let mut next_input = Array::<Vector<F, Const<4>>>::new(turns);
-    let mut next = Runs::new(weight, tile.weight_rows);
+    let mut next = Chunks::new(weight, tile.weight_rows);
     next.load(weight, &rows, lane);
     #[unroll]
     for turn in 0..turns {
-        let (row, quad) = own_quad(turn, quads, units, tile);
-        next_input[turn] = input.quad(first_input + row, quad);
+        let (row, vec4) = staged_vec4(turn, vec4s, units, tile);
+        next_input[turn] = input.vec4(first_input + row, vec4);
     }
     let mut sums = zeroed(comptime![tile.weight_rows * tile.input_rows]);
     for pass in 0..passes {
         let index = pass * tile.lanes + lane;
-        let runs = next.arrived(weight, &rows, index);
+        let chunks = next.arrived(weight, &rows, index);
         #[unroll]
         for turn in 0..turns {
-            let (row, quad) = own_quad(turn, quads, units, tile);
-            shared[(row * quads + quad % quads) * pitch + quad / quads] =
-                Quad::cast_from(next_input[turn]);
+            let (row, vec4) = staged_vec4(turn, vec4s, units, tile);
+            shared[(row * vec4s + vec4 % vec4s) * pitch + vec4 / vec4s] =
+                Vec4::cast_from(next_input[turn]);
         }
         // The last pass loads itself again. After a branch, a GPU would wait for these at once.
         let coming = (pass + 1).min(passes - 1);
         next.load(weight, &rows, coming * tile.lanes + lane);
         #[unroll]
         for turn in 0..turns {
-            let (row, quad) = own_quad(turn, quads, units, tile);
+            let (row, vec4) = staged_vec4(turn, vec4s, units, tile);
             next_input[turn] =
-                input.quad(first_input + row, coming * comptime![tile.lanes * quads] + quad);
+                input.vec4(first_input + row, coming * comptime![tile.lanes * vec4s] + vec4);
         }
         sync_cube();
-        let mut run_sums = RunSums::new(weight, index, tile);
+        let mut chunk_sums = ChunkSums::new(weight, index, tile);
         #[unroll]
-        for quad in 0..quads {
-            let mut inputs = Sequence::<Quad>::new();
+        for vec4 in 0..vec4s {
+            let mut inputs = Sequence::<Vec4>::new();
             #[unroll]
             for row in 0..tile.input_rows {
-                inputs.push(shared[comptime![(row * quads + quad) * pitch] + lane]);
+                inputs.push(shared[comptime![(row * vec4s + vec4) * pitch] + lane]);
             }
-            run_sums.add(weight, &codec, &rows, &runs, &inputs, quad);
+            chunk_sums.add(weight, &codec, &rows, &chunks, &inputs, vec4);
         }
-        run_sums.add_to(weight, &runs, &mut sums);
+        chunk_sums.add_to(weight, &chunks, &mut sums);
         sync_cube();
     }
     store(output, epilogue, &sums, first_weight, first_input, input.rows, tile);

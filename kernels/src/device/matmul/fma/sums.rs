@@ -9,12 +9,12 @@ use crate::{
             codec::Codec,
             floats::narrowed_one,
             input::Matrix,
-            registers::{Quad, zeroed},
+            registers::{Vec4, zeroed},
         },
         launch::teams::team_sum,
         matmul::{
             epilogue::Epilogue,
-            weight::{Arrived, Row, RunShape, Weight, level, value},
+            weight::{ChunkShape, ReadyChunks, Row, Weight, level, value},
         },
     },
 };
@@ -31,11 +31,16 @@ pub(super) struct Tile {
 
 impl Tile {
     /// For a team of one lane.
-    pub fn new(input: &Matrix, run: RunShape, uniform: bool, fused: &Fused<TensorHandle>) -> Self {
+    pub fn new(
+        input: &Matrix,
+        chunk: ChunkShape,
+        uniform: bool,
+        fused: &Fused<TensorHandle>,
+    ) -> Self {
         Self {
             lanes: 1,
             weight_rows: if uniform { 4 } else { fused.sums_per_output() },
-            input_rows: input.rows.next_power_of_two().min(if run.cols > 16 { 2 } else { 8 }),
+            input_rows: input.rows.next_power_of_two().min(if chunk.cols > 16 { 2 } else { 8 }),
             uniform,
         }
     }
@@ -43,7 +48,7 @@ impl Tile {
 
 /// The products of one run of each weight row, before its steps.
 #[derive(CubeType)]
-pub(super) struct RunSums {
+pub(super) struct ChunkSums {
     /// By weight row, segment and input row.
     sums: Array<f32>,
     /// The input alone, by segment and row, for offsets to multiply.
@@ -54,15 +59,15 @@ pub(super) struct RunSums {
 }
 
 #[cube]
-impl RunSums {
+impl ChunkSums {
     pub fn new<W: Size, S: Int>(
         weight: &Weight<W, S>,
         index: usize,
         #[comptime] tile: Tile,
-    ) -> RunSums {
-        let count = comptime![weight.run.segments * tile.input_rows];
+    ) -> ChunkSums {
+        let count = comptime![weight.chunk.segments * tile.input_rows];
         let (sums, inputs) = (zeroed(comptime![tile.weight_rows * count]), zeroed(count));
-        RunSums { sums, inputs, index, tile }
+        ChunkSums { sums, inputs, index, tile }
     }
 
     /// `inputs` has the run's `quad`-th four values of each input row.
@@ -71,29 +76,31 @@ impl RunSums {
         weight: &Weight<W, S>,
         codec: &Codec,
         rows: &Sequence<Row>,
-        runs: &Arrived,
-        inputs: &Sequence<Quad>,
-        #[comptime] quad: usize,
+        chunks: &ReadyChunks,
+        inputs: &Sequence<Vec4>,
+        #[comptime] vec4: usize,
     ) {
-        let (tile, run) = (comptime![self.tile], comptime![weight.run]);
-        let segment = comptime![4 * quad / run.segment_cols()];
+        let (tile, chunk) = (comptime![self.tile], comptime![weight.chunk]);
+        let segment = comptime![4 * vec4 / chunk.segment_cols()];
         #[unroll]
         for i in 0..comptime![4 * tile.weight_rows] {
-            let (row, side) = (comptime![i % tile.weight_rows], comptime![i / tile.weight_rows]);
-            let (own, col) = (comptime![row * run.segments + segment], comptime![4 * quad + side]);
-            let code = comptime![row * run.cols + col];
+            let (row, component) =
+                (comptime![i % tile.weight_rows], comptime![i / tile.weight_rows]);
+            let (row_segment, col) =
+                (comptime![row * chunk.segments + segment], comptime![4 * vec4 + component]);
+            let code = comptime![row * chunk.cols + col];
             let decoded = if comptime![tile.uniform] {
-                level(codec, &runs.codes, runs.steps[own].zero_point, code)
+                level(codec, &chunks.codes, chunks.qparams[row_segment].zero_point, code)
             } else {
-                let step = weight.step(rows[row], self.index * comptime![run.cols] + col);
-                value(codec, &runs.codes, step, code)
+                let qparams = weight.qparams(rows[row], self.index * comptime![chunk.cols] + col);
+                value(codec, &chunks.codes, qparams, code)
             };
             #[unroll]
             for input in 0..tile.input_rows {
-                let at = comptime![own * tile.input_rows + input];
-                self.sums[at] = fma(decoded, inputs[input].extract(side), self.sums[at]);
+                let at = comptime![row_segment * tile.input_rows + input];
+                self.sums[at] = fma(decoded, inputs[input].extract(component), self.sums[at]);
                 if comptime![row == 0 && weight.format.has_offset()] {
-                    self.inputs[at] += inputs[input].extract(side);
+                    self.inputs[at] += inputs[input].extract(component);
                 }
             }
         }
@@ -102,21 +109,21 @@ impl RunSums {
     pub fn add_to<W: Size, S: Int>(
         &self,
         weight: &Weight<W, S>,
-        runs: &Arrived,
+        chunks: &ReadyChunks,
         sums: &mut Array<f32>,
     ) {
-        let (tile, segments) = (comptime![self.tile], comptime![weight.run.segments]);
+        let (tile, segments) = (comptime![self.tile], comptime![weight.chunk.segments]);
         #[unroll]
         for i in 0..comptime![tile.weight_rows * segments * tile.input_rows] {
-            let step = runs.steps[comptime![i / tile.input_rows]];
+            let qparams = chunks.qparams[comptime![i / tile.input_rows]];
             let count = comptime![segments * tile.input_rows];
             let at = comptime![i / count * tile.input_rows + i % tile.input_rows];
             if comptime![!tile.uniform] {
                 sums[at] += self.sums[i];
             } else {
-                sums[at] = fma(self.sums[i], step.scale, sums[at]);
+                sums[at] = fma(self.sums[i], qparams.scale, sums[at]);
                 if comptime![weight.format.has_offset()] {
-                    sums[at] = fma(self.inputs[comptime![i % count]], step.zero_point, sums[at]);
+                    sums[at] = fma(self.inputs[comptime![i % count]], qparams.zero_point, sums[at]);
                 }
             }
         }
@@ -148,8 +155,8 @@ pub(super) fn store<F: Float>(
         let row = first_input + comptime![i % tile.input_rows];
         // Outside the branch, the epilogue's loads need not wait for the sums.
         let value = epilogue.apply(sum, up, row.min(input_rows - 1), col.min(epilogue.cols - 1));
-        let is_own = UNIT_POS_X as usize % tile.lanes == comptime![i % tile.lanes];
-        if is_own && col < epilogue.cols && row < input_rows {
+        let is_writer = UNIT_POS_X as usize % tile.lanes == comptime![i % tile.lanes];
+        if is_writer && col < epilogue.cols && row < input_rows {
             output[row * epilogue.cols + col] = narrowed_one::<F>(value);
         }
     }

@@ -1,17 +1,17 @@
 //! What the kernel is compiled for, and the sizes that follow from that.
 
 use super::{pairs::Pairing, tile::Tile};
-use crate::{device::matmul::weight::RunShape, format::element::Minifloat};
+use crate::{device::matmul::weight::ChunkShape, format::element::Minifloat};
 
 /// Where scales are applied. Unscaled levels have few bits, so their products are exact.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Scaling {
     /// To each run's sum. One or two input rows leave the product's columns spare, so each of a
     /// span's runs gets its own: the input is block diagonal.
-    Runs { rows: usize },
+    Chunks { rows: usize },
     /// To each span's sum, which takes a second set of sums.
-    Spans,
-    /// To the weights, where the input's type holds a scale exactly. f16 takes [gains](super::gains).
+    KTiles,
+    /// To the weights, where the input's type holds a scale exactly. f16 takes [gains](super::prescale).
     Weights,
     /// To the weights in `f32`, which are then split into as many parts as the input.
     Decoded,
@@ -23,7 +23,7 @@ impl Scaling {
     }
 
     pub fn is_diagonal(self) -> bool {
-        matches!(self, Self::Runs { .. })
+        matches!(self, Self::Chunks { .. })
     }
 }
 
@@ -32,24 +32,24 @@ pub(super) struct Kernel {
     pub pairing: Pairing,
     pub scaling: Scaling,
     pub tile: Tile,
-    pub run: RunShape,
+    pub chunk: ChunkShape,
     /// The 16-bit floats that an input value is split into.
     pub parts: usize,
 }
 
 impl Kernel {
     /// The columns that a unit pairs up at a time.
-    pub fn chunk(self) -> usize {
+    pub fn piece_cols(self) -> usize {
         (2 * self.pairing.gap()).max(8)
     }
 
-    pub fn row_chunks(self) -> usize {
-        self.tile.spans() * 4 * self.run.cols / self.chunk()
+    pub fn row_pieces(self) -> usize {
+        self.tile.k_tiles() * 4 * self.chunk.cols / self.piece_cols()
     }
 
     pub fn staged_rows(self) -> usize {
         match self.scaling {
-            Scaling::Runs { rows } => rows,
+            Scaling::Chunks { rows } => rows,
             _ => self.tile.input_rows(),
         }
     }
@@ -57,16 +57,17 @@ impl Kernel {
     /// The chunks that each unit moves in a step.
     pub fn turns(self) -> usize {
         let units = 32 * self.tile.planes();
-        (self.staged_rows() * self.row_chunks()).div_ceil(units * self.runs()) * self.runs()
+        (self.staged_rows() * self.row_pieces()).div_ceil(units * self.moved_chunks())
+            * self.moved_chunks()
     }
 
     /// The neighbouring runs from which a unit moves the same chunk.
-    pub fn runs(self) -> usize {
-        if self.tile.is_grouped() { 4 } else { 1 }
+    pub fn moved_chunks(self) -> usize {
+        if self.tile.uses_warpgroups() { 4 } else { 1 }
     }
 
     pub fn vectors(self) -> usize {
-        self.run.cols / 8
+        self.chunk.cols / 8
     }
 
     /// The lanes, and a gap that keeps neighbouring units' stores in different banks.
@@ -74,18 +75,18 @@ impl Kernel {
         4 * self.staged_rows().min(8) + (8 / self.vectors()).clamp(1, 4)
     }
 
-    pub fn span_size(self) -> usize {
+    pub fn k_tile_size(self) -> usize {
         self.parts * self.vectors() * self.pitch()
     }
 
     pub fn tile_size(self) -> usize {
-        self.tile.spans() * self.span_size()
+        self.tile.k_tiles() * self.k_tile_size()
     }
 
     /// In vectors of 16 bytes.
     pub fn buffer_size(self) -> usize {
-        if self.tile.is_grouped() {
-            (self.tile.spans() * self.parts * self.vectors()).div_ceil(2) * 8 * self.staged_rows()
+        if self.tile.uses_warpgroups() {
+            (self.tile.k_tiles() * self.parts * self.vectors()).div_ceil(2) * 8 * self.staged_rows()
         } else {
             self.staged_rows().div_ceil(8) * self.tile_size()
         }
@@ -109,9 +110,9 @@ impl Kernel {
         2 * if part == 0 { self.weight_parts() } else { 1 }
     }
 
-    pub fn gained_rows(self) -> usize {
-        let has_gains = self.scaling == Scaling::Weights && self.pairing.half == Minifloat::F16;
-        if has_gains { 2 * self.tile.weights } else { 0 }
+    pub fn prescaled_rows(self) -> usize {
+        let has_prescales = self.scaling == Scaling::Weights && self.pairing.half == Minifloat::F16;
+        if has_prescales { 2 * self.tile.weights } else { 0 }
     }
 
     /// The power of two that scales must stay under. A zero point can double a level.

@@ -5,12 +5,12 @@
 //! puts some spans of the input in shared memory, and multiplies them while the next step's weights
 //! and input are on their way. On Hopper, a batch is multiplied by [groups](crate::device::hopper).
 
-mod gains;
 mod kernel;
 mod multiply;
 mod output;
 mod pairs;
 mod plan;
+mod prescale;
 mod stage;
 mod tile;
 
@@ -18,12 +18,12 @@ use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandl
 
 pub(super) use self::plan::{Plan, repays_padding};
 use self::{
-    gains::Gains, kernel::Kernel, multiply::multiply_span, output::store_sums, pairs::Decoder,
-    stage::Stage,
+    kernel::Kernel, multiply::multiply_k_tile, output::store_sums, pairs::Decoder,
+    prescale::RowPrescales, stage::Stage,
 };
 use super::{
     epilogue::{self, Epilogue},
-    weight::{self, Arrived, Runs, Weight},
+    weight::{self, Chunks, ReadyChunks, Weight},
 };
 use crate::{
     Fused, Packed,
@@ -56,55 +56,55 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
     let (weight_tile, input_tile) = input_tiles.div_mod(CUBE_POS_X as usize);
     let first_weight = weight_tile * comptime![tile.weight_rows()];
     let first_input = input_tile * comptime![tile.input_rows()];
-    let own_first = first_weight + plane % tile.across * comptime![16 * tile.weights] + lane / 4;
-    let rows = weight.rows_from(own_first, comptime![2 * tile.weights], 8usize);
+    let lane_row = first_weight + plane % tile.across * comptime![16 * tile.weights] + lane / 4;
+    let rows = weight.rows_from(lane_row, comptime![2 * tile.weights], 8usize);
 
     let first_step = CUBE_POS_Y as usize * steps;
-    let step_runs = comptime![4 * tile.spans()];
-    let own_run = plane / tile.across * 4 + lane % 4;
+    let step_chunks = comptime![4 * tile.k_tiles()];
+    let lane_chunk = plane / tile.across * 4 + lane % 4;
     let mut stage = Stage::<F, N>::new(kernel);
     stage.load(input, first_input, first_step);
-    let mut next = Sequence::<Runs>::new();
+    let mut next = Sequence::<Chunks>::new();
     #[unroll]
     for slot in 0..tile.depth {
-        let mut runs = Runs::new(weight, comptime![2 * tile.weights]);
-        runs.load(
+        let mut chunks = Chunks::new(weight, comptime![2 * tile.weights]);
+        chunks.load(
             weight,
             &rows,
-            first_step * step_runs + own_run + comptime![4 * tile.along * slot],
+            first_step * step_chunks + lane_chunk + comptime![4 * tile.along * slot],
         );
-        next.push(runs);
+        next.push(chunks);
     }
 
     let decoder = Decoder::new::<A>(kernel.pairing, comptime![32 * tile.planes()]);
     let mut sums = zeroed_sums::<f32>(comptime![tile.weights * tile.inputs]);
-    let mut gains = Gains::new(kernel);
+    let mut prescales = RowPrescales::new(kernel);
     for step in first_step..first_step + steps {
-        let first_run = step * step_runs + own_run;
+        let first_chunk = step * step_chunks + lane_chunk;
         stage.share::<A>(step);
-        let mut current = Sequence::<Arrived>::new();
+        let mut current = Sequence::<ReadyChunks>::new();
         #[unroll]
         for slot in 0..tile.depth {
-            let index = first_run + comptime![4 * tile.along * slot];
+            let index = first_chunk + comptime![4 * tile.along * slot];
             current.push(next.index(slot).arrived(weight, &rows, index));
         }
         if step + 1 < first_step + steps {
             #[unroll]
             for slot in 0..tile.depth {
-                let index = first_run + comptime![step_runs + 4 * tile.along * slot];
+                let index = first_chunk + comptime![step_chunks + 4 * tile.along * slot];
                 next.index_mut(slot).load(weight, &rows, index);
             }
             stage.load(input, first_input, step + 1);
         }
-        gains.admit(&current, &mut sums);
+        prescales.admit(&current, &mut sums);
         sync_cube();
         #[unroll]
         for slot in 0..tile.depth {
-            let (runs, span) = (gains.applied(&current[slot]), stage.span(step, slot));
-            multiply_span::<F, N, A>(&decoder, &runs, &stage, span, &mut sums, kernel);
+            let (chunks, k_tile) = (prescales.applied(&current[slot]), stage.k_tile(step, slot));
+            multiply_k_tile::<F, N, A>(&decoder, &chunks, &stage, k_tile, &mut sums, kernel);
         }
     }
-    gains.remove_from(&mut sums);
+    prescales.remove_from(&mut sums);
     store_sums(output, epilogue, &sums, first_weight, first_input, input.rows, kernel);
 }
 
@@ -133,9 +133,9 @@ pub(super) fn launch(
             CubeCount::new_2d(cubes as u32, splits as u32),
             CubeDim::new_2d(32, tile.planes() as u32),
             width,
-            kernel.run.word_width(weight),
-            input.bind(width, splits * steps * tile.spans() * 4 * kernel.run.cols),
-            weight::bind(client, weight, kernel.run, in_kernel.is_gated),
+            kernel.chunk.word_width(weight),
+            input.bind(width, splits * steps * tile.k_tiles() * 4 * kernel.chunk.cols),
+            weight::bind(client, weight, kernel.chunk, in_kernel.is_gated),
             epilogue::bind(in_kernel, rows),
             bind_tensor(&layers),
             divisor(input_tiles),
@@ -145,7 +145,7 @@ pub(super) fn launch(
                 output.dtype,
                 kernel.pairing.dtype(),
                 layers.dtype,
-                kernel.run.scale_unit(client, kernel.pairing.format),
+                kernel.chunk.scale_unit(client, kernel.pairing.format),
             ],
         );
     }

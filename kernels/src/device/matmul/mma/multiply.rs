@@ -5,44 +5,44 @@ use cubecl::{cmma::MmaDefinition, prelude::*};
 use super::{
     kernel::{Kernel, Scaling},
     pairs::{Decoder, Pair, level_pair, value_pair},
-    stage::{Span, Stage},
+    stage::{KTile, Stage},
 };
 use crate::{
     device::{
         hopper,
         io::registers::{Sums, zeroed_sums},
-        matmul::weight::Arrived,
+        matmul::weight::ReadyChunks,
     },
     format::element::Minifloat,
 };
 
 #[cube]
-pub(super) fn multiply_span<F: Float, N: Size, A: Float>(
+pub(super) fn multiply_k_tile<F: Float, N: Size, A: Float>(
     decoder: &Decoder,
-    runs: &Arrived,
+    chunks: &ReadyChunks,
     stage: &Stage<F, N>,
-    span: Span,
+    k_tile: KTile,
     sums: &mut Sums<f32>,
     #[comptime] kernel: Kernel,
 ) {
-    let (tile, segments) = (comptime![kernel.tile], comptime![kernel.run.segments]);
+    let (tile, segments) = (comptime![kernel.tile], comptime![kernel.chunk.segments]);
     let vectors = comptime![kernel.vectors() / segments];
     let batch = comptime![tile.batch.clamp(1, vectors)];
     #[unroll]
     for segment in 0..segments {
         let mut unscaled = zeroed_sums::<f32>(comptime![kernel.products()]);
         #[unroll]
-        for own in 0..comptime![vectors / batch] {
-            let first = comptime![segment * vectors + own * batch];
+        for batch_index in 0..comptime![vectors / batch] {
+            let first = comptime![segment * vectors + batch_index * batch];
             let mut all = Sequence::<Operands<A>>::new();
             #[unroll]
             for i in 0..batch {
-                all.push(operands::<A>(decoder, runs, comptime![first + i], kernel));
+                all.push(operands::<A>(decoder, chunks, comptime![first + i], kernel));
             }
             if comptime![kernel.scaling.is_in_weights()] {
-                accumulate::<F, N, A>(&all, stage, span, sums, first, kernel);
+                accumulate::<F, N, A>(&all, stage, k_tile, sums, first, kernel);
             } else {
-                accumulate::<F, N, A>(&all, stage, span, &mut unscaled, first, kernel);
+                accumulate::<F, N, A>(&all, stage, k_tile, &mut unscaled, first, kernel);
             }
         }
         if comptime![!kernel.scaling.is_in_weights()] {
@@ -51,13 +51,13 @@ pub(super) fn multiply_span<F: Float, N: Size, A: Float>(
                 let sum = sums.index_mut(product);
                 #[unroll]
                 for half in 0..2usize {
-                    let step = runs.steps
+                    let qparams = chunks.qparams
                         [comptime![(product / tile.inputs * 2 + half) * segments + segment]];
                     sum[half] =
-                        add_scaled(sum[half], unscaled.index(product)[half], step.scale, kernel);
+                        add_scaled(sum[half], unscaled.index(product)[half], qparams.scale, kernel);
                     if comptime![kernel.sums_inputs()] {
                         let inputs = unscaled.index(comptime![tile.weights * tile.inputs])[0usize];
-                        sum[half] = add_scaled(sum[half], inputs, step.zero_point, kernel);
+                        sum[half] = add_scaled(sum[half], inputs, qparams.zero_point, kernel);
                     }
                 }
             }
@@ -75,7 +75,7 @@ fn add_scaled(
     let mut results = sums;
     #[unroll]
     for row in
-        0..comptime![if kernel.scaling == (Scaling::Runs { rows: 1 }) { 1usize } else { 2usize }]
+        0..comptime![if kernel.scaling == (Scaling::Chunks { rows: 1 }) { 1usize } else { 2usize }]
     {
         results.insert(row, fma(addends.extract(row), factor, sums.extract(row)));
     }
@@ -89,11 +89,11 @@ type Operands<A> = Sequence<Array<Pair<A>>>;
 #[cube]
 fn operands<A: Float>(
     decoder: &Decoder,
-    runs: &Arrived,
+    chunks: &ReadyChunks,
     #[comptime] vector: usize,
     #[comptime] kernel: Kernel,
 ) -> Operands<A> {
-    let (tiles, run) = (comptime![kernel.tile.weights], comptime![kernel.run]);
+    let (tiles, chunk) = (comptime![kernel.tile.weights], comptime![kernel.chunk]);
     let mut operands = Sequence::<Array<Pair<A>>>::new();
     #[unroll]
     for operand in 0..comptime![kernel.weight_parts() * 2 * tiles] {
@@ -101,22 +101,23 @@ fn operands<A: Float>(
         #[unroll]
         for register in 0..4usize {
             let row = comptime![operand % tiles * 2 + register % 2];
-            let pair =
-                comptime![row * run.cols / 2 + 4 * vector + operand / tiles % 2 * 2 + register / 2];
-            let step = runs.steps[comptime![2 * pair / run.segment_cols()]];
+            let pair = comptime![
+                row * chunk.cols / 2 + 4 * vector + operand / tiles % 2 * 2 + register / 2
+            ];
+            let qparams = chunks.qparams[comptime![2 * pair / chunk.segment_cols()]];
             a[register] = if comptime![kernel.scaling == Scaling::Decoded] {
                 value_pair::<A>(
                     &decoder.codec,
-                    &runs.codes,
-                    step,
+                    &chunks.codes,
+                    qparams,
                     pair,
                     comptime![operand / tiles / 2],
                 )
             } else if comptime![kernel.scaling == Scaling::Weights] {
-                level_pair::<A>(decoder, &runs.codes, step.zero_point, pair, kernel.pairing)
-                    * Pair::<A>::cast_from(step.scale)
+                level_pair::<A>(decoder, &chunks.codes, qparams.zero_point, pair, kernel.pairing)
+                    * Pair::<A>::cast_from(qparams.scale)
             } else {
-                level_pair::<A>(decoder, &runs.codes, step.zero_point, pair, kernel.pairing)
+                level_pair::<A>(decoder, &chunks.codes, qparams.zero_point, pair, kernel.pairing)
             };
         }
         operands.push(a);
@@ -129,23 +130,23 @@ fn operands<A: Float>(
 fn accumulate<F: Float, N: Size, A: Float>(
     batch: &Sequence<Operands<A>>,
     stage: &Stage<F, N>,
-    span: Span,
+    k_tile: KTile,
     sums: &mut Sums<f32>,
     #[comptime] first: usize,
     #[comptime] kernel: Kernel,
 ) {
-    if comptime![kernel.tile.is_grouped()] {
-        accumulate_in_groups::<F, N, A>(batch, stage, span, sums, first, kernel);
+    if comptime![kernel.tile.uses_warpgroups()] {
+        accumulate_in_warpgroups::<F, N, A>(batch, stage, k_tile, sums, first, kernel);
     } else {
-        accumulate_in_planes::<F, N, A>(batch.index(0usize), stage, span, sums, first, kernel);
+        accumulate_in_planes::<F, N, A>(batch.index(0usize), stage, k_tile, sums, first, kernel);
     }
 }
 
 #[cube]
-fn accumulate_in_groups<F: Float, N: Size, A: Float>(
+fn accumulate_in_warpgroups<F: Float, N: Size, A: Float>(
     batch: &Sequence<Operands<A>>,
     stage: &Stage<F, N>,
-    span: Span,
+    k_tile: KTile,
     sums: &mut Sums<f32>,
     #[comptime] first: usize,
     #[comptime] kernel: Kernel,
@@ -171,7 +172,7 @@ fn accumulate_in_groups<F: Float, N: Size, A: Float>(
                         words.push(u32::reinterpret(operand[register]));
                     }
                     slices.push(stage.slice(
-                        span,
+                        k_tile,
                         part,
                         comptime![first + i],
                         comptime![product % 2],
@@ -188,7 +189,7 @@ fn accumulate_in_groups<F: Float, N: Size, A: Float>(
 fn accumulate_in_planes<F: Float, N: Size, A: Float>(
     operands: &Operands<A>,
     stage: &Stage<F, N>,
-    span: Span,
+    k_tile: KTile,
     sums: &mut Sums<f32>,
     #[comptime] vector: usize,
     #[comptime] kernel: Kernel,
@@ -203,7 +204,7 @@ fn accumulate_in_planes<F: Float, N: Size, A: Float>(
     #[unroll]
     for i in 0..comptime![kernel.parts * tile.inputs] {
         let (inputs, part) = (comptime![i % tile.inputs], comptime![i / tile.inputs]);
-        let words = stage.read(span, inputs, part, vector);
+        let words = stage.read(k_tile, inputs, part, vector);
         #[unroll]
         for operand in 0..comptime![tile.weights * kernel.products_with(part)] {
             let first = comptime![operand / tile.weights % 2 * 2];

@@ -18,12 +18,13 @@ pub(super) fn store_sums<F: Float, O: Float>(
 ) {
     let tile = comptime![kernel.tile];
     let (width, pitch) = (comptime![tile.weight_rows()], comptime![tile.sums_pitch()]);
-    let run_lanes = comptime![if kernel.scaling.is_diagonal() { 4usize } else { 1usize }];
+    let chunk_lanes = comptime![if kernel.scaling.is_diagonal() { 4usize } else { 1usize }];
     let units = comptime![32 * tile.planes()];
     let mut shared = Shared::<[f32]>::new_slice(comptime![tile.sums_size()]);
     let (lane, plane) = (UNIT_POS_X as usize, UNIT_POS_Y as usize);
-    let own_row = plane / tile.across * 8 + 2 * (lane % 4);
-    let own = own_row * pitch + plane % tile.across * comptime![16 * tile.weights] + lane / 4;
+    let lane_row = plane / tile.across * 8 + 2 * (lane % 4);
+    let lane_offset =
+        lane_row * pitch + plane % tile.across * comptime![16 * tile.weights] + lane / 4;
     let layer = CUBE_POS_Y as usize * input_rows;
     let each = comptime![epilogue.sums];
     let outputs = comptime![width / each];
@@ -36,9 +37,9 @@ pub(super) fn store_sums<F: Float, O: Float>(
         for row in 0..comptime![2 * tile.weights] {
             let pair = sums.index(comptime![row / 2 * tile.inputs + inputs])[comptime![row % 2]];
             #[unroll]
-            for side in 0..2usize {
-                shared[own + comptime![8 * row + side * pitch]] =
-                    team_sum::<f32>(pair.extract(side), run_lanes);
+            for component in 0..2usize {
+                shared[lane_offset + comptime![8 * row + component * pitch]] =
+                    team_sum::<f32>(pair.extract(component), chunk_lanes);
             }
         }
         sync_cube();

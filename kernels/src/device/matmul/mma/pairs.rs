@@ -147,8 +147,8 @@ fn moved(word: u32, #[comptime] from: u32, #[comptime] to: u32) -> u32 {
 }
 
 #[cube]
-fn masked(word: u32, #[comptime] own: u32) -> u32 {
-    word & opaque(comptime![own * BOTH])
+fn masked(word: u32, #[comptime] bits: u32) -> u32 {
+    word & opaque(comptime![bits * BOTH])
 }
 
 /// The unscaled values of pair `index` of the loaded words.
@@ -229,13 +229,13 @@ fn float_pair<A: Float>(
 pub(super) fn value_pair<A: Float>(
     codec: &Codec,
     words: &Array<u32>,
-    step: QParams,
+    qparams: QParams,
     #[comptime] index: usize,
     #[comptime] part: usize,
 ) -> Pair<A> {
     let mut values = Pair::<f32>::empty();
-    values.insert(0usize, value(codec, words, step, comptime![2 * index]));
-    values.insert(1usize, value(codec, words, step, comptime![2 * index + 1]));
+    values.insert(0usize, value(codec, words, qparams, comptime![2 * index]));
+    values.insert(1usize, value(codec, words, qparams, comptime![2 * index + 1]));
     let high = Pair::<A>::cast_from(values);
     if comptime![part == 0] {
         high

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Layout, ScaleType,
-    device::{hopper, io::input::Matrix, launch::teams::processors, matmul::weight::RunShape},
+    device::{hopper, io::input::Matrix, launch::teams::processors, matmul::weight::ChunkShape},
     format::element::Minifloat,
 };
 
@@ -40,20 +40,24 @@ impl Plan {
         };
         let scales_levels = input.rows > 2 && is_exact && !format.has_offset();
         // Groups stage their input four vectors at a time, which narrow ones leave no registers for.
-        let has_groups =
+        let has_warpgroups =
             hopper::is_present(client) && input.rows > 32 && input.has_widest_vectors();
         // Small blocks make short spans, and groups do better to round the weights to bf16.
         let prefers_values =
-            has_groups && dtype == FloatKind::BF16.into() && !layout.keeps_together(64);
+            has_warpgroups && dtype == FloatKind::BF16.into() && !layout.keeps_together(64);
         let options = [
-            (Scaling::Runs { rows: input.rows }, levels, input.rows <= 2 && (is_exact || is_close)),
+            (
+                Scaling::Chunks { rows: input.rows },
+                levels,
+                input.rows <= 2 && (is_exact || is_close),
+            ),
             (Scaling::Weights, levels, scales_levels && has_short_scales && parts(levels) == 1),
-            (Scaling::Spans, levels, scales_levels && !prefers_values),
+            (Scaling::KTiles, levels, scales_levels && !prefers_values),
             (Scaling::Decoded, Pairing::scaled(format), input.rows > 2),
         ];
-        let (scaling, pairing, run) =
+        let (scaling, pairing, chunk) =
             options.into_iter().filter(|option| option.2).find_map(|(scaling, pairing, _)| {
-                Some((scaling, pairing, longest_run(input, layout, scaling, pairing)?))
+                Some((scaling, pairing, longest_chunk(input, layout, scaling, pairing)?))
             })?;
         let (a_type, cd_type) = (pairing.dtype(), ElemType::Float(FloatKind::F32));
         let config = MmaConfig { a_type, b_type: a_type, cd_type, m: 16, n: 8, k: 16 };
@@ -65,9 +69,9 @@ impl Plan {
             (parts(pairing), format.element.table().len() + 32 * pairing.listed() + 8);
         let hardware = &client.properties().hardware;
         let processors = processors(client);
-        let mut kernel = Kernel { pairing, scaling, tile: Tile::default(), run, parts };
-        let grouped = warpgroup_tile(kernel, input.rows, layout, processors);
-        kernel.tile = (grouped.filter(|_| has_groups))
+        let mut kernel = Kernel { pairing, scaling, tile: Tile::default(), chunk, parts };
+        let by_warpgroups = warpgroup_tile(kernel, input.rows, layout, processors);
+        kernel.tile = (by_warpgroups.filter(|_| has_warpgroups))
             .unwrap_or_else(|| plane_tile(kernel, input.rows, layout.rows(), processors));
         while 2 * 16 * kernel.buffer_size() + 4 * (kernel.tile.sums_size() + table)
             > hardware.max_shared_memory_size
@@ -77,7 +81,7 @@ impl Plan {
 
         // Splitting the columns costs a second launch, which only a batch's long steps repay.
         let tile = kernel.tile;
-        let steps = tile.steps(run, layout);
+        let steps = tile.steps(chunk, layout);
         let splits = match tile.along {
             1 => {
                 (processors / tile.cubes(input.rows, layout.rows())).min(steps / SPLIT_STEPS).max(1)
@@ -99,12 +103,12 @@ pub(in crate::device::matmul) fn repays_padding(
     is_large && !input.has_widest_vectors() && hopper::is_present(client)
 }
 
-fn longest_run(
+fn longest_chunk(
     input: &Matrix,
     layout: &Layout,
     scaling: Scaling,
     pairing: Pairing,
-) -> Option<RunShape> {
+) -> Option<ChunkShape> {
     let format = layout.format();
     // Long runs take registers, which a batch lacks if its weights are wide or its input is read
     // value by value.
@@ -119,17 +123,17 @@ fn longest_run(
     };
     let lengths = [128, 64, 32, 16, 8]
         .into_iter()
-        .filter(|run| (format.chunk_cols()..=longest).contains(run));
-    lengths.filter_map(|run| RunShape::new(layout, run)).find(|run| {
-        run.segment_cols() >= 2 * pairing.gap()
-            && (scaling != Scaling::Spans || layout.keeps_together(4 * run.cols))
+        .filter(|chunk| (format.chunk_cols()..=longest).contains(chunk));
+    lengths.filter_map(|chunk| ChunkShape::new(layout, chunk)).find(|chunk| {
+        chunk.segment_cols() >= 2 * pairing.gap()
+            && (scaling != Scaling::KTiles || layout.keeps_together(4 * chunk.cols))
     })
 }
 
 /// The tile that was fastest on an H100. Few input rows are bound by memory, so their planes
 /// split the columns to have more loads in flight. A batch shares its input among more weights.
 fn plane_tile(kernel: Kernel, input_rows: usize, weight_rows: usize, processors: usize) -> Tile {
-    let Kernel { scaling, parts, pairing, run, .. } = kernel;
+    let Kernel { scaling, parts, pairing, chunk, .. } = kernel;
     let inputs = input_rows.div_ceil(8).next_power_of_two().min(8);
     let tile =
         |weights, across, along, depth| Tile { weights, inputs, depth, across, along, batch: 0 };
@@ -142,15 +146,15 @@ fn plane_tile(kernel: Kernel, input_rows: usize, weight_rows: usize, processors:
         }
     };
     // A list of pairs, or the sums of many segments, are worth sharing among more weights.
-    let shares = pairing.listed() > 0 || (pairing.format.has_offset() && run.segments > 2);
+    let shares = pairing.listed() > 0 || (pairing.format.has_offset() && chunk.segments > 2);
     match (scaling, inputs) {
-        (Scaling::Runs { .. }, _) if run.cols >= 64 => {
+        (Scaling::Chunks { .. }, _) if chunk.cols >= 64 => {
             let weights = 1 + usize::from(shares);
             if_fills(tile(weights, 1, 4, 1), 12 / weights, tile(1, 1, 8, 1))
         }
-        (Scaling::Runs { .. }, _) => if_fills(tile(1, 1, 4, 2), 12, tile(1, 1, 8, 2)),
+        (Scaling::Chunks { .. }, _) => if_fills(tile(1, 1, 4, 2), 12, tile(1, 1, 8, 2)),
         (Scaling::Decoded, 1 | 2) if parts > 1 => if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1)),
-        (Scaling::Spans, 1 | 2) => if_fills(tile(2, 2, 4, 2 / parts), 3, tile(1, 2, 8 / parts, 1)),
+        (Scaling::KTiles, 1 | 2) => if_fills(tile(2, 2, 4, 2 / parts), 3, tile(1, 2, 8 / parts, 1)),
         (_, 1 | 2) => if_fills(tile(2, 2, 8, 1), 3, tile(1, 2, 8, 1)),
         (_, 4) => if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1)),
         (Scaling::Weights, _) => if_fills(tile(2, 4, 1, 1), 6, tile(2, 8, 1, 1)),
@@ -165,24 +169,24 @@ fn warpgroup_tile(
     layout: &Layout,
     processors: usize,
 ) -> Option<Tile> {
-    let Kernel { scaling, parts, pairing, run, .. } = kernel;
-    let tile = |groups: usize, weights, inputs, depth, batch| Tile {
+    let Kernel { scaling, parts, pairing, chunk, .. } = kernel;
+    let tile = |warpgroups: usize, weights, inputs, depth, batch| Tile {
         weights,
         inputs,
         depth,
-        across: 4 * groups,
+        across: 4 * warpgroups,
         along: 1,
         batch,
     };
     let fills = |tile: &Tile| {
-        let splits = (tile.steps(run, layout) / SPLIT_STEPS).max(1);
+        let splits = (tile.steps(chunk, layout) / SPLIT_STEPS).max(1);
         4 * splits * tile.cubes(input_rows, layout.rows()) >= 3 * processors
     };
     let wide = |tile: Tile| Some(tile).filter(|tile| input_rows > 64 && fills(tile));
     let deep = Some(tile(4, 1, 8, 2, 1)).filter(fills);
     // A second set of sums, a second part or a longer chunk needs the registers of fewer groups.
     let is_plain = scaling.is_in_weights() && parts == 1;
-    match (is_plain, run.cols, pairing.gap()) {
+    match (is_plain, chunk.cols, pairing.gap()) {
         (true, 32, ..=4) => wide(tile(4, 1, 16, 1, 1)).or(deep).or(Some(tile(4, 1, 8, 1, 4))),
         (true, 32, 8) => wide(tile(2, 2, 16, 1, 1)),
         (true, 16, _) => wide(tile(2, 2, 16, 1, 1)).or(deep),

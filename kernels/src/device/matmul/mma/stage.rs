@@ -19,13 +19,13 @@ use super::{
 };
 use crate::device::{
     hopper,
-    io::{input::Input, registers::Codes},
+    io::{input::Input, registers::UVec4},
 };
 
 #[derive(CubeType)]
 pub(super) struct Stage<F: Float, N: Size> {
     loaded: Array<Vector<F, N>>,
-    shared: Shared<[Codes]>,
+    shared: Shared<[UVec4]>,
     /// The address of panels.
     start: usize,
     #[cube(comptime)]
@@ -35,36 +35,36 @@ pub(super) struct Stage<F: Float, N: Size> {
 /// Where a span is in shared memory.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-pub(super) struct Span {
+pub(super) struct KTile {
     buffer: usize,
     index: usize,
 }
 
 /// The row and the chunk of it that this unit moves in a turn. Spare units repeat others' work.
 #[cube]
-fn own_chunk(#[comptime] turn: usize, #[comptime] kernel: Kernel) -> (usize, usize) {
-    let runs = comptime![kernel.runs()];
-    let index = UNIT_POS as usize + comptime![turn / runs * 32 * kernel.tile.planes()];
-    let chunks = comptime![kernel.row_chunks() / runs];
-    let mut chunk = index % chunks;
-    if comptime![runs > 1] {
-        let each = comptime![kernel.run.cols / kernel.chunk()];
-        chunk = (chunk / each * runs + comptime![turn % runs]) * each + chunk % each;
+fn staged_piece(#[comptime] turn: usize, #[comptime] kernel: Kernel) -> (usize, usize) {
+    let chunks = comptime![kernel.moved_chunks()];
+    let index = UNIT_POS as usize + comptime![turn / chunks * 32 * kernel.tile.planes()];
+    let pieces = comptime![kernel.row_pieces() / chunks];
+    let mut piece = index % pieces;
+    if comptime![chunks > 1] {
+        let each = comptime![kernel.chunk.cols / kernel.piece_cols()];
+        piece = (piece / each * chunks + comptime![turn % chunks]) * each + piece % each;
     }
-    (index / chunks % comptime![kernel.staged_rows()], chunk)
+    (index / pieces % comptime![kernel.staged_rows()], piece)
 }
 
 /// The first chunk, in a row of panels, of the slice for one of a vector's two products.
 /// Neighbouring vectors get neighbouring slices, and so different banks.
 #[cube]
-fn slice_chunk(
-    span: usize,
+fn slice_col(
+    k_tile: usize,
     vector: usize,
     #[comptime] part: usize,
     #[comptime] product: usize,
     #[comptime] kernel: Kernel,
 ) -> usize {
-    let first = 2 * (span * kernel.parts + part) + product;
+    let first = 2 * (k_tile * kernel.parts + part) + product;
     2 * (first * comptime![kernel.vectors()] + vector)
 }
 
@@ -73,13 +73,13 @@ impl<F: Float, N: Size> Stage<F, N> {
     pub fn new(#[comptime] kernel: Kernel) -> Stage<F, N> {
         let width = N::value().comptime();
         let size = comptime![2 * kernel.buffer_size()];
-        let mut shared = if comptime![kernel.tile.is_grouped()] {
+        let mut shared = if comptime![kernel.tile.uses_warpgroups()] {
             hopper::new_panels(size)
         } else {
-            Shared::<[Codes]>::new_slice(size)
+            Shared::<[UVec4]>::new_slice(size)
         };
         let mut start = 0usize;
-        if comptime![kernel.tile.is_grouped()] {
+        if comptime![kernel.tile.uses_warpgroups()] {
             start = hopper::shared_start(&shared);
         }
         if comptime![kernel.scaling.is_diagonal()] {
@@ -90,21 +90,21 @@ impl<F: Float, N: Size> Stage<F, N> {
             for turn in 0..comptime![gaps.div_ceil(units)] {
                 let gap = (UNIT_POS as usize + comptime![turn * units]) % gaps;
                 shared[gap * comptime![kernel.pitch()] + comptime![4 * kernel.staged_rows()]] =
-                    Codes::new(0u32);
+                    UVec4::new(0u32);
             }
         }
-        let loaded = Array::new(comptime![kernel.turns() * kernel.chunk() / width]);
+        let loaded = Array::new(comptime![kernel.turns() * kernel.piece_cols() / width]);
         Stage::<F, N> { loaded, shared, start, kernel }
     }
 
     pub fn load(&mut self, input: &Input<F, N>, first_row: usize, step: usize) {
         let kernel = comptime![self.kernel];
         let width = N::value().comptime();
-        let vectors = comptime![kernel.chunk() / width];
+        let vectors = comptime![kernel.piece_cols() / width];
         #[unroll]
         for turn in 0..comptime![kernel.turns()] {
-            let (row, chunk) = own_chunk(turn, kernel);
-            let first = (step * comptime![kernel.row_chunks()] + chunk) * vectors;
+            let (row, piece) = staged_piece(turn, kernel);
+            let first = (step * comptime![kernel.row_pieces()] + piece) * vectors;
             #[unroll]
             for i in 0..vectors {
                 self.loaded[comptime![turn * vectors + i]] =
@@ -124,10 +124,10 @@ impl<F: Float, N: Size> Stage<F, N> {
         let gap = comptime![kernel.pairing.gap()];
         let mut pair = Pair::<A>::empty();
         #[unroll]
-        for side in 0..2usize {
-            let at = comptime![turn * kernel.chunk() + first_of(index, gap) + side * gap];
+        for component in 0..2usize {
+            let at = comptime![turn * kernel.piece_cols() + first_of(index, gap) + component * gap];
             let value = self.loaded[comptime![at / width]].extract(comptime![at % width]);
-            pair.insert(side, part_of::<F, A>(value, part, kernel.parts));
+            pair.insert(component, part_of::<F, A>(value, part, kernel.parts));
         }
         u32::reinterpret(pair)
     }
@@ -135,7 +135,7 @@ impl<F: Float, N: Size> Stage<F, N> {
     /// Stores what was loaded, in pairs. A barrier must follow.
     pub fn share<A: Float>(&mut self, step: usize) {
         let buffer = step % 2 * comptime![self.kernel.buffer_size()];
-        if comptime![self.kernel.tile.is_grouped()] {
+        if comptime![self.kernel.tile.uses_warpgroups()] {
             self.share_in_panels::<A>(buffer);
             hopper::publish_panels();
         } else {
@@ -145,47 +145,48 @@ impl<F: Float, N: Size> Stage<F, N> {
 
     fn share_by_lane<A: Float>(&mut self, buffer: usize) {
         let kernel = comptime![self.kernel];
-        let (count, vectors) = (comptime![kernel.chunk() / 8], comptime![kernel.vectors()]);
+        let (count, vectors) = (comptime![kernel.piece_cols() / 8], comptime![kernel.vectors()]);
         #[unroll]
         for turn in 0..comptime![kernel.turns()] {
-            let (row, chunk) = own_chunk(turn, kernel);
-            let (run, vector) = (chunk * count / vectors, chunk * count % vectors);
+            let (row, piece) = staged_piece(turn, kernel);
+            let (chunk, vector) = (piece * count / vectors, piece * count % vectors);
             let first = buffer
                 + row / 8 * comptime![kernel.tile_size()]
-                + run / 4 * comptime![kernel.span_size()]
+                + chunk / 4 * comptime![kernel.k_tile_size()]
                 + vector * comptime![kernel.pitch()]
-                + (row % 8 * 4 + run % 4);
+                + (row % 8 * 4 + chunk % 4);
             #[unroll]
             for i in 0..comptime![kernel.parts * count] {
-                let (part, own) = (comptime![i / count], comptime![i % count]);
-                let mut words = Codes::empty();
+                let (part, in_piece) = (comptime![i / count], comptime![i % count]);
+                let mut words = UVec4::empty();
                 #[unroll]
                 for word in 0..4usize {
-                    words.insert(word, self.pair::<A>(turn, comptime![4 * own + word], part));
+                    words.insert(word, self.pair::<A>(turn, comptime![4 * in_piece + word], part));
                 }
-                self.shared[first + comptime![(part * vectors + own) * kernel.pitch()]] = words;
+                self.shared[first + comptime![(part * vectors + in_piece) * kernel.pitch()]] =
+                    words;
             }
         }
     }
 
     fn share_in_panels<A: Float>(&mut self, buffer: usize) {
         let kernel = comptime![self.kernel];
-        let (pairs, vectors) = (comptime![kernel.chunk() / 2], comptime![kernel.vectors()]);
+        let (pairs, vectors) = (comptime![kernel.piece_cols() / 2], comptime![kernel.vectors()]);
         #[unroll]
         for round in 0..comptime![kernel.turns() / 4] {
-            let (row, chunk) = own_chunk(comptime![4 * round], kernel);
-            let first = chunk * comptime![pairs / 4];
-            let (span, vector) = (first / comptime![4 * vectors], first % vectors);
+            let (row, piece) = staged_piece(comptime![4 * round], kernel);
+            let first = piece * comptime![pairs / 4];
+            let (k_tile, vector) = (first / comptime![4 * vectors], first % vectors);
             #[unroll]
             for i in 0..comptime![kernel.parts * pairs] {
                 let (part, pair) = (comptime![i / pairs], comptime![i % pairs]);
-                let mut words = Codes::empty();
+                let mut words = UVec4::empty();
                 #[unroll]
-                for run in 0..4usize {
-                    words.insert(run, self.pair::<A>(comptime![4 * round + run], pair, part));
+                for chunk in 0..4usize {
+                    words.insert(chunk, self.pair::<A>(comptime![4 * round + chunk], pair, part));
                 }
-                let own = vector + comptime![pair / 4];
-                let slice = slice_chunk(span, own, part, comptime![pair / 2 % 2], kernel);
+                let pair_vector = vector + comptime![pair / 4];
+                let slice = slice_col(k_tile, pair_vector, part, comptime![pair / 2 % 2], kernel);
                 let rows = comptime![kernel.staged_rows()];
                 self.shared[buffer + hopper::place(row, slice + comptime![pair % 2], rows)] = words;
             }
@@ -193,9 +194,9 @@ impl<F: Float, N: Size> Stage<F, N> {
     }
 
     /// One of this plane's spans.
-    pub fn span(&self, step: usize, #[comptime] slot: usize) -> Span {
+    pub fn k_tile(&self, step: usize, #[comptime] slot: usize) -> KTile {
         let tile = comptime![self.kernel.tile];
-        Span {
+        KTile {
             buffer: step % 2 * comptime![self.kernel.buffer_size()],
             index: UNIT_POS_Y as usize / tile.across + comptime![slot * tile.along],
         }
@@ -204,37 +205,37 @@ impl<F: Float, N: Size> Stage<F, N> {
     /// The address of a slice of a group's span.
     pub fn slice(
         &self,
-        span: Span,
+        k_tile: KTile,
         #[comptime] part: usize,
         #[comptime] vector: usize,
         #[comptime] product: usize,
     ) -> usize {
-        let chunk = slice_chunk(span.index, vector, part, product, self.kernel);
+        let col = slice_col(k_tile.index, vector, part, product, self.kernel);
         self.start
-            + span.buffer
-            + hopper::place(0usize, chunk, comptime![self.kernel.staged_rows()])
+            + k_tile.buffer
+            + hopper::place(0usize, col, comptime![self.kernel.staged_rows()])
     }
 
     /// Four pairs of one of this plane's tiles.
     pub fn read(
         &self,
-        span: Span,
+        k_tile: KTile,
         #[comptime] tile: usize,
         #[comptime] part: usize,
         #[comptime] vector: usize,
-    ) -> Codes {
+    ) -> UVec4 {
         let kernel = comptime![self.kernel];
         let lane = UNIT_POS_X as usize;
-        let own = if comptime![kernel.scaling.is_diagonal()] {
-            let (run, row) = (lane % 4, lane / 4 % 2);
+        let lane_offset = if comptime![kernel.scaling.is_diagonal()] {
+            let (chunk, row) = (lane % 4, lane / 4 % 2);
             let rows = comptime![kernel.staged_rows()];
-            select(lane / 8 == run, row * 4 + run, comptime![4 * rows]).min(comptime![4 * rows])
+            select(lane / 8 == chunk, row * 4 + chunk, comptime![4 * rows]).min(comptime![4 * rows])
         } else {
             lane
         };
-        self.shared[own
-            + span.index * comptime![kernel.span_size()]
-            + span.buffer
+        self.shared[lane_offset
+            + k_tile.index * comptime![kernel.k_tile_size()]
+            + k_tile.buffer
             + comptime![
                 tile * kernel.tile_size() + (part * kernel.vectors() + vector) * kernel.pitch()
             ]]

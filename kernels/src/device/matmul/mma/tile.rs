@@ -1,6 +1,6 @@
 //! How a cube divides its work.
 
-use crate::{Layout, device::matmul::weight::RunShape};
+use crate::{Layout, device::matmul::weight::ChunkShape};
 
 /// The work of a plane, and how the planes of a cube are arranged. Each is a power of two.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -20,15 +20,15 @@ pub(super) struct Tile {
 }
 
 impl Tile {
-    pub fn steps(self, run: RunShape, layout: &Layout) -> usize {
-        layout.cols().div_ceil(4 * run.cols * self.spans())
+    pub fn steps(self, chunk: ChunkShape, layout: &Layout) -> usize {
+        layout.cols().div_ceil(4 * chunk.cols * self.k_tiles())
     }
 
     pub fn cubes(self, input_rows: usize, weight_rows: usize) -> usize {
         input_rows.div_ceil(self.input_rows()) * weight_rows.div_ceil(self.weight_rows())
     }
 
-    pub fn is_grouped(self) -> bool {
+    pub fn uses_warpgroups(self) -> bool {
         self.batch > 0
     }
 
@@ -44,7 +44,7 @@ impl Tile {
         8 * self.inputs
     }
 
-    pub fn spans(self) -> usize {
+    pub fn k_tiles(self) -> usize {
         self.depth * self.along
     }
 

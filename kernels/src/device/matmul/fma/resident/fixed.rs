@@ -18,9 +18,9 @@ use cubecl::{ir::PciVendor, prelude::*};
 
 use crate::{
     device::{
-        io::registers::{Codes, Quad},
+        io::registers::{UVec4, Vec4},
         launch::teams::{team_max, team_sum, widest_team},
-        matmul::weight::{Arrived, RunShape},
+        matmul::weight::{ChunkShape, ReadyChunks},
     },
     format::{
         Format, encoding,
@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// It has as many words as a code has bits.
-const RUN: RunShape = RunShape { cols: 32, segments: 1 };
+const CHUNK: ChunkShape = ChunkShape { cols: 32, segments: 1 };
 /// With more, a run's sum could pass an `i32`.
 const PRECISION: u32 = 22;
 const NAN: u32 = f32::NAN.to_bits();
@@ -43,26 +43,26 @@ pub(super) struct Fixed {
 }
 
 impl Fixed {
-    pub fn new(client: &Client, format: Format, run: RunShape) -> Option<Self> {
+    pub fn new(client: &Client, format: Format, chunk: ChunkShape) -> Option<Self> {
         let (card, bits) = (client.properties().identity.physical.as_ref(), format.bits());
         // Other vendors' cards multiply 32-bit integers at a quarter of their float rate. A software
         // device has no card.
         let is_fast = card.is_none_or(|card| card.vendor == Some(PciVendor::Nvidia));
-        let suits = format.integer().is_some() && matches!(bits, 1 | 2 | 4) && run == RUN;
+        let suits = format.integer().is_some() && matches!(bits, 1 | 2 | 4) && chunk == CHUNK;
         (is_fast && suits).then(|| Self { bits, team: bits.min(widest_team(client)) })
     }
 
     /// The quads of the input that a unit counts. They meet whole words of codes.
-    pub fn share_quads(self) -> usize {
-        RUN.cols / 4 / self.team
+    pub fn share_vec4s(self) -> usize {
+        CHUNK.cols / 4 / self.team
     }
 }
 
 /// A unit's share of a run.
 #[derive(CubeType)]
-pub(super) struct Counts {
-    own: Sequence<u32>,
-    grain: u32,
+pub(super) struct FixedPoint {
+    mantissas: Sequence<u32>,
+    exponent_bits: u32,
     /// The sum of all counts.
     total: u32,
     #[cube(comptime)]
@@ -70,74 +70,75 @@ pub(super) struct Counts {
 }
 
 #[cube]
-pub(super) fn count(quads: &Sequence<Quad>, #[comptime] fixed: Fixed) -> Counts {
+pub(super) fn to_fixed_point(vec4s: &Sequence<Vec4>, #[comptime] fixed: Fixed) -> FixedPoint {
     // This floor keeps the grain a normal float.
     let mut largest = comptime![PRECISION << 23].runtime();
     #[unroll]
-    for i in 0..comptime![4 * quads.len()] {
-        largest = largest.max(exact::magnitude(quads[comptime![i / 4]].extract(comptime![i % 4])));
+    for i in 0..comptime![4 * vec4s.len()] {
+        largest = largest.max(exact::magnitude(vec4s[comptime![i / 4]].extract(comptime![i % 4])));
     }
     let highest = team_max::<u32>(largest, fixed.team) >> 23;
     let exponent = highest - comptime![PRECISION - 1];
     let inverse = f32::from_bits((254 - exponent) << 23);
-    let mut own = Sequence::<u32>::new();
+    let mut mantissas = Sequence::<u32>::new();
     let mut total = 0u32;
     #[unroll]
-    for i in 0..comptime![4 * quads.len()] {
-        let rounded = fma(quads[comptime![i / 4]].extract(comptime![i % 4]), inverse, ROUNDER);
-        own.push(rounded.to_bits() - comptime![ROUNDER.to_bits()]);
-        total += own[i];
+    for i in 0..comptime![4 * vec4s.len()] {
+        let rounded = fma(vec4s[comptime![i / 4]].extract(comptime![i % 4]), inverse, ROUNDER);
+        mantissas.push(rounded.to_bits() - comptime![ROUNDER.to_bits()]);
+        total += mantissas[i];
     }
-    let grain = select(highest == 255, NAN, exponent << 23);
-    Counts { own, grain, total: team_sum::<u32>(total, fixed.team), fixed }
+    let exponent_bits = select(highest == 255, NAN, exponent << 23);
+    FixedPoint { mantissas, exponent_bits, total: team_sum::<u32>(total, fixed.team), fixed }
 }
 
 #[cube]
-impl Counts {
+impl FixedPoint {
     /// What is held in place of the share's quad at `index`.
-    pub fn quad(&self, #[comptime] index: usize) -> Codes {
+    pub fn vec4(&self, #[comptime] index: usize) -> UVec4 {
         let bits = comptime![self.fixed.bits];
-        let mut quad = Codes::new(0u32);
+        let mut vec4 = UVec4::new(0u32);
         #[unroll]
-        for side in 0..4usize {
-            let at = comptime![4 * index + side];
-            let mut difference = self.own[at];
+        for component in 0..4usize {
+            let at = comptime![4 * index + component];
+            let mut difference = self.mantissas[at];
             if comptime![!(at * bits).is_multiple_of(32)] {
-                difference -= self.own[comptime![at - 1]] << comptime![bits as u32];
+                difference -= self.mantissas[comptime![at - 1]] << comptime![bits as u32];
             }
-            quad.insert(side, difference);
+            vec4.insert(component, difference);
         }
-        quad
+        vec4
     }
 
-    pub fn summary_quad(&self) -> Codes {
-        let mut quad = Codes::new(self.grain);
-        quad.insert(1usize, self.total);
-        quad
+    pub fn summary_vec4(&self) -> UVec4 {
+        let mut vec4 = UVec4::new(self.exponent_bits);
+        vec4.insert(1usize, self.total);
+        vec4
     }
 }
 
 /// Adds the product of a run's `quads` with the run of each of `rows`.
 #[cube]
 pub(super) fn multiply(
-    quads: &Sequence<Codes>,
-    runs: &Arrived,
+    vec4s: &Sequence<UVec4>,
+    chunks: &ReadyChunks,
     sums: &mut Array<f32>,
     #[comptime] rows: usize,
     #[comptime] format: Format,
     #[comptime] fixed: Fixed,
 ) {
-    let products = dot_products(quads, &runs.codes, rows, fixed.bits);
-    let summary = quads[comptime![RUN.cols / 4]];
-    let (grain_bits, total_bits) = (summary.extract(0usize), summary.extract(1usize));
-    let (grain, total) = (f32::from_bits(grain_bits), i32::reinterpret(total_bits));
+    let products = dot_products(vec4s, &chunks.codes, rows, fixed.bits);
+    let summary = vec4s[comptime![CHUNK.cols / 4]];
+    let (exponent_bits, total_bits) = (summary.extract(0usize), summary.extract(1usize));
+    let (power, total) = (f32::from_bits(exponent_bits), i32::reinterpret(total_bits));
     #[unroll]
     for row in 0..rows {
-        let step = runs.steps[row];
-        let sum = products[row] - total * i32::cast_from(encoding::zero(step.zero_point, format));
-        sums[row] = fma(f32::cast_from(sum) * grain, step.scale, sums[row]);
+        let qparams = chunks.qparams[row];
+        let sum =
+            products[row] - total * i32::cast_from(encoding::zero(qparams.zero_point, format));
+        sums[row] = fma(f32::cast_from(sum) * power, qparams.scale, sums[row]);
         if comptime![format.has_offset()] {
-            sums[row] = fma(f32::cast_from(total) * grain, step.zero_point, sums[row]);
+            sums[row] = fma(f32::cast_from(total) * power, qparams.zero_point, sums[row]);
         }
     }
 }
@@ -145,7 +146,7 @@ pub(super) fn multiply(
 /// Each row's sum of codes times counts.
 #[cube]
 fn dot_products(
-    quads: &Sequence<Codes>,
+    vec4s: &Sequence<UVec4>,
     codes: &Array<u32>,
     #[comptime] rows: usize,
     #[comptime] bits: usize,
@@ -153,10 +154,10 @@ fn dot_products(
     let mut sums = Array::<u32>::new(rows);
     // A count at a time, so that few are in registers.
     #[unroll]
-    for i in 0..comptime![RUN.cols * rows] {
+    for i in 0..comptime![CHUNK.cols * rows] {
         let (col, row) = (comptime![i / rows], comptime![i % rows]);
         let word = codes[comptime![row * bits + col * bits / 32]];
-        let difference = quads[comptime![col / 4]].extract(comptime![col % 4]);
+        let difference = vec4s[comptime![col / 4]].extract(comptime![col % 4]);
         let term = (word >> comptime![(col * bits % 32) as u32]) * difference;
         sums[row] = if comptime![col == 0] { term } else { sums[row] + term };
     }

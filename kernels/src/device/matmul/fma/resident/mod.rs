@@ -2,8 +2,8 @@
 //! its teams go through their weights with no barrier between passes.
 
 mod fixed;
+mod held_qparams;
 mod plan;
-mod steps;
 mod window;
 
 use cubecl::{
@@ -11,7 +11,7 @@ use cubecl::{
 };
 
 pub(super) use self::plan::Plan;
-use self::{steps::HeldQParams, window::Window};
+use self::{held_qparams::HeldQParams, window::Window};
 use super::sums::store;
 use crate::{
     Fused, Packed,
@@ -24,7 +24,7 @@ use crate::{
         launch::operand::bind_tensor,
         matmul::{
             epilogue::{self, Epilogue},
-            weight::{self, Runs, Weight},
+            weight::{self, Chunks, Weight},
         },
     },
 };
@@ -48,28 +48,28 @@ fn matmul_resident<F: Float, N: Size, W: Size, S: Int>(
     let mut window = Window::new(shape);
     let codec = Codec::new(weight.format);
     let mut sums = zeroed(tile.weight_rows);
-    let pair_runs = comptime![2 * tile.lanes];
-    let window_pairs = comptime![shape.runs() / pair_runs];
+    let pair_chunks = comptime![2 * tile.lanes];
+    let window_pairs = comptime![shape.chunks() / pair_chunks];
     let windows = if plan.is_whole { 1usize.runtime() } else { pairs.div_ceil(window_pairs) };
     for turn in 0..windows {
         let first = if plan.is_whole { 0usize.runtime() } else { turn * window_pairs };
         let end = if plan.is_whole { pairs } else { (first + window_pairs).min(pairs) };
-        let col = first * comptime![pair_runs * shape.run.cols];
+        let col = first * comptime![pair_chunks * shape.chunk.cols];
         let loaded = window.load(input, col);
-        let mut even = Runs::new(weight, tile.weight_rows);
-        let mut odd = Runs::new(weight, tile.weight_rows);
-        even.load(weight, &rows, first * pair_runs + lane);
-        let held = HeldQParams::load(weight, &rows, col, plan.stretches, tile.lanes);
+        let mut even = Chunks::new(weight, tile.weight_rows);
+        let mut odd = Chunks::new(weight, tile.weight_rows);
+        even.load(weight, &rows, first * pair_chunks + lane);
+        let held = HeldQParams::load(weight, &rows, col, plan.k_tiles, tile.lanes);
         window.fill::<F>(&loaded);
         sync_cube();
         for pair in first..end {
-            let index = pair * pair_runs + lane;
+            let index = pair * pair_chunks + lane;
             odd.load(weight, &rows, index + tile.lanes);
-            let runs = held.arrived(weight, &rows, &even, index);
-            window.multiply(weight, &codec, &rows, &runs, index, &mut sums, tile);
-            even.load(weight, &rows, index + pair_runs);
-            let runs = held.arrived(weight, &rows, &odd, index + tile.lanes);
-            window.multiply(weight, &codec, &rows, &runs, index + tile.lanes, &mut sums, tile);
+            let chunks = held.arrived(weight, &rows, &even, index);
+            window.multiply(weight, &codec, &rows, &chunks, index, &mut sums, tile);
+            even.load(weight, &rows, index + pair_chunks);
+            let chunks = held.arrived(weight, &rows, &odd, index + tile.lanes);
+            window.multiply(weight, &codec, &rows, &chunks, index + tile.lanes, &mut sums, tile);
         }
         if turn + 1 < windows {
             sync_cube();
@@ -87,14 +87,14 @@ pub(super) fn launch(
     plan: Plan,
 ) {
     let (Plan { tile, window, .. }, layout) = (plan, &weight.layout);
-    let (width, words) = (input.width(4), window.run.word_width(weight));
-    let types = [output.dtype, window.run.scale_unit(client, layout.format())];
+    let (width, words) = (input.width(4), window.chunk.word_width(weight));
+    let types = [output.dtype, window.chunk.scale_unit(client, layout.format())];
     let dim = CubeDim::new_1d(window.units as u32);
     let count = layout.rows().div_ceil(tile.weight_rows) * tile.lanes;
     let cubes = calculate_cube_count_elemwise(client, count, dim);
-    let pairs = layout.cols().div_ceil(2 * tile.lanes * window.run.cols);
+    let pairs = layout.cols().div_ceil(2 * tile.lanes * window.chunk.cols);
     let input = input.bind(width, layout.cols().next_multiple_of(window.cols));
-    let weight = weight::bind(client, weight, window.run, fused.is_gated);
+    let weight = weight::bind(client, weight, window.chunk, fused.is_gated);
     let (epilogue, output) = (epilogue::bind(fused, layout.rows()), bind_tensor(output));
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
     unsafe {

@@ -2,25 +2,25 @@
 
 use cubecl::prelude::*;
 
-use super::{fixed::Fixed, steps::SPAN, window::WindowShape};
+use super::{fixed::Fixed, held_qparams::GROUP_COLS, window::WindowShape};
 use crate::{
     Layout,
     device::{
         io::input::Matrix,
         launch::teams::widest_team,
-        matmul::{fma::sums::Tile, weight::RunShape},
+        matmul::{fma::sums::Tile, weight::ChunkShape},
     },
 };
 
 /// Either side of a smaller weight is too short to repay the window.
-const SHORTEST_SIDE: usize = 2048;
+const SMALLEST_DIMENSION: usize = 2048;
 /// The processors of an H100. wgpu does not count them.
 const PROCESSORS: usize = 132;
 /// A processor runs one large cube at a time, or two small ones.
 const LARGE: CubeSize = CubeSize { cols: 8192, most_units: 1024 };
 const SMALL: CubeSize = CubeSize { cols: 4096, most_units: 512 };
 /// The most steps of each row that a lane has registers for.
-const MOST_STRETCHES: usize = 4;
+const MOST_K_TILES: usize = 4;
 
 struct CubeSize {
     /// The columns of its window.
@@ -34,17 +34,22 @@ pub(in crate::device::matmul::fma) struct Plan {
     pub(super) window: WindowShape,
     /// Whether the first window has the whole input, which saves the loop over them.
     pub(super) is_whole: bool,
-    /// Those of [`HeldQParams`](super::steps::HeldQParams), or none if steps come with their codes.
-    pub(super) stretches: usize,
+    /// Those of [`HeldQParams`](super::held_qparams::HeldQParams), or none if steps come with their codes.
+    pub(super) k_tiles: usize,
 }
 
 impl Plan {
     /// For runs of this shape, whose segments each have one step.
-    pub fn new(client: &Client, input: &Matrix, layout: &Layout, run: RunShape) -> Option<Self> {
+    pub fn new(
+        client: &Client,
+        input: &Matrix,
+        layout: &Layout,
+        chunk: ChunkShape,
+    ) -> Option<Self> {
         let (hardware, format) = (&client.properties().hardware, layout.format());
         // Devices with `mma` take the usual formats there, and have not been timed on the rest.
         let suits = input.rows == 1
-            && layout.rows().min(layout.cols()) >= SHORTEST_SIDE
+            && layout.rows().min(layout.cols()) >= SMALLEST_DIMENSION
             && hardware.num_cpu_cores.is_none()
             && client.features().matmul.mma.is_empty();
         if !suits {
@@ -53,10 +58,10 @@ impl Plan {
         let lanes = widest_team(client);
         let tile = Tile { lanes, weight_rows: 2, input_rows: 1, uniform: true };
         let wanted = layout.rows().div_ceil(tile.weight_rows * PROCESSORS) * lanes;
-        let fixed = Fixed::new(client, format, run);
+        let fixed = Fixed::new(client, format, chunk);
         let shape = |CubeSize { cols, most_units }: CubeSize| {
             let units = wanted.next_power_of_two().clamp(256, most_units);
-            WindowShape { cols, run, units, fixed }
+            WindowShape { cols, chunk, units, fixed }
         };
         let fits = |window: &WindowShape| {
             let table = 4 * format.element.table().len().next_multiple_of(4).max(4);
@@ -66,13 +71,13 @@ impl Plan {
         // Where cubes must take turns, smaller ones leave less of the device idle at the end.
         let large = (layout.cols() > SMALL.cols && wanted <= LARGE.most_units).then_some(LARGE);
         let window = large.into_iter().chain([SMALL]).map(shape).find(fits)?;
-        let stretches = window.cols / (lanes * SPAN);
-        let holds_steps = layout.keeps_together(SPAN) && stretches <= MOST_STRETCHES;
+        let k_tiles = window.cols / (lanes * GROUP_COLS);
+        let holds_qparams = layout.keeps_together(GROUP_COLS) && k_tiles <= MOST_K_TILES;
         Some(Self {
             tile,
             window,
             is_whole: layout.cols() <= window.cols,
-            stretches: if holds_steps { stretches } else { 0 },
+            k_tiles: if holds_qparams { k_tiles } else { 0 },
         })
     }
 }

@@ -7,18 +7,18 @@ use crate::device::{
     io::{
         codec::Codec,
         input::Input,
-        registers::{Codes, Quad},
+        registers::{UVec4, Vec4},
     },
     matmul::{
-        fma::sums::{RunSums, Tile},
-        weight::{Arrived, Row, RunShape, Weight},
+        fma::sums::{ChunkSums, Tile},
+        weight::{ChunkShape, ReadyChunks, Row, Weight},
     },
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct WindowShape {
     pub cols: usize,
-    pub run: RunShape,
+    pub chunk: ChunkShape,
     /// Those of the cube.
     pub units: usize,
     /// Without this it holds floats.
@@ -26,22 +26,22 @@ pub(super) struct WindowShape {
 }
 
 impl WindowShape {
-    pub fn runs(self) -> usize {
-        self.cols / self.run.cols
+    pub fn chunks(self) -> usize {
+        self.cols / self.chunk.cols
     }
 
     /// The quads that a unit converts together.
-    fn share_quads(self) -> usize {
-        self.fixed.map_or(1, Fixed::share_quads)
+    fn share_vec4s(self) -> usize {
+        self.fixed.map_or(1, Fixed::share_vec4s)
     }
 
     /// The quads that it holds for each run.
-    fn run_quads(self) -> usize {
-        self.run.cols / 4 + usize::from(self.fixed.is_some())
+    fn chunk_vec4s(self) -> usize {
+        self.chunk.cols / 4 + usize::from(self.fixed.is_some())
     }
 
     fn shares(self) -> usize {
-        self.cols / (4 * self.share_quads())
+        self.cols / (4 * self.share_vec4s())
     }
 
     fn turns(self) -> usize {
@@ -50,18 +50,18 @@ impl WindowShape {
 
     /// Odd, so that neighbouring units store to different banks.
     fn pitch(self) -> usize {
-        self.runs() | 1
+        self.chunks() | 1
     }
 
     pub fn bytes(self) -> usize {
-        16 * self.run_quads() * self.pitch()
+        16 * self.chunk_vec4s() * self.pitch()
     }
 }
 
 #[derive(CubeType)]
 pub(super) struct Window {
     /// As `[quad of a run][run]`.
-    quads: Shared<[Codes]>,
+    vec4s: Shared<[UVec4]>,
     #[cube(comptime)]
     shape: WindowShape,
 }
@@ -69,14 +69,14 @@ pub(super) struct Window {
 #[cube]
 impl Window {
     pub fn new(#[comptime] shape: WindowShape) -> Window {
-        Window { quads: Shared::new_slice(comptime![shape.bytes() / 16]), shape }
+        Window { vec4s: Shared::new_slice(comptime![shape.bytes() / 16]), shape }
     }
 
     /// The first quad of this unit's share in a turn. Spare units repeat others.
     fn share(&self, #[comptime] turn: usize) -> usize {
         let shape = comptime![self.shape];
         (UNIT_POS_X as usize + comptime![turn * shape.units]) % comptime![shape.shares()]
-            * comptime![shape.share_quads()]
+            * comptime![shape.share_vec4s()]
     }
 
     /// Starts to load this unit's shares of the input from column `first` on.
@@ -85,44 +85,44 @@ impl Window {
         input: &Input<F, N>,
         first: usize,
     ) -> Sequence<Vector<F, Const<4>>> {
-        let quads = comptime![self.shape.share_quads()];
+        let vec4s = comptime![self.shape.share_vec4s()];
         let mut loaded = Sequence::new();
         #[unroll]
-        for i in 0..comptime![self.shape.turns() * quads] {
-            let own = self.share(comptime![i / quads]) + comptime![i % quads];
-            loaded.push(input.quad(0usize, first / 4 + own));
+        for i in 0..comptime![self.shape.turns() * vec4s] {
+            let index = self.share(comptime![i / vec4s]) + comptime![i % vec4s];
+            loaded.push(input.vec4(0usize, first / 4 + index));
         }
         loaded
     }
 
     pub fn fill<F: Float>(&mut self, loaded: &Sequence<Vector<F, Const<4>>>) {
-        let (shape, count) = (comptime![self.shape], comptime![self.shape.share_quads()]);
-        let input_quads = comptime![shape.run.cols / 4];
+        let (shape, count) = (comptime![self.shape], comptime![self.shape.share_vec4s()]);
+        let input_vec4s = comptime![shape.chunk.cols / 4];
         #[unroll]
         for turn in 0..comptime![shape.turns()] {
-            let own = self.share(turn);
-            let mut quads = Sequence::<Quad>::new();
+            let start = self.share(turn);
+            let mut vec4s = Sequence::<Vec4>::new();
             #[unroll]
-            for quad in 0..count {
-                quads.push(Quad::cast_from(loaded[comptime![turn * count + quad]]));
+            for vec4 in 0..count {
+                vec4s.push(Vec4::cast_from(loaded[comptime![turn * count + vec4]]));
             }
-            let (run, first) = (own / input_quads, own % input_quads);
+            let (chunk, first) = (start / input_vec4s, start % input_vec4s);
             if comptime![shape.fixed.is_some()] {
-                let counts = fixed::count(&quads, comptime![shape.fixed.unwrap()]);
+                let fixed_point = fixed::to_fixed_point(&vec4s, comptime![shape.fixed.unwrap()]);
                 #[unroll]
-                for quad in 0..count {
-                    self.put(run, first + quad, counts.quad(quad));
+                for vec4 in 0..count {
+                    self.put(chunk, first + vec4, fixed_point.vec4(vec4));
                 }
                 // Each unit that has a share of the run writes the same.
-                self.put(run, input_quads, counts.summary_quad());
+                self.put(chunk, input_vec4s, fixed_point.summary_vec4());
             } else {
-                self.put(run, first, Codes::reinterpret(quads[0]));
+                self.put(chunk, first, UVec4::reinterpret(vec4s[0]));
             }
         }
     }
 
-    fn put(&mut self, run: usize, index: usize, quad: Codes) {
-        self.quads[index * comptime![self.shape.pitch()] + run] = quad;
+    fn put(&mut self, chunk: usize, index: usize, vec4: UVec4) {
+        self.vec4s[index * comptime![self.shape.pitch()] + chunk] = vec4;
     }
 
     /// Adds its products with the `runs`, which are at `index` of their rows.
@@ -132,29 +132,29 @@ impl Window {
         weight: &Weight<W, S>,
         codec: &Codec,
         rows: &Sequence<Row>,
-        runs: &Arrived,
+        chunks: &ReadyChunks,
         index: usize,
         sums: &mut Array<f32>,
         #[comptime] tile: Tile,
     ) {
-        let at = index % comptime![self.shape.runs()];
-        let mut held = Sequence::<Codes>::new();
+        let at = index % comptime![self.shape.chunks()];
+        let mut held = Sequence::<UVec4>::new();
         #[unroll]
-        for quad in 0..comptime![self.shape.run_quads()] {
-            held.push(self.quads[comptime![quad * self.shape.pitch()] + at]);
+        for vec4 in 0..comptime![self.shape.chunk_vec4s()] {
+            held.push(self.vec4s[comptime![vec4 * self.shape.pitch()] + at]);
         }
         if comptime![self.shape.fixed.is_some()] {
             let fixed = comptime![self.shape.fixed.unwrap()];
-            fixed::multiply(&held, runs, sums, tile.weight_rows, weight.format, fixed);
+            fixed::multiply(&held, chunks, sums, tile.weight_rows, weight.format, fixed);
         } else {
-            let mut run_sums = RunSums::new(weight, index, tile);
+            let mut chunk_sums = ChunkSums::new(weight, index, tile);
             #[unroll]
-            for quad in 0..comptime![self.shape.run.cols / 4] {
-                let mut inputs = Sequence::<Quad>::new();
-                inputs.push(Quad::reinterpret(held[quad]));
-                run_sums.add(weight, codec, rows, runs, &inputs, quad);
+            for vec4 in 0..comptime![self.shape.chunk.cols / 4] {
+                let mut inputs = Sequence::<Vec4>::new();
+                inputs.push(Vec4::reinterpret(held[vec4]));
+                chunk_sums.add(weight, codec, rows, chunks, &inputs, vec4);
             }
-            run_sums.add_to(weight, runs, sums);
+            chunk_sums.add_to(weight, chunks, sums);
         }
     }
 }

@@ -2,16 +2,16 @@
 
 use cubecl::{prelude::*, server::Handle};
 
-use super::head::{CHUNK, Head, HeadShape, Levels, lane_quad};
+use super::head::{CHUNK, Head, HeadShape, Levels, lane_vec4};
 use crate::{
     Packed, ScaleType,
     device::{
-        elementwise::choose::Reach,
+        elementwise::choose::Extremes,
         io::{
             codec::Codec,
-            floats::Run,
+            floats::Chunk,
             params::{BlockAt, ParamSource, QParamWords, bind_source},
-            registers::{Quad, opaque},
+            registers::{Vec4, opaque},
             words::{align, position, write_shared},
         },
         launch::{geometry::Place, operand::bind_words},
@@ -71,7 +71,7 @@ impl Storage {
 /// The index, among those of the whole tensor, of one of this lane's chunks.
 #[cube]
 fn chunk_at(slot: usize, #[comptime] chunk: usize, #[comptime] head: HeadShape) -> usize {
-    slot * comptime![head.size() / CHUNK] + lane_quad(comptime![2 * chunk], head) / 2
+    slot * comptime![head.size() / CHUNK] + lane_vec4(comptime![2 * chunk], head) / 2
 }
 
 #[cube]
@@ -104,7 +104,7 @@ pub(super) struct Loaded {
     slot: usize,
     /// The word in which each packet starts, and the next.
     words: Sequence<u32>,
-    steps: Sequence<QParamWords>,
+    qparam_words: Sequence<QParamWords>,
 }
 
 crate::macros::copied_on_deref!(crate::device::io::params::QParamWordsExpand);
@@ -115,7 +115,8 @@ impl<W: Size> Source<W> {
         let storage = comptime![self.storage];
         let (packets, bits) =
             (comptime![storage.chunk_packets()], comptime![storage.packet_bits()]);
-        let (mut words, mut steps) = (Sequence::<u32>::new(), Sequence::<QParamWords>::new());
+        let (mut words, mut qparam_words) =
+            (Sequence::<u32>::new(), Sequence::<QParamWords>::new());
         #[unroll]
         for chunk in 0..comptime![storage.head.chunks] {
             let at = chunk_at(slot, chunk, comptime![storage.head]);
@@ -134,9 +135,9 @@ impl<W: Size> Source<W> {
                     words.push(self.codes[(word + 1).min(self.codes.len() - 1)].extract(0usize));
                 }
             }
-            steps.push(self.params.fetch(block_at(slot, chunk, storage)));
+            qparam_words.push(self.params.fetch(block_at(slot, chunk, storage)));
         }
-        Loaded { slot, words, steps }
+        Loaded { slot, words, qparam_words }
     }
 
     pub fn decode(&self, codec: &Codec, loaded: &Loaded) -> Levels {
@@ -147,10 +148,15 @@ impl<W: Size> Source<W> {
             (Head::zeroed(comptime![storage.head]), Sequence::<f32>::new());
         #[unroll]
         for chunk in 0..comptime![storage.head.chunks] {
-            let stored =
-                self.params.aligned(loaded.steps[chunk], block_at(loaded.slot, chunk, storage));
-            let step = qparams::decode(stored, format);
-            scales.push(if comptime![format.has_offset()] { f32::new(1.0f32) } else { step.scale });
+            let stored = self
+                .params
+                .aligned(loaded.qparam_words[chunk], block_at(loaded.slot, chunk, storage));
+            let qparams = qparams::decode(stored, format);
+            scales.push(if comptime![format.has_offset()] {
+                f32::new(1.0f32)
+            } else {
+                qparams.scale
+            });
             let first = chunk_at(loaded.slot, chunk, comptime![storage.head]) * packets;
             #[unroll]
             for packet in 0..packets {
@@ -159,24 +165,23 @@ impl<W: Size> Source<W> {
                     (loaded.words[comptime![2 * held]], loaded.words[comptime![2 * held + 1]]);
                 let word = align(low, high, first + packet, comptime![storage.packet_bits()]);
                 #[unroll]
-                for code in 0..codes {
-                    let shift = comptime![(code * format.bits()) as u32];
+                for i in 0..codes {
+                    let shift = comptime![(i * format.bits()) as u32];
                     let level = if comptime![format.element == Element::Float(Minifloat::F16)] {
                         // Many devices convert this type in one instruction.
                         scale::decode(word >> shift, ScaleType::F16)
                     } else {
                         encoding::level(
                             word,
-                            step.zero_point,
+                            qparams.zero_point,
                             opaque(0u32),
                             &codec.table,
                             shift,
                             format,
                         )
                     };
-                    head.values[comptime![held * codes + code]] = if comptime![format.has_offset()]
-                    {
-                        fma(level, step.scale, step.zero_point)
+                    head.values[comptime![held * codes + i]] = if comptime![format.has_offset()] {
+                        fma(level, qparams.scale, qparams.zero_point)
                     } else {
                         level
                     };
@@ -262,10 +267,10 @@ impl Sink {
         for packet in 0..packets {
             let mut word = 0u32;
             #[unroll]
-            for code in 0..codes {
-                let value = head.values[comptime![chunk * CHUNK + packet * codes + code]];
-                let field = encoding::encode(value, inverse, 0.0f32, &codec.table, format);
-                word |= field << comptime![(code * format.bits()) as u32];
+            for i in 0..codes {
+                let value = head.values[comptime![chunk * CHUNK + packet * codes + i]];
+                let code = encoding::encode(value, inverse, 0.0f32, &codec.table, format);
+                word |= code << comptime![(i * format.bits()) as u32];
             }
             let at = chunk_at(slot, chunk, comptime![storage.head]) * packets + packet;
             write_shared(
@@ -292,18 +297,18 @@ fn choose(
         let stored = qparams::RawQParams { scale: 0u32, zero_point: 0u32, outer: 0u32 };
         crate::rules::Choice { stored, inverse: qparams::inverse(stored, format) }
     } else {
-        let mut runs = Sequence::<Run>::new();
+        let mut chunks = Sequence::<Chunk>::new();
         #[unroll]
         for chunk in first..comptime![first + storage.block_chunks()] {
-            let mut quads = Sequence::<Quad>::new();
-            quads.push(head.quad(comptime![2 * chunk]));
-            quads.push(head.quad(comptime![2 * chunk + 1]));
-            let col = 4 * lane_quad(comptime![2 * chunk], comptime![storage.head]);
+            let mut vec4s = Sequence::<Vec4>::new();
+            vec4s.push(head.vec4(comptime![2 * chunk]));
+            vec4s.push(head.vec4(comptime![2 * chunk + 1]));
+            let col = 4 * lane_vec4(comptime![2 * chunk], comptime![storage.head]);
             let place = Place { row: 0usize, offset: 0usize, col, end: col + CHUNK };
-            runs.push(Run { place, quads });
+            chunks.push(Chunk { place, vec4s });
         }
-        let mut reach = Reach::new(format);
-        reach.include(&runs, format);
-        min_max::choose(reach.of_team(comptime![storage.block_lanes()], format), 0u32, format)
+        let mut extremes = Extremes::new(format);
+        extremes.include(&chunks, format);
+        min_max::choose(extremes.of_team(comptime![storage.block_lanes()], format), 0u32, format)
     }
 }

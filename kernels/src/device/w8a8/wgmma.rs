@@ -22,7 +22,7 @@ use crate::device::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Tile {
     /// Each has 64 weight rows.
-    groups: usize,
+    warpgroups: usize,
     /// The tiles of 8 input rows.
     inputs: usize,
     /// The panels of a step.
@@ -33,7 +33,7 @@ struct Tile {
 
 impl Tile {
     fn outputs(self) -> usize {
-        64 * self.groups
+        64 * self.warpgroups
     }
 
     /// Those of a panel: the weights', and then the input's.
@@ -47,7 +47,7 @@ impl Tile {
 
     /// The rows that a cube copies at a time, a chunk for each unit. It is a multiple of 8.
     fn turn_rows(self) -> usize {
-        16 * self.groups / self.depth
+        16 * self.warpgroups / self.depth
     }
 }
 
@@ -96,7 +96,7 @@ impl Copier {
 }
 
 #[cube(launch_unchecked)]
-fn multiply_groups<F: Float, B: Float>(
+fn multiply_warpgroups<F: Float, B: Float>(
     input: &Bytes<Const<4>>,
     weight: &Bytes<Const<4>>,
     finish: &Finish<B>,
@@ -127,9 +127,9 @@ fn multiply_groups<F: Float, B: Float>(
     }
 
     let mut sums = zeroed_sums::<i32>(tile.inputs);
-    let mut field_sums = Array::<i32>::new(2usize);
-    field_sums[0usize] = 0i32;
-    field_sums[1usize] = 0i32;
+    let mut code_sums = Array::<i32>::new(2usize);
+    code_sums[0usize] = 0i32;
+    code_sums[1usize] = 0i32;
     for step in 0..steps {
         hopper::await_copies(comptime![ahead - 1]);
         hopper::publish_panels();
@@ -146,12 +146,12 @@ fn multiply_groups<F: Float, B: Float>(
         #[unroll]
         for slice in 0..comptime![4 * tile.depth] {
             let (row, chunk) = (16 * plane + lane % 16, comptime![2 * slice]);
-            let own = hopper::place(row, chunk + lane / 16, comptime![tile.rows()]);
-            let codes = hopper::load_weights(buffer + own);
+            let lane_place = hopper::place(row, chunk + lane / 16, comptime![tile.rows()]);
+            let codes = hopper::load_weights(buffer + lane_place);
             #[unroll]
             for i in 0..4usize {
                 let half = comptime![i % 2];
-                field_sums[half] = hopper::add_bytes(field_sums[half], codes[i]);
+                code_sums[half] = hopper::add_bytes(code_sums[half], codes[i]);
                 words.push(codes[i] ^ SIGNS);
             }
             slices.push(buffer + hopper::place(outputs, chunk, comptime![tile.rows()]));
@@ -170,14 +170,14 @@ fn multiply_groups<F: Float, B: Float>(
     let mut weight_sums = Sequence::<i32>::new();
     #[unroll]
     for half in 0..2usize {
-        weight_sums.push(team_sum::<i32>(field_sums[half], 4usize) - bias);
+        weight_sums.push(team_sum::<i32>(code_sums[half], 4usize) - bias);
     }
     #[unroll]
     for i in 0..comptime![4 * tile.inputs] {
-        let (inputs, side, half) = (comptime![i / 4], comptime![i / 2 % 2], comptime![i % 2]);
-        let row = down * rows + comptime![8 * inputs + side] + 2 * (lane % 4);
+        let (inputs, component, half) = (comptime![i / 4], comptime![i / 2 % 2], comptime![i % 2]);
+        let row = down * rows + comptime![8 * inputs + component] + 2 * (lane % 4);
         let col = across * outputs + 16 * plane + comptime![8 * half] + lane / 4;
-        let signed = sums.index(inputs)[half].extract(side) - 128 * weight_sums[half];
+        let signed = sums.index(inputs)[half].extract(component) - 128 * weight_sums[half];
         let sum = finish.centred(signed, 0i32, weight_sums[half], row, col);
         finish.store_part(output, layers, sum, row, col, is_split);
     }
@@ -201,10 +201,14 @@ pub(super) fn launch(product: &Product<'_>) {
     let cubes =
         |tile: Tile| input.rows.div_ceil(8 * tile.inputs) * weight.rows.div_ceil(tile.outputs());
     // These were the fastest on an H100. Two cubes share a processor, where there are enough.
-    let wide =
-        [(2, 3), (1, 4)].map(|(groups, buffers)| Tile { groups, inputs: 16, depth: 1, buffers });
+    let wide = [(2, 3), (1, 4)].map(|(warpgroups, buffers)| Tile {
+        warpgroups,
+        inputs: 16,
+        depth: 1,
+        buffers,
+    });
     let inputs = input.rows.div_ceil(8).next_power_of_two().min(8);
-    let narrow = Tile { groups: 1, inputs, depth: 2, buffers: 3 };
+    let narrow = Tile { warpgroups: 1, inputs, depth: 2, buffers: 3 };
     let fills = |tile: &Tile| input.rows > 64 && 2 * cubes(*tile) >= 3 * processors;
     let tile = wide.into_iter().find(fills).unwrap_or(match cubes(narrow) > processors {
         true => narrow,
@@ -218,10 +222,10 @@ pub(super) fn launch(product: &Product<'_>) {
     let reach = 8 * tile.depth * tiling.steps * tiling.splits;
     // SAFETY: the operands were checked against the layer, and the kernel clamps to their edges.
     unsafe {
-        multiply_groups::launch_unchecked(
+        multiply_warpgroups::launch_unchecked(
             client,
             tiling.cubes(),
-            CubeDim::new_2d(32, 4 * tile.groups as u32),
+            CubeDim::new_2d(32, 4 * tile.warpgroups as u32),
             input.bind(reach),
             weight.bind(reach),
             product.finish(),
