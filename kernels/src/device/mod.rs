@@ -1,11 +1,11 @@
 //! The `#[cube]` kernels, for any CubeCL runtime.
 //!
 //! Float tensors may have any strides, and be `f32`, `f16`, `bf16` or `f64` where the device has
-//! the type. A new tensor's rows may be padded, as the runtime's own are, so go by its strides.
-//! Only [`download`] waits for the device.
+//! the type. A new tensor's rows may be padded, as CubeCL pads them, so go by its strides. Only
+//! [`download`] waits for the device.
 //!
-//! Where a function takes `params`, that is a parameter buffer on the device, or `None` to fit one
-//! to the input there.
+//! Where a function takes `params`, that is a parameter buffer on the device, or `None` to choose
+//! the qparams from the input.
 //!
 //! # Errors
 //!
@@ -240,7 +240,7 @@ pub fn matmul(
     fused_matmul(client, input, weight, &Fused::default())
 }
 
-/// [`matmul`] with the steps around it, in as few launches as pay.
+/// [`matmul`] with a norm before it and an epilogue after it, fused where that is faster.
 #[doc(hidden)]
 pub fn fused_matmul(
     client: &Client,
@@ -298,8 +298,16 @@ pub fn matvec_into(
     Ok(())
 }
 
-/// What an [`W8A8Layer`] gives, in `dtype`. `bias` is a vector with a value for each output.
-#[doc(hidden)]
+/// Runs a linear layer or a convolution whose input and weight are both 8-bit integers.
+///
+/// The products are summed exactly in `i32`, on tensor cores where CUDA has them. The result is a
+/// new tensor of `dtype` in the layer's [output shape](W8A8Layer::output_shape). `bias` is a vector
+/// of any float type, with a value for each output.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors), and [`Error::Shape`] for an operand that is not in the
+/// layer's layout.
 pub fn w8a8(
     client: &Client,
     layer: &W8A8Layer,

@@ -44,9 +44,16 @@ pub fn gradient(
     Ok(output)
 }
 
-/// [`reference::learned_gradients`](crate::reference::learned_gradients), in one pass. The second
-/// is a vector of `f32`.
-#[doc(hidden)]
+/// The backward pass of fake-quant with learned qparams, as in LSQ, in one pass over the input.
+///
+/// Returns the input's [`gradient`], in its type, and a vector of `f32`: the gradient of the
+/// [qparams as floats](params_to_floats), times `factor`. `upstream` has the input's shape and
+/// type. [`reference::learned_gradients`](crate::reference::learned_gradients) gives the formulas.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors), and [`Error::Scheme`](crate::Error::Scheme) for a scheme
+/// that has no scales.
 pub fn learned_gradients(
     client: &Client,
     input: &TensorHandle,
@@ -69,8 +76,14 @@ pub fn learned_gradients(
     Ok([output, sums])
 }
 
-/// [`reference::params_from_floats`](crate::reference::params_from_floats) for a vector of `f32`.
-#[doc(hidden)]
+/// Rounds a vector of `f32`, in the order of [`params_to_floats`], to a new parameter buffer.
+///
+/// Each value is kept within what the scheme can store, and NaN counts as zero.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors), and [`Error::Scheme`](crate::Error::Scheme) for a scheme
+/// that has no scales.
 pub fn params_from_floats(
     client: &Client,
     floats: &TensorHandle,
@@ -82,8 +95,15 @@ pub fn params_from_floats(
     Ok(param_floats::round(client, &dense(client, floats), layout))
 }
 
-/// [`reference::params_to_floats`](crate::reference::params_to_floats), as a vector of `f32`.
-#[doc(hidden)]
+/// Decodes a parameter buffer to a vector of `f32` that an optimizer can update.
+///
+/// It has each block's scale, with any second-level scale multiplied in, and then each block's zero
+/// point or offset if the scheme has them.
+///
+/// # Errors
+///
+/// [The usual ones](crate::device#errors), and [`Error::Scheme`](crate::Error::Scheme) for a scheme
+/// that has no scales.
 pub fn params_to_floats(client: &Client, params: &Handle, layout: &Layout) -> Result<TensorHandle> {
     check_layout(client, layout)?;
     check_params(layout, params)?;

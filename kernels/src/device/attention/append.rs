@@ -1,4 +1,5 @@
-//! Rotates each head of the new tokens. Keys and values go into the cache, and queries to `f32`.
+//! Rotates each head of the new tokens. Keys and values go into the cache, and queries into an
+//! `f32` buffer.
 
 use cubecl::{
     calculate_cube_count_elemwise, ir::FloatKind, prelude::*, server::Handle,
@@ -37,7 +38,7 @@ struct Tokens<F: Float, N: Size> {
     projected: Input<F, N>,
     positions: Box<[i32]>,
     rotary: ComptimeOption<Rotary>,
-    /// Those of each sequence.
+    /// The new tokens of each sequence.
     count: Divisor,
     capacity: usize,
     slots: usize,
@@ -49,15 +50,15 @@ struct Tokens<F: Float, N: Size> {
 #[derive(CubeLaunch, CubeType)]
 struct Part {
     first_cube: usize,
-    /// Where its heads start among a token's.
+    /// The index of its first head among all the heads of a token.
     first_head: usize,
     heads: Divisor,
 }
 
-/// A team's head.
+/// The head that a team works on.
 #[derive(CubeType)]
 struct Item {
-    /// Among the part's heads of all tokens.
+    /// Its index among this part's heads, over all tokens.
     index: usize,
     token: usize,
     first_vec4: usize,
@@ -198,7 +199,8 @@ pub(super) fn launch(
     let queries = new_tensor(client, &layer.output_shape(), FloatKind::F32.into());
     let (dim, [key_hadamard_size, value_hadamard_size]) =
         (CubeDim::new_1d(units as u32), cache.hadamard_sizes());
-    // SAFETY: the operands were checked against the layer, and the kernel clamps heads and positions.
+    // SAFETY: the operands were checked against the layer, and the kernel clamps heads and
+    // positions.
     unsafe {
         append_heads::launch_unchecked(
             client,

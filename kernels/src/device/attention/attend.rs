@@ -1,4 +1,5 @@
-//! Each query's mix of the cached values, decoding keys and values in registers.
+//! Attention itself: scores, softmax and the weighted sum, with keys and values decoded in
+//! registers.
 
 use cubecl::{
     calculate_cube_count_elemwise, ir::FloatKind, prelude::*, server::Handle,
@@ -41,7 +42,7 @@ struct Work {
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 struct Query {
-    /// Among the query heads of all tokens.
+    /// Its index among the query heads of all tokens.
     index: usize,
     /// It sees the positions from `start` up to `end`, which for padding are both 0.
     start: usize,
@@ -54,7 +55,7 @@ crate::macros::copied_on_deref!(QueryExpand);
 
 #[cube]
 impl Work {
-    /// One of the queries that share a key head, which run over tokens and then the group's heads.
+    /// Query `index` of those that share a key head. They are ordered by token, then by query head.
     fn query(&self, shared: usize, index: usize, exists: bool) -> Query {
         let (sequence, key_head) = self.key_heads.div_mod(shared);
         let count = self.tokens * self.group.value;
@@ -71,8 +72,8 @@ impl Work {
     }
 }
 
-/// The query's product with key `lane % keys`. Each exchange between lanes halves the sums that
-/// they hold, which takes far fewer exchanges than giving every lane every product.
+/// The query's dot product with key `lane % keys`. Each shuffle halves the number of sums that a
+/// lane holds, which takes far fewer shuffles than giving every lane every product.
 #[cube]
 fn lane_score(keys: &Sequence<Levels>, query: &Head, #[comptime] tile: Tile) -> f32 {
     let mut sums = Array::<f32>::new(tile.keys);
@@ -98,7 +99,7 @@ fn lane_score(keys: &Sequence<Levels>, query: &Head, #[comptime] tile: Tile) -> 
     sums[0usize]
 }
 
-/// With splits, `output` takes each one's partial sums.
+/// If the keys are split among cubes, `output` takes each cube's partial sums.
 #[cube(launch_unchecked)]
 fn attend_queries<O: Float, K: Size, V: Size>(
     work: &Work,
@@ -139,7 +140,7 @@ fn attend_queries<O: Float, K: Size, V: Size>(
     let round_keys = comptime![tile.keys * tile.sharers];
     let mut rounds = (end - start).div_ceil(round_keys) as u32;
     if comptime![tile.sharers == 1] {
-        // The teams of a plane exchange values in step.
+        // All teams of a plane shuffle together, so they must loop equally often.
         rounds = team_max::<u32>(rounds, tile.plane);
     }
 
@@ -157,7 +158,7 @@ fn attend_queries<O: Float, K: Size, V: Size>(
         for i in 0..tile.keys {
             levels.push(keys.decode(&key_codec, new_keys.index(i)));
         }
-        // Each lane weighs one of the keys, and the team then shares the weights.
+        // Each lane computes the softmax weight of one key, and the team then shares the weights.
         let position = first + UNIT_POS_X as usize % tile.keys * tile.sharers;
         let mut weights = Sequence::<f32>::new();
         #[unroll]
@@ -220,7 +221,7 @@ fn emit<O: Float>(
     }
 }
 
-/// A cube's teams divide the splits of one query.
+/// Merges the partial sums of one query in each cube.
 #[cube(launch_unchecked)]
 fn merge_splits<F: Float>(
     partials: &[Vec4],

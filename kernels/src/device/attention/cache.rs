@@ -53,7 +53,7 @@ impl Storage {
         CHUNK / self.packet_codes()
     }
 
-    /// The words that are loaded at once: a whole chunk, if its packets fill theirs.
+    /// The words in one load: those of a whole chunk if packets fill their words, else 1.
     pub fn word_width(self) -> usize {
         if self.packet_bits() == 32 { self.chunk_packets() } else { 1 }
     }
@@ -68,7 +68,7 @@ impl Storage {
     }
 }
 
-/// The index, among those of the whole tensor, of one of this lane's chunks.
+/// The index of one of this lane's chunks in the whole tensor.
 #[cube]
 fn chunk_at(slot: usize, #[comptime] chunk: usize, #[comptime] head: HeadShape) -> usize {
     slot * comptime![head.size() / CHUNK] + lane_vec4(comptime![2 * chunk], head) / 2
@@ -82,7 +82,7 @@ fn block_at(slot: usize, #[comptime] chunk: usize, #[comptime] storage: Storage)
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Source<W: Size> {
-    /// Chunks, where packets fill their words, and else single words.
+    /// In vectors of [`Storage::word_width`] words.
     codes: Box<[Vector<u32, W>]>,
     params: ParamSource,
     #[cube(comptime)]
@@ -97,7 +97,7 @@ pub(super) fn bind_source_of<W: Size>(
     SourceLaunch::new(bind_words(&packed.codes), params, storage)
 }
 
-/// A lane's part of a head, as it came from memory. Loading does not wait for it.
+/// A lane's part of a head, still packed. The GPU waits for the loads only when it is decoded.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(super) struct Loaded {
@@ -285,7 +285,7 @@ impl Sink {
     }
 }
 
-/// The parameters of the block that starts at this lane's chunk `first`.
+/// Chooses the qparams of the block that starts at this lane's chunk `first`.
 #[cube]
 fn choose(
     head: &Head,

@@ -26,7 +26,7 @@ impl HeadShape {
         Self { lanes, chunks: head_size / CHUNK / lanes }
     }
 
-    /// The values of a lane.
+    /// How many values a lane holds.
     pub fn held(self) -> usize {
         CHUNK * self.chunks
     }
@@ -40,7 +40,7 @@ impl HeadShape {
     }
 }
 
-/// Which of the head's quads is this lane's `index`-th.
+/// Where this lane's vec4 number `index` is in the head.
 #[cube]
 pub(super) fn lane_vec4(#[comptime] index: usize, #[comptime] shape: HeadShape) -> usize {
     2 * (UNIT_POS_X as usize % shape.lanes) + comptime![index / 2 * 2 * shape.lanes + index % 2]
@@ -61,7 +61,7 @@ impl Head {
         Head { values, shape }
     }
 
-    /// The head that starts at quad `start`.
+    /// The head that starts at vec4 `start`.
     pub fn load(vec4s: &[Vec4], start: usize, #[comptime] shape: HeadShape) -> Head {
         let mut head = Head::zeroed(shape);
         #[unroll]
@@ -108,7 +108,7 @@ impl Head {
         }
     }
 
-    /// Multiplies each run of `side` values by the orthonormal Hadamard matrix.
+    /// Multiplies each group of `size` values by the orthonormal Hadamard matrix.
     pub fn hadamard(&mut self, #[comptime] size: usize) {
         let lanes = comptime![self.shape.lanes];
         #[unroll]
@@ -139,7 +139,8 @@ impl Head {
     }
 }
 
-/// A cached head, with each chunk's scale not yet applied: that is cheaper on a sum or a weight.
+/// A cached head whose scales are not yet applied. It is cheaper to scale a dot product or a
+/// softmax weight.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(super) struct Levels {

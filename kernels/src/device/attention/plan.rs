@@ -1,4 +1,4 @@
-//! How queries and keys are dealt to teams.
+//! How queries and keys are divided among teams.
 
 use cubecl::prelude::*;
 
@@ -9,10 +9,10 @@ use crate::{
     layers::attention::SHORT_CONTEXT,
 };
 
-/// The values of queries that a lane has registers for.
+/// How many query values a lane has registers for.
 const HELD_VALUES: usize = 32;
-/// Up to this many queries for each processor, a cube's teams divide the keys of a few. With more
-/// there are queries enough for each team to have its own.
+/// With up to this many queries for each multiprocessor, the teams of a cube share their queries
+/// and divide the keys. With more, each team takes different queries.
 const FEW_QUERIES: usize = 8;
 const MOST_SPLITS: usize = 32;
 
@@ -24,12 +24,12 @@ pub(super) struct Tile {
     pub queries: usize,
     /// The keys that a team loads at once: a power of two, and no more than its lanes.
     pub keys: usize,
-    /// The teams that have the same queries: one, or all of a cube.
+    /// How many teams work on the same queries: one, or all of a cube.
     pub sharers: usize,
     /// The units that can exchange values without a barrier.
     pub plane: usize,
     pub units: usize,
-    /// The side of the rotation that the values are stored under.
+    /// The size of the Hadamard rotation that the values are stored under.
     pub value_hadamard_size: usize,
 }
 
@@ -42,7 +42,7 @@ impl Tile {
         4 * self.planes() * self.queries * (self.head.size() + 2)
     }
 
-    /// With a cube of up to this many planes, whose teams all share their queries.
+    /// The same tile in a cube of up to `planes` planes, whose teams all share their queries.
     pub fn shared_by(self, client: &Client, planes: usize) -> Self {
         let hardware = &client.properties().hardware;
         // A codebook's table takes up to 2 KB, for the keys and for the values.
@@ -63,7 +63,8 @@ pub(super) fn loose_units(client: &Client) -> usize {
 
 pub(super) struct Plan {
     pub tile: Tile,
-    /// The cubes that divide the keys of the same queries. More than one take a launch to merge.
+    /// How many cubes divide the keys of the same queries. If several do, a further launch merges
+    /// them.
     pub splits: usize,
 }
 
@@ -89,7 +90,8 @@ impl Plan {
             return Self { tile: loose, splits: 1 };
         }
         if layer.longest.min(layer.window) <= SHORT_CONTEXT {
-            // So few keys stay in the device's cache, so each query can have a cube of its own.
+            // This few keys stay in the GPU's cache, so each query can read them in a separate
+            // cube.
             return Self { tile: Tile { queries: 1, ..loose }.shared_by(client, 16), splits: 1 };
         }
         let tile = Tile { keys: keys(2 * held_heads), ..loose }.shared_by(client, 8);

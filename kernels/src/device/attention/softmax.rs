@@ -1,4 +1,4 @@
-//! A softmax-weighted sum that is built up a few terms at a time, in any order.
+//! Online softmax: a weighted sum that is built up a few terms at a time, in any order.
 
 use cubecl::prelude::*;
 
@@ -8,10 +8,10 @@ use super::{
 };
 use crate::device::io::registers::Vec4;
 
-/// The score of a key that is not seen. WGSL has no infinite constants.
+/// The score of a masked key. WGSL has no infinite constants.
 pub(super) const UNSEEN: f32 = -1e30;
 
-/// One query's sums, with weights of `exp(score - highest)`.
+/// One query's running sum of values, weighted by `exp(score - highest)`.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(super) struct Mix {
@@ -29,7 +29,7 @@ impl Mix {
         Mix { values: Head::zeroed(shape), state }
     }
 
-    /// Makes room for terms with scores up to `score`.
+    /// Raises the highest score to at least `score`, and rescales the sums to match.
     pub fn raise(&mut self, score: f32) {
         let highest = self.state[0usize].max(score);
         let factor = (self.state[0usize] - highest).exp();
@@ -38,7 +38,7 @@ impl Mix {
         self.state[1usize] *= factor;
     }
 
-    /// The weight of a score that it has made room for.
+    /// The weight of a score that is at most the highest.
     pub fn weight(&self, score: f32) -> f32 {
         select(score == UNSEEN, 0.0f32, (score - self.state[0usize]).exp())
     }
@@ -76,7 +76,8 @@ impl Mix {
     }
 }
 
-/// Adds up the mixes of all of a cube's teams. Team `q` gets the sum for query `q`, if there is one.
+/// Adds up the mixes of all of a cube's teams. Team `q` gets the sum for query `q`, if there is
+/// one.
 #[cube]
 pub(super) fn merge_teams(mixes: &mut Sequence<Mix>, #[comptime] tile: Tile) -> Mix {
     let (planes, vec4s) = (comptime![tile.planes()], comptime![tile.head.vec4s()]);

@@ -11,7 +11,7 @@ use crate::{
     rules::histogram,
 };
 
-/// Enough values for each unit to repay its share of a cube's own bins.
+/// Enough values for each unit to pay for clearing and merging the cube's bins in shared memory.
 const BATCH: usize = 64;
 
 #[cube]

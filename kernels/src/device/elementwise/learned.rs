@@ -1,7 +1,7 @@
-//! The backward pass of fake-quant with learned parameters.
+//! The backward pass of fake-quant with learned qparams.
 //!
-//! Each block is cut into parts, and a team sums each part in a fixed order, so that a run can be
-//! repeated bit for bit.
+//! Each block is cut into parts, and a team sums each part in a fixed order, so that the result is
+//! the same bit for bit each time.
 
 use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
 
@@ -24,10 +24,11 @@ use crate::{
     rules::learned,
 };
 
-/// The quads that a unit loads before it looks at them.
+/// How many vec4s a unit loads before it uses the first.
 const BATCH: usize = 4;
 
-/// A *strip* is a block, or four blocks side by side where they are one column wide.
+/// How the work is divided. A *tile* is one block, or four neighbours if blocks are one column
+/// wide.
 #[derive(CubeLaunch, CubeType)]
 struct Shares {
     parts: Divisor,
@@ -43,7 +44,8 @@ struct Shares {
 
 #[cube]
 impl Shares {
-    /// A team's strip, and its part of that. Neighbouring teams take neighbouring memory.
+    /// The tile that a team works on, and which part of it. Neighbouring teams take neighbouring
+    /// memory.
     fn of_team(&self, team: usize) -> (usize, usize) {
         if comptime![self.side_by_side] {
             let (part, tile) = self.tiles.div_mod(team);
@@ -62,7 +64,7 @@ impl Shares {
     }
 }
 
-/// `sums` has a row for each part, of the gradients of the parameters' floats.
+/// `sums` gets a row for each part: that part's gradient of the qparams.
 #[cube(launch_unchecked)]
 fn backward<F: Float, N: Size, M: Size>(
     input: &[Vector<F, N>],
@@ -149,14 +151,14 @@ pub(crate) struct Backward<'a> {
     pub client: &'a Client,
     pub input: &'a TensorHandle,
     pub layout: &'a Layout,
-    /// These two have the same strides, and can be taken in vectors of `width`.
+    /// This and `output` have the same strides, and allow vectors of `width`.
     pub upstream: &'a TensorHandle,
     pub output: &'a TensorHandle,
     pub width: usize,
 }
 
 impl Backward<'_> {
-    /// Returns the gradient of the parameters' floats.
+    /// Writes the input's gradient to `output`, and returns that of the qparams as floats.
     pub fn launch(&self, params: &Handle, factor: f32) -> TensorHandle {
         let Self { client, input, layout, upstream, output, width } = *self;
         let side_by_side = layout.block_cols() == 1 && layout.cols() > 1;
@@ -213,5 +215,5 @@ impl Backward<'_> {
 fn widened(layout: &Layout) -> Layout {
     let block = [&layout.block()[..layout.leading_axes()], &[4]].concat();
     let scheme = layout.scheme().regrouped(Granularity::Block(block));
-    Layout::new(&scheme, layout.shape()).expect("it has a side for each axis")
+    Layout::new(&scheme, layout.shape()).expect("it has a block size for each axis")
 }

@@ -1,4 +1,4 @@
-//! Parameter buffers to and from the floats that training moves.
+//! Converting a parameter buffer to and from the floats that training updates.
 
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 

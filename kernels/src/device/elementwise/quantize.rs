@@ -1,4 +1,5 @@
-//! Quantize and fake-quant, with parameters that are given or fitted on the way.
+//! Quantize, fake-quant and its straight-through gradient, with qparams that are given or chosen in
+//! the same launch.
 
 use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
 
@@ -21,16 +22,16 @@ use crate::{
     format::{Format, Rule, Scale},
 };
 
-/// What is written for each run.
+/// What is written for each chunk.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Emit {
     Codes,
     FakeQuant,
-    /// The upstream gradient, where the value is within the codes.
+    /// The upstream gradient, or zero where the value saturates.
     Gradient,
 }
 
-/// Packs a run into whole words, so that no other unit writes them.
+/// Packs a chunk into whole words, so that no other unit writes them.
 #[cube]
 fn emit_codes<O: Numeric, M: Size>(
     output: &mut [Vector<O, M>],
@@ -138,7 +139,7 @@ fn encode_given<F: Float, N: Size, O: Numeric, M: Size>(
     }
 }
 
-/// A team scans a block, chooses its parameters and encodes it, in one launch.
+/// A team scans a block, chooses its qparams and encodes it, in one launch.
 #[cube(launch_unchecked)]
 fn encode_chosen<F: Float, N: Size, O: Numeric, M: Size>(
     input: &[Vector<F, N>],
@@ -192,14 +193,15 @@ pub(crate) struct Encoding<'a> {
     /// Read only for `Emit::Gradient`, when it has the output's strides.
     pub upstream: &'a TensorHandle,
     pub layout: &'a Layout,
-    /// Words for `Emit::Codes`, else rows of the input's shape, and the width to write it in.
+    /// Packed words for `Emit::Codes`, else a tensor of the input's shape. It is written in vectors
+    /// of `width`.
     pub output: &'a TensorHandle,
     pub width: usize,
     pub emit: Emit,
 }
 
 impl Encoding<'_> {
-    /// Returns the parameters used. Fitted ones are complete only for `Emit::Codes`.
+    /// Returns the parameter buffer. If it was not given, it is complete only for `Emit::Codes`.
     pub fn launch(&self, params: Option<&Handle>) -> Handle {
         let has_thresholds = params.is_none() && self.layout.format().has_chosen_threshold();
         let params = match (params, self.team()) {
@@ -215,7 +217,7 @@ impl Encoding<'_> {
         if self.emit == Emit::Codes { self.layout.format().chunk_cols() } else { 4 }
     }
 
-    /// The runs that a unit holds at once. Narrow ones do not keep enough bytes in flight alone.
+    /// How many chunks a unit loads at once. One short chunk would not keep enough bytes in flight.
     fn batch(&self) -> usize {
         match widest_team(self.client) {
             1 => 1,
@@ -231,7 +233,8 @@ impl Encoding<'_> {
         }
     }
 
-    /// The team for a block and its passes over it, unless fitting apart would be faster.
+    /// The team for a block and its passes over it, or `None` if a separate launch should choose
+    /// the qparams.
     fn team(&self) -> Option<(Team, usize)> {
         let (layout, chunk_cols) = (self.layout, self.chunk_cols());
         let chunks = layout.block_rows() * layout.block_cols().div_ceil(chunk_cols);
@@ -247,7 +250,7 @@ impl Encoding<'_> {
         match layout.format().rule {
             _ if layout.format().scale == Scale::None => None,
             Rule::Search { .. } => None,
-            // These encode by a scale that is never stored.
+            // These encode with the unrounded scale, which a second launch could not read back.
             Rule::Ggml(_) => Some(team(lanes)),
             _ if !layout.keeps_together(chunk_cols) => None,
             _ if fills_device || team(lanes).1 <= most_passes => Some(team(lanes)),

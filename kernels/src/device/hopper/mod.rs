@@ -1,4 +1,4 @@
-//! The instructions of NVIDIA's Hopper GPUs that CubeCL does not reach.
+//! The instructions of NVIDIA's Hopper GPUs that CubeCL does not offer, as inline PTX.
 
 mod panels;
 mod product;

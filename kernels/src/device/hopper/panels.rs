@@ -1,9 +1,10 @@
-//! Operands in shared memory, and copying to it.
+//! The shared memory that `wgmma` reads, and asynchronous copies to it.
 //!
-//! It is measured in *chunks* of 16 bytes, and holds an operand as *panels*:
+//! Addresses count *columns* of 16 bytes. An operand is stored as swizzled *panels* that are 8
+//! columns wide, and one product reads a *slice* of two columns:
 //!
 //! ```text
-//! [panel][row][chunk ^ row % 8], with 8 chunks in a row; a product takes a *slice* of two
+//! [panel][row][column ^ row % 8]
 //! ```
 
 use cubecl::prelude::*;
@@ -16,7 +17,7 @@ pub(crate) fn new_panels(#[comptime] size: usize) -> Shared<[UVec4]> {
     Shared::<[UVec4]>::new_aligned_slice(size, 1024usize)
 }
 
-/// Where a row's chunk is, in panels of this many rows.
+/// The address of a row's column, in panels of `rows` rows.
 #[cube]
 pub(crate) fn place(row: usize, col: usize, #[comptime] rows: usize) -> usize {
     8 * (col / 8 * rows + row) + ((col % 8) ^ (row % 8))
@@ -30,7 +31,7 @@ fn address<E: CubePrimitive>(values: &[E], zero: u64, #[comptime] space: &str) -
     })
 }
 
-/// Where panels start, in chunks.
+/// The address of the first panel, in units of 16 bytes.
 #[cube]
 pub(crate) fn shared_start(panels: &[UVec4]) -> usize {
     address::<UVec4>(panels, 0u64, "shared") as usize / 16
@@ -49,7 +50,7 @@ fn instruction(#[comptime] text: String) {
     })
 }
 
-/// Starts to copy a chunk, of which all but the first `bytes` become zero.
+/// Starts to copy 16 bytes. Only the first `bytes` are read, and the rest become zero.
 #[cube]
 pub(crate) fn start_copy(from: u64, to: usize, bytes: u32) {
     let to = 16 * to as u32;

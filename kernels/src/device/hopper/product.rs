@@ -1,14 +1,15 @@
-//! Products by *groups* of four neighbouring planes.
+//! `wgmma`: matrix products by a *warpgroup* of four neighbouring planes.
 //!
-//! A group multiplies 64 rows of weights, held in registers as for `mma.sync`, by an input that the
-//! tensor cores read from [panels](super::panels) themselves.
+//! A warpgroup multiplies 64 rows of weights, held in registers as for `mma.sync`, by an input that
+//! the tensor cores read straight from [panels](super::panels).
 
 use cubecl::prelude::*;
 
 use super::{emit, registers, sequence, values};
 use crate::device::io::registers::Sums;
 
-/// A slice of 16 rows as a product's weights. A lane gives row `lane % 16` at chunk `lane / 16`.
+/// Loads a slice of 16 weight rows into registers. Each lane gives the address of row `lane % 16`
+/// at column `lane / 16`.
 #[cube]
 pub(crate) fn load_weights(at: usize) -> Sequence<u32> {
     let (at, zero) = (16 * at as u32, 0u32.runtime());
@@ -27,7 +28,7 @@ pub(crate) fn add_bytes(sum: i32, word: u32) -> i32 {
     })
 }
 
-/// A product that LLVM neither moves nor drops.
+/// An integer multiplication that LLVM neither moves nor drops.
 #[cube]
 pub(crate) fn product_now(left: u32, right: u32) -> u32 {
     intrinsic!(|scope| {
@@ -36,8 +37,8 @@ pub(crate) fn product_now(left: u32, right: u32) -> u32 {
     })
 }
 
-/// Adds a group's products to its sums, and waits for them. A product has four words of `weights`,
-/// and the place of its slice's first row in `slices`. `kind` is the end of the instruction's name.
+/// Adds a warpgroup's products to its sums, and waits for them. Each product takes four words of
+/// `weights`, and one address from `slices`. `kind` is the end of the instruction's name.
 #[cube]
 pub(crate) fn multiply<C: Scalar>(
     sums: &mut Sums<C>,
@@ -69,7 +70,7 @@ pub(crate) fn multiply<C: Scalar>(
     }
 }
 
-/// Rows of 128 swizzled bytes, and 64 chunks from eight rows to the next eight.
+/// Says that rows are 128 swizzled bytes, and that each eight rows start 64 columns after the last.
 const PANEL_DESCRIPTOR: u64 = (1 << 62) | (64 << 32) | (1 << 16);
 
 /// One piece of PTX, so that the compiler cannot touch a register while the tensor cores have it.

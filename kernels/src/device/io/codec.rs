@@ -19,13 +19,13 @@ use crate::{
     rules::Choice,
 };
 
-/// The steps and aims of a run's columns.
+/// The qparams that decode each column of a chunk, and the inverses that encode it.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(crate) struct ChunkQParams {
     pub qparams: Sequence<QParams>,
     pub inverses: Sequence<QParams>,
-    /// Whether one serves all.
+    /// Whether the whole chunk is in one block, so that each list has one entry.
     #[cube(comptime)]
     pub uniform: bool,
 }
@@ -49,8 +49,8 @@ impl ChunkQParams {
     }
 }
 
-/// What a cube needs to encode and decode one scheme. [`PackedView::codec`](crate::device::PackedView::codec)
-/// makes it.
+/// What a cube needs to encode and decode one scheme.
+/// [`PackedView::codec`](crate::device::PackedView::codec) makes it.
 #[derive(CubeType)]
 pub struct Codec {
     pub(crate) table: Shared<[f32]>,
@@ -138,7 +138,7 @@ impl Codec {
         results
     }
 
-    /// Whether each value is beyond the codes.
+    /// Whether each value is outside the range of the codes.
     pub(crate) fn saturation(
         &self,
         geometry: &Geometry,
@@ -177,10 +177,10 @@ impl Codec {
     }
 }
 
-/// [`exact::whole_quotient`] plus the zero code, wherever it matters to a code.
+/// [`exact::whole_quotient`] plus the zero point, but faster. Only values that saturate may differ.
 ///
 /// A product with the reciprocal is within 2^-21 of the quotient, so it rounds the same way unless
-/// it is that close to a tie. Only those rare quads pay for exact division.
+/// it is that close to a tie. Only those rare vec4s pay for exact division.
 #[cube]
 fn quotients(
     values: Vec4,
@@ -200,7 +200,7 @@ fn quotients(
     let mut levels = ratio.round();
     let distance = (ratio - levels).abs();
     let magnitudes = UVec4::reinterpret(values) & UVec4::new(MAGNITUDE);
-    // Outside 2^-120 to 2^120 a scale's reciprocal, or a flushed input, spoils the product.
+    // The product is unreliable for scales outside 2^-120 to 2^120, as subnormals may be flushed.
     let scale_offsets = UVec4::reinterpret(scales) - UVec4::new(7u32 << 23);
 
     let clear_of_tie = comptime![0.5f32 - 2f32.powi(integer.bits as i32 - 20)];

@@ -1,4 +1,5 @@
-//! Loading and storing quads of a tensor: as one vector where it is aligned, else one by one.
+//! Loading and storing four floats of a tensor: as one vector where they are aligned, else one by
+//! one.
 
 use cubecl::{
     frontend::comptime::hardware_properties, ir::FloatKind, prelude::*, std::tensor::TensorHandle,
@@ -14,7 +15,7 @@ use crate::{
     format::exact::{INFINITY, MAGNITUDE},
 };
 
-/// Columns from the place's end on read as zero.
+/// Columns from `place.end` on read as zero.
 #[cube]
 pub(crate) fn load_vec4<F: Numeric, N: Size>(
     input: &[Vector<F, N>],
@@ -41,7 +42,7 @@ pub(crate) fn load_vec4<F: Numeric, N: Size>(
     }
 }
 
-/// `2^power` over the largest power of two in `size`, and no less than the least normal float.
+/// `2^(power - floor(log2(size)))`, kept within the normal floats.
 #[cube]
 pub(crate) fn power_over(#[comptime] power: i32, size: f32) -> f32 {
     let exponent = comptime![254 + power] - i32::reinterpret(size.to_bits() >> 23);
@@ -57,7 +58,7 @@ pub(crate) fn narrowed<F: Numeric, N: Size>(values: Vector<f32, N>) -> Vector<F,
         // Without the instruction, the CPU runtime calls a function that many systems lack.
         Vector::reinterpret(Vector::<u16, N>::cast_from(nearest_bf16::<N>(values)))
     } else if comptime![is_bf16 && hardware.num_streaming_multiprocessors.is_none()] {
-        // Vulkan lets a conversion cut, and NVIDIA's does.
+        // Vulkan lets a conversion truncate, and NVIDIA's does, so round first.
         let bits = nearest_bf16::<N>(values) << Vector::new(16u32);
         Vector::cast_from(Vector::<f32, N>::reinterpret(bits))
     } else {
@@ -105,7 +106,7 @@ pub(crate) fn store_vec4<F: Numeric, N: Size>(
     }
 }
 
-/// A run of the input, in registers.
+/// A chunk of the input, in registers.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(crate) struct Chunk {
@@ -134,7 +135,7 @@ fn write_zeros<T: Numeric>(output: &mut [T], spread: Spread, #[define(T)] _dtype
     }
 }
 
-/// The tensor is dense.
+/// Fills a dense tensor with zeros.
 pub(crate) fn clear(client: &Client, tensor: &TensorHandle) {
     if tensor.shape().num_elements() == 0 {
         return;

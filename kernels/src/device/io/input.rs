@@ -1,4 +1,4 @@
-//! The input as the matmul kernels read it.
+//! A float matrix as the matmul and attention kernels read it.
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
@@ -9,7 +9,7 @@ use crate::device::launch::{
     teams::{Dispatch, Spread, dispatch},
 };
 
-/// The input, with its leading axes as one.
+/// A tensor whose leading axes are flattened into rows.
 pub(crate) struct Matrix {
     pub tensor: TensorHandle,
     pub rows: usize,
@@ -49,14 +49,14 @@ impl Matrix {
         self.width(8) * self.tensor.dtype.size() == 16
     }
 
-    /// A copy whose rows are filled up with zeros to the widest vectors, if a buffer can hold it.
+    /// A copy whose rows are padded with zeros to a multiple of 8, unless it would be too large.
     pub fn padded(&self, client: &Client) -> Option<Self> {
         let (cols, dtype) = (self.cols().next_multiple_of(8), self.tensor.dtype);
         check_floats(client, "input", &[self.rows, cols], dtype).ok()?;
         let (copy, width) = (new_tensor(client, &[self.rows, cols], dtype), self.width(4));
         let Dispatch { cubes, units, spread } = dispatch(client, self.rows * cols / 4, 1);
         let (input, output) = (self.bind(width, cols), bind_tensor(&copy));
-        // SAFETY: there is an item for each quad of the copy, and the input keeps to its edges.
+        // SAFETY: there is an item for each vec4 of the copy, and the input keeps to its edges.
         unsafe {
             let vec4s = divisor(cols / 4);
             pad_rows::launch_unchecked(
@@ -99,7 +99,7 @@ pub(crate) struct Input<F: Float, N: Size> {
 
 #[cube]
 impl<F: Float, N: Size> Input<F, N> {
-    /// The vector at `index` of a row. Past the row's end it is zero; past the last row, that row's.
+    /// Vector `index` of a row, or zero past the row's end. Rows past the last read as the last.
     pub fn vector(&self, row: usize, index: usize) -> Vector<F, N> {
         let width = N::value().comptime();
         let offset = if comptime![width == 1] { index * self.col_stride } else { index };
@@ -115,7 +115,7 @@ impl<F: Float, N: Size> Input<F, N> {
         }
     }
 
-    /// The same for four values, where vectors are no longer than that.
+    /// The same for four values. The vector width must be at most 4.
     pub fn vec4(&self, row: usize, index: usize) -> Vector<F, Const<4>> {
         let width = N::value().comptime();
         let mut vec4 = Vector::<F, Const<4>>::empty();
@@ -130,8 +130,8 @@ impl<F: Float, N: Size> Input<F, N> {
         vec4
     }
 
-    /// The same in `f32`. It converts before it chooses, as the CPU runtime may lack the function
-    /// that choosing between two bf16s takes.
+    /// The same in `f32`. It converts before it selects, as the CPU runtime may lack the function
+    /// that selecting between two bf16s calls.
     pub fn floats(&self, row: usize, index: usize) -> Vec4 {
         let width = N::value().comptime();
         let start = row.min(self.rows - 1) * self.row_stride;

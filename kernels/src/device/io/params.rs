@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-/// A block's index, and that of its outer code.
+/// A block's index, and the index of the second-level scale that it shares.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub(crate) struct BlockAt {
@@ -27,7 +27,8 @@ pub(crate) struct BlockAt {
     pub outer: usize,
 }
 
-/// The words that hold a block's codes. A unit waits for them only when it decodes them.
+/// The words that hold a block's stored qparams. The GPU waits for the loads only when they are
+/// decoded.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub(crate) struct QParamWords {
@@ -47,7 +48,7 @@ pub(crate) struct ParamSource {
     thresholds_start: usize,
     #[cube(comptime)]
     pub format: Format,
-    /// Whether the parameters are followed by the threshold that each block was fitted with.
+    /// Whether the buffer ends with the threshold that was chosen for each block.
     #[cube(comptime)]
     has_thresholds: bool,
 }
@@ -70,8 +71,8 @@ pub(crate) fn bind_source(
 
 #[cube]
 impl ParamSource {
-    /// Multiples are too few for a bit's index to overflow, and outer codes follow them. That saves
-    /// most of the work of finding one that straddles.
+    /// Like [`fetch`], with a shortcut for super-blocks: their scales are too few for the bit index
+    /// to overflow, and more words always follow them.
     fn fetch_block_words(&self, start: usize, block: usize, #[comptime] bits: usize) -> (u32, u32) {
         if comptime![self.format.has_super_blocks() && !bits.is_multiple_of(4)] {
             let word = start + block * bits / 32;
@@ -103,7 +104,7 @@ impl ParamSource {
         QParamWords { scale_low, scale_high, zero_point_low, zero_point_high, outer }
     }
 
-    /// Above each code are those of the next blocks, as far as [`align`] reaches.
+    /// Shifts each of a block's qparams to the low bits. Those of later blocks remain above them.
     pub fn aligned(&self, words: QParamWords, at: BlockAt) -> RawQParams {
         let format = comptime![self.format];
         RawQParams {
@@ -127,7 +128,7 @@ impl ParamSource {
         self.aligned(self.fetch(at), at)
     }
 
-    /// The steps of the run at `col` of `row`, and if `encodes` its aims.
+    /// The qparams of the chunk at `row` and `col`, with their inverses if `encodes`.
     pub fn chunk_qparams(
         &self,
         geometry: &Geometry,
@@ -159,11 +160,12 @@ impl ParamSource {
     }
 }
 
-/// Where a kernel puts the parameters that it chose.
+/// Where a kernel writes the qparams that it chose.
 #[derive(CubeLaunch, CubeType)]
 pub(crate) struct ParamSink {
     words: Box<[Atomic<u32>]>,
-    /// The same buffer, where plain stores are to be preferred: in SPIR-V each atomic is a fence too.
+    /// The same buffer for plain 16-bit stores. They are faster in SPIR-V, where each atomic is
+    /// also a fence.
     shorts: ComptimeOption<Box<[u16]>>,
     scales_start: usize,
     zero_points_start: usize,
@@ -192,7 +194,7 @@ pub(crate) fn bind_sink(
 
 #[cube]
 impl ParamSink {
-    /// The outer code that an earlier launch wrote, if the format has one for the tensor.
+    /// The bits of the per-tensor scale that an earlier launch wrote, if the format has one.
     pub fn tensor_scale(&self, #[comptime] format: Format) -> u32 {
         if comptime![format.has_tensor_scale()] {
             self.words[self.outer_start].load()
@@ -224,7 +226,7 @@ impl ParamSink {
         }
     }
 
-    /// Writes the block's own codes.
+    /// Writes a block's scale and zero point, but not its second-level scale.
     pub fn write(&mut self, block: usize, stored: RawQParams, #[comptime] format: Format) {
         let is_last = block + 1 == self.blocks;
         self.put(self.scales_start, block, stored.scale, is_last, comptime![format.scale_bits()]);
@@ -234,7 +236,8 @@ impl ParamSink {
         }
     }
 
-    /// The same where every unit calls this, and each `lanes` of them have the next block, if any.
+    /// The same for all units at once. Each team of `lanes` has the next block, or is past the
+    /// last.
     pub fn write_by_teams(
         &mut self,
         unit: usize,
@@ -255,7 +258,7 @@ impl ParamSink {
         }
     }
 
-    /// The teams of a plane join their codes, up to a word, which saves atomics.
+    /// The teams of a plane combine their codes into one word, which saves atomics.
     fn put_joined(
         &mut self,
         start: usize,
@@ -285,7 +288,7 @@ impl ParamSink {
         self.put(self.outer_start, index, code, is_last, comptime![format.outer_bits()]);
     }
 
-    /// Writes the codes, and after the parameters any threshold that they do not give.
+    /// Writes a block's qparams, and at the end of the buffer any threshold that was chosen for it.
     pub fn write_with_inverse(
         &mut self,
         block: usize,

@@ -6,7 +6,8 @@ use cubecl::prelude::*;
 pub(crate) type Vec4 = Vector<f32, Const<4>>;
 pub(crate) type UVec4 = Vector<u32, Const<4>>;
 
-/// For each product of 16 weight rows by 8 input rows: a lane's two of the first by two of the second.
+/// Tensor-core accumulators. Of each product of 16 weight rows by 8 input rows, a lane holds 2 by 2
+/// sums.
 pub(crate) type Sums<C> = Sequence<Array<Vector<C, Const<2>>>>;
 
 #[cube]
@@ -32,8 +33,8 @@ pub(crate) fn zeroed_sums<C: Numeric>(#[comptime] products: usize) -> Sums<C> {
     sums
 }
 
-/// `value` in a lane's own register, as `CUBE_POS_Z` is 0. An instruction takes only one operand
-/// that is constant or the same for all lanes.
+/// `value`, which the compiler cannot tell is constant (`CUBE_POS_Z` is always 0). That keeps it in
+/// a register, as an instruction takes only one operand that is constant or uniform.
 #[cube]
 pub(crate) fn opaque(#[comptime] value: u32) -> u32 {
     (CUBE_POS_Z & UNIT_POS_X) ^ value

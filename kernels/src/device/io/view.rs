@@ -26,8 +26,8 @@ use crate::{
 
 /// A packed tensor of any scheme, in a kernel of your own. [`view`] makes the argument.
 ///
-/// A row is an index over all axes but the last. Rows and columns must be inside the tensor. A
-/// *field* is a code as it is stored: a signed integer's has `2^(bits - 1)` added.
+/// A row is an index over all axes but the last. Rows and columns must be inside the tensor. Codes
+/// are given as they are stored, so a signed integer's has `2^(bits - 1)` added.
 #[derive(CubeLaunch, CubeType)]
 pub struct PackedView {
     codes: Box<[u32]>,
@@ -83,19 +83,19 @@ impl PackedView {
         values
     }
 
-    /// The field that is stored here.
+    /// The code that is stored here.
     pub fn field(&self, row: usize, col: usize) -> u32 {
         let bits = comptime![self.params.format.bits()];
         let (low, high) = fetch(&self.codes, row * self.geometry.row_words, col, bits);
         align(low, high, col, bits) & comptime![mask(bits)]
     }
 
-    /// What `field` would stand for here.
+    /// The value that `code` would have here.
     pub fn decode(&self, codec: &Codec, row: usize, col: usize, code: u32) -> f32 {
         codec.decode(code, qparams::decode(self.stored(row, col), self.params.format))
     }
 
-    /// The field that `value` would get here, as when it is quantized with given parameters.
+    /// The code that `value` would get here, as when it is quantized with given parameters.
     pub fn encode(&self, codec: &Codec, row: usize, col: usize, value: f32) -> u32 {
         let format = comptime![self.params.format];
         let (inverse, noise) = (

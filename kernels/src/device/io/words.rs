@@ -1,23 +1,23 @@
-//! Reading and writing the fields of packed buffers in a kernel.
+//! Reading and writing the codes of packed buffers in a kernel.
 
 use cubecl::prelude::*;
 
 use super::registers::UVec4;
 use crate::format::bits::mask;
 
-/// The word and the bit at which a field starts.
+/// The word and the bit at which a code starts.
 #[cube]
 pub(crate) fn position(index: usize, #[comptime] bits: usize) -> (usize, u32) {
     let word = if comptime![bits.is_power_of_two()] {
         index / comptime![32 / bits]
     } else {
-        // `index * bits` could wrap, which harms only its high bits.
+        // `index * bits` could overflow. The shift below needs only its low bits.
         index / 32 * bits + index % 32 * bits / 32
     };
     (word, (index * bits % 32) as u32)
 }
 
-/// The word in which a field starts, and the next if fields can straddle.
+/// The word in which a code starts, and the next word if codes can straddle two.
 #[cube]
 pub(crate) fn fetch(
     words: &[u32],
@@ -37,19 +37,20 @@ pub(crate) fn fetch(
     (low, high)
 }
 
-/// The bits from a field on, low bits first: to the end of its word, or 32 if fields can straddle.
+/// Shifts a code to the low bits. Later codes remain above it: the rest of its word, or a full 32
+/// bits if codes can straddle words.
 #[cube]
 pub(crate) fn align(low: u32, high: u32, index: usize, #[comptime] bits: usize) -> u32 {
     let (_, shift) = position(index, bits);
     if comptime![bits.is_power_of_two()] {
         low >> shift
     } else {
-        // Two shifts, because one of 32 is undefined.
+        // Two shifts, because a shift by 32 is undefined.
         (low >> shift) | ((high << 1) << (31 - shift))
     }
 }
 
-/// Four fields from `col`, a multiple of four, each in the low bits of its word.
+/// Four codes from `col`, a multiple of four, each in the low bits of its word.
 #[cube]
 pub(crate) fn read_vec4(words: &[u32], start: usize, col: usize, #[comptime] bits: usize) -> UVec4 {
     let (low, high) = fetch(words, start, col, bits);
@@ -67,8 +68,8 @@ pub(crate) fn read_vec4(words: &[u32], start: usize, col: usize, #[comptime] bit
     codes
 }
 
-/// Writes a field of a word that other units are writing too. Each clears and sets only its own
-/// bits, so the buffer needs no clearing first. The last field also clears the padding.
+/// Writes a code into a word that other units are writing too. Each clears and sets only its code's
+/// bits, so the buffer needs no clearing first. The last code also clears the padding.
 #[cube]
 pub(crate) fn write_shared(
     words: &mut [Atomic<u32>],
@@ -99,7 +100,7 @@ pub(crate) fn write_shared(
     }
 }
 
-/// The same for a field of 16 or 32 bits, by plain stores.
+/// The same for a code of 16 or 32 bits, by plain stores.
 #[cube]
 pub(crate) fn write_shorts(
     shorts: &mut [u16],

@@ -1,4 +1,4 @@
-//! Finding a run of a row in a strided tensor, and its block.
+//! Finding a chunk of a row in a strided tensor, and its block.
 //!
 //! Sizes are run-time arguments, so one compiled kernel serves every shape of the same kind.
 
@@ -22,7 +22,7 @@ impl Divisor {
         self.fast.div_mod(dividend)
     }
 
-    /// Takes the next digit off `rest`. The last digit is all that is left.
+    /// Splits one axis's index off the flat index `rest`. The last axis takes all that is left.
     fn digit(&self, rest: &mut usize, #[comptime] is_last: bool) -> usize {
         let mut digit = *rest;
         if comptime![!is_last] {
@@ -66,10 +66,10 @@ pub(crate) struct Geometry {
     /// Whether each block is within one row.
     #[cube(comptime)]
     flat_blocks: bool,
-    /// Whether each run is within one block.
+    /// Whether each chunk is within one block.
     #[cube(comptime)]
     pub uniform: bool,
-    /// Whether no row ends in a short run.
+    /// Whether no row ends in a short chunk.
     #[cube(comptime)]
     pub whole_chunks: bool,
 }
@@ -106,7 +106,7 @@ pub(crate) fn geometry(layout: &Layout, strides: &[usize], chunk_cols: usize) ->
     )
 }
 
-/// Where a run starts. Its columns from `end` on do not count.
+/// Where a chunk starts. Columns from `end` on are outside its row or block.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub(crate) struct Place {
@@ -121,7 +121,7 @@ crate::macros::copied_on_deref!(PlaceExpand);
 
 #[cube]
 impl Place {
-    /// The same run of a tensor whose rows are `pitch` apart.
+    /// The same chunk of a tensor whose rows are `pitch` apart.
     pub fn with_pitch(&self, pitch: usize) -> Place {
         Place { row: self.row, offset: self.row * pitch, col: self.col, end: self.end }
     }
@@ -129,7 +129,7 @@ impl Place {
 
 #[cube]
 impl Geometry {
-    /// The run at `index` of the tensor, in row-major order.
+    /// The chunk at `index` of the tensor, in row-major order.
     pub fn place(&self, index: usize) -> Place {
         let (row, chunk) = self.chunks_in_row.div_mod(index);
         let mut rest = row;
@@ -162,7 +162,7 @@ impl Geometry {
         block
     }
 
-    /// The run at `index` of a block. One that the block does not have is empty.
+    /// Chunk `index` of a block. It is empty if the block has no such chunk.
     pub fn place_in_block(&self, block: usize, index: usize) -> Place {
         let (block_row, block_col) = self.grid_cols.div_mod(block);
         let mut blocks_rest = block_row;

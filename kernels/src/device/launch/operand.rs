@@ -140,12 +140,13 @@ pub(crate) fn has_vectors(tensor: &TensorHandle, width: usize) -> bool {
         && start.is_multiple_of(width * tensor.dtype.size())
 }
 
-/// 4 if the tensor can be read a quad at a time, else 1.
+/// 4 if the tensor can be read a vec4 at a time, else 1.
 pub(crate) fn vec4_width(tensor: &TensorHandle) -> usize {
     if has_vectors(tensor, 4) { 4 } else { 1 }
 }
 
-/// The CPU runtime may lack a function that moving a bf16 takes, so there it moves the bits.
+/// The type to copy a tensor in. The CPU runtime may lack a function that copying a bf16 calls, so
+/// there it copies the bits.
 fn copied_as(client: &Client, tensor: &TensorHandle) -> ElemType {
     let on_cpu = client.properties().hardware.num_cpu_cores.is_some();
     if on_cpu && tensor.dtype == FloatKind::BF16.into() {
@@ -225,7 +226,7 @@ pub(crate) fn new_output(
 /// A new tensor for an element-wise kernel, and the width to write it in.
 ///
 /// Long, ragged rows are padded where the runtime does that to its own tensors. They can then be
-/// written a quad at a time, the last one reaching into the padding.
+/// written a vec4 at a time, the last one reaching into the padding.
 pub(crate) fn new_rows(client: &Client, shape: &[usize], dtype: ElemType) -> (TensorHandle, usize) {
     if let [_, .., cols] = *shape
         && cols > 64

@@ -1,4 +1,4 @@
-//! Dealing items of work to units.
+//! Dividing work among units, and reducing over teams of them.
 
 use cubecl::{calculate_cube_count_elemwise, features::Plane, ir::DeviceProperties, prelude::*};
 
@@ -23,7 +23,7 @@ impl Spread {
         if comptime![self.on_cpu] { self.cpu_rounds } else { 1usize.runtime() }
     }
 
-    /// May be past the count.
+    /// The item for slot `index` of a batch. It may be past `count`.
     pub fn item(&self, round: usize, #[comptime] index: usize) -> usize {
         if comptime![self.on_cpu] {
             UNIT_POS_X as usize * self.cpu_rounds + round
@@ -80,7 +80,7 @@ pub(crate) fn plane_team(device: &DeviceProperties) -> usize {
     }
 }
 
-/// The units of a cube of [`dispatch`], on a device where they can be one team.
+/// The size of a cube of [`dispatch`], if a whole cube can reduce as one team on this device.
 pub(crate) fn cube_team(client: &Client) -> Option<usize> {
     let hardware = &client.properties().hardware;
     let has_room = hardware.max_units_per_cube as usize >= GPU_CUBE;
@@ -103,8 +103,8 @@ pub(crate) fn busy_units(client: &Client) -> usize {
     }
 }
 
-/// Gives each of `lanes` neighbouring units their largest value. More than [`widest_team`] must be
-/// the whole cube.
+/// The maximum over `lanes` neighbouring units, given to each. A team that is wider than
+/// [`widest_team`] must be the whole cube.
 #[cube]
 pub(crate) fn team_max<T: Numeric>(value: T, #[comptime] lanes: usize) -> T {
     let device = cubecl::frontend::comptime::device_properties().comptime();
@@ -128,7 +128,7 @@ pub(crate) fn team_max<T: Numeric>(value: T, #[comptime] lanes: usize) -> T {
     largest
 }
 
-/// Gives each of `lanes` neighbouring units their sum.
+/// The sum over `lanes` neighbouring units, given to each.
 #[cube]
 pub(crate) fn team_sum<T: Numeric>(value: T, #[comptime] lanes: usize) -> T {
     let mut sum = value;
@@ -139,7 +139,7 @@ pub(crate) fn team_sum<T: Numeric>(value: T, #[comptime] lanes: usize) -> T {
     sum
 }
 
-/// Gives each of `count` neighbouring teams of `lanes`, in one plane, the bits that any of them has.
+/// The bitwise or over `count` neighbouring teams of `lanes`, in one plane, given to each.
 #[cube]
 pub(crate) fn teams_or(value: u32, #[comptime] lanes: usize, #[comptime] count: usize) -> u32 {
     let mut joined = value;

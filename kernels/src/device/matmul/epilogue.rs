@@ -27,7 +27,7 @@ pub(super) struct Epilogue<F: Float> {
     pub sums: usize,
 }
 
-/// `fused` has dense tensors, and the weight has `weight_rows`.
+/// The tensors of `fused` must be dense.
 pub(super) fn bind<F: Float>(fused: &Fused<TensorHandle>, weight_rows: usize) -> EpilogueLaunch<F> {
     let [bias, residual] =
         [&fused.bias, &fused.residual].map(|tensor| tensor.as_ref().map(bind_tensor));
@@ -37,7 +37,8 @@ pub(super) fn bind<F: Float>(fused: &Fused<TensorHandle>, weight_rows: usize) ->
 
 #[cube]
 impl<F: Float> Epilogue<F> {
-    /// The output at `row` and `col`. Only a gated one looks at `up`, its second sum.
+    /// The output at `row` and `col`. `up` is the second sum of a gated layer, and otherwise
+    /// unused.
     pub fn apply(&self, sum: f32, up: f32, row: usize, col: usize) -> f32 {
         let mut value = self.biased(sum, col);
         if comptime![self.activation.is_some()] {
@@ -77,7 +78,7 @@ fn activated(x: f32, #[comptime] activation: Activation) -> f32 {
     }
 }
 
-/// The limit keeps the power finite, as a shader may assume it to be.
+/// The clamp keeps `exp` finite, because a shader may assume that it is.
 #[cube]
 fn sigmoid(x: f32) -> f32 {
     1.0f32 / (1.0f32 + (-x).min(80.0f32).exp())

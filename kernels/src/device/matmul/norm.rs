@@ -54,7 +54,7 @@ pub(super) fn add_squares(sum: f32, values: Vec4) -> f32 {
     sum
 }
 
-/// A cube takes a row. The output's rows are filled up to whole quads.
+/// A cube takes a row. The output's rows are padded to whole vec4s.
 #[cube(launch_unchecked)]
 fn normalize_rows<F: Float, N: Size>(
     input: &Input<F, N>,
@@ -66,7 +66,7 @@ fn normalize_rows<F: Float, N: Size>(
     #[define(F)] _dtype: ElemType,
 ) {
     let (row, unit) = (CUBE_POS.min(input.rows - 1), UNIT_POS_X as usize);
-    // Most rows have no more than this, which is then loaded only once.
+    // Most rows take only one vec4 for each unit, which is then loaded only once.
     let (first, first_gain) = (input.floats(row, unit), norm.gain.floats(0usize, unit));
     let mut squares = add_squares(0.0f32, first);
     for turn in 1..vec4s.div_ceil(units) {

@@ -25,7 +25,7 @@ use crate::{
 /// The words of a [`QParamWords`].
 const QPARAM_WORDS: usize = 5;
 
-/// Whether its steps need this one of those words.
+/// Whether the format uses word number `word` of a [`QParamWords`].
 fn reads(format: Format, word: usize) -> bool {
     let bits = [format.scale_bits(), format.zero_point_bits(), format.outer_bits()][word / 2];
     bits > 0 && (word.is_multiple_of(2) || !bits.is_power_of_two())
@@ -35,12 +35,13 @@ fn reads(format: Format, word: usize) -> bool {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct ChunkShape {
     pub cols: usize,
-    /// The equal parts that each lie in one block.
+    /// How many equal *segments* it has, each of which lies in one block.
     pub segments: usize,
 }
 
 impl ChunkShape {
-    /// `None` unless a run this long is one block's, or a few blocks' whose codes one word holds.
+    /// `None` unless a chunk of `cols` lies in one block, or is a few whole blocks whose scales fit
+    /// in one word.
     pub fn new(layout: &Layout, cols: usize) -> Option<Self> {
         if layout.keeps_together(cols) {
             return Some(Self { cols, segments: 1 });
@@ -57,15 +58,16 @@ impl ChunkShape {
         self.cols / self.segments
     }
 
-    /// The widest vector of words that runs are made of, and rows start on.
+    /// The widest vector of words that divides both a chunk and the start of each row.
     pub fn word_width(self, weight: &Packed<Handle>) -> usize {
         let start = weight.codes.offset_start.unwrap_or(0) as usize / 4;
         let words = self.cols * weight.layout.format().bits() / 32;
         1 << (words | weight.layout.row_words() | start | 4).trailing_zeros()
     }
 
-    /// Loading a run's scales by themselves saves finding them in their word, on devices that can.
-    /// Through SPIR-V a GPU widens them at once, and so waits for a load that was to run ahead.
+    /// The integer type to load a chunk's scales in. One of exactly their width saves a shift. Not
+    /// in SPIR-V: there the GPU widens it at once, and so waits for a load that was meant to run
+    /// ahead.
     pub fn scale_unit(self, client: &Client, format: Format) -> ElemType {
         let unit = ElemType::UInt(match self.segments * format.scale_bits() {
             8 => UIntKind::U8,
@@ -81,7 +83,7 @@ impl ChunkShape {
 pub(super) struct Weight<W: Size, S: Int> {
     codes: Box<[Vector<u32, W>]>,
     params: ParamSource,
-    /// The same buffer, in [`RunShape::scale_unit`]s.
+    /// The parameter buffer again, as [`ChunkShape::scale_unit`]s.
     narrow: Box<[S]>,
     block_rows: Divisor,
     pub block_cols: Divisor,
@@ -95,7 +97,8 @@ pub(super) struct Weight<W: Size, S: Int> {
     pub chunk: ChunkShape,
     #[cube(comptime)]
     on_hopper: bool,
-    /// Whether kernels see the rows of its two halves in turn, so that a gate is beside its value.
+    /// Whether the rows of its two halves alternate, so that a gated layer's two sums are
+    /// neighbours.
     #[cube(comptime)]
     is_interleaved: bool,
 }
@@ -124,7 +127,7 @@ pub(super) fn bind<W: Size, S: Int>(
     )
 }
 
-/// Where a row's codes, blocks and outer codes start.
+/// Where a row's codes, blocks and second-level scales start.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub(super) struct Row {
@@ -181,7 +184,7 @@ impl<W: Size, S: Int> Weight<W, S> {
     }
 }
 
-/// One run of each of a unit's rows, as it came from memory. Loading does not wait for it.
+/// One chunk of each of a unit's rows, with its qparams still packed. The loads may be in flight.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(super) struct Chunks {
@@ -191,12 +194,12 @@ pub(super) struct Chunks {
     count: usize,
 }
 
-/// The same, ready for use.
+/// The same after the loads, with the qparams decoded.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(super) struct ReadyChunks {
     pub codes: Array<u32>,
-    /// Those of each segment of each run in turn.
+    /// By row, and then by segment.
     pub qparams: Sequence<QParams>,
 }
 
@@ -207,8 +210,9 @@ impl Chunks {
         Chunks { codes, qparam_words: Array::new(comptime![QPARAM_WORDS * count]), count }
     }
 
-    /// A GPU waits for all of its loads at once, so these are taken before the next are started.
-    /// `rows` and `index` are what they were loaded with.
+    /// Copies the chunks out, so that the next ones can be loaded. Call it before starting those,
+    /// as a GPU waits for all of its loads at once. `rows` and `index` are what they were loaded
+    /// with.
     pub fn arrived<W: Size, S: Int>(
         &self,
         weight: &Weight<W, S>,
@@ -218,7 +222,7 @@ impl Chunks {
         self.arrived_times(weight, rows, index, CUBE_POS_Z + 1)
     }
 
-    /// The same for runs that are never loaded again.
+    /// The same without a copy, where nothing is loaded here again.
     pub fn arrived_once<W: Size, S: Int>(
         &self,
         weight: &Weight<W, S>,
@@ -228,9 +232,9 @@ impl Chunks {
         ReadyChunks { qparams: self.qparams(weight, rows, index), codes: self.codes }
     }
 
-    /// They are multiplied by `one`, which a compiler must not know. It would drop a plain copy,
-    /// and later wait for the next load to make its own. Runs that are not loaded again before
-    /// they are used need no copy, and take a plain 1.
+    /// Copies by multiplying by `one`, whose value the compiler must not know. It would drop a
+    /// plain copy, and make one later that waits for the next load. Pass a literal 1 if the chunks
+    /// are used before the next load.
     pub fn arrived_times<W: Size, S: Int>(
         &self,
         weight: &Weight<W, S>,
@@ -251,7 +255,7 @@ impl Chunks {
         ReadyChunks { qparams: copy.qparams(weight, rows, index), codes: copy.codes }
     }
 
-    /// Loads the run at `index` of each row.
+    /// Loads the chunk at `index` of each row.
     pub fn load<W: Size, S: Int>(
         &mut self,
         weight: &Weight<W, S>,
@@ -342,12 +346,12 @@ fn times(word: u32, factor: u32, #[comptime] is_pinned: bool) -> u32 {
     if comptime![is_pinned] { hopper::product_now(word, factor) } else { word * factor }
 }
 
-/// Where the bits begin in the word that [`word_with`] gives.
+/// Where the wanted bits begin in the word that [`word_with`] gives.
 pub(super) fn shift_of(start: usize, count: usize) -> u32 {
     if start % 32 + count <= 32 { (start % 32) as u32 } else { 0 }
 }
 
-/// A word that has `count` of the loaded bits from `start`.
+/// A word that contains `count` bits of `words`, from bit `start`.
 #[cube]
 pub(super) fn word_with(
     words: &Array<u32>,

@@ -47,7 +47,7 @@ fn multiply_dots<F: Float, B: Float, N: Size, W: Size>(
     #[define(F, B)] _types: [ElemType; 2],
 ) {
     let lane = UNIT_POS_X as usize % tile.lanes;
-    // A last row and a last column of ones give each operand's own sums.
+    // An extra row and column of ones give the sum of each operand's bytes.
     let pitch = comptime![tile.outputs + 1];
     let rows = comptime![tile.rows + usize::from(finish.input.has_zeros)];
     let outputs = comptime![tile.outputs + usize::from(finish.weight.has_zeros)];

@@ -2,7 +2,8 @@
 //!
 //! The weights are the 16-row operand of a 16x8x32 product. A dot product does not care about the
 //! order of its terms, so each lane multiplies the chunks that it loaded, as they are. Four lanes'
-//! chunks make a *span*. The input passes through shared memory, a *step* of spans at a time.
+//! chunks make a K-tile. Each *step* of the K loop passes some K-tiles of the input through shared
+//! memory.
 
 use cubecl::{cmma::MmaDefinition, features::MmaConfig, ir::IntKind, prelude::*};
 
@@ -31,7 +32,7 @@ struct Tile {
     weights: usize,
     inputs: usize,
     planes: usize,
-    /// The spans of a step.
+    /// The K-tiles of a step.
     depth: usize,
 }
 
@@ -61,14 +62,14 @@ fn staged_chunk(#[comptime] turn: usize, #[comptime] tile: Tile) -> (usize, usiz
     (index / comptime![4 * tile.depth], index % comptime![4 * tile.depth])
 }
 
-/// Neighbouring lanes read neighbouring chunks. Odd spans swap neighbouring rows, so that two spans
-/// of a row are written to different banks.
+/// Neighbouring lanes read neighbouring chunks. Odd K-tiles swap neighbouring rows, so that two
+/// K-tiles of a row are written to different banks.
 #[cube]
 fn shared_index(row: usize, k_tile: usize, lane: usize, #[comptime] tile: Tile) -> usize {
     4 * (k_tile * comptime![tile.rows()] + (row ^ (k_tile % 2))) + lane
 }
 
-/// Adds the product of two rows' chunks by one.
+/// Adds the products of two weight rows' chunks with one input row's.
 #[cube]
 fn accumulate(upper: Chunk, lower: Chunk, inputs: Chunk, sum: &mut Array<Two>) {
     let mma = MmaDefinition::<i8, i8, i32>::new(16usize, 8usize, 32usize);
@@ -87,7 +88,7 @@ fn accumulate(upper: Chunk, lower: Chunk, inputs: Chunk, sum: &mut Array<Two>) {
     }
 }
 
-/// What is on its way from memory.
+/// The next step's operands, whose loads may be in flight.
 #[derive(CubeType)]
 struct Loads {
     inputs: Array<Chunk>,
@@ -96,7 +97,7 @@ struct Loads {
 
 #[cube]
 impl Loads {
-    /// `starts` are those of this unit's input rows, and then of its weight rows.
+    /// `starts` has where this unit's input rows start, and then its weight rows.
     fn start<N: Size, W: Size>(
         &mut self,
         input: &Bytes<N>,
@@ -148,7 +149,7 @@ fn multiply_tiles<F: Float, B: Float, N: Size, W: Size>(
         starts.push(weight.start(lane_output + comptime![8 * i]));
     }
 
-    // A last tile of inputs and one of weights, all ones, give each operand's own sums.
+    // An extra input tile and weight tile of ones give the sum of each operand's bytes.
     let pitch = comptime![tile.inputs + 1];
     let inputs = comptime![tile.inputs + usize::from(finish.input.has_zeros)];
     let weights = comptime![tile.weights + usize::from(finish.weight.has_zeros)];

@@ -1,7 +1,7 @@
 //! Linear layers and convolutions on two operands of 8-bit integers.
 //!
-//! Kernels multiply each code less 128, which is a signed byte. Zero points then come out as
-//! `Σ (a - za)(w - zw) = Σ aw - za Σ w - zw Σ a + K za zw`, in arithmetic that may wrap on the way.
+//! Kernels multiply each code minus 128, which is a signed byte. Zero points are then removed by `Σ
+//! (a - za)(w - zw) = Σ aw - za Σ w - zw Σ a + K za zw`, in arithmetic that may wrap on the way.
 
 mod dot;
 mod mma;

@@ -96,7 +96,8 @@ impl<N: Size> Bytes<N> {
         hopper::global_start::<Vector<u32, N>>(&self.vectors)
     }
 
-    /// The nearest chunk that a row of whole chunks has, and how many of the asked bytes are in it.
+    /// For rows of whole vectors: `chunk` clamped to the row, and how many of its bytes are in the
+    /// row.
     pub fn within_row(&self, chunk: usize) -> (usize, u32) {
         let mut nearest = chunk;
         let mut bytes = 16u32;
@@ -114,7 +115,7 @@ impl<N: Size> Bytes<N> {
             #[unroll]
             for i in 0..4usize {
                 let bytes = (self.cols - self.cols.min(16 * chunk + 4 * i)).min(4usize) as u32;
-                // Two shifts, because one of 32 is undefined.
+                // Two shifts, because a shift by 32 is undefined.
                 let mask = ((1u32 << (4 * bytes)) << (4 * bytes)) - 1;
                 kept.insert(i, words.extract(i) & mask);
             }
@@ -149,7 +150,7 @@ impl RowParams {
         qparams::decode(self.params.stored(at), self.params.format)
     }
 
-    /// As a signed byte.
+    /// The zero point, as a signed byte.
     pub fn zero(&self, row: usize) -> i32 {
         self.qparams(row).zero_point as i32 - 128
     }
@@ -186,7 +187,7 @@ impl Product<'_> {
         self.input.rows / self.layer.groups
     }
 
-    /// The output's and the bias's.
+    /// The types of the output and of the bias.
     pub fn types(&self) -> [ElemType; 2] {
         [self.output.dtype, self.bias.unwrap_or(self.output).dtype]
     }
@@ -221,7 +222,7 @@ impl<B: Float> Finish<B> {
         total
     }
 
-    /// Stores a centred sum, in this cube's layer if other cubes have the rest of it.
+    /// Stores a centred sum: as an output, or with split-K in this cube's layer of partial sums.
     pub fn store_part<F: Float>(
         &self,
         outputs: &mut [F],
@@ -238,7 +239,7 @@ impl<B: Float> Finish<B> {
         }
     }
 
-    /// `sum` is [centred](Self::centred), and whole.
+    /// Scales a complete, [centred](Self::centred) sum, adds the bias, and stores it.
     pub fn store<F: Float>(&self, outputs: &mut [F], sum: i32, row: usize, output: usize) {
         let mut total = sum;
         if comptime![self.input.has_zeros && self.weight.has_zeros] {

@@ -1,4 +1,4 @@
-//! Copying what a convolution's kernel covers at each position into a row.
+//! im2col: copying what a convolution's kernel covers at each position into a row.
 
 use cubecl::{prelude::*, server::Handle};
 
@@ -91,7 +91,7 @@ fn copy_patches(
     }
 }
 
-/// The words of the patches.
+/// How many words all the patches take.
 pub(crate) fn words(layer: &W8A8Layer) -> usize {
     layer.input.rows() * layer.positions() * layer.groups * layer.weight.row_words()
 }

@@ -1,7 +1,7 @@
-//! Dealing a product to the cubes of a tensor-core kernel.
+//! Dividing a product among the cubes of a tensor-core kernel.
 //!
-//! Cubes with the same `CUBE_POS_X` split the columns. Each then writes its own *layer* of sums,
-//! for a second launch to finish.
+//! Split-K: cubes with the same `CUBE_POS_X` divide the columns. Each then writes one *layer* of
+//! partial sums, which a second launch adds up.
 
 use cubecl::{ir::IntKind, prelude::*, std::tensor::TensorHandle};
 
@@ -19,11 +19,11 @@ pub(super) struct TileSize {
 }
 
 pub(super) struct Tiling {
-    /// The tiles of input rows, and of weight rows.
+    /// The number of tiles of input rows. `across` is that of weight rows.
     pub down: usize,
     across: usize,
     pub splits: usize,
-    /// Those of each cube.
+    /// The steps of each cube.
     pub steps: usize,
     pub layers: TensorHandle,
 }

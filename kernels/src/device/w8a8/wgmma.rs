@@ -1,7 +1,8 @@
-//! The integer product on Hopper's tensor cores.
+//! The integer product by Hopper's `wgmma`.
 //!
-//! Both operands are copied to shared memory as they are, several *steps* ahead. The weights go on
-//! through registers, where they get their sign; the input's bytes are multiplied unsigned.
+//! Both operands are copied to shared memory as they are, several steps of the K loop ahead. The
+//! weights go on through registers, where they are made signed; the input's bytes are multiplied
+//! unsigned.
 
 use cubecl::prelude::*;
 
@@ -36,7 +37,7 @@ impl Tile {
         64 * self.warpgroups
     }
 
-    /// Those of a panel: the weights', and then the input's.
+    /// The rows of a panel: the weights', and then the input's.
     fn rows(self) -> usize {
         self.outputs() + 8 * self.inputs
     }
@@ -63,7 +64,7 @@ struct Copier {
 
 #[cube]
 impl Copier {
-    /// For `rows` rows from `first`, which a panel has from `panel_row`.
+    /// Copies `rows` rows from `first` to the panel's rows from `panel_row`.
     fn new<N: Size>(
         bytes: &Bytes<N>,
         first: usize,
@@ -165,7 +166,8 @@ fn multiply_warpgroups<F: Float, B: Float>(
         );
     }
 
-    // Codes past a row's end were copied as zeros, so one cube can take 128 for every column.
+    // Codes past a row's end were copied as zeros, so the first cube alone subtracts 128 for each
+    // column.
     let bias = select(CUBE_POS_Y == 0, 128 * finish.terms, 0i32);
     let mut weight_sums = Sequence::<i32>::new();
     #[unroll]
@@ -200,7 +202,7 @@ pub(super) fn launch(product: &Product<'_>) {
     let processors = processors(client);
     let cubes =
         |tile: Tile| input.rows.div_ceil(8 * tile.inputs) * weight.rows.div_ceil(tile.outputs());
-    // These were the fastest on an H100. Two cubes share a processor, where there are enough.
+    // These were the fastest on an H100. Two cubes share a multiprocessor, where there are enough.
     let wide = [(2, 3), (1, 4)].map(|(warpgroups, buffers)| Tile {
         warpgroups,
         inputs: 16,

@@ -1,7 +1,7 @@
-//! The means of blocks that many units share.
+//! Mean magnitudes, for blocks that many units share.
 //!
-//! A block's tallies are its largest size, then a [`Tally`] of all its sizes, then one of those
-//! past the threshold. Each takes a launch.
+//! Up to three launches add to each block's counters: its largest magnitude, a [`Tally`] of all its
+//! magnitudes, and a tally of those above the threshold.
 
 use cubecl::{ir::UIntKind, prelude::*, std::tensor::TensorHandle};
 

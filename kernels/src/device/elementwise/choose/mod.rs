@@ -1,4 +1,4 @@
-//! Choosing parameters for blocks of any shape.
+//! Choosing qparams for blocks of any shape.
 
 mod means;
 mod parts;
@@ -34,7 +34,7 @@ use crate::{
 const ALONE: Team = Team { lanes: 1, batch: BATCH, resident: false };
 
 /// Writes the bits of each part's smallest and largest value, as `[blocks, parts, 2]`. A part with
-/// no values gives NaN, which the next launch passes over.
+/// no values gives NaN, which the next launch ignores.
 #[cube(launch_unchecked)]
 fn find_ranges<F: Float, N: Size>(
     input: &[Vector<F, N>],
@@ -56,7 +56,7 @@ fn find_ranges<F: Float, N: Size>(
     }
 }
 
-/// For blocks of one part.
+/// For blocks that are small enough for one unit to scan.
 #[cube(launch_unchecked)]
 fn choose_for_blocks<F: Float, N: Size>(
     input: &[Vector<F, N>],
@@ -118,7 +118,7 @@ pub(crate) fn start(
     params
 }
 
-/// The parameters are followed by each block's threshold, if the format fits one.
+/// Returns the parameter buffer. Each block's threshold follows it, if the format chooses one.
 pub(crate) fn launch(client: &Client, input: &TensorHandle, layout: &Layout) -> Handle {
     if layout.param_words() == 0 {
         return new_words(client, 0);
@@ -137,8 +137,8 @@ pub(crate) fn launch(client: &Client, input: &TensorHandle, layout: &Layout) -> 
     params
 }
 
-/// Leaves a row of ranges for each block, and takes those rows as the blocks, until one unit can
-/// scan a block.
+/// Reduces each block to a row of partial ranges, and repeats that on the rows until one unit can
+/// scan a block and choose its qparams.
 pub(crate) fn reduce(
     client: &Client,
     input: &TensorHandle,

@@ -1,4 +1,4 @@
-//! Dealing a large block's quads to several units.
+//! Dividing a large block among several units, each of which scans one *part*.
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 
@@ -16,9 +16,9 @@ use crate::{
     format::{Format, Rule},
 };
 
-/// The quads that a unit loads before it looks at them.
+/// How many vec4s a unit loads before it uses the first.
 pub(super) const BATCH: usize = 4;
-/// The quads that a GPU unit scans.
+/// The vec4s that a GPU unit scans.
 const PART: usize = 8 * BATCH;
 
 #[derive(CubeLaunch, CubeType)]
@@ -35,7 +35,7 @@ pub(super) struct Parts {
 
 #[cube]
 impl Parts {
-    /// A unit's block, and its part of that.
+    /// The block that a unit works on, and which part of it.
     pub fn of_unit(&self, unit: usize) -> (usize, usize) {
         if comptime![self.across_blocks] {
             let (part, block) = self.blocks.div_mod(unit);
@@ -79,10 +79,10 @@ impl Parts {
 
 /// How a tensor's blocks are divided.
 pub(super) struct Division {
-    /// The parts of a block, and the batches of a part.
+    /// The parts of a block. Each is `batches` batches long.
     pub count: usize,
     pub batches: usize,
-    /// The width to read the input in.
+    /// The vector width to read the input in.
     pub width: usize,
     on_cpu: bool,
 }

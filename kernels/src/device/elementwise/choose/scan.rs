@@ -1,4 +1,4 @@
-//! What a unit gathers from the values that it loads.
+//! The statistics that a unit keeps of the values that it loads.
 
 use cubecl::prelude::*;
 
@@ -18,7 +18,8 @@ use crate::{
 pub(crate) struct Extremes {
     below: f32,
     above: f32,
-    /// The highest [`min_max::lead`], and twice the first column that has it plus its sign bit.
+    /// The highest [`min_max::lead`] so far. `leader` is `2 * column + sign bit` of the first value
+    /// that has it.
     lead: f32,
     leader: u32,
 }
@@ -30,7 +31,7 @@ impl Extremes {
         Extremes { below: floor, above: floor, lead: floor, leader: 0u32 }
     }
 
-    /// A unit's runs come in the order of their columns.
+    /// A unit must include its chunks in the order of their columns.
     pub fn include(&mut self, chunks: &Sequence<Chunk>, #[comptime] format: Format) {
         let floor = comptime![format.extent_floor()];
         #[unroll]
@@ -62,7 +63,7 @@ impl Extremes {
         }
     }
 
-    /// The extent of what all of a team's lanes saw, as far as the format tells it apart.
+    /// The extent of all that a team's lanes saw. Only the parts that the format needs are reduced.
     pub fn of_team(&self, #[comptime] lanes: usize, #[comptime] format: Format) -> Extent {
         let mut below = 0.0f32;
         let mut above = self.above;
@@ -86,7 +87,7 @@ impl Extremes {
     }
 }
 
-/// The sum of some magnitudes' [`mean::units`], in two words, and their number.
+/// A 64-bit sum of magnitudes, in [`mean::units`], and how many were added.
 #[derive(CubeType)]
 pub(super) struct Tally {
     pub high: u32,
@@ -106,7 +107,8 @@ impl Tally {
         self.count += count;
     }
 
-    /// Adds the values whose size is at least `least`. The runs hold fewer than 256.
+    /// Adds the magnitudes whose bits are at least `least`. The chunks must hold under 256 values,
+    /// or their sum could overflow.
     pub fn include(&mut self, chunks: &Sequence<Chunk>, peak: u32, least: u32) {
         let mut sum = 0u32;
         let mut count = 0u32;

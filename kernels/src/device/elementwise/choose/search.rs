@@ -1,4 +1,4 @@
-//! The search, with a unit for each span.
+//! Searching for qparams. Each unit takes a block, or a super-block if the format has them.
 
 use cubecl::{prelude::*, std::tensor::TensorHandle};
 

@@ -1,4 +1,4 @@
-//! Choosing for a block that one team scans whole.
+//! Choosing the qparams of a block that one team scans whole.
 
 use cubecl::prelude::*;
 
@@ -16,7 +16,7 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Team {
     pub lanes: usize,
-    /// The runs that a lane holds at once.
+    /// The chunks that a lane holds at once.
     pub batch: usize,
     /// Whether one batch covers the block, which is then read only once.
     pub resident: bool,

@@ -1,5 +1,5 @@
-//! Floats as f16 *parts*. A row is first multiplied by its *gain*, a power of two that brings its
-//! largest value near the largest f16. Two parts then hold 21 bits of a value.
+//! Splitting floats into f16 *parts*. A row is first multiplied by its *prescale*, a power of two
+//! that brings its largest value near the largest f16. Two parts then hold 21 bits of a value.
 
 use cubecl::prelude::*;
 use half::f16;
@@ -16,10 +16,10 @@ pub(super) fn prescale_for(largest: f32) -> f32 {
     power_over(14i32, largest)
 }
 
-/// The nearest values, or one of two `parts` that add up to them.
+/// The nearest f16s if `parts` is 1, else the high or the low part of the values.
 #[cube]
 pub(super) fn part_of(values: Vec4, #[comptime] part: usize, #[comptime] parts: usize) -> Halves {
-    // Cut by bits, as a compiler may drop a conversion to f16 and back.
+    // Masking, because a compiler may drop a conversion to f16 and back.
     let high = Vec4::reinterpret(UVec4::reinterpret(values) & UVec4::new(0xffff_e000u32));
     Halves::cast_from(if comptime![parts == 1] {
         values

@@ -1,7 +1,8 @@
-//! The input in f16 parts, in the order in which units store the weights without sharing banks:
+//! The input, converted to f16 parts. Its columns are reordered to match the weights, which units
+//! store in an order that avoids bank conflicts:
 //!
 //! ```text
-//! [row][part][step][quad of a run][run]
+//! [row][part][step][vec4 of a chunk][chunk]
 //! ```
 
 use cubecl::{calculate_cube_count_elemwise, prelude::*};
@@ -29,7 +30,7 @@ pub(super) struct Prepared {
     row_vec4s: usize,
 }
 
-/// The row and the quad of a step that this unit moves in a turn. Spare units repeat others.
+/// The row and the vec4 of a step that this unit moves in a turn. Spare units repeat others.
 #[cube]
 fn staged_vec4(#[comptime] turn: usize, #[comptime] plan: Plan) -> (usize, usize) {
     let (index, vec4s) =
@@ -56,7 +57,7 @@ impl Prepared {
     }
 }
 
-/// Stores what was loaded after the weights of each part.
+/// Stores the loaded input in shared memory, after the weights of each part.
 #[cube]
 pub(super) fn share(shared: &mut [Halves], loaded: &Array<Halves>, #[comptime] plan: Plan) {
     #[unroll]
@@ -67,7 +68,7 @@ pub(super) fn share(shared: &mut [Halves], loaded: &Array<Halves>, #[comptime] p
     }
 }
 
-/// The quads that a unit loads before it waits for one.
+/// How many vec4s a unit loads before it uses the first.
 const BATCH: usize = 4;
 
 /// A cube takes a row.
@@ -113,7 +114,7 @@ fn split_rows<F: Float, N: Size>(
     }
 }
 
-/// Spare units repeat the last.
+/// The vec4 of a row that this unit takes. Spare units repeat the last.
 #[cube]
 fn unit_index(
     round: usize,

@@ -1,8 +1,8 @@
-//! The matmul on tensor cores whose registers are hidden, as Vulkan's cooperative matrices are.
+//! The matmul on cooperative matrices, which is how Vulkan offers tensor cores.
 //!
-//! They multiply f16 matrices in shared memory. A first launch brings the input to that type. Then
-//! a cube works in *steps*: each unit decodes one run of a weight row, and the planes multiply
-//! while the next step's weights and input are on their way.
+//! They load f16 matrices from shared memory, so a first launch converts the input to that type. In
+//! each *step* of the K loop, every unit then decodes one chunk of a weight row, and the planes
+//! multiply while the next step's weights and input load.
 
 mod halves;
 mod input;
@@ -32,10 +32,10 @@ use crate::{
     format::qparams::QParams,
 };
 
-/// The blocks whose steps a unit loads before it waits for one.
+/// How many blocks' qparams a unit loads before it uses the first.
 const SCANNED: usize = 8;
 
-/// The gain of a row, which this unit shares with its neighbours.
+/// The prescale of a weight row, from a bound on its largest value. The row's units share the scan.
 #[cube]
 fn row_prescale<W: Size, S: Int>(weight: &Weight<W, S>, row: Row, #[comptime] plan: Plan) -> f32 {
     let chunks = comptime![plan.chunks()];
@@ -57,7 +57,7 @@ fn row_prescale<W: Size, S: Int>(weight: &Weight<W, S>, row: Row, #[comptime] pl
     prescale_for(team_max::<f32>(bound, chunks))
 }
 
-/// Decodes this unit's run into the first rows of each part.
+/// Decodes this unit's chunk into shared memory, where the weights are the first rows of each part.
 #[cube]
 fn share_weights(
     shared: &mut [Halves],
@@ -119,7 +119,8 @@ fn matmul_cmma<F: Float, W: Size, S: Int>(
     let mut step = 0usize;
     while step < steps {
         let index = step * chunks + unit % chunks;
-        // With the same factor in each step, a compiler would decode a run where it is loaded.
+        // The factor is 1. If it did not depend on the step, a compiler would decode each chunk as
+        // soon as it is loaded, and wait there.
         let chunk = next.arrived_times(weight, &rows, index, (CUBE_POS_Z & index as u32) + 1);
         input::share(&mut shared, &next_input, plan);
         if step + 1 < steps {

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::device::io::floats::{narrowed_one, power_over};
 
-/// A matrix for each of a plane's tiles of inputs, by each of its tiles of weights.
+/// A plane's accumulators: one for each of its input tiles by each of its weight tiles.
 #[derive(CubeType)]
 pub(super) struct Sums {
     matrices: Sequence<Matrix<f32>>,
@@ -21,17 +21,17 @@ pub(super) struct Sums {
     plan: Plan,
 }
 
-/// A plane's first input row and first weight row, in its cube's.
+/// A plane's first input row and first weight row, counted from those of its cube.
 #[cube]
 fn corner(plane: usize, #[comptime] plan: Plan) -> (usize, usize) {
     let tile = comptime![plan.tile];
     (
-        plane / tile.across % tile.dslice_index * comptime![plan.size * tile.inputs],
+        plane / tile.across % tile.down * comptime![plan.size * tile.inputs],
         plane % tile.across * comptime![plan.size * tile.weights],
     )
 }
 
-/// Each part of the matrix at a row and a quad.
+/// Loads each part of the matrix that starts at this row and vec4.
 #[cube]
 fn operand(
     shared: &[Halves],
@@ -97,7 +97,7 @@ impl Sums {
             for i in 0..comptime![tile.inputs] {
                 let row = first_input + comptime![plan.weight_rows() + plan.size * i];
                 let inputs = operand(shared, row, vec4, MatrixIdent::A, plan);
-                // Two low parts' product is too small to count.
+                // The product of the two low parts is too small to matter.
                 #[unroll]
                 for product in 0..comptime![(2 * plan.parts - 1) * tile.weights] {
                     let (weight_tile, pair) =
@@ -110,7 +110,8 @@ impl Sums {
         }
     }
 
-    /// Passes one matrix of each plane at a time through shared memory, and takes out the gains.
+    /// Passes one accumulator of each plane at a time through shared memory, and divides out the
+    /// prescales.
     pub fn store<F: Float>(
         &self,
         output: &mut [F],

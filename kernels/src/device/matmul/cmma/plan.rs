@@ -11,7 +11,7 @@ use crate::{
     },
 };
 
-/// Those of a cube. It has a unit for each value of a matrix.
+/// The planes of a cube. A cube has one unit for each value of a matrix.
 pub(super) const PLANES: usize = 8;
 
 /// The work of a plane, and how the planes of a cube are arranged. Each is a power of two.
@@ -21,14 +21,14 @@ pub(super) struct Tile {
     pub weights: usize,
     /// A plane's matrices of inputs.
     pub inputs: usize,
-    /// Planes with their own weight rows.
+    /// How many planes divide the weight rows.
     pub across: usize,
-    /// Planes with their own input rows.
+    /// How many planes divide the input rows.
     pub down: usize,
 }
 
 impl Tile {
-    /// Planes with their own columns.
+    /// How many planes divide the columns.
     pub fn along(self) -> usize {
         PLANES / (self.across * self.down)
     }
@@ -49,7 +49,7 @@ impl Tile {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::device::matmul) struct Plan {
-    /// That of every matrix.
+    /// Each cooperative matrix is `size` by `size`.
     pub(super) size: usize,
     pub(super) tile: Tile,
     pub(super) chunk: ChunkShape,
@@ -57,7 +57,7 @@ pub(in crate::device::matmul) struct Plan {
     pub(super) parts: usize,
 }
 
-/// The side of the device's matrices, if they suit its planes.
+/// The size of the device's square matrices, if [`PLANES`] planes have one unit for each value.
 fn matrix_size(client: &Client) -> Option<usize> {
     let (hardware, units) = (&client.properties().hardware, PLANES * widest_team(client));
     let (a_type, cd_type, size) =
@@ -110,7 +110,7 @@ impl Plan {
         self.size * self.tile.inputs * self.tile.down
     }
 
-    /// Those of a weight row in a step.
+    /// The chunks of a weight row in one step.
     pub(super) fn chunks(self) -> usize {
         self.units() / self.weight_rows()
     }
@@ -123,12 +123,12 @@ impl Plan {
         layout.cols().div_ceil(4 * self.vec4s())
     }
 
-    /// The quads of each part of the input that a unit moves in a step.
+    /// The vec4s of each part of the input that a unit moves in a step.
     pub(super) fn turns(self) -> usize {
         (self.input_rows() * self.vec4s()).div_ceil(self.units())
     }
 
-    /// In quads, with a gap that keeps a matrix's rows in different banks.
+    /// In vec4s, with a gap that keeps a matrix's rows in different banks.
     pub(super) fn pitch(self) -> usize {
         self.vec4s() + 2
     }

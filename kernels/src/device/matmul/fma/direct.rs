@@ -1,7 +1,7 @@
-//! Each team reads the input where it lies, with no barriers, and can normalize it on the way.
+//! Each team reads the input from global memory, with no barriers, and can apply the RMS norm too.
 //!
-//! That suits the CPU runtime. It also suits one row against a small weight on a GPU, where the
-//! time goes to waiting: a lane starts all of its loads at once.
+//! That suits the CPU runtime. It also suits one row against a small weight on a GPU, which is
+//! bound by latency: a lane starts all of its loads at once.
 
 use cubecl::prelude::*;
 
@@ -23,7 +23,7 @@ use crate::device::{
     },
 };
 
-/// A lane loads `depth` runs of each row in a pass.
+/// A lane loads `depth` chunks of each row in a pass.
 #[cube(launch_unchecked)]
 pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
     input: &Input<F, N>,

@@ -1,7 +1,7 @@
 //! The matmul without matrix units, for any format on any device.
 //!
 //! A team of units takes a few weight rows and a few input rows. Its lanes walk along the columns
-//! side by side, a run each in a pass, decoding each weight once for all of those input rows.
+//! side by side, a chunk each in a pass, decoding each weight once for all of those input rows.
 
 mod direct;
 mod resident;
@@ -29,8 +29,8 @@ use crate::{
     },
 };
 
-/// The longest run of up to `most` columns whose segments each have one step, and whether there is
-/// one. Without it, the shortest run.
+/// The longest chunk of up to `most` columns whose segments each lie in one block, and `true`. If
+/// there is none, the shortest chunk and `false`.
 fn chunk_shape(layout: &Layout, most: usize) -> (ChunkShape, bool) {
     let format = layout.format();
     let longest = (128 / format.bits()).min(most);
@@ -41,7 +41,7 @@ fn chunk_shape(layout: &Layout, most: usize) -> (ChunkShape, bool) {
     (found.unwrap_or(ChunkShape { cols: format.chunk_cols(), segments: 1 }), found.is_some())
 }
 
-/// Longer runs share a scale among more weights, but unroll into more code for each input row.
+/// Longer chunks share a scale among more weights, but unroll into more code for each input row.
 fn longest_chunk(input: &Matrix) -> usize {
     if input.rows <= 2 { 32 } else { 16 }
 }
@@ -49,7 +49,7 @@ fn longest_chunk(input: &Matrix) -> usize {
 /// On a GPU, the largest weight that [`launch_direct`] takes, and its longest rows.
 const DIRECT_ELEMENTS: usize = 1 << 22;
 const DIRECT_COLS: usize = 2048;
-/// The most runs of a row that a lane loads at once there.
+/// The most chunks of a row that a lane of that kernel loads at once.
 const DIRECT_DEPTH: usize = 8;
 
 pub(super) fn is_direct(

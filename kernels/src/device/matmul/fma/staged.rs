@@ -1,5 +1,5 @@
-//! For GPUs: a cube's teams share the input through shared memory, as `[row][quad of a run][lane]`,
-//! and multiply it while the next pass is on its way.
+//! For GPUs: a cube's teams share the input through shared memory, as `[row][vec4 of a
+//! chunk][lane]`, and multiply it while the next pass loads.
 
 use cubecl::prelude::*;
 
@@ -17,7 +17,7 @@ use crate::device::{
     },
 };
 
-/// The input row and the quad of a pass that this unit moves in a turn. Spare units repeat others.
+/// The input row and the vec4 of a pass that this unit moves in a turn. Spare units repeat others.
 #[cube]
 fn staged_vec4(
     #[comptime] turn: usize,
@@ -71,7 +71,7 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
             shared[(row * vec4s + vec4 % vec4s) * pitch + vec4 / vec4s] =
                 Vec4::cast_from(next_input[turn]);
         }
-        // The last pass loads itself again. After a branch, a GPU would wait for these at once.
+        // The last pass loads itself again, because a GPU would wait at once for loads in a branch.
         let coming = (pass + 1).min(passes - 1);
         next.load(weight, &rows, coming * tile.lanes + lane);
         #[unroll]

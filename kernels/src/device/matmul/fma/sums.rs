@@ -25,7 +25,7 @@ pub(super) struct Tile {
     pub lanes: usize,
     pub weight_rows: usize,
     pub input_rows: usize,
-    /// Whether each segment of a run has one step, which is then applied to its sum.
+    /// Whether each segment of a chunk lies in one block, so that its sum is scaled only once.
     pub uniform: bool,
 }
 
@@ -46,12 +46,12 @@ impl Tile {
     }
 }
 
-/// The products of one run of each weight row, before its steps.
+/// The products of one chunk of each weight row. If the tile is uniform, they are not yet scaled.
 #[derive(CubeType)]
 pub(super) struct ChunkSums {
     /// By weight row, segment and input row.
     sums: Array<f32>,
-    /// The input alone, by segment and row, for offsets to multiply.
+    /// The sums of the input alone, by segment and row, which a format's offsets multiply.
     inputs: Array<f32>,
     index: usize,
     #[cube(comptime)]
@@ -70,7 +70,7 @@ impl ChunkSums {
         ChunkSums { sums, inputs, index, tile }
     }
 
-    /// `inputs` has the run's `quad`-th four values of each input row.
+    /// `inputs` has vec4 number `vec4` of the chunk, for each input row.
     pub fn add<W: Size, S: Int>(
         &mut self,
         weight: &Weight<W, S>,

@@ -6,12 +6,13 @@ use crate::{device::matmul::weight::ChunkShape, format::element::Minifloat};
 /// Where scales are applied. Unscaled levels have few bits, so their products are exact.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Scaling {
-    /// To each run's sum. One or two input rows leave the product's columns spare, so each of a
-    /// span's runs gets its own: the input is block diagonal.
+    /// To each chunk's sum. With one or two input rows the product has spare columns, so each of a
+    /// K-tile's four chunks sums into a separate one: the input operand is block diagonal.
     Chunks { rows: usize },
-    /// To each span's sum, which takes a second set of sums.
+    /// To each K-tile's sum, which takes a second set of sums.
     KTiles,
-    /// To the weights, where the input's type holds a scale exactly. f16 takes [gains](super::prescale).
+    /// To the weights, where the input's type holds a scale exactly. f16 needs a
+    /// [prescale](super::prescale).
     Weights,
     /// To the weights in `f32`, which are then split into as many parts as the input.
     Decoded,
@@ -38,7 +39,7 @@ pub(super) struct Kernel {
 }
 
 impl Kernel {
-    /// The columns that a unit pairs up at a time.
+    /// The columns of a *piece*: the input values that a unit converts to pairs at a time.
     pub fn piece_cols(self) -> usize {
         (2 * self.pairing.gap()).max(8)
     }
@@ -54,14 +55,14 @@ impl Kernel {
         }
     }
 
-    /// The chunks that each unit moves in a step.
+    /// The pieces that each unit moves to shared memory in a step.
     pub fn turns(self) -> usize {
         let units = 32 * self.tile.planes();
         (self.staged_rows() * self.row_pieces()).div_ceil(units * self.moved_chunks())
             * self.moved_chunks()
     }
 
-    /// The neighbouring runs from which a unit moves the same chunk.
+    /// A unit moves the same piece of this many neighbouring chunks.
     pub fn moved_chunks(self) -> usize {
         if self.tile.uses_warpgroups() { 4 } else { 1 }
     }
@@ -92,7 +93,7 @@ impl Kernel {
         }
     }
 
-    /// Offsets multiply the input's sums, which a further tile of weights, all ones, gives.
+    /// Whether offsets need the sums of the input. An extra tile of weights, all ones, gives those.
     pub fn sums_inputs(self) -> bool {
         self.pairing.format.has_offset() && !self.scaling.is_in_weights()
     }
@@ -105,7 +106,8 @@ impl Kernel {
         if self.scaling == Scaling::Decoded { self.parts } else { 1 }
     }
 
-    /// Those of a tile of weights with one part of a vector. Two low parts' is too small to count.
+    /// How many products a tile of weights has with one part of a vector. The product of two low
+    /// parts is too small to matter.
     pub fn products_with(self, part: usize) -> usize {
         2 * if part == 0 { self.weight_parts() } else { 1 }
     }

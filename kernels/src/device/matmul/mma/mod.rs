@@ -1,9 +1,9 @@
-//! The matmul on tensor cores.
+//! The matmul on tensor cores, by `mma.sync` or on Hopper by [`wgmma`](crate::device::hopper).
 //!
-//! The weights are the 16-row operand of a 16x8x16 product, so that few input rows waste the least.
-//! Four lanes share a weight row and take a *span* of it, a run each. A cube works in *steps*: it
-//! puts some spans of the input in shared memory, and multiplies them while the next step's weights
-//! and input are on their way. On Hopper, a batch is multiplied by [groups](crate::device::hopper).
+//! The weights are the 16-row operand of a 16x8x16 product, which wastes the least when there are
+//! few input rows. Four lanes share a weight row and take a K-tile of it, a chunk each. In each
+//! *step* of the K loop a cube puts some K-tiles of the input in shared memory, and multiplies them
+//! while the next step's weights and input load.
 
 mod kernel;
 mod multiply;
@@ -39,7 +39,8 @@ use crate::{
     },
 };
 
-/// Cubes with the same `CUBE_POS_X` split the columns, and each writes its own layer of the output.
+/// Split-K: cubes with the same `CUBE_POS_X` divide the columns, and each writes one layer of
+/// partial sums.
 #[cube(launch_unchecked)]
 fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
     input: &Input<F, N>,

@@ -1,4 +1,4 @@
-//! A plane's product over one span.
+//! A plane's product over one K-tile.
 
 use cubecl::{cmma::MmaDefinition, prelude::*};
 
@@ -82,8 +82,8 @@ fn add_scaled(
     results
 }
 
-/// A vector of the input is enough for two products with each tile of weights. These are their
-/// operands, by part, product and tile.
+/// The weight operands for one vector of 8 inputs in each lane, by part, product and tile. Such a
+/// vector is enough for two products with each tile of weights.
 type Operands<A> = Sequence<Array<Pair<A>>>;
 
 #[cube]

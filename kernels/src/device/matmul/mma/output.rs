@@ -1,4 +1,4 @@
-//! Adding up the planes that shared an output.
+//! Adding up the sums of the planes that divided the columns, and writing the output.
 
 use cubecl::prelude::*;
 

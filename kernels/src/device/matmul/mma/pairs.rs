@@ -21,7 +21,7 @@ use crate::{
 
 pub(super) type Pair<A> = Vector<A, Const<2>>;
 
-/// The same bits in both halves of a word.
+/// Multiplying by this puts the same 16 bits in both halves of a word.
 const BOTH: u32 = 0x1_0001;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -53,7 +53,7 @@ impl Pairing {
         ElemType::Float(if self.half == Minifloat::F16 { FloatKind::F16 } else { FloatKind::BF16 })
     }
 
-    /// The most that a level's magnitude changes in this type, as a share of it.
+    /// The largest relative error of a level in this type.
     pub fn level_error(self) -> f32 {
         let error = |&level: &f32| {
             let rounded = minifloat::decode(minifloat::nearest(level, self.half), 0, self.half);
@@ -71,7 +71,7 @@ impl Pairing {
         if self.in_halves { 1 << (16 / self.format.bits()).ilog2() } else { 1 }
     }
 
-    /// The pairs that a [`Decoder`] lists.
+    /// The number of pairs in a [`Decoder`]'s lookup table, or 0 if it has none.
     pub fn listed(self) -> usize {
         match self.format.element {
             Element::Table(table) if !self.is_scaled && table.bits() <= 4 => {
@@ -86,8 +86,8 @@ impl Pairing {
     }
 }
 
-/// A small codebook is looked up a pair at a time. Each lane has its own copy of the list, in its
-/// own bank of shared memory.
+/// A small codebook is looked up a pair at a time. Each lane has a copy of the table in a separate
+/// bank of shared memory.
 #[derive(CubeType)]
 pub(super) struct Decoder {
     pub codec: Codec,
@@ -125,7 +125,7 @@ pub(super) fn first_of(pair: usize, gap: usize) -> usize {
     pair / gap * 2 * gap + pair % gap
 }
 
-/// The word whose halves start with the codes of a gap of pairs.
+/// A word whose low half has the first codes of `gap` pairs, and whose high half has the second.
 #[cube]
 fn halves(words: &Array<u32>, #[comptime] index: usize, #[comptime] pairing: Pairing) -> u32 {
     let count = comptime![pairing.gap() * pairing.format.bits()];
@@ -175,8 +175,8 @@ pub(super) fn level_pair<A: Float>(
     } else if comptime![pairing.listed() > 0] {
         let count = comptime![2 * pairing.format.bits()];
         let word = word_with(words, comptime![index * count], count);
-        // Worked out in bytes, the address takes one shift and one logical operation. The minimum
-        // changes nothing, but keeps a compiler from taking the lane's part apart again.
+        // As a byte address, this takes one shift and one logical operation. The minimum changes
+        // nothing, but keeps a compiler from recomputing the lane's part.
         let lane = ((opaque(0u32) ^ (4 * UNIT_POS_X)) & 252).min(124u32);
         let pair = moved(word, comptime![shift_of(index * count, count)], 7u32);
         let byte = (pair & comptime![mask(count) << 7]) | lane;
@@ -189,7 +189,8 @@ pub(super) fn level_pair<A: Float>(
     }
 }
 
-/// One mask lifts a code from each half into the mantissa of a float that counts it.
+/// One mask puts a code from each half into the mantissa of a power of two, where its last bit is
+/// worth 1. Subtracting that power and the zero point leaves the levels.
 #[cube]
 fn integer_pair<A: Float>(
     word: u32,
@@ -207,7 +208,7 @@ fn integer_pair<A: Float>(
         - Pair::<A>::cast_from(zero + carrier)
 }
 
-/// With their points lined up, two float types differ by a power of two, subnormals included.
+/// With their mantissas aligned, two float types differ by a power of two, subnormals included.
 #[cube]
 fn float_pair<A: Float>(
     word: u32,
@@ -224,7 +225,7 @@ fn float_pair<A: Float>(
         * Pair::<A>::reinterpret(factor.runtime())
 }
 
-/// The scaled values of pair `index`, or as `part` 1 what rounding those left out.
+/// The scaled values of pair `index`, or for `part` 1 the error of rounding them.
 #[cube]
 pub(super) fn value_pair<A: Float>(
     codec: &Codec,

@@ -13,12 +13,12 @@ use crate::{
     format::element::Minifloat,
 };
 
-/// The fewest steps that are worth a cube of their own.
+/// The fewest steps that are worth a separate cube.
 const SPLIT_STEPS: usize = 4;
 
 pub(in crate::device::matmul) struct Plan {
     pub(super) kernel: Kernel,
-    /// The cubes that share an output, and the steps of each.
+    /// How many cubes divide the columns of an output. Each takes `steps` steps.
     pub(super) splits: usize,
     pub(super) steps: usize,
 }
@@ -39,10 +39,12 @@ impl Plan {
             _ => false,
         };
         let scales_levels = input.rows > 2 && is_exact && !format.has_offset();
-        // Groups stage their input four vectors at a time, which narrow ones leave no registers for.
+        // Warpgroups stage four pieces at a time, and narrow loads leave too few registers for
+        // that.
         let has_warpgroups =
             hopper::is_present(client) && input.rows > 32 && input.has_widest_vectors();
-        // Small blocks make short spans, and groups do better to round the weights to bf16.
+        // Small blocks make short K-tiles, and then warpgroups are faster with weights rounded to
+        // bf16.
         let prefers_values =
             has_warpgroups && dtype == FloatKind::BF16.into() && !layout.keeps_together(64);
         let options = [
@@ -79,7 +81,7 @@ impl Plan {
             kernel.tile.along = Some(kernel.tile.along / 2).filter(|&along| along > 0)?;
         }
 
-        // Splitting the columns costs a second launch, which only a batch's long steps repay.
+        // Split-K costs a second launch, which pays only for a batch.
         let tile = kernel.tile;
         let steps = tile.steps(chunk, layout);
         let splits = match tile.along {
@@ -110,11 +112,11 @@ fn longest_chunk(
     pairing: Pairing,
 ) -> Option<ChunkShape> {
     let format = layout.format();
-    // Long runs take registers, which a batch lacks if its weights are wide or its input is read
+    // Long chunks take registers, which a batch lacks if its codes are wide or its input is read
     // value by value.
     let is_cramped =
         (input.rows > 2 && format.bits() >= 8) || (input.rows > 32 && input.width(8) == 1);
-    // One long row is bound by the number of loads, which long runs make fewer.
+    // One long row is bound by the number of loads, which long chunks make fewer.
     let is_long = input.rows <= 2 && layout.cols() >= 2048 && format.bits() < 7;
     let longest = match (is_long, is_cramped) {
         (true, _) => (128 / format.bits()).max(64),
@@ -137,7 +139,7 @@ fn plane_tile(kernel: Kernel, input_rows: usize, weight_rows: usize, processors:
     let inputs = input_rows.div_ceil(8).next_power_of_two().min(8);
     let tile =
         |weights, across, along, depth| Tile { weights, inputs, depth, across, along, batch: 0 };
-    // The first, if there are this many quarters of a cube of it for each processor.
+    // `first` if it gives each multiprocessor at least `quarters / 4` cubes, else `second`.
     let if_fills = |first: Tile, quarters: usize, second: Tile| {
         if 4 * first.cubes(input_rows, weight_rows) >= quarters * processors {
             first
@@ -145,7 +147,7 @@ fn plane_tile(kernel: Kernel, input_rows: usize, weight_rows: usize, processors:
             second
         }
     };
-    // A list of pairs, or the sums of many segments, are worth sharing among more weights.
+    // A lookup table of pairs, or the input's sums for many segments, pay off over more weights.
     let shares = pairing.listed() > 0 || (pairing.format.has_offset() && chunk.segments > 2);
     match (scaling, inputs) {
         (Scaling::Chunks { .. }, _) if chunk.cols >= 64 => {
@@ -162,7 +164,7 @@ fn plane_tile(kernel: Kernel, input_rows: usize, weight_rows: usize, processors:
     }
 }
 
-/// The same for Hopper's groups, where they were faster than planes alone.
+/// The same for Hopper's warpgroups, where they were faster than single planes.
 fn warpgroup_tile(
     kernel: Kernel,
     input_rows: usize,
@@ -184,7 +186,8 @@ fn warpgroup_tile(
     };
     let wide = |tile: Tile| Some(tile).filter(|tile| input_rows > 64 && fills(tile));
     let deep = Some(tile(4, 1, 8, 2, 1)).filter(fills);
-    // A second set of sums, a second part or a longer chunk needs the registers of fewer groups.
+    // A second set of sums, a second part or a longer piece takes registers, so fewer warpgroups
+    // fit.
     let is_plain = scaling.is_in_weights() && parts == 1;
     match (is_plain, chunk.cols, pairing.gap()) {
         (true, 32, ..=4) => wide(tile(4, 1, 16, 1, 1)).or(deep).or(Some(tile(4, 1, 8, 1, 4))),

@@ -1,7 +1,8 @@
 //! Keeping scaled weights within the range of f16.
 //!
-//! Each row's scales are multiplied by a power of two, its *gain*, which is taken out of its sums
-//! at the end. When a scale outgrows the gain, the gain falls, and the sums so far with it.
+//! Each row's scales are multiplied by a power of two, its *prescale*, which is divided out of its
+//! sums at the end. When a scale would overflow, the prescale is lowered, and the sums so far with
+//! it.
 
 use cubecl::prelude::*;
 
@@ -15,9 +16,9 @@ use crate::{
     format::qparams::QParams,
 };
 
-/// A weight that this leaves subnormal is too small to show in an f16 result.
+/// A weight that is still subnormal after this is too small to show in an f16 result.
 const FIRST_PRESCALE: f32 = (1u64 << 40) as f32;
-/// A new gain leaves scales room to double this often, so that it seldom changes again.
+/// A new prescale lets scales double this many times, so that it seldom changes again.
 const HEADROOM: i32 = 4;
 
 #[derive(CubeType)]
@@ -38,7 +39,7 @@ impl RowPrescales {
         RowPrescales { rows, kernel }
     }
 
-    /// Lowers the gains as far as a step's runs need.
+    /// Lowers the prescales as far as a step's chunks need.
     pub fn admit(&mut self, step_chunks: &Sequence<ReadyChunks>, sums: &mut Sums<f32>) {
         let kernel = comptime![self.kernel];
         let (ceiling, segments) =
@@ -71,7 +72,7 @@ impl RowPrescales {
         }
     }
 
-    /// The runs with the gains in their scales.
+    /// The chunks with their scales multiplied by the prescales.
     pub fn applied(&self, chunks: &ReadyChunks) -> ReadyChunks {
         let mut qparams = Sequence::<QParams>::new();
         #[unroll]
@@ -94,7 +95,7 @@ impl RowPrescales {
         }
     }
 
-    /// Takes a row's sums from its present gain to another.
+    /// Rescales a row's sums from its present prescale to a new one.
     fn scale_sums(&self, sums: &mut Sums<f32>, prescale: f32, #[comptime] row: usize) {
         let factor = Pair::<f32>::cast_from(prescale * power_over(0i32, self.rows[row]));
         let inputs = comptime![self.kernel.tile.inputs];

@@ -1,15 +1,16 @@
-//! A step's input, on its way through registers into shared memory.
+//! Staging a step's input: from global memory, through registers, into shared memory.
 //!
-//! There it lies in the order of the lanes, in two buffers that steps use in turn:
+//! There it is double-buffered, and in the order in which lanes read it:
 //!
 //! ```text
-//! [buffer][tile of 8 rows][span][part][vector of the run][lane] -> 4 pairs
+//! [buffer][tile of 8 rows][K-tile][part][vector of the chunk][lane] -> 4 pairs
 //! ```
 //!
-//! For Hopper's groups it lies in [panels](hopper) instead, where a chunk has one pair of each of a
-//! span's four runs. So a unit moves the same columns of four runs.
+//! For Hopper's warpgroups it is in [panels](hopper) instead, where each 16 bytes have one pair
+//! from each of a K-tile's four chunks. So a unit moves the same piece of four chunks.
 //!
-//! An input that is not of the product's type has two parts, bf16 values whose sum is within 2^-16 of it.
+//! An input that is not of the product's type is split into two *parts*: bf16 values whose sum is
+//! within 2^-16 of it.
 
 use cubecl::prelude::*;
 
@@ -26,13 +27,13 @@ use crate::device::{
 pub(super) struct Stage<F: Float, N: Size> {
     loaded: Array<Vector<F, N>>,
     shared: Shared<[UVec4]>,
-    /// The address of panels.
+    /// The address of the first panel, for warpgroups.
     start: usize,
     #[cube(comptime)]
     kernel: Kernel,
 }
 
-/// Where a span is in shared memory.
+/// Where a K-tile is in shared memory.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub(super) struct KTile {
@@ -40,7 +41,7 @@ pub(super) struct KTile {
     index: usize,
 }
 
-/// The row and the chunk of it that this unit moves in a turn. Spare units repeat others' work.
+/// The row and the piece of it that this unit moves in a turn. Spare units repeat others' work.
 #[cube]
 fn staged_piece(#[comptime] turn: usize, #[comptime] kernel: Kernel) -> (usize, usize) {
     let chunks = comptime![kernel.moved_chunks()];
@@ -54,8 +55,8 @@ fn staged_piece(#[comptime] turn: usize, #[comptime] kernel: Kernel) -> (usize, 
     (index / pieces % comptime![kernel.staged_rows()], piece)
 }
 
-/// The first chunk, in a row of panels, of the slice for one of a vector's two products.
-/// Neighbouring vectors get neighbouring slices, and so different banks.
+/// The first panel column of the slice for one of a vector's two products. Neighbouring vectors get
+/// neighbouring slices, and so different banks.
 #[cube]
 fn slice_col(
     k_tile: usize,
@@ -83,7 +84,7 @@ impl<F: Float, N: Size> Stage<F, N> {
             start = hopper::shared_start(&shared);
         }
         if comptime![kernel.scaling.is_diagonal()] {
-            // The lanes off the diagonal read each gap's first vector.
+            // Lanes off the diagonal read zeros, from the first vector of the gap after each row.
             let gaps = comptime![2 * kernel.buffer_size() / kernel.pitch()];
             let units = comptime![32 * kernel.tile.planes()];
             #[unroll]
@@ -113,7 +114,7 @@ impl<F: Float, N: Size> Stage<F, N> {
         }
     }
 
-    /// Pair `index` of the chunk that was loaded in a turn.
+    /// Pair `index` of the piece that was loaded in a turn.
     fn pair<A: Float>(
         &self,
         #[comptime] turn: usize,
@@ -193,7 +194,7 @@ impl<F: Float, N: Size> Stage<F, N> {
         }
     }
 
-    /// One of this plane's spans.
+    /// One of this plane's K-tiles.
     pub fn k_tile(&self, step: usize, #[comptime] slot: usize) -> KTile {
         let tile = comptime![self.kernel.tile];
         KTile {
@@ -202,7 +203,7 @@ impl<F: Float, N: Size> Stage<F, N> {
         }
     }
 
-    /// The address of a slice of a group's span.
+    /// The address of one slice of a warpgroup's K-tile.
     pub fn slice(
         &self,
         k_tile: KTile,
@@ -248,7 +249,7 @@ fn part_of<F: Float, A: Float>(value: F, #[comptime] part: usize, #[comptime] pa
         A::cast_from(value)
     } else {
         let wide = f32::cast_from(value);
-        // Cut, not rounded, so that the largest floats stay finite.
+        // Truncated, not rounded, so that the largest floats stay finite.
         let high = f32::reinterpret(u32::reinterpret(wide) & 0xffff_0000u32);
         A::cast_from(if comptime![part == 0] {
             high

@@ -9,13 +9,13 @@ pub(super) struct Tile {
     pub weights: usize,
     /// A plane's tiles of 8 input rows.
     pub inputs: usize,
-    /// A plane's spans in a step.
+    /// A plane's K-tiles in a step.
     pub depth: usize,
-    /// Planes with their own weight rows.
+    /// How many planes divide the weight rows.
     pub across: usize,
-    /// Planes with their own spans.
+    /// How many planes divide the K-tiles.
     pub along: usize,
-    /// The vectors that Hopper's groups of planes multiply at a time, or 0 if planes work alone.
+    /// The vectors that a Hopper warpgroup multiplies at a time, or 0 if planes work alone.
     pub batch: usize,
 }
 

@@ -1,18 +1,17 @@
-//! The input in fixed point, which narrow integers can meet with few instructions.
+//! The input in fixed point, so that its products with codes of up to 4 bits are integer ones.
 //!
-//! Each run of the input is counted in a power of two, its *grain*, in which its largest value has
-//! 22 bits. The sum of a run's counts times its codes is exact.
+//! Each chunk of the input shares one exponent, chosen so that its largest value has a *mantissa*
+//! of 22 bits. The sum of a chunk's mantissas times its codes is exact.
 //!
-//! Counts that meet a word's codes with a shift and a multiply-add each, and no mask.
-//!
-//! A shifted word is a code, plus 2^bits times the word as it is shifted for the next code. So
-//! each count is held less 2^bits times the count before it, and the higher codes cancel:
+//! A code costs one shift and one multiply-add, with no mask. A word shifted down to code `i` is
+//! that code plus 2^bits times the word shifted down to code `i + 1`. So storing differences of the
+//! mantissas `m` cancels the higher codes:
 //!
 //! ```text
-//! sum of code[i] * count[i] = sum of (word >> i * bits) * (count[i] - (count[i - 1] << bits))
+//! sum of code[i] * m[i] = sum of (word >> i * bits) * (m[i] - (m[i - 1] << bits))
 //! ```
 //!
-//! The terms wrap around, and their sum is still exact.
+//! The terms may wrap around, and their sum is still exact.
 
 use cubecl::{ir::PciVendor, prelude::*};
 
@@ -28,42 +27,43 @@ use crate::{
     },
 };
 
-/// It has as many words as a code has bits.
+/// 32 codes fill `bits` words.
 const CHUNK: ChunkShape = ChunkShape { cols: 32, segments: 1 };
-/// With more, a run's sum could pass an `i32`.
+/// With more bits, a chunk's sum could overflow an `i32`.
 const PRECISION: u32 = 22;
 const NAN: u32 = f32::NAN.to_bits();
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Fixed {
-    /// Those of a code.
+    /// The bits of a code.
     bits: usize,
-    /// The neighbouring units that share a run's counting.
+    /// How many neighbouring units convert one chunk together.
     team: usize,
 }
 
 impl Fixed {
     pub fn new(client: &Client, format: Format, chunk: ChunkShape) -> Option<Self> {
         let (card, bits) = (client.properties().identity.physical.as_ref(), format.bits());
-        // Other vendors' cards multiply 32-bit integers at a quarter of their float rate. A software
-        // device has no card.
+        // Other vendors' cards multiply 32-bit integers at a quarter of their float rate. A
+        // software device has no card.
         let is_fast = card.is_none_or(|card| card.vendor == Some(PciVendor::Nvidia));
         let suits = format.integer().is_some() && matches!(bits, 1 | 2 | 4) && chunk == CHUNK;
         (is_fast && suits).then(|| Self { bits, team: bits.min(widest_team(client)) })
     }
 
-    /// The quads of the input that a unit counts. They meet whole words of codes.
+    /// The vec4s of the input that one unit converts. They match whole words of codes.
     pub fn share_vec4s(self) -> usize {
         CHUNK.cols / 4 / self.team
     }
 }
 
-/// A unit's share of a run.
+/// One unit's share of a chunk of the input.
 #[derive(CubeType)]
 pub(super) struct FixedPoint {
     mantissas: Sequence<u32>,
+    /// The bits of the `f32` that a mantissa of 1 stands for: NaN if the chunk is not finite.
     exponent_bits: u32,
-    /// The sum of all counts.
+    /// The sum of the whole chunk's mantissas, which zero points multiply.
     total: u32,
     #[cube(comptime)]
     fixed: Fixed,
@@ -71,7 +71,7 @@ pub(super) struct FixedPoint {
 
 #[cube]
 pub(super) fn to_fixed_point(vec4s: &Sequence<Vec4>, #[comptime] fixed: Fixed) -> FixedPoint {
-    // This floor keeps the grain a normal float.
+    // This floor keeps the exponent that of a normal float.
     let mut largest = comptime![PRECISION << 23].runtime();
     #[unroll]
     for i in 0..comptime![4 * vec4s.len()] {
@@ -94,7 +94,7 @@ pub(super) fn to_fixed_point(vec4s: &Sequence<Vec4>, #[comptime] fixed: Fixed) -
 
 #[cube]
 impl FixedPoint {
-    /// What is held in place of the share's quad at `index`.
+    /// The differences of mantissas that are stored for vec4 `index` of the share.
     pub fn vec4(&self, #[comptime] index: usize) -> UVec4 {
         let bits = comptime![self.fixed.bits];
         let mut vec4 = UVec4::new(0u32);
@@ -117,7 +117,7 @@ impl FixedPoint {
     }
 }
 
-/// Adds the product of a run's `quads` with the run of each of `rows`.
+/// Adds the dot product of one chunk of the input, `vec4s`, with that chunk of each weight row.
 #[cube]
 pub(super) fn multiply(
     vec4s: &Sequence<UVec4>,
@@ -143,7 +143,7 @@ pub(super) fn multiply(
     }
 }
 
-/// Each row's sum of codes times counts.
+/// Each row's sum of codes times mantissas.
 #[cube]
 fn dot_products(
     vec4s: &Sequence<UVec4>,
@@ -152,7 +152,7 @@ fn dot_products(
     #[comptime] bits: usize,
 ) -> Sequence<i32> {
     let mut sums = Array::<u32>::new(rows);
-    // A count at a time, so that few are in registers.
+    // One column at a time, so that few differences are in registers.
     #[unroll]
     for i in 0..comptime![CHUNK.cols * rows] {
         let (col, row) = (comptime![i / rows], comptime![i % rows]);

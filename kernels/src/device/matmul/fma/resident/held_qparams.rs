@@ -1,6 +1,6 @@
-//! The steps of a whole window of each row, spread over a team's lanes.
+//! Each weight row's qparams for a whole window, spread over a team's lanes.
 //!
-//! Memory gives a row's scales faster at once than a few with each pass.
+//! Loading a row's scales all at once is faster than loading a few in each pass.
 
 use cubecl::prelude::*;
 
@@ -9,12 +9,12 @@ use crate::{
     format::{ZeroKind, qparams::QParams},
 };
 
-/// The columns that must share a step.
+/// The columns of a group, which must all be in one block. A K-tile here is a group for each lane.
 pub(super) const GROUP_COLS: usize = 128;
 
 #[derive(CubeType)]
 pub(super) struct HeldQParams {
-    /// By row, and then by stretch: a span for each lane.
+    /// Those of this lane's group, by row and then by K-tile.
     qparams: Sequence<QParams>,
     #[cube(comptime)]
     k_tiles: usize,
@@ -24,7 +24,7 @@ pub(super) struct HeldQParams {
 
 #[cube]
 impl HeldQParams {
-    /// Those of the stretches from column `first` on.
+    /// Loads `k_tiles` K-tiles' qparams, from column `first` on.
     pub fn load<W: Size, S: Int>(
         weight: &Weight<W, S>,
         rows: &Sequence<Row>,
@@ -41,7 +41,7 @@ impl HeldQParams {
         HeldQParams { qparams, k_tiles, lanes }
     }
 
-    /// The runs that were loaded at `index`, with these steps if it holds any.
+    /// The chunks that were loaded at `index`, with these qparams if any are held.
     pub fn arrived<W: Size, S: Int>(
         &self,
         weight: &Weight<W, S>,
@@ -57,7 +57,7 @@ impl HeldQParams {
         }
     }
 
-    /// Each row's at the run `index`, which is in the same stretch for all lanes.
+    /// Each row's qparams for chunk `index`. All lanes must ask within the same K-tile.
     fn at<W: Size, S: Int>(&self, weight: &Weight<W, S>, index: usize) -> Sequence<QParams> {
         let group = index / comptime![GROUP_COLS / weight.chunk.cols];
         let k_tile = group / self.lanes % self.k_tiles;

@@ -29,8 +29,8 @@ use crate::{
     },
 };
 
-/// A row takes `pairs` of passes. They alternate between two sets of registers, so that neither is
-/// copied out of the next load's way.
+/// A row takes `pairs` pairs of passes. They load into two sets of registers in turn, so that no
+/// loaded chunk has to be copied.
 #[cube(launch_unchecked)]
 fn matmul_resident<F: Float, N: Size, W: Size, S: Int>(
     input: &Input<F, N>,

@@ -1,4 +1,4 @@
-//! Whether a matmul holds its input row, and in which cubes.
+//! Whether the resident kernel takes a matmul, and in which cubes.
 
 use cubecl::prelude::*;
 
@@ -12,14 +12,14 @@ use crate::{
     },
 };
 
-/// Either side of a smaller weight is too short to repay the window.
+/// With fewer rows or columns than this, filling the window costs more than it saves.
 const SMALLEST_DIMENSION: usize = 2048;
-/// The processors of an H100. wgpu does not count them.
+/// The multiprocessors of an H100. wgpu does not report their number.
 const PROCESSORS: usize = 132;
-/// A processor runs one large cube at a time, or two small ones.
+/// A multiprocessor runs one large cube at a time, or two small ones.
 const LARGE: CubeSize = CubeSize { cols: 8192, most_units: 1024 };
 const SMALL: CubeSize = CubeSize { cols: 4096, most_units: 512 };
-/// The most steps of each row that a lane has registers for.
+/// The most qparams of each row that a lane has registers for.
 const MOST_K_TILES: usize = 4;
 
 struct CubeSize {
@@ -34,12 +34,13 @@ pub(in crate::device::matmul::fma) struct Plan {
     pub(super) window: WindowShape,
     /// Whether the first window has the whole input, which saves the loop over them.
     pub(super) is_whole: bool,
-    /// Those of [`HeldQParams`](super::held_qparams::HeldQParams), or none if steps come with their codes.
+    /// The K-tiles of [`HeldQParams`](super::held_qparams::HeldQParams), or 0 if qparams are loaded
+    /// with their codes.
     pub(super) k_tiles: usize,
 }
 
 impl Plan {
-    /// For runs of this shape, whose segments each have one step.
+    /// Each segment of `chunk` must lie in one block.
     pub fn new(
         client: &Client,
         input: &Matrix,
@@ -47,7 +48,7 @@ impl Plan {
         chunk: ChunkShape,
     ) -> Option<Self> {
         let (hardware, format) = (&client.properties().hardware, layout.format());
-        // Devices with `mma` take the usual formats there, and have not been timed on the rest.
+        // Devices with `mma` use it for the usual formats, and this kernel is not timed on them.
         let suits = input.rows == 1
             && layout.rows().min(layout.cols()) >= SMALLEST_DIMENSION
             && hardware.num_cpu_cores.is_none()
@@ -68,7 +69,8 @@ impl Plan {
             window.bytes() + table <= hardware.max_shared_memory_size
                 && window.units <= hardware.max_units_per_cube as usize
         };
-        // Where cubes must take turns, smaller ones leave less of the device idle at the end.
+        // If the cubes cannot all run at once, smaller ones leave less of the device idle at the
+        // end.
         let large = (layout.cols() > SMALL.cols && wanted <= LARGE.most_units).then_some(LARGE);
         let window = large.into_iter().chain([SMALL]).map(shape).find(fits)?;
         let k_tiles = window.cols / (lanes * GROUP_COLS);

@@ -1,4 +1,4 @@
-//! The part of the input that a cube holds.
+//! The part of the input row that a cube holds in shared memory.
 
 use cubecl::prelude::*;
 
@@ -19,9 +19,9 @@ use crate::device::{
 pub(super) struct WindowShape {
     pub cols: usize,
     pub chunk: ChunkShape,
-    /// Those of the cube.
+    /// The units of the cube.
     pub units: usize,
-    /// Without this it holds floats.
+    /// `None` if it holds floats.
     pub fixed: Option<Fixed>,
 }
 
@@ -30,12 +30,12 @@ impl WindowShape {
         self.cols / self.chunk.cols
     }
 
-    /// The quads that a unit converts together.
+    /// The vec4s that a unit converts together: its *share*.
     fn share_vec4s(self) -> usize {
         self.fixed.map_or(1, Fixed::share_vec4s)
     }
 
-    /// The quads that it holds for each run.
+    /// The vec4s stored for each chunk. Fixed point takes one more, for the exponent and the total.
     fn chunk_vec4s(self) -> usize {
         self.chunk.cols / 4 + usize::from(self.fixed.is_some())
     }
@@ -60,7 +60,7 @@ impl WindowShape {
 
 #[derive(CubeType)]
 pub(super) struct Window {
-    /// As `[quad of a run][run]`.
+    /// As `[vec4 of a chunk][chunk]`.
     vec4s: Shared<[UVec4]>,
     #[cube(comptime)]
     shape: WindowShape,
@@ -72,7 +72,7 @@ impl Window {
         Window { vec4s: Shared::new_slice(comptime![shape.bytes() / 16]), shape }
     }
 
-    /// The first quad of this unit's share in a turn. Spare units repeat others.
+    /// The first vec4 of this unit's share in a turn. Spare units repeat others.
     fn share(&self, #[comptime] turn: usize) -> usize {
         let shape = comptime![self.shape];
         (UNIT_POS_X as usize + comptime![turn * shape.units]) % comptime![shape.shares()]
@@ -113,7 +113,7 @@ impl Window {
                 for vec4 in 0..count {
                     self.put(chunk, first + vec4, fixed_point.vec4(vec4));
                 }
-                // Each unit that has a share of the run writes the same.
+                // Each unit that has a share of the chunk writes the same.
                 self.put(chunk, input_vec4s, fixed_point.summary_vec4());
             } else {
                 self.put(chunk, first, UVec4::reinterpret(vec4s[0]));
@@ -125,7 +125,7 @@ impl Window {
         self.vec4s[index * comptime![self.shape.pitch()] + chunk] = vec4;
     }
 
-    /// Adds its products with the `runs`, which are at `index` of their rows.
+    /// Adds the window's products with `chunks`, which are chunk `index` of each weight row.
     #[expect(clippy::too_many_arguments, reason = "a kernel's struct cannot hold references")]
     pub fn multiply<W: Size, S: Int>(
         &self,
