@@ -8,6 +8,7 @@ use cubecl::{
 
 use super::{
     cache::{Sink, Storage, bind_sink_of},
+    flags::head_flag,
     head::{Head, HeadShape, lane_vec4},
     plan::loose_units,
 };
@@ -21,7 +22,7 @@ use crate::{
         },
         launch::{
             geometry::{Divisor, divisor},
-            operand::{bind_tensor, new_tensor},
+            operand::{bind_tensor, bind_words, new_tensor, new_words},
         },
     },
 };
@@ -53,6 +54,8 @@ struct Part {
     /// The index of its first head among all the heads of a token.
     first_head: usize,
     heads: Divisor,
+    /// The bits of the largest magnitude that its values may have.
+    limit: u32,
 }
 
 /// The head that a team works on.
@@ -64,7 +67,9 @@ struct Item {
     first_vec4: usize,
     position: usize,
     slot: usize,
-    /// Spare teams repeat the last head, and store nothing.
+    /// The index of its flag.
+    flag: usize,
+    /// Spare teams repeat the last head, and store only its flag.
     exists: bool,
     is_padding: bool,
 }
@@ -85,6 +90,7 @@ impl<F: Float, N: Size> Tokens<F, N> {
             first_vec4: (part.first_head + head) * comptime![self.head.vec4s()],
             position,
             slot: (self.count.div(token) * part.heads.value + head) * self.slots + position,
+            flag: part.first_head * self.projected.rows + index,
             exists: team < count,
             is_padding: given >= self.capacity,
         }
@@ -137,6 +143,7 @@ fn append_heads<F: Float, N: Size>(
     tokens: &Tokens<F, N>,
     parts: Sequence<Part>,
     queries: &mut [Vec4],
+    flags: &mut [u32],
     keys: &mut Sink,
     values: &mut Sink,
     scale: f32,
@@ -152,6 +159,7 @@ fn append_heads<F: Float, N: Size>(
         let mut head = tokens.load(&item, true);
         head.hadamard(key_hadamard_size);
         head.multiply(scale);
+        flags[item.flag] = head_flag(&head, query_part.limit, item.is_padding);
         if item.exists {
             head.store::<f32>(queries, item.index * comptime![tokens.head.vec4s()]);
         }
@@ -159,28 +167,39 @@ fn append_heads<F: Float, N: Size>(
         let item = tokens.item(key_part);
         let mut head = tokens.load(&item, true);
         head.hadamard(key_hadamard_size);
+        flags[item.flag] = head_flag(&head, key_part.limit, item.is_padding);
         keys.write(&key_codec, &head, item.slot, item.exists && !item.is_padding);
     } else {
         let item = tokens.item(value_part);
         let mut head = tokens.load(&item, false);
         head.hadamard(value_hadamard_size);
+        flags[item.flag] = head_flag(&head, value_part.limit, item.is_padding);
         values.write(&value_codec, &head, item.slot, item.exists && !item.is_padding);
     }
 }
 
-/// Returns the queries, scaled and in the basis of the keys.
+pub(super) struct Appended {
+    /// The queries, scaled and in the basis of the keys.
+    pub queries: TensorHandle,
+    /// The [flag](super::flags) of each head.
+    pub flags: Handle,
+}
+
 pub(super) fn launch(
     client: &Client,
     layer: &AttentionLayer,
     input: &AttentionInput<TensorHandle, TensorHandle>,
     [keys, values]: &[Packed<Handle>; 2],
-) -> TensorHandle {
+) -> Appended {
     let cache = &layer.cache;
     let head = HeadShape::new(client, cache.head_size());
     let units = loose_units(client);
     let (mut parts, mut first_cube, mut first_head) = (SequenceArg::new(), 0, 0);
-    for heads in [layer.query_heads, cache.heads(), cache.heads()] {
-        parts.push(PartLaunch::new(first_cube, first_head, divisor(heads)));
+    let [key_limit, value_limit] = cache.limits();
+    for (heads, limit) in
+        [(layer.query_heads, f32::MAX), (cache.heads(), key_limit), (cache.heads(), value_limit)]
+    {
+        parts.push(PartLaunch::new(first_cube, first_head, divisor(heads), limit.to_bits()));
         first_cube += (layer.all_tokens() * heads * head.lanes).div_ceil(units);
         first_head += heads;
     }
@@ -197,6 +216,7 @@ pub(super) fn launch(
         head,
     );
     let queries = new_tensor(client, &layer.output_shape(), FloatKind::F32.into());
+    let flags = new_words(client, layer.all_tokens() * (layer.query_heads + 2 * cache.heads()));
     let (dim, [key_hadamard_size, value_hadamard_size]) =
         (CubeDim::new_1d(units as u32), cache.hadamard_sizes());
     // SAFETY: the operands were checked against the layer, and the kernel clamps heads and
@@ -210,6 +230,7 @@ pub(super) fn launch(
             tokens,
             parts,
             bind_tensor(&queries),
+            bind_words(&flags),
             bind_sink_of(keys, Storage::new(keys, head)),
             bind_sink_of(values, Storage::new(values, head)),
             layer.scale,
@@ -218,5 +239,5 @@ pub(super) fn launch(
             input.projected.dtype,
         );
     }
-    queries
+    Appended { queries, flags }
 }

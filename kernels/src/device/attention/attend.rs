@@ -7,7 +7,9 @@ use cubecl::{
 };
 
 use super::{
+    append::Appended,
     cache::{Loaded, Source, Storage, bind_source_of},
+    flags::{Flags, bind_flags},
     head::{Head, Levels},
     plan::{Plan, Tile},
     softmax::{Mix, UNSEEN, merge_teams},
@@ -28,6 +30,7 @@ use crate::{
 #[derive(CubeLaunch, CubeType)]
 struct Work {
     positions: Box<[i32]>,
+    flags: Flags,
     count: usize,
     key_heads: Divisor,
     tiles: Divisor,
@@ -214,7 +217,9 @@ fn emit<O: Float>(
             mix.store_partial::<O>(output, query.index * work.splits.value + split);
         }
     } else {
+        let flag = work.flags.of_query(query.index);
         mix.finish(tile.value_hadamard_size);
+        mix.values.set_bits(flag);
         if query.exists {
             mix.values.store::<O>(output, query.index * comptime![tile.head.vec4s()]);
         }
@@ -225,12 +230,14 @@ fn emit<O: Float>(
 #[cube(launch_unchecked)]
 fn merge_splits<F: Float>(
     partials: &[Vec4],
+    flags: &Flags,
     output: &mut [Vector<F, Const<4>>],
     splits: usize,
     #[comptime] tile: Tile,
     #[define(F)] _dtype: ElemType,
 ) {
     let team = UNIT_POS_X as usize / comptime![tile.head.lanes];
+    let flag = flags.of_query(CUBE_POS);
     let mut mixes = Sequence::<Mix>::new();
     mixes.push(Mix::new(comptime![tile.head]));
     for round in 0..splits.div_ceil(tile.sharers) {
@@ -241,17 +248,19 @@ fn merge_splits<F: Float>(
     let mut mix = merge_teams(&mut mixes, tile);
     if (UNIT_POS_X as usize) < tile.plane {
         mix.finish(tile.value_hadamard_size);
+        mix.values.set_bits(flag);
         if team == 0 {
             mix.values.store::<F>(output, CUBE_POS * comptime![tile.head.vec4s()]);
         }
     }
 }
 
-/// `queries` are those that [`append`](super::append) gave. `output` is dense.
+/// `output` is dense.
 pub(super) fn launch(
     client: &Client,
     layer: &AttentionLayer,
-    [queries, positions]: [&TensorHandle; 2],
+    Appended { queries, flags }: &Appended,
+    positions: &TensorHandle,
     [keys, values]: &[Packed<Handle>; 2],
     output: &TensorHandle,
 ) {
@@ -265,6 +274,7 @@ pub(super) fn launch(
     let count = cache.sequences() * cache.heads() * tiles * splits;
     let work = WorkLaunch::new(
         bind_tensor(positions),
+        bind_flags(layer, flags),
         count,
         divisor(cache.heads()),
         divisor(tiles),
@@ -305,6 +315,7 @@ pub(super) fn launch(
                 CubeCount::new_1d(all_queries as u32),
                 CubeDim::new_1d(tile.units as u32),
                 bind_tensor(partials),
+                bind_flags(layer, flags),
                 bind_tensor(output),
                 splits,
                 tile,

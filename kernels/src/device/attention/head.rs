@@ -101,6 +101,14 @@ impl Head {
         }
     }
 
+    /// Sets these bits in every value. Those of NaN make it NaN.
+    pub fn set_bits(&mut self, bits: u32) {
+        #[unroll]
+        for i in 0..comptime![self.shape.held()] {
+            self.values[i] = f32::reinterpret(u32::reinterpret(self.values[i]) | bits);
+        }
+    }
+
     pub fn add_scaled(&mut self, other: &Head, factor: f32) {
         #[unroll]
         for i in 0..comptime![self.shape.held()] {

@@ -6,6 +6,7 @@
 mod append;
 mod attend;
 mod cache;
+mod flags;
 mod head;
 mod plan;
 mod softmax;
@@ -52,8 +53,8 @@ pub fn attend(
     let (projected, positions) = (projected.clone(), dense(client, positions));
     let input = AttentionInput { projected, positions, rotary_table };
 
-    let queries = append::launch(client, layer, &input, cache);
+    let appended = append::launch(client, layer, &input, cache);
     let output = new_tensor(client, &layer.output_shape(), input.projected.dtype);
-    attend::launch(client, layer, [&queries, &input.positions], cache, &output);
+    attend::launch(client, layer, &appended, &input.positions, cache, &output);
     Ok(output)
 }
