@@ -56,10 +56,10 @@ pub(crate) fn pack(fields: &[u32], bits: usize) -> Vec<u32> {
         let shorts = bytemuck::cast_slice_mut::<_, u16>(&mut words).iter_mut();
         shorts.zip(fields).for_each(|(short, &field)| *short = field as u16);
     } else {
-        let mut octets = vec![0u64; fields.len().div_ceil(32) * 4 + 1];
-        let bytes = bytemuck::cast_slice_mut::<_, u8>(&mut octets).iter_mut();
+        let mut unpacked = vec![0u64; fields.len().div_ceil(32) * 4 + 1];
+        let bytes = bytemuck::cast_slice_mut::<_, u8>(&mut unpacked).iter_mut();
         bytes.zip(fields).for_each(|(byte, &field)| *byte = field as u8);
-        crate::format::packing::pack(bits, &octets, &mut words);
+        crate::format::packing::pack(bits, &unpacked, &mut words);
     }
     words
 }

@@ -62,7 +62,7 @@ pub(crate) const SUPER_BLOCK: usize = 256;
 /// Its reciprocal, and the distance from its negative, are still normal floats.
 pub(crate) const HUGE: f32 = f32::from_bits(253 << 23);
 
-/// What a block stores beside its scale.
+/// Which kind of zero point a block stores: none, an integer code, or a float offset.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum ZeroKind {
     Implied,
@@ -173,7 +173,7 @@ impl Format {
         }
     }
 
-    /// The width of the code that several blocks share.
+    /// The width of the second-level scale that several blocks share.
     #[inline(always)]
     pub fn outer_bits(self) -> usize {
         match self.scale {
@@ -211,7 +211,7 @@ impl Format {
     }
 
     /// The fewest codes, at least four, that fill whole words.
-    pub fn run(self) -> usize {
+    pub fn chunk_cols(self) -> usize {
         (32 >> self.bits().trailing_zeros()).max(4)
     }
 
@@ -344,11 +344,12 @@ impl Format {
         if self.has_offset() { self.multiples().1 } else { self.multiples().0 }
     }
 
-    /// The floats of a block.
+    /// How many floats a block's qparams are.
     pub fn floats(self) -> usize {
         1 + usize::from(self.zero_point != ZeroKind::Implied)
     }
 
+    /// How many blocks share a second-level scale along a row.
     pub fn siblings(self) -> usize {
         if self.has_super_blocks() { SUPER_BLOCK / self.search_block_size() } else { 1 }
     }

@@ -1,24 +1,22 @@
-//! From a block's stored codes to the numbers that encode and decode it.
+//! A block's quantization parameters, or *qparams*: its scale and its zero point.
 
 use cubecl::prelude::*;
 
 use super::{bits::mask, exact, Format, ZeroKind, rounding::Rounding, Rule, Scale, scale};
 use crate::ScaleType;
 
-/// A block's codes, each in the low bits of a word.
+/// A block's qparams as they are stored, each in the low bits of a word.
 #[derive(CubeType, Debug, Clone, Copy, Default)]
 #[expand(derive(Clone, Copy))]
 pub(crate) struct RawQParams {
     pub scale: u32,
     pub zero_point: u32,
-    /// The code that the block shares with others.
+    /// The second-level scale, which the block shares with others.
     pub outer: u32,
 }
 
-/// A block's scale, and its offset if the format has one, else the code that stands for zero.
-///
-/// Encoding goes by a second step, the *aim*. In place of the scale that has what the format's
-/// [`Rounding`] takes: the scale, a threshold or the scale's reciprocal.
+/// A block's qparams as numbers. `zero_point` is the code that stands for zero, or in a format with
+/// offsets the float that is added after scaling.
 #[derive(CubeType, Debug, Clone, Copy, Default)]
 #[expand(derive(Clone, Copy))]
 pub(crate) struct QParams {
@@ -89,7 +87,8 @@ pub(crate) fn qparams(stored: RawQParams, #[comptime] format: Format) -> QParams
     QParams { scale, zero_point }
 }
 
-/// The aim that a block's codes alone give.
+/// The qparams that encode a block. In place of the scale they have what the format's [`Rounding`]
+/// needs: usually the inverse scale, but the scale itself where it divides, or a threshold.
 #[cube]
 #[inline(always)]
 pub(crate) fn inverse(stored: RawQParams, #[comptime] format: Format) -> QParams {

@@ -2,36 +2,22 @@
 
 mod attention;
 mod elementwise;
-mod fit;
-mod integer;
-mod known;
-mod lanes;
-mod learn;
-mod levels;
 mod matmul;
-mod matvec;
-mod memory;
-mod narrow;
-mod pool;
-mod ranges;
-mod round;
-mod scan;
-mod steps;
-mod tile;
-mod tiling;
-mod training;
+mod runtime;
+mod simd;
+mod w8a8;
 
-use std::convert::Infallible;
+use std::sync::{Mutex, PoisonError};
 
 use pulp::Arch;
 
-use self::{elementwise::{work::{Work, with_given}, choose::with_fitted, tile::Uses, tiling::{SteppedTile, Tiling}}, runtime::{memory::Sink, pool::Disjoint}};
-use crate::{W8A8Layer, Layout, Packed, Result, error::{check_capacity, check_length, check_range}, tensor::{layout::checked_elements, params::QParamReader}};
+use self::{elementwise::{choose::with_chosen, learned, tiling::{GivenTile, Tiling}, work::Work}, runtime::{memory::zeroed, pool::{self, Disjoint}}};
+use crate::{AttentionInput, AttentionLayer, HISTOGRAM_BINS, W8A8Layer, Layout, Packed, Result, reference, error::{check_capacity, check_length, check_range}, layers::attention::append, tensor::{layout::checked_elements, params::QParamReader}};
 
 /// The processor's kernels. They use Rayon's threads, and AVX-512, AVX2 or NEON as found at run
 /// time.
 ///
-/// Tensors are row-major slices, and `params` is as in [`reference`](mod@crate::reference). Every
+/// Tensors are row-major slices, and `params` is as in [`reference`](mod@reference). Every
 /// method returns [`Error::Length`](crate::Error::Length) for a slice of the wrong length.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Host {
@@ -58,7 +44,7 @@ impl Host {
         all.into_iter().map(|arch| Self { arch }).collect()
     }
 
-    /// Chooses each block's parameters from its values.
+    /// Chooses each block's qparams from its values, and returns their buffer.
     ///
     /// # Errors
     ///
@@ -79,13 +65,9 @@ impl Host {
         params: Option<&[u32]>,
     ) -> Result<Packed> {
         check_length("input", layout.elements(), input.len())?;
-        let mut fitted = Vec::new();
-        let encode = |sink: Sink<'_, u32>| {
-            self.run(input, layout, params, &Work::Encode(sink)).map(|words| fitted = words)
-        };
-        // SAFETY: the tiles cover every word of every row.
-        let codes = unsafe { Sink::collect(layout.code_words(), encode) }?;
-        Ok(Packed { layout: layout.clone(), codes, params: params.map_or(fitted, <[_]>::to_vec) })
+        let mut codes = zeroed(layout.code_words());
+        let chosen = self.run(input, layout, params, &Work::Quantize { codes: Disjoint::new(&mut codes) })?;
+        Ok(Packed { layout: layout.clone(), codes, params: params.map_or(chosen, <[_]>::to_vec) })
     }
 
     /// Encodes and decodes in one pass.
@@ -99,18 +81,60 @@ impl Host {
         layout: &Layout,
         params: Option<&[u32]>,
     ) -> Result<Vec<f32>> {
-        self.map(input, layout, params, None)
+        let mut output = zeroed(input.len());
+        self.run(input, layout, params, &Work::FakeQuant { output: Disjoint::new(&mut output) })?;
+        Ok(output)
+    }
+
+    /// [`reference::gradient`], in one pass.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
+    pub fn gradient(self, input: &[f32], upstream: &[f32], layout: &Layout, params: Option<&[u32]>) -> Result<Vec<f32>> {
+        check_length("upstream", layout.elements(), upstream.len())?;
+        let mut output = zeroed(input.len());
+        self.run(input, layout, params, &Work::Gradient { upstream, output: Disjoint::new(&mut output) })?;
+        Ok(output)
+    }
+
+    /// [`reference::learned_gradients`], in one pass.
+    ///
+    /// # Errors
+    ///
+    /// Those of the reference.
+    pub fn learned_gradients(self, input: &[f32], upstream: &[f32], layout: &Layout, params: &[u32], factor: f32) -> Result<[Vec<f32>; 2]> {
+        layout.param_floats()?;
+        check_length("input", layout.elements(), input.len())?;
+        check_length("upstream", layout.elements(), upstream.len())?;
+        let (reader, mut passed) = (QParamReader::checked(layout, params)?, zeroed(input.len()));
+        let sums = learned::backward(self.arch, input, upstream, reader, &Disjoint::new(&mut passed));
+        Ok([passed, sums.into_iter().map(|sum| sum * factor).collect()])
+    }
+
+    /// [`reference::ranges`].
+    #[doc(hidden)]
+    pub fn ranges(self, input: &[f32], layout: &Layout) -> Result<Vec<f32>> {
+        self.choose_qparams(input, &layout.ends()?).map(bytemuck::cast_vec)
+    }
+
+    /// [`reference::histogram`].
+    #[doc(hidden)]
+    pub fn histogram(self, input: &[f32], range: [f32; 2]) -> Vec<u32> {
+        let totals = Mutex::new(vec![0; HISTOGRAM_BINS]);
+        pool::for_ranges(input.len(), 1 << 17, |part| {
+            let counts = reference::histogram(&input[part], range);
+            let mut totals = totals.lock().unwrap_or_else(PoisonError::into_inner);
+            totals.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
+        });
+        totals.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Decodes to a new buffer.
     pub fn dequantize<B: AsRef<[u32]>>(self, packed: &Packed<B>) -> Vec<f32> {
-        let decode = |sink: Sink<'_, f32>| {
-            self.decode(packed, sink);
-            Ok::<_, Infallible>(())
-        };
-        // SAFETY: the tiles cover the tensor.
-        let Ok(values) = unsafe { Sink::collect(packed.layout.elements(), decode) };
-        values
+        let mut output = zeroed(packed.layout.elements());
+        self.decode(&borrowed(packed), &mut output);
+        output
     }
 
     /// Decodes into the caller's buffer.
@@ -124,7 +148,7 @@ impl Host {
         output: &mut [f32],
     ) -> Result<()> {
         check_length("output", packed.layout.elements(), output.len())?;
-        self.decode(packed, Sink::over(output));
+        self.decode(&borrowed(packed), output);
         Ok(())
     }
 
@@ -138,11 +162,11 @@ impl Host {
         for (at, &index) in indices.iter().enumerate() {
             check_range("indices", at, index, (0, rows as i64 - 1))?;
         }
-        let (tiling, steps) = (Tiling::new(&packed.layout), packed.qparams());
+        let (tiling, reader) = (Tiling::new(&packed.layout), packed.qparams());
         let mut values = vec![0.0; indices.len() * cols];
         let (codes, output) = (packed.codes.as_ref(), Disjoint::new(&mut values));
         pool::for_ranges(indices.len(), tiling.per_task(), |part| {
-            let mut tile = SteppedTile::new(self.arch, tiling, steps, Uses::DECODING);
+            let mut tile = GivenTile::decoder(self.arch, reader);
             for at in part {
                 // SAFETY: each task has its own indices, and so its own rows of output.
                 let row = unsafe { output.part(at * cols, cols) };
@@ -169,7 +193,7 @@ impl Host {
         check_length("input", rows.saturating_mul(inputs), input.len())?;
         // With no columns, nothing else bounds the rows.
         let mut output = vec![0.0; checked_elements(&[rows, outputs])?];
-        self.multiply(input, weight, &mut output);
+        matmul::multiply(self.arch, input, &borrowed(weight), &mut output);
         Ok(output)
     }
 
@@ -189,12 +213,15 @@ impl Host {
         let [outputs, inputs] = weight.layout.matrix()?;
         check_capacity("input", inputs, input.len())?;
         check_capacity("output", outputs, output.len())?;
-        self.multiply(&input[..inputs], weight, &mut output[..outputs]);
+        matmul::multiply(self.arch, &input[..inputs], &borrowed(weight), &mut output[..outputs]);
         Ok(())
     }
 
-    /// [`reference::w8a8`](crate::reference::w8a8).
-    #[doc(hidden)]
+    /// [`reference::w8a8`]: a layer whose input and weight are both 8-bit integers.
+    ///
+    /// # Errors
+    ///
+    /// Those of the reference.
     pub fn w8a8<B: AsRef<[u32]>>(
         self,
         layer: &W8A8Layer,
@@ -204,7 +231,7 @@ impl Host {
         layer.check_operands([&input.layout, &weight.layout], bias.len())?;
         let mut output = vec![0.0; layer.output_shape().iter().product()];
         if !output.is_empty() {
-            integer::multiply(
+            w8a8::multiply(
                 self.arch,
                 layer,
                 [&borrowed(input), &borrowed(weight)],
@@ -215,63 +242,25 @@ impl Host {
         Ok(output)
     }
 
-    fn multiply<B: AsRef<[u32]>>(self, input: &[f32], weight: &Packed<B>, output: &mut [f32]) {
-        if input.is_empty() || output.is_empty() {
-            return output.fill(0.0);
-        }
-        let weight = borrowed(weight);
-        if matmul::pays(self.arch, &weight.layout, input.len() / weight.layout.cols()) {
-            matmul::matmul(self.arch, input, &weight, output);
-        } else {
-            matvec::matmul(self.arch, input, &weight, output);
-        }
+    /// [`reference::attend`].
+    #[doc(hidden)]
+    pub fn attend(self, layer: &AttentionLayer, input: &AttentionInput<&[f32], &[i32]>, cache: &mut [Packed<&mut [u32]>; 2]) -> Result<Vec<f32>> {
+        let quantize = |values: &[f32], layout: &_| self.quantize(values, layout, None);
+        let mut heads = append::append(layer, input, cache, quantize)?;
+        attention::attend(self.arch, layer, input.positions, &cache.each_ref().map(borrowed), &mut heads);
+        Ok(heads)
     }
 
-    fn decode<B: AsRef<[u32]>>(
-        self,
-        Packed { layout, codes, params }: &Packed<B>,
-        sink: Sink<'_, f32>,
-    ) {
-        with_given(
-            self.arch,
-            &[],
-            layout,
-            (params.as_ref(), &[]),
-            &Work::Decode(codes.as_ref(), sink),
-        );
+    fn decode(self, packed: &Packed<&[u32]>, output: &mut [f32]) {
+        let work = Work::Dequantize { codes: packed.codes, output: Disjoint::new(output) };
+        work.with_given(self.arch, &[], packed.qparams(), &[]);
     }
 
-    /// Fake-quant, or with `upstream` its gradient.
-    fn map(
-        self,
-        input: &[f32],
-        layout: &Layout,
-        params: Option<&[u32]>,
-        upstream: Option<&[f32]>,
-    ) -> Result<Vec<f32>> {
-        let fill = |sink: Sink<'_, f32>| {
-            let work = match upstream {
-                Some(upstream) => Work::Gradient(upstream, sink),
-                None => Work::FakeQuant(sink),
-            };
-            self.run(input, layout, params, &work).map(drop)
-        };
-        // SAFETY: `run` fails unless the input has the layout's length, and the tiles cover that.
-        unsafe { Sink::collect(input.len(), fill) }
-    }
-
-    /// Returns the parameters if it fitted them, unless the work writes floats.
-    fn run(
-        self,
-        input: &[f32],
-        layout: &Layout,
-        params: Option<&[u32]>,
-        work: &Work<'_>,
-    ) -> Result<Vec<u32>> {
+    /// Returns the qparams if it chose them.
+    fn run(self, input: &[f32], layout: &Layout, params: Option<&[u32]>, work: &Work<'_>) -> Result<Vec<u32>> {
         check_length("input", layout.elements(), input.len())?;
-        let Some(params) = params else { return Ok(with_fitted(self.arch, input, layout, work)) };
-        QParamReader::checked(layout, params)?;
-        with_given(self.arch, input, layout, (params, &[]), work);
+        let Some(params) = params else { return Ok(with_chosen(self.arch, input, layout, work)) };
+        work.with_given(self.arch, input, QParamReader::checked(layout, params)?, &[]);
         Ok(Vec::new())
     }
 }

@@ -5,7 +5,6 @@ use crate::{Error, Layout, Result, error::check_length, tensor::layout::checked_
 /// How a convolution's kernel slides along one axis.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[must_use]
-#[doc(hidden)]
 pub struct Window {
     pub(crate) size: usize,
     pub(crate) kernel: usize,
@@ -15,7 +14,7 @@ pub struct Window {
 }
 
 impl Window {
-    /// A kernel of this side over an axis of this size, a step at a time and with no padding.
+    /// A kernel of this length over an axis of this size, a step at a time and with no padding.
     pub fn new(size: usize, kernel: usize) -> Self {
         Self { size, kernel, stride: 1, dilation: 1, padding: (0, 0) }
     }
@@ -53,8 +52,19 @@ impl Window {
 /// `output = Σ (input code - its zero point) * (weight code - its zero point) * both scales + bias`
 ///
 /// Each matrix has one scale, or one for each row. The bias stays in floats.
+///
+/// ```
+/// use cubequant::{Host, Layout, W8A8Layer};
+///
+/// let layout = Layout::new(&"int8-channel".parse()?, &[1, 2])?;
+/// let host = Host::new();
+/// let input = host.quantize(&[127.0, 2.0], &layout, None)?;
+/// let weight = host.quantize(&[1.0, -127.0], &layout, None)?;
+/// let layer = W8A8Layer::linear(&layout, &layout)?;
+/// assert_eq!(host.w8a8(&layer, [&input, &weight], &[0.5])?, [127.0 - 254.0 + 0.5]);
+/// # Ok::<(), cubequant::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-#[doc(hidden)]
 pub struct W8A8Layer {
     pub(crate) input: Layout,
     pub(crate) weight: Layout,
@@ -145,8 +155,8 @@ impl W8A8Layer {
             check_length("bias", self.weight.rows(), biases)?;
         }
         let mut pairs = ["input", "weight"].into_iter().zip(self.layouts()).zip(layouts);
-        pairs.find(|((_, own), given)| own != given).map_or(Ok(()), |((tensor, own), given)| {
-            let expected = format!("{:?} in `{}`", own.shape(), own.scheme());
+        pairs.find(|((_, wanted), given)| wanted != given).map_or(Ok(()), |((tensor, wanted), given)| {
+            let expected = format!("{:?} in `{}`", wanted.shape(), wanted.scheme());
             Err(Error::Shape { tensor, expected, actual: given.shape().to_vec() })
         })
     }

@@ -1,7 +1,7 @@
 //! Attention over a packed cache, in scalar loops.
 
 use super::{dequantize, quantize};
-use crate::{AttentionInput, AttentionLayer, Packed, Result};
+use crate::{AttentionInput, AttentionLayer, Packed, Result, layers::attention::append::{append, restore}};
 
 /// Appends the tokens to the cache of keys and values, and attends to what that then decodes to.
 #[doc(hidden)]
@@ -10,7 +10,7 @@ pub fn attend(
     input: &AttentionInput<&[f32], &[i32]>,
     cache: &mut [Packed<&mut [u32]>; 2],
 ) -> Result<Vec<f32>> {
-    let mut heads = layer.append(input, cache, |values, layout| quantize(values, layout, None))?;
+    let mut heads = append(layer, input, cache, |values, layout| quantize(values, layout, None))?;
     let [keys, values] = cache.each_ref().map(dequantize);
     let head_size = layer.cache.head_size();
     for (index, head) in heads.chunks_mut(head_size).enumerate() {
@@ -32,7 +32,7 @@ pub fn attend(
                 terms.map(|(start, weight)| weight * f64::from(values[start + dim])).sum();
             *mixed = (sum / total) as f32;
         }
-        layer.restore(head);
+        restore(layer, head);
     }
     Ok(heads)
 }

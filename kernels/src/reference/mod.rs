@@ -8,7 +8,7 @@
 //!   through.
 //!
 //! Where a function takes `params`, that is a parameter buffer from [`choose_qparams`] or
-//! [`Params::pack`](crate::Params::pack), or `None` to fit one to the input. The two can differ for
+//! [`Params::pack`](crate::Params::pack), or `None` to choose them from the input. The two can differ for
 //! schemes that encode by more than they store: `ternary`, whose threshold is half of a given scale,
 //! and ggml's closed rules, which use a scale before it is rounded.
 //!
@@ -89,14 +89,18 @@ pub fn gradient(
         encoding::saturates(value, choice.inverse, noise, layout.format())
     };
     let saturated = map(input, layout, params, rule)?.0.into_iter();
-    Ok(saturated.zip(upstream).map(|(saturates, &own)| if saturates { 0.0 } else { own }).collect())
+    Ok(saturated.zip(upstream).map(|(saturates, &gradient)| if saturates { 0.0 } else { gradient }).collect())
 }
 
-/// The [`gradient`], and that of the [floats](params_to_floats) of the parameters times `factor`.
+/// The gradients of fake-quant with learned qparams, as in LSQ: the input's [`gradient`], and that of
+/// the qparams' [floats](params_to_floats) times `factor`.
 ///
 /// A scale's slope is `level - (x - offset) / scale` in range, and the level outside. A zero point's
 /// is `-scale` outside, and an offset's 1; in range both are 0.
-#[doc(hidden)]
+///
+/// # Errors
+///
+/// [`Error::Length`](crate::Error::Length), and that of [`Layout::param_floats`].
 pub fn learned_gradients(
     input: &[f32],
     upstream: &[f32],
@@ -112,9 +116,9 @@ pub fn learned_gradients(
         learned::slopes(value, code, saturates, qparams::decode(stored, format), table, format)
     })?;
     let mut sums = vec![0.0; layout.param_floats()?];
-    for ((slopes, &own), block) in slopes.iter().zip(upstream).zip(layout.element_blocks()) {
+    for ((slopes, &gradient), block) in slopes.iter().zip(upstream).zip(layout.element_blocks()) {
         for (sums, slope) in sums.chunks_mut(layout.blocks()).zip([slopes.scale, slopes.zero_point]) {
-            sums[block] += f64::from(own) * f64::from(slope) * f64::from(factor);
+            sums[block] += f64::from(gradient) * f64::from(slope) * f64::from(factor);
         }
     }
     Ok([passed, sums.into_iter().map(|sum| sum as f32).collect()])
@@ -122,22 +126,28 @@ pub fn learned_gradients(
 
 /// Each block's scale, with any outer scale multiplied in, and then each block's zero point or
 /// offset if the scheme has them.
-#[doc(hidden)]
+///
+/// # Errors
+///
+/// [`Error::Length`](crate::Error::Length), and that of [`Layout::param_floats`].
 pub fn params_to_floats(params: &[u32], layout: &Layout) -> Result<Vec<f32>> {
-    let (steps, count) = (QParamReader::checked(layout, params)?, layout.param_floats()?);
+    let (reader, count) = (QParamReader::checked(layout, params)?, layout.param_floats()?);
     let floats =
-        (0..layout.blocks()).map(|block| learned::floats(steps.stored(block), layout.format()));
+        (0..layout.blocks()).map(|block| learned::floats(reader.stored(block), layout.format()));
     Ok(floats
         .clone()
-        .map(|own| own.scale)
-        .chain(floats.map(|own| own.zero_point))
+        .map(|block| block.scale)
+        .chain(floats.map(|block| block.zero_point))
         .take(count)
         .collect())
 }
 
 /// The parameters nearest to any [floats](params_to_floats). Each is kept within what the scheme
 /// can store, and NaN counts as zero.
-#[doc(hidden)]
+///
+/// # Errors
+///
+/// [`Error::Length`](crate::Error::Length), and that of [`Layout::param_floats`].
 pub fn params_from_floats(floats: &[f32], layout: &Layout) -> Result<Vec<u32>> {
     check_length("floats", layout.param_floats()?, floats.len())?;
     let (format, blocks) = (layout.format(), layout.blocks());
@@ -163,7 +173,7 @@ pub fn params_from_floats(floats: &[f32], layout: &Layout) -> Result<Vec<u32>> {
 /// Also that of [`Scheme::check_range_suffices`](crate::Scheme::check_range_suffices).
 #[doc(hidden)]
 pub fn ranges(input: &[f32], layout: &Layout) -> Result<Vec<f32>> {
-    fit(input, &layout.ends()?).map(bytemuck::cast_vec)
+    choose_qparams(input, &layout.ends()?).map(bytemuck::cast_vec)
 }
 
 /// Counts the finite values into [`HISTOGRAM_BINS`] even bins over a range. Those outside it count
@@ -179,9 +189,9 @@ pub fn histogram(input: &[f32], [low, high]: [f32; 2]) -> Vec<u32> {
 
 /// Decodes.
 pub fn dequantize<B: AsRef<[u32]>>(packed: &Packed<B>) -> Vec<f32> {
-    let (code, steps, format) = (packed.code_reader(), packed.qparams(), packed.layout.format());
+    let (code, reader, format) = (packed.code_reader(), packed.qparams(), packed.layout.format());
     let decode = |(index, block)| {
-        let qparams = qparams::decode(steps.stored(block), format);
+        let qparams = qparams::decode(reader.stored(block), format);
         encoding::decode(code(index), qparams, format.element.table(), format)
     };
     packed.layout.element_blocks().enumerate().map(decode).collect()
@@ -205,12 +215,11 @@ pub fn matmul<B: AsRef<[u32]>>(input: &[f32], rows: usize, weight: &Packed<B>) -
     Ok((0..crate::tensor::layout::checked_elements(&[rows, outputs])?).map(dot).collect())
 }
 
-/// What an [`W8A8Layer`] gives. `bias` is empty, or has a value for each output.
+/// What a [`W8A8Layer`] gives. `bias` is empty, or has a value for each output.
 ///
 /// # Errors
 ///
 /// Also [`Error::Shape`](crate::Error::Shape) for an operand that is not in the layer's layout.
-#[doc(hidden)]
 pub fn w8a8<B: AsRef<[u32]>>(
     layer: &W8A8Layer,
     [input, weight]: [&Packed<B>; 2],
@@ -224,13 +233,13 @@ pub fn w8a8<B: AsRef<[u32]>>(
     let (positions, outputs, terms) = (layer.positions(), layer.weight.rows(), layer.weight.cols());
     let value = |index: usize| {
         let (row, output) = (index / positions / outputs, index / positions % outputs);
-        let (own, other) = (qparams(input, row), qparams(weight, output));
+        let (of_input, of_weight) = (qparams(input, row), qparams(weight, output));
         let products = (0..terms).filter_map(|term| {
             let col = layer.column(index % positions, output, term)?;
-            let left = inputs(row * layer.input.cols() + col) as i32 - own.zero_point as i32;
-            Some(left * (weights(output * terms + term) as i32 - other.zero_point as i32))
+            let left = inputs(row * layer.input.cols() + col) as i32 - of_input.zero_point as i32;
+            Some(left * (weights(output * terms + term) as i32 - of_weight.zero_point as i32))
         });
-        products.sum::<i32>() as f32 * (own.scale * other.scale) + bias.get(output).unwrap_or(&0.0)
+        products.sum::<i32>() as f32 * (of_input.scale * of_weight.scale) + bias.get(output).unwrap_or(&0.0)
     };
     Ok((0..layer.output_shape().iter().product()).map(value).collect())
 }
@@ -244,16 +253,16 @@ fn map<T>(
 ) -> Result<(Vec<T>, Vec<u32>)> {
     check_length("input", layout.elements(), input.len())?;
     let choices = match params.map(|words| QParamReader::checked(layout, words)).transpose()? {
-        Some(steps) => {
-            (0..layout.blocks()).map(|block| given(steps.stored(block), layout)).collect()
+        Some(reader) => {
+            (0..layout.blocks()).map(|block| given(reader.stored(block), layout)).collect()
         }
         None => choose(input, layout),
     };
     let key = layout.scheme().noise_key();
     let results = (input.iter().zip(layout.element_blocks()).enumerate())
         .map(|(index, (&x, block))| rule(x, choices[block], noise::uniform(key, index as u32)));
-    let fitted = || pack_stored(layout, choices.iter().map(|choice| choice.stored));
-    Ok((results.collect(), params.map_or_else(fitted, <[_]>::to_vec)))
+    let chosen = || pack_stored(layout, choices.iter().map(|choice| choice.stored));
+    Ok((results.collect(), params.map_or_else(chosen, <[_]>::to_vec)))
 }
 
 fn given(stored: RawQParams, layout: &Layout) -> Choice {
@@ -309,10 +318,10 @@ fn by_mean(input: &[f32], layout: &Layout) -> Vec<Choice> {
 }
 
 fn by_search(input: &[f32], layout: &Layout) -> Vec<Choice> {
-    let (format, span) = (layout.format(), layout.format().search_cols());
+    let (format, cols) = (layout.format(), layout.format().search_cols());
     let mut stored = vec![RawQParams::default(); layout.blocks()];
     for (row, blocks) in input.chunks(layout.cols()).zip(stored.chunks_mut(layout.grid_cols())) {
-        for (values, blocks) in row.chunks(span).zip(blocks.chunks_mut(span / format.search_block_size()))
+        for (values, blocks) in row.chunks(cols).zip(blocks.chunks_mut(cols / format.search_block_size()))
         {
             search::search_into(values, blocks, format);
         }

@@ -1,29 +1,38 @@
-//! The first stage of the search: the best of a fan of grids for one block, each refitted by least
-//! squares. Kernels try them in turn, and the host tries all at once, one in each lane.
+//! The first stage of the search. It tries several grids of levels on one block, refines each by least
+//! squares, and keeps the best. Kernels try them in turn; the host tries all at once, one in each lane.
 
 use cubecl::prelude::*;
 
 use crate::{format::{element::Element, exact::{self, add, mul, quotient, sub, within}, Format}, macros::in_kernels};
 
-/// No fan has more grids, and no block more values.
+/// The most grids that are tried, and the most values in a block.
 const MOST: usize = 32;
 
-/// How many grids are tried from each end of a block, the levels by which the first is narrower
-/// than the codes, and those by which each is wider than the last.
+/// The grids that are tried for a format. Widths are in levels.
+struct Trials {
+    /// How many are anchored at each end of the block.
+    per_end: usize,
+    /// How much narrower than the codes' range the first is.
+    narrower: f32,
+    /// How much wider each is than the one before.
+    widening: f32,
+}
+
 #[inline(always)]
-fn fan(format: Format) -> (u32, f32, f32) {
-    match (format.element, format.has_offset()) {
+fn trials(format: Format) -> Trials {
+    let (per_end, narrower, widening) = match (format.element, format.has_offset()) {
         (Element::Table(_), _) => (10, 14.0, 4.0),
         (_, true) => (12, 1.0, 0.2),
         _ if format.bits() == 3 => (8, 0.6, 0.25),
         _ => (16, 3.2, 0.25),
-    }
+    };
+    Trials { per_end, narrower, widening }
 }
 
 /// A block's values less `base` reach this far, and have this sum if the format has offsets.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-pub(crate) struct Span {
+pub(crate) struct Centered {
     pub base: f32,
     pub reach: f32,
     pub sum: f32,
@@ -40,8 +49,8 @@ struct Grid {
 /// By how much a scale and a shift of the base lower the squared error.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-pub(crate) struct Fit {
-    gain: f32,
+pub(crate) struct Refined {
+    improvement: f32,
     pub scale: f32,
     pub shift: f32,
 }
@@ -118,8 +127,8 @@ pub(crate) fn total_in_place(
 #[inline(always)]
 fn grid(trial: u32, reach: f32, #[comptime] format: Format) -> Grid {
     let (bottom, top) = (comptime![format.element.ends().0], comptime![format.element.ends().1]);
-    let fan = comptime![fan(format)];
-    let wider = sub(mul((trial / 2) as f32, comptime![fan.2]), comptime![fan.1]);
+    let trials = comptime![trials(format)];
+    let wider = sub(mul((trial / 2) as f32, comptime![trials.widening]), comptime![trials.narrower]);
     let mut end = add(top, wider);
     let mut slide = 0.0f32;
     if comptime![format.has_offset()] {
@@ -133,40 +142,40 @@ fn grid(trial: u32, reach: f32, #[comptime] format: Format) -> Grid {
 /// From the sums of each value times its level, of the levels' squares, and of the levels.
 #[cube]
 #[inline(always)]
-fn refit(products: f32, squares: f32, levels: f32, span: Span, #[comptime] format: Format) -> Fit {
+fn refine(products: f32, squares: f32, levels: f32, block: Centered, #[comptime] format: Format) -> Refined {
     let count = comptime![format.search_block_size() as f32];
     let mut shift = 0.0f32;
     let mut shifted = products;
     if comptime![format.has_offset()] {
         let spread = count * squares - levels * levels;
-        let free = quotient(sub(mul(squares, span.sum), mul(levels, products)), spread);
+        let free = quotient(sub(mul(squares, block.sum), mul(levels, products)), spread);
         // A stored offset is never positive.
-        shift = select((spread > 0.0f32) & (free < -span.base), free, -span.base);
+        shift = select((spread > 0.0f32) & (free < -block.base), free, -block.base);
         shifted = sub(products, mul(shift, levels));
     }
     let scale = quotient(shifted, squares);
-    let gain = add(mul(scale, shifted), mul(shift, sub(span.sum * 2.0f32, shift * count)));
-    Fit { gain, scale, shift }
+    let improvement = add(mul(scale, shifted), mul(shift, sub(block.sum * 2.0f32, shift * count)));
+    Refined { improvement, scale, shift }
 }
 
 /// For the block at `start`. `terms` is for kernels to work in.
 #[inline(always)]
-pub(super) fn best_of_fan(
+pub(super) fn best_grid(
     values: &[f32],
     start: usize,
-    span: Span,
+    block: Centered,
     _: &mut [f32],
     format: Format,
-) -> Fit {
+) -> Refined {
     let block_size = format.search_block_size();
     let [mut inverses, mut slides, mut squares, mut levels] = [[0.0; MOST]; 4];
     for lane in 0..MOST {
         Grid { inverse: inverses[lane], slide: slides[lane] } =
-            grid(lane as u32, span.reach, format);
+            grid(lane as u32, block.reach, format);
     }
     let mut products = [[0.0; MOST]; MOST];
     for (products, &value) in products.iter_mut().zip(&values[start..][..block_size]) {
-        let value = value - span.base;
+        let value = value - block.base;
         for lane in 0..MOST {
             let level = nearest_level(value * inverses[lane] - slides[lane], format);
             // The last two are sums of integers, and so exact in any order.
@@ -179,39 +188,39 @@ pub(super) fn best_of_fan(
         let (low, high) = products.split_at_mut(half);
         low.as_flattened_mut().iter_mut().zip(high.as_flattened()).for_each(|(a, b)| *a += b);
     }
-    let [mut gains, mut scales, mut shifts] = [[0.0; MOST]; 3];
+    let [mut improvements, mut scales, mut shifts] = [[0.0; MOST]; 3];
     for lane in 0..MOST {
-        Fit { gain: gains[lane], scale: scales[lane], shift: shifts[lane] } =
-            refit(products[0][lane], squares[lane], levels[lane], span, format);
+        Refined { improvement: improvements[lane], scale: scales[lane], shift: shifts[lane] } =
+            refine(products[0][lane], squares[lane], levels[lane], block, format);
     }
-    let gains = &gains[..2 * fan(format).0 as usize];
-    let gain = gains.iter().fold(0.0, |best, &own| if own > best { own } else { best });
-    match gains.iter().position(|&own| own == gain && own > 0.0) {
-        Some(lane) => Fit { gain, scale: scales[lane], shift: shifts[lane] },
-        None => Fit { gain, scale: 0.0, shift: 0.0 },
+    let improvements = &improvements[..2 * trials(format).per_end];
+    let improvement = improvements.iter().fold(0.0, |best, &other| if other > best { other } else { best });
+    match improvements.iter().position(|&other| other == improvement && other > 0.0) {
+        Some(lane) => Refined { improvement, scale: scales[lane], shift: shifts[lane] },
+        None => Refined { improvement, scale: 0.0, shift: 0.0 },
     }
 }
 
-in_kernels!(best_of_fan => best_in_turn);
+in_kernels!(best_grid => best_in_turn);
 
 #[cube]
 pub(crate) fn best_in_turn(
     values: &[f32],
     start: usize,
-    span: Span,
+    block: Centered,
     terms: &mut [f32],
     #[comptime] format: Format,
-) -> Fit {
+) -> Refined {
     let block_size = comptime![format.search_block_size()];
-    let mut gain = 0.0f32;
+    let mut improvement = 0.0f32;
     let mut scale = 0.0f32;
     let mut shift = 0.0f32;
-    for trial in 0..rolled(comptime![2 * fan(format).0 as usize]) as u32 {
-        let own = grid(trial, span.reach, format);
+    for trial in 0..rolled(comptime![2 * trials(format).per_end]) as u32 {
+        let tried = grid(trial, block.reach, format);
         #[unroll]
         for i in 0..block_size {
-            let value = sub(values[start + i], span.base);
-            let level = nearest_level(sub(mul(value, own.inverse), own.slide), format);
+            let value = sub(values[start + i], block.base);
+            let level = nearest_level(sub(mul(value, tried.inverse), tried.slide), format);
             terms[i] = mul(value, level);
             terms[comptime![block_size + i]] = level * level;
             terms[comptime![2 * block_size + i]] = level;
@@ -222,12 +231,12 @@ pub(crate) fn best_in_turn(
         if comptime![format.has_offset()] {
             levels = total(terms, comptime![2 * block_size], block_size);
         }
-        let fit = refit(products, squares, levels, span, format);
-        if fit.gain > gain {
-            gain = fit.gain;
+        let fit = refine(products, squares, levels, block, format);
+        if fit.improvement > improvement {
+            improvement = fit.improvement;
             scale = fit.scale;
             shift = fit.shift;
         }
     }
-    Fit { gain, scale, shift }
+    Refined { improvement, scale, shift }
 }

@@ -34,13 +34,13 @@ pub(crate) fn shared_code(
     let mut extreme = 0.0f32;
     let mut deepest = 0.0f32;
     for block in first..end {
-        let own = exact::number(floats[block]);
+        let wanted_scale = exact::number(floats[block]);
         if comptime![format.has_offset()] {
-            extreme = select(own > extreme, own, extreme);
+            extreme = select(wanted_scale > extreme, wanted_scale, extreme);
             let depth = -exact::number(floats[blocks + block]);
             deepest = select(depth > deepest, depth, deepest);
         } else {
-            extreme = select(own.abs() > extreme.abs(), own, extreme);
+            extreme = select(wanted_scale.abs() > extreme.abs(), wanted_scale, extreme);
         }
     }
     let last = comptime![if format.has_offset() { highest } else { lowest }];
@@ -68,21 +68,21 @@ fn multiple(value: f32, outer: f32, #[comptime] format: Format) -> u32 {
 /// smallest, unless the format has negative ones.
 #[cube]
 pub(crate) fn rounded(wanted: QParams, outer: u32, #[comptime] format: Format) -> RawQParams {
-    let (own, shift) = (exact::number(wanted.scale), exact::number(wanted.zero_point));
+    let (wanted_scale, shift) = (exact::number(wanted.scale), exact::number(wanted.zero_point));
     let shared = qparams::outer(outer, format);
     let scale = if comptime![format.has_super_blocks()] {
-        multiple(own, shared.scale, format)
+        multiple(wanted_scale, shared.scale, format)
     } else {
         let size = exact::finite_magnitude(if comptime![format.has_tensor_scale()] {
-            exact::quotient(own, shared.scale)
+            exact::quotient(wanted_scale, shared.scale)
         } else {
-            own
+            wanted_scale
         });
         let bits = size.to_bits().min(comptime![format.limits.high]);
         let allowed = if comptime![format.has_signed_scales()] {
-            exact::signed(f32::from_bits(bits), own.to_bits())
+            exact::signed(f32::from_bits(bits), wanted_scale.to_bits())
         } else {
-            f32::from_bits(select(own < 0.0f32, 0u32, bits).max(comptime![format.limits.low]))
+            f32::from_bits(select(wanted_scale < 0.0f32, 0u32, bits).max(comptime![format.limits.low]))
         };
         scale::encode(allowed, comptime![format.scale_type().unwrap()])
     };

@@ -1,4 +1,4 @@
-//! The rules that choose a block's parameters. Like elements, they run on the host and in kernels.
+//! The rules that choose a block's qparams. They run both on the host and in kernels.
 
 mod grid_search;
 pub(crate) mod histogram;
@@ -12,7 +12,8 @@ use cubecl::prelude::*;
 use crate::{Mapping, ScaleType, format::{element::{Element, Minifloat}, Format, Limits, rounding::Rounding, Rule, scale, qparams::{QParams, RawQParams}}};
 
 
-/// A block's codes, and the aim that its own values are encoded by.
+/// A block's stored qparams, and those that encode its values. ggml's rules encode with the scale
+/// before it is rounded, so the second do not always follow from the first.
 #[derive(CubeType, Clone, Copy, Default)]
 #[expand(derive(Clone, Copy))]
 pub(crate) struct Choice {

@@ -1,6 +1,6 @@
 //! The rule of ggml's K-quants and IQ4 types: the parameters of least squared error.
 //!
-//! Each block first gets the best of a fan of grids, refitted by least squares. The largest of
+//! Each block first gets the best of several trial grids, refined by least squares. The largest of
 //! those set the super-block's two `f16`s. Each block then tries the multiples around the ones it
 //! wanted, by the error that decoding would really give.
 //!
@@ -8,7 +8,7 @@
 
 use cubecl::prelude::*;
 
-use super::grid_search::{Span, best_of_fan, nearest_level, rolled, total};
+use super::grid_search::{Centered, best_grid, nearest_level, rolled, total};
 use crate::{ScaleType, format::{exact::{self, add, mul, quotient, sub, within}, Format, Rule, SUPER_BLOCK, Scale, scale, qparams::{self, QParams, RawQParams}}};
 
 /// The length of the `terms` buffer.
@@ -57,7 +57,7 @@ fn ideal(values: &[f32], start: usize, terms: &mut [f32], #[comptime] format: Fo
         sum = total(terms, 0usize, block_size);
     }
 
-    let best = best_of_fan(values, start, Span { base, reach, sum }, terms, format);
+    let best = best_grid(values, start, Centered { base, reach, sum }, terms, format);
     QParams { scale: best.scale, zero_point: add(base, best.shift) }
 }
 
@@ -130,8 +130,8 @@ pub(crate) fn search(
     terms: &mut [f32],
     #[comptime] format: Format,
 ) -> u32 {
-    let (block_size, span) = (comptime![format.search_block_size()], comptime![format.search_cols()]);
-    let blocks = comptime![span / block_size];
+    let (block_size, cols) = (comptime![format.search_block_size()], comptime![format.search_cols()]);
+    let blocks = comptime![cols / block_size];
     let mut largest_scale = 0.0f32;
     let mut largest_offset = 0.0f32;
     for block in 0..rolled(blocks) {
@@ -143,7 +143,7 @@ pub(crate) fn search(
     }
     let largest = QParams { scale: largest_scale, zero_point: largest_offset };
     let mut unlike = 0u32;
-    for i in 0..rolled(span) {
+    for i in 0..rolled(cols) {
         unlike |= values[i].to_bits() ^ values[0usize].to_bits();
     }
 

@@ -70,7 +70,7 @@ impl SchemeBuilder {
         Self(Spec { seed: Some(seed), ..self.0 })
     }
 
-    /// Sets a floor under fitted scales, like PyTorch's `eps`. A block of zeros gets it too.
+    /// Sets a floor under chosen scales, like PyTorch's `eps`. A block of zeros gets it too.
     pub fn min_scale(self, min_scale: f32) -> Self {
         Self(Spec { min_scale: Some(min_scale.to_bits()), ..self.0 })
     }

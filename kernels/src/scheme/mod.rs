@@ -137,7 +137,7 @@ impl Scheme {
     ///
     /// # Errors
     ///
-    /// [`Error::Scheme`] for a block side of 0, and for a scheme whose blocks are fixed.
+    /// [`Error::Scheme`] for a block size of 0, and for a scheme whose blocks are fixed.
     pub fn with_granularity(&self, granularity: Granularity) -> Result<Self> {
         match self.spec.kind {
             Kind::Half(_) | Kind::Ggml(_) => Err(self.fault("it has no choice of blocks")),
@@ -203,7 +203,7 @@ impl Scheme {
         Self { format: kind.format.with_limits(None), spec }
     }
 
-    /// The side of a ggml type's blocks, which no view can change.
+    /// The size of a ggml type's blocks, which no view can change.
     pub(crate) fn fixed_block(&self) -> Option<usize> {
         match self.spec.kind {
             Kind::Ggml(kind) => Some(kind.block_size),

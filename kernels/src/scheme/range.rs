@@ -14,6 +14,22 @@ impl Scheme {
     /// [`Error::Range`] if one of them would saturate.
     #[doc(hidden)]
     pub fn check_range(&self, least: f32, most: f32) -> Result<()> {
+        let excess = self.excess(least, most);
+        if excess <= 1.0 + SLACK {
+            return Ok(());
+        }
+        let value = if most.max(0.0) > -least.min(0.0) { most } else { least };
+        let limit = (f64::from(value.abs()) / excess) as f32;
+        Err(Error::Range { scheme: self.to_string(), limit, value })
+    }
+
+    /// The largest magnitude that it holds, whatever else is in the block.
+    pub(crate) fn largest_value(&self) -> f32 {
+        (self.excess(-1.0, 1.0).recip() as f32).min(f32::MAX)
+    }
+
+    /// How many times wider this range is than the widest that it holds.
+    fn excess(&self, least: f32, most: f32) -> f64 {
         let format = self.format;
         let largest_scale = f64::from(match format.scale {
             Scale::None => 1.0,
@@ -31,11 +47,6 @@ impl Scheme {
             let largest = format.scale_type().map_or(largest_scale, |kind| kind.max().into());
             excess = excess.max(high.max(-low) / largest);
         }
-        if excess <= 1.0 + SLACK {
-            return Ok(());
-        }
-        let value = if high > -low { most } else { least };
-        let limit = (f64::from(value.abs()) / excess) as f32;
-        Err(Error::Range { scheme: self.to_string(), limit, value })
+        excess
     }
 }

@@ -119,7 +119,7 @@ impl Spec {
         if let Granularity::Block(block) = &self.granularity
             && (block.is_empty() || block.contains(&0))
         {
-            return Some(format!("expected block sides of 1 or more, got {block:?}"));
+            return Some(format!("expected block sizes of 1 or more, got {block:?}"));
         }
         let is_positive = |value: &f32| value.is_finite() && *value > 0.0;
         if let Some(floor) = self.min_scale.map(f32::from_bits).filter(|x| !is_positive(x)) {

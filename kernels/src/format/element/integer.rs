@@ -109,8 +109,8 @@ pub(crate) fn level(
     #[comptime] integer: Integer,
 ) -> f32 {
     let position = comptime![position(shift, integer.bits)];
-    let own = comptime![mask(integer.bits as usize) << position];
-    let code = (word >> comptime![shift - position]) & own;
+    let code_mask = comptime![mask(integer.bits as usize) << position];
+    let code = (word >> comptime![shift - position]) & code_mask;
     let carrier = comptime![carrier(position)];
     f32::from_bits(code | (blank ^ comptime![carrier.to_bits()])) - (zero + carrier)
 }

@@ -205,8 +205,8 @@ pub(crate) fn decode(word: u32, #[comptime] shift: u32, #[comptime] float: Minif
     if comptime![float.exponent == 8] {
         f32::from_bits(leading & 0xffff_0000u32)
     } else {
-        let own = comptime![(float.sign_bit() - 1) << float.dropped()];
-        let moved = (leading >> comptime![8 - float.exponent]) & own;
+        let magnitude_mask = comptime![(float.sign_bit() - 1) << float.dropped()];
+        let moved = (leading >> comptime![8 - float.exponent]) & magnitude_mask;
         let normal = f32::from_bits(moved + comptime![float.rebias()]);
         // A subnormal has the exponent above and no leading one. A normal value is the smaller.
         let subnormal = normal * 2.0f32 - comptime![float.min_normal()];

@@ -1,146 +1,79 @@
-//! Decoding codes to floats.
+//! Decoding blocks that are whole vectors, which needs no qparams for each value.
 
-use bytemuck::{Pod, cast};
+use bytemuck::cast;
 use pulp::{Simd, WithSimd};
 
-use crate::{host::{tile::blockwise::Blockwise, simd::lanes::{Line, MAX_LANES, from_fn, line_of, look_up}, runtime::memory::{Outlet, prefetch}}, format::{bits::mask, exact::ROUNDER}};
+use super::broadcast::QParamArrays;
+use crate::{
+    Layout,
+    format::{Format, ZeroKind, encoding, exact::ROUNDER},
+    host::simd::lanes::{MAX_LANES, from_fn, look_up, store},
+};
 
-/// How many bytes ahead memory is asked for codes.
-const LEAD: usize = 1024;
-
-/// A tile's codes, by the room that each has.
-#[derive(Clone, Copy)]
-pub(in crate::host::elementwise::tile) enum Codes<'a> {
-    Crumbs(&'a [u32]),
-    Nibbles(&'a [u32]),
-    Bytes(&'a [u8]),
-    Shorts(&'a [u16]),
-}
-
-impl Blockwise {
-    /// Decodes as many codes as the outlet takes.
-    pub fn decode(&self, codes: Codes<'_>, outlet: Outlet<'_, f32>) {
-        self.arch.dispatch(Decode { blocks: self, codes, outlet });
-    }
-
-    /// Writes `rule` of each vector of codes, their scale and their zero point. A line's codes are in
-    /// `COUNT` of the `units`, and `vector` finds some.
-    #[inline(always)]
-    fn map_fields<S: Simd, T: Pod, const COUNT: usize>(
-        &self,
-        simd: S,
-        (units, outlet): (&[T], Outlet<'_, f32>),
-        vector: impl Fn(S, &[T; COUNT], usize) -> S::u32s,
-        rule: impl Fn(S::u32s, S::f32s, S::f32s) -> S::f32s,
-    ) {
-        outlet.map_chunks(
-            simd,
-            units,
-            self.block_size() / MAX_LANES,
-            #[inline(always)]
-            |block| (simd.splat_f32s(self.scales[block]), simd.splat_f32s(self.zero_points[block])),
-            #[inline(always)]
-            |&(scale, zero_point), line| {
-                prefetch(line.as_ptr().wrapping_byte_add(LEAD));
-                line_of::<S>(
-                    #[inline(always)]
-                    |at| rule(vector(simd, line, at), scale, zero_point),
-                )
-            },
-        );
+/// The shift that takes a tile's column to its block, if the layout can be decoded here.
+pub(super) fn block_shift(layout: &Layout) -> Option<u32> {
+    let (format, block_size) = (layout.format(), layout.block_cols());
+    let suits = match format.integer() {
+        Some(_) => format.bits() <= 8,
+        None => format.bits() <= 4 && format.zero_point == ZeroKind::Implied,
+    };
+    match layout.grid_cols() {
+        _ if !suits => None,
+        1 => Some(usize::BITS - 1),
+        _ => (block_size >= MAX_LANES && block_size.is_power_of_two()).then(|| block_size.ilog2()),
     }
 }
 
-struct Decode<'a, 'b> {
-    blocks: &'a Blockwise,
-    codes: Codes<'a>,
-    outlet: Outlet<'b, f32>,
+pub(super) struct Decode<'a> {
+    pub format: Format,
+    pub blocks: &'a QParamArrays,
+    pub block_shift: u32,
+    /// A byte for each value.
+    pub codes: &'a [u8],
+    pub output: &'a mut [f32],
 }
 
-impl Decode<'_, '_> {
-    #[inline(always)]
-    fn by<S: Simd>(self, simd: S, rule: impl Fn(S::u32s, S::f32s, S::f32s) -> S::f32s) {
-        let Self { blocks, codes, outlet } = self;
-        match codes {
-            Codes::Crumbs(words) => {
-                blocks.map_fields(simd, (words, outlet), shifted::<S, 1>, rule)
-            }
-            Codes::Nibbles(words) => blocks.map_fields(simd, (words, outlet), nibbles::<S>, rule),
-            Codes::Bytes(bytes) => blocks.map_fields(simd, (bytes, outlet), widened::<S, _>, rule),
-            Codes::Shorts(shorts) => {
-                blocks.map_fields(simd, (shorts, outlet), widened::<S, _>, rule);
-            }
-        }
-    }
-}
-
-impl WithSimd for Decode<'_, '_> {
+impl WithSimd for Decode<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let (format, rounder) = (self.blocks.format, simd.splat_f32s(ROUNDER));
-        if let Some(levels) = self.blocks.levels {
-            // The compiler would gather, which some processors take several times as long for.
-            self.by(
-                simd,
-                #[inline(always)]
-                |codes, scale, _| simd.mul_f32s(look_up::<S, 4>(simd, &levels, codes), scale),
-            );
-        } else if format.has_offset() {
-            let zero = simd.splat_f32s(format.implied_zero() + ROUNDER);
-            self.by(
-                simd,
-                #[inline(always)]
-                |codes, scale, offset| {
-                    simd.add_f32s(simd.mul_f32s(levels(simd, codes, zero), scale), offset)
-                },
-            );
-        } else {
-            self.by(
-                simd,
-                #[inline(always)]
-                |codes, scale, zero| {
-                    simd.mul_f32s(levels(simd, codes, simd.add_f32s(zero, rounder)), scale)
-                },
-            );
+        let Self { format, blocks, block_shift, codes, output } = self;
+        // The compiler would gather a codebook's levels, which is several times slower.
+        let listed = format.integer().is_none().then(|| encoding::listed_levels(format));
+        let ((lines, rest), (outputs, end)) =
+            (codes[..output.len()].as_chunks::<MAX_LANES>(), output.as_chunks_mut::<MAX_LANES>());
+        let (mut last, mut last_output) = ([0; MAX_LANES], [0.0; MAX_LANES]);
+        last[..rest.len()].copy_from_slice(rest);
+        let decode = {
+            #[inline(always)]
+            |index: usize, line: &[u8; MAX_LANES], output: &mut [f32; MAX_LANES]| {
+                let block = (index * MAX_LANES) >> block_shift;
+                let (scale, zero_point) = (blocks.scales[block], blocks.zero_points[block]);
+                let (zero, offset) = match format.has_offset() {
+                    true => (format.implied_zero(), zero_point),
+                    false => (zero_point, -0.0),
+                };
+                for at in (0..MAX_LANES).step_by(S::F32_LANES) {
+                    let codes = from_fn(|lane| u32::from(line[at + lane]));
+                    let levels = match &listed {
+                        Some(levels) => look_up::<S, 4>(simd, levels, codes),
+                        None => {
+                            let shifted = simd.or_u32s(codes, simd.splat_u32s(ROUNDER.to_bits()));
+                            simd.sub_f32s(cast(shifted), simd.splat_f32s(zero + ROUNDER))
+                        }
+                    };
+                    let scaled = simd.mul_f32s(levels, simd.splat_f32s(scale));
+                    store(simd.add_f32s(scaled, simd.splat_f32s(offset)), &mut output[at..]);
+                }
+            }
+        };
+        for (index, (line, output)) in lines.iter().zip(outputs).enumerate() {
+            decode(index, line, output);
+        }
+        if !rest.is_empty() {
+            decode(lines.len(), &last, &mut last_output);
+            end.copy_from_slice(&last_output[..rest.len()]);
         }
     }
-}
-
-/// The vector of a line's codes from `at` on.
-#[inline(always)]
-fn widened<S: Simd, T: Copy + Into<u32>>(_: S, line: &Line<T>, at: usize) -> S::u32s {
-    from_fn(|lane| -> u32 { line[at + lane].into() })
-}
-
-/// The same where the line has only these `WORDS`.
-#[inline(always)]
-fn shifted<S: Simd, const WORDS: usize>(simd: S, line: &[u32; WORDS], at: usize) -> S::u32s {
-    let bits = 32 * WORDS / MAX_LANES;
-    let words = from_fn(|lane| line[(at + lane) * bits / 32]);
-    let shifts = from_fn(|lane| ((at + lane) * bits % 32) as u32);
-    simd.and_u32s(simd.wrapping_dyn_shr_u32s(words, shifts), simd.splat_u32s(mask(bits)))
-}
-
-/// Some processors with AVX2 take several cycles to shift each lane by its own count.
-#[inline(always)]
-fn nibbles<S: Simd>(simd: S, line: &[u32; 2], at: usize) -> S::u32s {
-    #[cfg(target_arch = "x86_64")]
-    if S::U32_LANES == 8 {
-        use std::arch::x86_64::*;
-        // SAFETY: every x86-64 processor has these.
-        let bytes = unsafe {
-            let pairs = _mm_set1_epi64x(cast(*line));
-            _mm_and_si128(_mm_unpacklo_epi8(pairs, _mm_srli_epi16::<4>(pairs)), _mm_set1_epi8(15))
-        };
-        return widened::<S, u8>(simd, &cast(bytes), at);
-    }
-    shifted(simd, line, at)
-}
-
-/// `zero` is the code of level zero, plus [`ROUNDER`].
-#[inline(always)]
-fn levels<S: Simd>(simd: S, codes: S::u32s, zero: S::f32s) -> S::f32s {
-    simd.sub_f32s(cast(simd.or_u32s(codes, simd.splat_u32s(ROUNDER.to_bits()))), zero)
 }

@@ -1,69 +1,61 @@
-//! Writing out each block's step for each of its elements.
+//! Repeating each block's qparams for each of its values.
 
-use crate::{format::{Format, ZeroKind, qparams::QParams}, host::{simd::specialize::with_side, runtime::memory::Aligned}};
+use crate::{
+    format::{Format, ZeroKind, qparams::QParams},
+    host::{runtime::memory::Aligned, simd::lanes::MAX_LANES},
+};
 
-/// Steps are written this many at a time, past the block's end if need be.
-const STRIDE: usize = 16;
-
-/// Steps side by side.
-pub(in crate::host) struct Steps {
+/// Qparams as one array for each member, which is how vectors load them.
+pub(super) struct QParamArrays {
     pub scales: Aligned,
     pub zero_points: Aligned,
 }
 
-impl Steps {
+/// Where a tile's blocks begin and end.
+#[derive(Clone, Copy)]
+pub(super) struct BlockSizes {
+    /// The first block may have begun in an earlier tile.
+    pub first: usize,
+    pub others: usize,
+}
+
+impl QParamArrays {
     pub fn new(count: usize, format: Format) -> Self {
-        let [scales, mut zero_points] = [count + STRIDE; 2].map(Aligned::new);
+        let [scales, mut zero_points] = [count + MAX_LANES; 2].map(Aligned::new);
         zero_points.fill(format.implied_zero());
         Self { scales, zero_points }
     }
 
     #[inline(always)]
-    pub fn set(&mut self, index: usize, step: QParams) {
-        (self.scales[index], self.zero_points[index]) = (step.scale, step.zero_point);
+    pub fn set(&mut self, index: usize, qparams: QParams) {
+        (self.scales[index], self.zero_points[index]) = (qparams.scale, qparams.zero_point);
     }
 
-    /// Gives the first `count` their blocks' steps. The first block is `sides[0]` long.
-    /// Room is made only here, as many tiles never need it.
+    /// Gives the first `count` values their blocks' qparams. It grows as it needs to.
     #[inline(always)]
-    pub fn spread(&mut self, blocks: &Self, count: usize, block_sizes: [usize; 2], format: &Format) {
-        if self.scales.len() < count + STRIDE {
-            *self = Self::new(count, *format);
+    pub fn broadcast(&mut self, blocks: &Self, count: usize, sizes: BlockSizes, format: Format) {
+        if self.scales.len() < count + MAX_LANES {
+            *self = Self::new(count, format);
         }
-        spread(&blocks.scales, block_sizes, &mut self.scales[..count + STRIDE]);
+        repeat(&blocks.scales, count, sizes, &mut self.scales);
         if format.zero_point != ZeroKind::Implied {
-            spread(&blocks.zero_points, block_sizes, &mut self.zero_points[..count + STRIDE]);
+            repeat(&blocks.zero_points, count, sizes, &mut self.zero_points);
         }
     }
 }
 
-/// Returns the blocks done.
+/// It writes whole vectors, so `values` has room for one more.
 #[inline(always)]
-fn spread_whole(blocks: &[f32], block_size: usize, elements: &mut [f32]) -> usize {
-    for (own, &value) in elements.chunks_exact_mut(block_size).zip(blocks) {
-        own.fill(value);
+fn repeat(blocks: &[f32], count: usize, sizes: BlockSizes, values: &mut [f32]) {
+    if sizes.others == 1 {
+        return values[..count].copy_from_slice(&blocks[..count]);
     }
-    elements.len() / block_size
-}
-
-/// `elements` has a spare [`STRIDE`] at its end.
-#[inline(always)]
-fn spread(blocks: &[f32], [first, block_size]: [usize; 2], elements: &mut [f32]) {
-    let count = elements.len() - STRIDE;
-    let aligned = if first == block_size { &mut elements[..count] } else { &mut [] };
-    // Blocks of 16 would be compiled to scatters.
-    let whole = with_side!(block_size in [32, 64, 128], spread_whole(blocks, block_size, aligned));
-    let (mut at, mut end) = (whole * block_size, whole * block_size + first);
-    for &value in &blocks[whole..] {
-        let stop = end.min(count);
-        while at < stop {
-            // SAFETY: `at` is below `count`. A check here would take longer than the stores.
-            unsafe { elements.get_unchecked_mut(at..at + STRIDE).fill(value) };
-            at += STRIDE;
+    let (mut at, mut end, mut block) = (0, sizes.first, 0);
+    while at < count {
+        values[at..at + MAX_LANES].fill(blocks[block]);
+        at += MAX_LANES;
+        if at >= end {
+            (at, end, block) = (end, end + sizes.others, block + 1);
         }
-        if stop == count {
-            break;
-        }
-        (at, end) = (stop, end + block_size);
     }
 }

@@ -4,18 +4,19 @@ use std::sync::Mutex;
 
 use pulp::Arch;
 
-use super::{tile::{Uses, Values}, tiling::{Span, SteppedTile, Tiling}};
-use crate::{host::{simd::lanes::Vectorize, runtime::{memory::{Aligned, Sink, publish}, pool}}, tensor::params::QParamReader};
+use super::{tile::{GradientTerms, Uses, Values}, tiling::{GivenTile, Span, Tiling}};
+use crate::{host::{simd::lanes::Vectorize, runtime::{memory::Aligned, pool::{self, Disjoint}}}, tensor::params::QParamReader};
 
 /// Writes the input's gradient, and returns that of the parameters' floats. Each task sums its own
 /// tiles, and their sums are added in order, so that a run can be repeated bit for bit.
 pub(crate) fn backward(
     arch: Arch,
-    [input, upstream]: [&[f32]; 2],
-    steps: QParamReader<'_>,
-    sink: &Sink<'_, f32>,
+    input: &[f32],
+    upstream: &[f32],
+    reader: QParamReader<'_>,
+    output: &Disjoint<'_, f32>,
 ) -> Vec<f32> {
-    let (layout, tiling) = (steps.layout, Tiling::new(steps.layout));
+    let (layout, tiling) = (reader.layout, Tiling::new(reader.layout));
     let (kinds, parts) = (layout.format().floats(), Mutex::new(Vec::new()));
     pool::for_ranges(tiling.count(), tiling.per_task(), |tiles| {
         let spans = tiles.clone().map(|index| tiling.nth(index));
@@ -23,17 +24,15 @@ pub(crate) fn backward(
         let first = spans.clone().map(|span| tiling.first_block(span)).min().unwrap_or(0);
         let mut sums =
             vec![vec![0.0; spans.clone().map(last).max().unwrap_or(0) + 1 - first]; kinds];
-        let mut tile = SteppedTile::new(arch, tiling, steps, Uses { inverses: true, ..Uses::DECODING });
-        let mut buffers = [tiling.cols; 3].map(Aligned::new);
+        let mut tile = GivenTile::new(arch, reader, Uses { decodes: true, encodes: true });
+        let mut buffers = [tiling.cols; 2].map(Aligned::new);
         for span in spans {
             let at = tiling.values(span);
-            let values = Values::new(input, at.clone());
-            let [passed, scales, zero_points] =
-                buffers.each_mut().map(|buffer| &mut buffer[..span.len]);
-            // SAFETY: each span is given to one task, which publishes.
-            unsafe { sink.output(at.start, passed) }.at_once(|passed| {
-                tile.at(span).slopes(values, &upstream[at], [passed, scales, zero_points]);
-            });
+            let values = Values { values: &input[at.clone()], first: at.start };
+            let [scales, zero_points] = buffers.each_mut().map(|buffer| &mut buffer[..span.len]);
+            // SAFETY: each task has its own tiles.
+            let input = unsafe { output.part(at.start, span.len) };
+            tile.at(span).learned_gradients(values, &upstream[at], GradientTerms { input, scales, zero_points });
             arch.vectorize(
                 #[inline(always)]
                 || {
@@ -49,7 +48,6 @@ pub(crate) fn backward(
                 },
             );
         }
-        publish();
         parts.lock().expect("no task panics while it holds this").push((tiles.start, first, sums));
     });
     let mut parts = parts.into_inner().expect("no task panics while it holds this");

@@ -1,11 +1,11 @@
-//! Decoding the steps of consecutive blocks, in loops that vectorize.
+//! Decoding the qparams of consecutive blocks, in loops that vectorize.
 
 use std::ops::Range;
 
 use bytemuck::cast_slice;
 use pulp::Arch;
 
-use crate::{host::{simd::{lanes::Vectorize, specialize::with_known}, runtime::memory::prefetch_all}, Packed, ScaleType, format::{bits, Format, ZeroKind, SUPER_BLOCK, Scale, packing, qparams}, tensor::params::QParamReader};
+use crate::{host::{simd::specialize::specialize, runtime::memory::prefetch_all}, Packed, ScaleType, format::{bits, Format, ZeroKind, SUPER_BLOCK, Scale, packing, qparams}, tensor::params::QParamReader};
 
 /// The narrow codes that are unpacked at a time.
 const PIECE: usize = 512;
@@ -30,8 +30,8 @@ pub(crate) fn of_rows<'a>(
     // With one row to a block, the rows' blocks follow each other and are read in one go.
     let piece = if block_rows == 1 { count } else { grid_cols };
     for (start, row) in (0..count).step_by(piece).zip(rows) {
-        let (first, own) = (row / block_rows * grid_cols, start..start + piece);
-        fill(arch, reader, first, &mut scales[own.clone()], &mut zero_points[own]);
+        let (first, part) = (row / block_rows * grid_cols, start..start + piece);
+        fill(arch, reader, first, &mut scales[part.clone()], &mut zero_points[part]);
     }
     [scales, zero_points]
 }
@@ -46,19 +46,11 @@ pub(crate) fn fill(
 ) {
     use {Scale::*, ScaleType::*};
     let format = reader.layout.format();
-    arch.vectorize(
-        #[inline(always)]
-        || {
-            with_known!(
-                format,
-                fill_own(reader, first, scales, zero_points, format),
-                [scale: Multiple { bits, zero }],
-                [scale: Float(F32)],
-                [scale: Float(F16)],
-                [scale: Float(Bf16)],
-                [scale: Float(E8M0)],
-                [scale: Float(E4M3)],
-            );
+    specialize!(
+        arch,
+        format,
+        {
+            fill_first_level(reader, first, scales, zero_points, format);
             if format.has_tensor_scale() {
                 multiply::<1>(scales, reader.outer(0).scale);
             } else if format.has_super_blocks() && format.search_block_size() == 16 {
@@ -67,11 +59,17 @@ pub(crate) fn fill(
                 apply_outer::<{ SUPER_BLOCK / 32 }>(reader, first, scales, zero_points);
             }
         },
+        [scale: Multiple { bits, zero }],
+        [scale: Float(F32)],
+        [scale: Float(F16)],
+        [scale: Float(Bf16)],
+        [scale: Float(E8M0)],
+        [scale: Float(E4M3)],
     );
 }
 
 #[inline(always)]
-fn fill_own(
+fn fill_first_level(
     reader: QParamReader<'_>,
     first: usize,
     scales: &mut [f32],
@@ -84,7 +82,7 @@ fn fill_own(
         format.scale_bits(),
         scales,
         #[inline(always)]
-        |own| qparams::block_scale(own, format),
+        |raw| qparams::block_scale(raw, format),
     );
     if format.has_offset() {
         let format = Format { zero_point: ZeroKind::Offset, ..format };
@@ -94,10 +92,10 @@ fn fill_own(
             format.scale_bits(),
             zero_points,
             #[inline(always)]
-            |own| qparams::block_zero_point(own, format),
+            |raw| qparams::block_zero_point(raw, format),
         );
     } else if format.zero_point == ZeroKind::ZeroPoint {
-        unpack(reader.zero_points, first, format.bits(), zero_points, |own| own as i32 as f32);
+        unpack(reader.zero_points, first, format.bits(), zero_points, |raw| raw as i32 as f32);
     }
 }
 
@@ -154,11 +152,11 @@ fn unpack(
         16 => each(&cast_slice::<_, u16>(words)[first..], output, decode),
         8 => each(&cast_slice::<_, u8>(words)[first..], output, decode),
         _ => {
-            let (mut octets, skipped) = ([0u64; PIECE / 8 + 8], first % 32);
+            let (mut unpacked, skipped) = ([0u64; PIECE / 8 + 8], first % 32);
             for (start, output) in (first..).step_by(PIECE).zip(output.chunks_mut(PIECE)) {
                 let count = bits::words_for(skipped + output.len(), bits);
-                packing::unpack(bits, &words[start / 32 * bits..][..count], &mut octets);
-                each(&cast_slice::<_, u8>(&octets)[skipped..], output, decode);
+                packing::unpack(bits, &words[start / 32 * bits..][..count], &mut unpacked);
+                each(&cast_slice::<_, u8>(&unpacked)[skipped..], output, decode);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What the rules need to know of blocks' values.
+//! Gathering what the rules need to know about each block's values.
 
 use std::{
     ops::Range,
@@ -8,43 +8,65 @@ use std::{
 use pulp::{Arch, Simd, WithSimd};
 
 use super::tiling::Tiling;
-use crate::{host::{simd::lanes::Vectorize, runtime::{memory::Ahead, pool}, ranges::{range, widen, widen_each}}, rules::{min_max::Extent, mean::{self, Total}}};
+use crate::{
+    host::{
+        runtime::pool,
+        simd::lanes::{Vectorize, widen_lanes},
+    },
+    rules::{
+        mean::{self, Total},
+        min_max::Extent,
+    },
+};
 
-/// Scans a tensor whose blocks span tiles. Each thread has its own state for every block.
+/// The range that covers both. Comparisons skip NaN.
+#[inline(always)]
+fn widen(range: (f32, f32), by: (f32, f32)) -> (f32, f32) {
+    (if by.0 < range.0 { by.0 } else { range.0 }, if by.1 > range.1 { by.1 } else { range.1 })
+}
+
+/// The smallest of `values` and `-floor`, and the largest of `values` and `floor`.
+#[inline(always)]
+pub(super) fn range<S: Simd>(simd: S, values: &[f32], floor: f32) -> (f32, f32) {
+    let (vectors, rest) = S::as_simd_f32s(values);
+    let mut lanes = (simd.splat_f32s(-floor), simd.splat_f32s(floor));
+    for &vector in vectors {
+        lanes = widen_lanes(simd, lanes, vector);
+    }
+    let range = (simd.reduce_min_f32s(lanes.0), simd.reduce_max_f32s(lanes.1));
+    rest.iter().fold(range, |range, &value| widen(range, (value, value)))
+}
+
+/// Scans a tensor whose blocks span tiles. Each task has its own state for every block.
 fn scan<T: Copy + Send + Sync>(
     tiling: Tiling<'_>,
     empty: T,
-    own: impl Fn(Range<usize>) -> Vec<T> + Sync,
+    scan_tiles: impl Fn(Range<usize>) -> Vec<T> + Sync,
     join: impl Fn(T, T) -> T + Sync,
 ) -> Vec<T> {
     let blocks = tiling.layout.blocks();
     let joined = Mutex::new(vec![empty; blocks]);
-    // The threads' copies together stay about as small as the input.
+    // The tasks' states together stay about as small as the input.
     let tasks = pool::threads().min(tiling.layout.elements() / (2 * blocks).max(1)).max(1);
     let size = tiling.count().div_ceil(tasks).max(tiling.per_task());
     pool::for_ranges(tiling.count(), size, |tiles| {
-        let states = own(tiles);
+        let states = scan_tiles(tiles);
         let mut joined = joined.lock().unwrap_or_else(PoisonError::into_inner);
-        joined.iter_mut().zip(states).for_each(|(joined, own)| *joined = join(*joined, own));
+        joined.iter_mut().zip(states).for_each(|(joined, state)| *joined = join(*joined, state));
     });
     joined.into_inner().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(crate) fn extents(arch: Arch, input: &[f32], tiling: Tiling<'_>) -> Vec<Extent> {
+pub(super) fn extents(arch: Arch, input: &[f32], tiling: Tiling<'_>) -> Vec<Extent> {
     let floor = tiling.layout.format().extent_floor();
-    let own = |tiles| arch.dispatch(ScanRanges { tiling, tiles, input });
-    let ranges = scan(tiling, (-floor, floor), own, widen);
+    let scan_tiles = |tiles| arch.dispatch(ScanRanges { tiling, tiles, input });
+    let ranges = scan(tiling, (-floor, floor), scan_tiles, widen);
     ranges.into_iter().map(|(low, high)| Extent { below: -low, above: high, sign: 0 }).collect()
 }
 
-/// `least` is each block's smallest size that counts.
-pub(crate) fn totals(
-    arch: Arch,
-    input: &[f32],
-    tiling: Tiling<'_>,
-    [peaks, least]: [&[u32]; 2],
-) -> Vec<Total> {
-    let own = |tiles: Range<usize>| {
+/// `peaks` has each block's largest magnitude, and `least` the smallest that counts.
+pub(super) fn totals(arch: Arch, input: &[f32], tiling: Tiling<'_>, peaks: &[u32], least: &[u32]) -> Vec<Total> {
+    let scan_tiles = |tiles: Range<usize>| {
         let mut totals = vec![[0; 2]; peaks.len()];
         arch.vectorize(
             #[inline(always)]
@@ -60,7 +82,7 @@ pub(crate) fn totals(
         );
         totals
     };
-    scan(tiling, [0; 2], own, mean::joined)
+    scan(tiling, [0; 2], scan_tiles, mean::joined)
 }
 
 struct ScanRanges<'a> {
@@ -77,17 +99,18 @@ impl WithSimd for ScanRanges<'_> {
         let (tiling, floor) = (self.tiling, self.tiling.layout.format().extent_floor());
         let mut lows = vec![-floor; tiling.layout.blocks()];
         let mut highs = vec![floor; lows.len()];
-        for index in self.tiles {
-            let span = tiling.along_rows(index);
+        for span in self.tiles.map(|index| tiling.along_rows(index)) {
             let values = &self.input[tiling.values(span)];
-            let mut ahead = Ahead::after(values);
             if tiling.layout.block_cols() == 1 {
                 let first = tiling.first_block(span);
-                widen_each(simd, values, [&mut lows[first..], &mut highs[first..]], ahead);
+                for ((low, high), &value) in lows[first..].iter_mut().zip(&mut highs[first..]).zip(values) {
+                    // These two skip NaN, and vectorize without masked stores.
+                    (*low, *high) = (low.min(value), high.max(value));
+                }
                 continue;
             }
             for (block, part) in tiling.blocks(span) {
-                let found = range(simd, &values[part], floor, &mut ahead);
+                let found = range(simd, &values[part], floor);
                 (lows[block], highs[block]) = widen((lows[block], highs[block]), found);
             }
         }

@@ -2,19 +2,19 @@
 
 use std::ops::Range;
 
-use pulp::{Arch, Simd, WithSimd};
+use pulp::Arch;
 
-use super::{read_qparams, tile::{TILE_COLS, Tile, Uses}};
-use crate::{host::runtime::{memory::Output, pool}, Layout, format::{bits, qparams}, tensor::params::QParamReader};
+use super::{broadcast::BlockSizes, read_qparams, tile::{Tile, Uses}};
+use crate::{Layout, format::{bits, qparams}, tensor::params::QParamReader};
 
-/// Blocks up to this long are fitted and encoded while they are still in cache.
-const LONGEST_FITTED: usize = 1 << 15;
+/// A tile's values and qparams fit in a 32 KiB cache.
+const TILE_COLS: usize = 1024;
+/// Blocks up to this long get their qparams and their codes while they are still in cache.
+const LONGEST_CACHED: usize = 1 << 15;
 /// Enough work to hide the cost of handing out a task.
 const TASK_ELEMENTS: usize = 1 << 17;
-/// Enough tasks for a thread that all end at about the same time.
-const TASKS_EACH: usize = 32;
 
-/// Columns of one row. They start on a word.
+/// A tile's place: some columns of one row, which start on a word.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
     pub row: usize,
@@ -33,20 +33,11 @@ pub(crate) struct Tiling<'a> {
 
 impl<'a> Tiling<'a> {
     pub fn new(layout: &'a Layout) -> Self {
-        Self::with_cols(layout, TILE_COLS)
-    }
-
-    /// With the tiles that these uses are fastest in.
-    pub fn for_uses(layout: &'a Layout, uses: Uses) -> Self {
-        Self::with_cols(layout, uses.tile_cols(layout))
-    }
-
-    pub fn with_cols(layout: &'a Layout, cols: usize) -> Self {
         let block_size = layout.block_cols();
         let whole_words = block_size << 5u32.saturating_sub(block_size.trailing_zeros());
         let unit = whole_words.min(layout.cols()).max(1);
-        let holds_blocks = layout.block_rows() == 1 && unit <= LONGEST_FITTED;
-        let cols = if holds_blocks { cols.next_multiple_of(unit) } else { cols };
+        let holds_blocks = layout.block_rows() == 1 && unit <= LONGEST_CACHED;
+        let cols = if holds_blocks { TILE_COLS.next_multiple_of(unit) } else { TILE_COLS };
         let cols = cols.min(layout.cols()).max(1);
         Self { layout, cols, per_row: layout.cols().div_ceil(cols), holds_blocks }
     }
@@ -57,16 +48,6 @@ impl<'a> Tiling<'a> {
 
     pub fn per_task(&self) -> usize {
         TASK_ELEMENTS.div_ceil(self.cols)
-    }
-
-    /// For work on every tile whose result does not depend on the tasks. Each has a cost to begin.
-    pub fn per_long_task(&self) -> usize {
-        let share = self.count() / (TASKS_EACH * pool::threads());
-        share.clamp(self.per_task(), 4 * self.per_task())
-    }
-
-    pub fn tile(&self, arch: Arch, uses: Uses) -> Tile {
-        Tile::new(arch, self.layout, self.cols, uses)
     }
 
     #[inline(always)]
@@ -81,7 +62,7 @@ impl<'a> Tiling<'a> {
     }
 
     /// The tile at `index` in the order of work. Where narrow blocks span rows, that order runs
-    /// down the columns, so that neighbours can share steps that are costly to write out.
+    /// down the columns, so that neighbours can share qparams that are costly to repeat.
     #[inline(always)]
     pub fn nth(&self, index: usize) -> Span {
         if self.layout.block_rows() > 1 && !self.layout.keeps_together(16) {
@@ -129,73 +110,61 @@ impl<'a> Tiling<'a> {
     }
 }
 
-/// A tile that takes its steps from a parameter buffer.
-pub(crate) struct SteppedTile<'a> {
+/// A tile that takes its qparams from a buffer.
+pub(crate) struct GivenTile<'a> {
     tiling: Tiling<'a>,
-    steps: QParamReader<'a>,
+    reader: QParamReader<'a>,
     thresholds: &'a [f32],
     tile: Tile,
     /// The first block, the column in it and the length that `tile` was last set for.
-    holds: Option<(usize, usize, usize)>,
+    holds: Option<[usize; 3]>,
 }
 
-impl<'a> SteppedTile<'a> {
-    pub fn new(arch: Arch, tiling: Tiling<'a>, steps: QParamReader<'a>, uses: Uses) -> Self {
-        Self { tiling, steps, thresholds: &[], tile: tiling.tile(arch, uses), holds: None }
+impl<'a> GivenTile<'a> {
+    pub(super) fn new(arch: Arch, reader: QParamReader<'a>, uses: Uses) -> Self {
+        let tiling = Tiling::new(reader.layout);
+        let tile = Tile::new(arch, reader.layout, tiling.cols, uses);
+        Self { tiling, reader, thresholds: &[], tile, holds: None }
+    }
+
+    pub fn decoder(arch: Arch, reader: QParamReader<'a>) -> Self {
+        Self::new(arch, reader, Uses::DECODING)
     }
 
     /// Encodes by these, if there are any, in place of those that the scales give.
-    pub fn with_thresholds(self, thresholds: &'a [f32]) -> Self {
+    pub(super) fn with_thresholds(self, thresholds: &'a [f32]) -> Self {
         Self { thresholds, ..self }
     }
 
-    pub fn at(&mut self, span: Span) -> &mut Tile {
-        let layout = self.tiling.layout;
-        let inset = if layout.grid_cols() == 1 { 0 } else { span.col % layout.block_cols() };
+    pub(super) fn at(&mut self, span: Span) -> &mut Tile {
+        let (layout, tile) = (self.tiling.layout, &mut self.tile);
         let (first, block_size) = (self.tiling.first_block(span), layout.block_cols());
-        if self.holds.replace((first, inset, span.len)) != self.holds {
-            let (tile, count) = (&mut self.tile, (inset + span.len).div_ceil(block_size));
-            let [steps, inverses] = &mut tile.blocks;
-            for block in 0..if tile.uses.inverses { count } else { 0 } {
-                let mut inverse = qparams::inverse(self.steps.stored(first + block), layout.format());
-                inverse.scale = self.thresholds.get(first + block).copied().unwrap_or(inverse.scale);
-                inverses.set(block, inverse);
-            }
-            if tile.uses.steps {
-                read_qparams::fill(
-                    tile.arch,
-                    self.steps,
-                    first,
-                    &mut steps.scales[..count],
-                    &mut steps.zero_points[..count],
-                );
-            }
-            tile.arch.dispatch(Spread { tile, count: span.len, block_sizes: [block_size - inset, block_size] });
+        let inset = if layout.grid_cols() == 1 { 0 } else { span.col % block_size };
+        if self.holds.replace([first, inset, span.len]) == self.holds {
+            return tile;
         }
-        &mut self.tile
+        let count = (inset + span.len).div_ceil(block_size);
+        let [decoding, encoding] = &mut tile.blocks;
+        if tile.uses.encodes {
+            for block in 0..count {
+                let mut inverse = qparams::inverse(self.reader.stored(first + block), layout.format());
+                inverse.scale = self.thresholds.get(first + block).copied().unwrap_or(inverse.scale);
+                encoding.set(block, inverse);
+            }
+        }
+        if tile.uses.decodes {
+            let (scales, zero_points) = (&mut decoding.scales[..count], &mut decoding.zero_points[..count]);
+            read_qparams::fill(tile.arch, self.reader, first, scales, zero_points);
+        }
+        tile.broadcast(span.len, BlockSizes { first: block_size - inset, others: block_size });
+        tile
     }
 
     /// Decodes a whole row.
     pub fn decode_row(&mut self, codes: &[u32], row: usize, output: &mut [f32]) {
         let tiling = self.tiling;
         for span in tiling.row(row) {
-            let words = &codes[tiling.words(span)];
-            self.at(span).decode(words, Output::over(&mut output[span.col..][..span.len]));
+            self.at(span).decode(&codes[tiling.words(span)], &mut output[span.col..][..span.len]);
         }
-    }
-}
-
-struct Spread<'a> {
-    tile: &'a mut Tile,
-    count: usize,
-    block_sizes: [usize; 2],
-}
-
-impl WithSimd for Spread<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        self.tile.spread(simd, self.count, self.block_sizes, None);
     }
 }

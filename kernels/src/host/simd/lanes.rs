@@ -6,9 +6,6 @@ use pulp::{Arch, Simd, WithSimd};
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;
 
-/// Whole vectors on every instruction set.
-pub(crate) type Line<T> = [T; MAX_LANES];
-
 pub(crate) trait Vectorize {
     /// Compiles an `#[inline(always)]` closure for this instruction set. `dispatch` would call one
     /// that is not `FnOnce` alone through a shim, in which a large body stays on the baseline's.
@@ -106,20 +103,18 @@ pub(crate) fn look_up<S: Simd, const BITS: usize>(
     from_fn(|index| levels[lane::<_, u32>(&codes, index) as usize % MAX_LANES])
 }
 
-/// The even runs of `run` lanes, and the odd. Each `span` of lanes takes those of the same span of
-/// the first vector, and then of the second.
+/// The even lanes, and the odd. Each group of four takes those of the same group of the first
+/// vector, and then of the second.
 #[inline(always)]
 pub(crate) fn alternate<S: Simd>(
     simd: S,
     [first, second]: [S::f32s; 2],
-    run: usize,
-    span: usize,
 ) -> [S::f32s; 2] {
     let mut both = [first; 2];
     for (parity, taken) in both.iter_mut().enumerate() {
-        let among_both = |lane: usize| (lane % span / run * 2 + parity) * run + lane % run;
-        let indices = from_fn(|lane| (lane / span * span + among_both(lane) % span) as u32);
-        let sources = from_fn(|lane| (among_both(lane) / span) as u32);
+        let among_both = |lane: usize| lane % 4 * 2 + parity;
+        let indices = from_fn(|lane| (lane / 4 * 4 + among_both(lane) % 4) as u32);
+        let sources = from_fn(|lane| (among_both(lane) / 4) as u32);
         *taken = cast(simd.select_u32s(
             simd.equal_u32s(sources, simd.splat_u32s(0)),
             permute(simd, cast(first), indices),
@@ -129,85 +124,13 @@ pub(crate) fn alternate<S: Simd>(
     both
 }
 
-/// Whether some masks are set in every lane that counts. It looks at single lanes only at the end.
-pub(crate) struct Every<S: Simd> {
-    simd: S,
-    /// 1 in each lane that has failed.
-    failed: S::f32s,
-}
-
-impl<S: Simd> Every<S> {
-    #[inline(always)]
-    pub fn new(simd: S) -> Self {
-        Self { simd, failed: simd.splat_f32s(0.0) }
-    }
-
-    /// Only the first `count` lanes count.
-    #[inline(always)]
-    pub fn add(&mut self, count: usize, mask: S::m32s) {
-        let (simd, lanes) = (self.simd, from_fn(|lane| lane as i32));
-        let is_spare = simd.greater_than_or_equal_i32s(lanes, simd.splat_i32s(count as i32));
-        self.failed =
-            simd.select_f32s(simd.or_m32s(mask, is_spare), self.failed, simd.splat_f32s(1.0));
-    }
-
-    #[inline(always)]
-    pub fn holds(self) -> bool {
-        cast_slice::<_, u32>(&[self.failed]).iter().fold(0, |any, lane| any | lane) == 0
-    }
-}
-
 /// Each lane's range with its value in it. NaN is skipped.
 #[inline(always)]
-pub(crate) fn widen_lanes<S: Simd>(
-    simd: S,
-    (low, high): (S::f32s, S::f32s),
-    values: S::f32s,
-) -> (S::f32s, S::f32s) {
-    (lower_lanes(simd, low, values), raise_lanes(simd, high, values))
-}
-
-/// Only x86's vectors have a minimum and a maximum that give their second operand for NaN.
-const fn keeps_second<S: Simd>() -> bool {
-    cfg!(target_arch = "x86_64") && S::F32_LANES > 1
-}
-
-/// Each lane of `own`, or of `to` where that is larger.
-#[inline(always)]
-fn raise_lanes<S: Simd>(simd: S, own: S::f32s, to: S::f32s) -> S::f32s {
-    match keeps_second::<S>() {
-        true => simd.max_f32s(to, own),
-        false => simd.select_f32s(simd.greater_than_f32s(to, own), to, own),
-    }
-}
-
-/// The same where it is smaller.
-#[inline(always)]
-fn lower_lanes<S: Simd>(simd: S, own: S::f32s, to: S::f32s) -> S::f32s {
-    match keeps_second::<S>() {
-        true => simd.min_f32s(to, own),
-        false => simd.select_f32s(simd.less_than_f32s(to, own), to, own),
-    }
-}
-
-/// Each lane within its bounds. NaN stays.
-#[inline(always)]
-pub(crate) fn clamp_numbers<S: Simd>(
-    simd: S,
-    values: S::f32s,
-    [low, high]: [S::f32s; 2],
-) -> S::f32s {
-    lower_lanes(simd, raise_lanes(simd, values, low), high)
-}
-
-/// A line of what `vector` gives for each start.
-#[inline(always)]
-pub(crate) fn line_of<S: Simd>(vector: impl Fn(usize) -> S::f32s) -> Line<f32> {
-    let mut line = [0.0; MAX_LANES];
-    for start in (0..MAX_LANES).step_by(S::F32_LANES) {
-        store(vector(start), &mut line[start..]);
-    }
-    line
+pub(crate) fn widen_lanes<S: Simd>(simd: S, (low, high): (S::f32s, S::f32s), values: S::f32s) -> (S::f32s, S::f32s) {
+    (
+        simd.select_f32s(simd.less_than_f32s(values, low), values, low),
+        simd.select_f32s(simd.greater_than_f32s(values, high), values, high),
+    )
 }
 
 /// Each lane's two products of `i16` halves, added as an `i32`.

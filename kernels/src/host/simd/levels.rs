@@ -9,7 +9,7 @@ use crate::{format::{encoding, bits::mask, element::{self, Element, Minifloat, i
 #[derive(Clone, Copy)]
 pub(crate) struct Plan {
     pub arch: Arch,
-    /// How many lanes of a row share a step, as a power of two.
+    /// How many lanes of a row share their qparams, as a power of two.
     pub block_lanes_log2: u32,
 }
 
@@ -120,8 +120,8 @@ impl<const BITS: usize, const HAS_ZEROS: bool> Levels for Integers<BITS, HAS_ZER
     #[inline(always)]
     fn levels<S: Simd>(&self, simd: S, words: S::u32s, shift: u32, zero: S::f32s) -> S::f32s {
         let position = position(shift, BITS as u32);
-        let own = simd.splat_u32s(mask(BITS) << position);
-        let code = simd.and_u32s(lowered(simd, words, shift - position), own);
+        let code_mask = simd.splat_u32s(mask(BITS) << position);
+        let code = simd.and_u32s(lowered(simd, words, shift - position), code_mask);
         let carrier = simd.splat_f32s(carrier(position));
         simd.sub_f32s(cast(simd.or_u32s(code, cast(carrier))), simd.add_f32s(carrier, zero))
     }

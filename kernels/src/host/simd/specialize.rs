@@ -1,85 +1,64 @@
-//! Copies of a loop for the kinds of format. In each the kind is a constant, so the rules' branches
-//! fold away and the loop vectorizes.
+//! Copies of a loop for the common kinds of format. In each copy the kind is a constant, so the rules'
+//! branches fold away and the loop vectorizes.
 
-/// Runs `$body` with `$format` rebuilt from the first row that it matches, or else as it is.
-///
-/// Each value in a row is both a pattern and an expression.
-macro_rules! with_known {
-    ($format:ident, $body:expr, else $other:expr, $([$($codes:tt)*]),* $(,)?) => {
-        match $format {
-            $($crate::format::Format { $($codes)*, .. } => {
-                let $format = $crate::format::Format { $($codes)*, ..$format };
-                $body
-            })*
-            _ => $other,
-        }
-    };
-    ($format:ident, $body:expr, $($rows:tt)*) => {
-        $crate::host::simd::specialize::with_known!($format, $body, else $body, $($rows)*)
-    };
-}
-
-pub(crate) use with_known;
-
-/// Runs `$body` with `$side` a constant, if it is one of these lengths of a block. The body gives
-/// the blocks that it has done, and for any other length none are.
-macro_rules! with_side {
-    ($block_size:ident in [$($usual:literal),*], $body:expr) => {
-        match $block_size {
-            $($usual => {
-                let $block_size: usize = $usual;
-                $body
-            })*
-            _ => 0,
-        }
+/// Runs `$body`, compiled for `$arch`, with `$format` rebuilt from the first row that it matches, or
+/// else as it is. Each value in a row is both a pattern and an expression.
+macro_rules! specialize {
+    ($arch:expr, $format:ident, $body:expr, $([$($members:tt)*]),* $(,)?) => {
+        $crate::host::simd::lanes::Vectorize::vectorize(
+            $arch,
+            #[inline(always)]
+            || match $format {
+                $($crate::format::Format { $($members)*, .. } => {
+                    let $format = $crate::format::Format { $($members)*, ..$format };
+                    $body
+                })*
+                _ => $body,
+            },
+        )
     };
 }
-
-pub(crate) use with_side;
 
 macro_rules! for_decoders {
-    ($format:ident, $body:expr) => {{
-        use $crate::{element::Element, format::ZeroKind};
-        $crate::host::simd::specialize::with_known!(
+    ($arch:expr, $format:ident, $body:expr) => {{
+        use $crate::format::{ZeroKind::*, element::Element::*};
+        $crate::host::simd::specialize::specialize!(
+            $arch,
             $format,
             $body,
-            [element: Element::Integer(kind), zero_point: ZeroKind::Implied],
-            [element: Element::Integer(kind), zero_point: ZeroKind::ZeroPoint],
-            [element: Element::Integer(kind), zero_point: ZeroKind::Offset],
-            [element: Element::Float(kind), zero_point: ZeroKind::Implied],
-            [element: Element::Table(kind), zero_point: ZeroKind::Implied],
-            [element: Element::Sign, zero_point: ZeroKind::Implied],
+            [element: Integer(kind), zero_point: Implied],
+            [element: Integer(kind), zero_point: ZeroPoint],
+            [element: Integer(kind), zero_point: Offset],
+            [element: Float(kind), zero_point: Implied],
+            [element: Table(kind), zero_point: Implied],
+            [element: Sign, zero_point: Implied],
         )
     }};
 }
-
-pub(crate) use for_decoders;
 
 macro_rules! for_encoders {
-    ($format:ident, $body:expr) => {{
-        use $crate::{
-            element::Element,
-            format::{ZeroKind, Rounding},
-        };
-        $crate::host::simd::specialize::with_known!(
+    ($arch:expr, $format:ident, $body:expr) => {{
+        use $crate::format::{ZeroKind::*, element::Element::*, rounding::Rounding::*};
+        $crate::host::simd::specialize::specialize!(
+            $arch,
             $format,
             $body,
-            [element: Element::Integer(kind), zero_point: ZeroKind::Implied, rounding: Rounding::Quotient],
-            [element: Element::Integer(kind), zero_point: ZeroKind::ZeroPoint, rounding: Rounding::Quotient],
-            [element: Element::Integer(kind), zero_point: ZeroKind::Implied, rounding: Rounding::Threshold],
-            [element: Element::Integer(kind), zero_point: ZeroKind::Implied, rounding: Rounding::TiesAway],
-            [element: Element::Integer(kind), zero_point: ZeroKind::Implied, rounding: Rounding::TiesUp],
-            [element: Element::Integer(kind), zero_point: ZeroKind::Offset, rounding: Rounding::TiesUp],
-            [element: Element::Integer(kind), zero_point: ZeroKind::Implied, rounding: Rounding::Even],
-            [element: Element::Integer(kind), zero_point: ZeroKind::Offset, rounding: Rounding::Even],
-            [element: Element::Integer(kind), rounding: Rounding::Stochastic],
-            [element: Element::Float(kind), zero_point: ZeroKind::Implied, rounding: Rounding::Even],
-            [element: Element::Float(kind), zero_point: ZeroKind::Implied, rounding: Rounding::TiesToZero],
-            [element: Element::Float(kind), zero_point: ZeroKind::Implied, rounding: Rounding::Stochastic],
-            [element: Element::Table(kind), zero_point: ZeroKind::Implied, rounding: Rounding::Even],
-            [element: Element::Sign, zero_point: ZeroKind::Implied, rounding: Rounding::Even],
+            [element: Integer(kind), zero_point: Implied, rounding: Quotient],
+            [element: Integer(kind), zero_point: ZeroPoint, rounding: Quotient],
+            [element: Integer(kind), zero_point: Implied, rounding: Threshold],
+            [element: Integer(kind), zero_point: Implied, rounding: TiesAway],
+            [element: Integer(kind), zero_point: Implied, rounding: TiesUp],
+            [element: Integer(kind), zero_point: Offset, rounding: TiesUp],
+            [element: Integer(kind), zero_point: Implied, rounding: Even],
+            [element: Integer(kind), zero_point: Offset, rounding: Even],
+            [element: Integer(kind), rounding: Stochastic],
+            [element: Float(kind), zero_point: Implied, rounding: Even],
+            [element: Float(kind), zero_point: Implied, rounding: TiesToZero],
+            [element: Float(kind), zero_point: Implied, rounding: Stochastic],
+            [element: Table(kind), zero_point: Implied, rounding: Even],
+            [element: Sign, zero_point: Implied, rounding: Even],
         )
     }};
 }
 
-pub(crate) use for_encoders;
+pub(crate) use {for_decoders, for_encoders, specialize};

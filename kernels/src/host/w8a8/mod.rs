@@ -14,7 +14,7 @@ use super::{simd::lanes::pair_products, runtime::pool::{self, Disjoint}};
 use crate::{W8A8Layer, Packed, format::qparams};
 
 /// Weight rows multiplied at once. With two vectors of positions they fill 16 registers.
-const STRIP: usize = 6;
+const WEIGHT_ROWS: usize = 6;
 /// The patches of one task: a part of the second-level cache.
 const PANEL_BYTES: usize = 1 << 17;
 /// Positions enough to repay widening the weights, and a whole number of any tiles.
@@ -37,7 +37,7 @@ pub(super) fn multiply(
     let panels = rows.div_ceil(height) * layer.groups;
     // Tasks that share a panel each gather it, so they do only where panels are few.
     let shares = if panels < 4 * pool::threads() { pool::threads() } else { 1 };
-    let width = each.div_ceil(shares).next_multiple_of(STRIP);
+    let width = each.div_ceil(shares).next_multiple_of(WEIGHT_ROWS);
     let shares = each.div_ceil(width);
     pool::for_ranges(panels * shares, 1, |task| {
         let (panel, share) = (task.start / shares, task.start % shares);
@@ -75,12 +75,12 @@ impl WithSimd for Task<'_> {
             .clone()
             .map(|row| (place(row), self.patches.scales[row / positions]))
             .collect();
-        let mut strip = vec![0u32; STRIP * pairs];
+        let mut widened = vec![0u32; WEIGHT_ROWS * pairs];
         if self.rows.len() < FEWEST_BATCHED {
             let rows: Vec<_> =
                 self.rows.clone().map(|row| self.patches.row(row, self.group)).collect();
             for output in self.outputs.clone() {
-                let (weights, scale) = (cast_slice_mut(&mut strip), self.scale(output));
+                let (weights, scale) = (cast_slice_mut(&mut widened), self.scale(output));
                 widen(self.weight, output, 0..terms, weights);
                 for (row, place) in rows.iter().zip(places.chunks(1)) {
                     let products =
@@ -96,14 +96,14 @@ impl WithSimd for Task<'_> {
             let rows = first..self.rows.end.min(first + lanes);
             self.patches.gather(rows, self.group, lanes, cast_slice_mut(tile.as_flattened_mut()));
         }
-        for first in self.outputs.clone().step_by(STRIP) {
-            let (outputs, mut scales) = (first..self.outputs.end.min(first + STRIP), [0.0; STRIP]);
-            for (output, weights) in outputs.clone().zip(strip.chunks_mut(pairs)) {
+        for first in self.outputs.clone().step_by(WEIGHT_ROWS) {
+            let (outputs, mut scales) = (first..self.outputs.end.min(first + WEIGHT_ROWS), [0.0; WEIGHT_ROWS]);
+            for (output, weights) in outputs.clone().zip(widened.chunks_mut(pairs)) {
                 widen(self.weight, output, 0..terms, cast_slice_mut(weights));
                 scales[output - first] = self.scale(output);
             }
             for (tile, places) in panel.chunks(pairs).zip(places.chunks(lanes)) {
-                for (output, sums) in outputs.clone().zip(&strip_sums(simd, tile, &strip)) {
+                for (output, sums) in outputs.clone().zip(&tile_sums(simd, tile, &widened)) {
                     self.store(output, scales[output - first], cast_slice(&sums[..]), places);
                 }
             }
@@ -122,19 +122,19 @@ impl Task<'_> {
     fn store(&self, output: usize, scale: f32, sums: &[i32], places: &[(usize, f32)]) {
         let (start, bias) =
             (output * self.layer.positions(), self.bias.get(output).copied().unwrap_or(0.0));
-        let ((first, own), count) = (places[0], places.len());
+        let ((first, input_scale), count) = (places[0], places.len());
         if places[count - 1].0 == first + count - 1 && self.layer.weight.rows() > 1 {
             // SAFETY: each task has its own rows or its own outputs, and these rows are one sample's.
             let values = unsafe { self.output.part(start + first, count) };
             values
                 .iter_mut()
                 .zip(sums)
-                .for_each(|(value, &sum)| *value = sum as f32 * (own * scale) + bias);
+                .for_each(|(value, &sum)| *value = sum as f32 * (input_scale * scale) + bias);
         } else {
-            for (&sum, &(place, own)) in sums.iter().zip(places) {
+            for (&sum, &(place, input_scale)) in sums.iter().zip(places) {
                 // SAFETY: each task has its own rows or its own outputs.
                 unsafe {
-                    self.output.part(start + place, 1)[0] = sum as f32 * (own * scale) + bias
+                    self.output.part(start + place, 1)[0] = sum as f32 * (input_scale * scale) + bias
                 };
             }
         }
@@ -142,14 +142,14 @@ impl Task<'_> {
 }
 
 #[inline(always)]
-fn strip_sums<S: Simd>(simd: S, tile: &[[S::u32s; 2]], strip: &[u32]) -> [[S::u32s; 2]; STRIP] {
+fn tile_sums<S: Simd>(simd: S, tile: &[[S::u32s; 2]], widened: &[u32]) -> [[S::u32s; 2]; WEIGHT_ROWS] {
     let pairs = tile.len();
-    assert_eq!(strip.len(), STRIP * pairs);
-    let mut sums = [[simd.splat_u32s(0); 2]; STRIP];
+    assert_eq!(widened.len(), WEIGHT_ROWS * pairs);
+    let mut sums = [[simd.splat_u32s(0); 2]; WEIGHT_ROWS];
     for (pair, inputs) in tile.iter().enumerate() {
         for (row, sums) in sums.iter_mut().enumerate() {
             // SAFETY: in bounds by the assertion. A check here would spill the sums.
-            let weights = simd.splat_u32s(unsafe { *strip.get_unchecked(row * pairs + pair) });
+            let weights = simd.splat_u32s(unsafe { *widened.get_unchecked(row * pairs + pair) });
             for (sum, &inputs) in sums.iter_mut().zip(inputs) {
                 *sum = simd.add_u32s(*sum, pair_products(simd, inputs, weights));
             }

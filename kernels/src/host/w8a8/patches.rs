@@ -8,20 +8,20 @@ use pulp::Arch;
 use crate::{host::{simd::lanes::Vectorize, runtime::pool::{self, Disjoint}}, W8A8Layer, Packed, Window, format::qparams};
 
 /// Rows that are copied together where they lie side by side.
-const RUN: usize = 8;
+const CHUNK: usize = 8;
 
 /// Writes some of a row's codes, less their zero point.
 #[inline(always)]
 pub(super) fn widen(packed: &Packed<&[u32]>, row: usize, cols: Range<usize>, output: &mut [i16]) {
     let layout = &packed.layout;
     let stored = packed.qparams().stored(layout.first_block(row));
-    let fields = &cast_slice(&packed.codes[row * layout.row_words()..])[cols];
-    subtract(fields, qparams::block_zero_point(stored.zero_point, layout.format()) as i16, output);
+    let bytes = &cast_slice(&packed.codes[row * layout.row_words()..])[cols];
+    subtract(bytes, qparams::block_zero_point(stored.zero_point, layout.format()) as i16, output);
 }
 
 #[inline(always)]
-fn subtract(fields: &[u8], zero: i16, output: &mut [i16]) {
-    output.iter_mut().zip(fields).for_each(|(value, &field)| *value = i16::from(field) - zero);
+fn subtract(bytes: &[u8], zero: i16, output: &mut [i16]) {
+    output.iter_mut().zip(bytes).for_each(|(value, &code)| *value = i16::from(code) - zero);
 }
 
 /// A term of a position is `values[sample * sample_size + group * group_size + position + term]`.
@@ -71,23 +71,23 @@ impl Patches {
                 (lines.into_iter().map(|line| corner + line).collect(), axes[2].size)
             }
         };
-        let (sample_size, steps) = (channels * plane, input.qparams());
-        let step = |row: usize| qparams::decode(steps.stored(layout.first_block(row)), layout.format());
+        let (sample_size, reader) = (channels * plane, input.qparams());
+        let of_row = |row: usize| qparams::decode(reader.stored(layout.first_block(row)), layout.format());
         let mut values = vec![0; layout.rows() * sample_size];
         let shared = Disjoint::new(&mut values);
         pool::for_ranges(layout.rows(), (1 << 16) / sample_size, |samples| {
             for sample in samples {
                 // SAFETY: each task has its own samples.
                 let values = unsafe { shared.part(sample * sample_size, sample_size) };
-                let fields: &[u8] = cast_slice(&input.codes[sample * layout.row_words()..]);
-                let zero = step(sample).zero_point as i16;
+                let bytes: &[u8] = cast_slice(&input.codes[sample * layout.row_words()..]);
+                let zero = of_row(sample).zero_point as i16;
                 arch.vectorize(
                     #[inline(always)]
                     || {
-                        for (&line, fields) in
-                            lines.iter().zip(fields[..layout.cols()].chunks(length.max(1)))
+                        for (&line, bytes) in
+                            lines.iter().zip(bytes[..layout.cols()].chunks(length.max(1)))
                         {
-                            subtract(fields, zero, &mut values[line..]);
+                            subtract(bytes, zero, &mut values[line..]);
                         }
                     },
                 );
@@ -100,7 +100,7 @@ impl Patches {
             group_size: sample_size / layer.groups,
             positions: offsets(along(|axis| (axis.outputs(), axis.stride))),
             terms: offsets([(channels / layer.groups, plane)].into_iter().chain(taps)),
-            scales: (0..layout.rows()).map(|row| step(row).scale).collect(),
+            scales: (0..layout.rows()).map(|row| of_row(row).scale).collect(),
         }
     }
 
@@ -121,18 +121,18 @@ impl Patches {
         // An odd last term stands twice, and the weight has a zero for its second place.
         let pairs = || self.terms.chunks(2).map(|pair| (pair[0], pair[pair.len() - 1]));
         let joined = |low: i16, high: i16| u32::from(low as u16) | u32::from(high as u16) << 16;
-        for first in rows.clone().step_by(RUN) {
-            let (count, lane) = (RUN.min(rows.end - first), first - rows.start);
-            let starts: [usize; RUN] =
+        for first in rows.clone().step_by(CHUNK) {
+            let (count, lane) = (CHUNK.min(rows.end - first), first - rows.start);
+            let starts: [usize; CHUNK] =
                 std::array::from_fn(|index| self.start(first + index.min(count - 1), group));
             let lines = pairs().zip(tile.chunks_exact_mut(lanes));
             if starts.windows(2).all(|pair| pair[1] == pair[0] + 1) {
                 for ((low, high), words) in lines {
                     let [low, high] =
-                        [low, high].map(|term| &self.values[starts[0] + term..][..RUN]);
-                    let run: [u32; RUN] =
+                        [low, high].map(|term| &self.values[starts[0] + term..][..CHUNK]);
+                    let chunk: [u32; CHUNK] =
                         std::array::from_fn(|index| joined(low[index], high[index]));
-                    words[lane..][..RUN].copy_from_slice(&run);
+                    words[lane..][..CHUNK].copy_from_slice(&chunk);
                 }
             } else {
                 for ((low, high), words) in lines {

@@ -81,8 +81,13 @@ impl KvLayout {
         (sequence * self.heads + head) * self.slots() + position
     }
 
-    /// The sides of the Hadamard rotations that keys and values are stored under. They spread a
-    /// head's outliers over its blocks. Floats have no blocks, and get a side of 1.
+    /// The largest magnitudes that keys and values can have, after their rotations.
+    pub fn limits(&self) -> [f32; 2] {
+        self.layouts.each_ref().map(|layout| layout.scheme().largest_value())
+    }
+
+    /// The sizes of the Hadamard rotations that keys and values are stored under. They spread a
+    /// head's outliers over its blocks. Floats have no blocks, and get a size of 1.
     pub fn hadamard_sizes(&self) -> [usize; 2] {
         self.layouts.each_ref().map(|layout| match layout.format().scale {
             Scale::None => 1,

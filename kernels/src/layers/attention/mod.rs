@@ -1,8 +1,7 @@
 //! Causal attention over a packed cache of keys and values: what all executors agree on.
 
-mod append;
+pub(crate) mod append;
 mod cache;
-mod rotation;
 
 pub use self::cache::KvLayout;
 pub(crate) use self::cache::TILE_POSITIONS;
@@ -61,7 +60,8 @@ impl RotaryShape {
 /// Its input is `[sequences, tokens, heads * head size]`, with a token's query heads first, then its
 /// key heads and its value heads. Each token has a position, at which its key and value are stored.
 /// It attends to that position and those before. A position outside the cache marks padding, which
-/// stores nothing and gives zeros.
+/// stores nothing and gives zeros. A query gives NaN if it is not finite, or if its own token has a key
+/// or a value that the cache cannot hold.
 #[doc(hidden)]
 #[derive(Debug, Clone, PartialEq)]
 pub struct AttentionLayer {

@@ -17,8 +17,8 @@ impl BlockType {
         [self.format.scale_bits(), self.format.zero_point_bits(), self.format.outer_bits()]
     }
 
-    /// How many octets hold the codes of a row's blocks.
-    pub(crate) fn row_octets(&self, cols: usize) -> usize {
+    /// How many `u64`s hold the codes of a row's blocks, at a byte each.
+    pub(crate) fn unpacked_len(&self, cols: usize) -> usize {
         cols.next_multiple_of(self.block_size) / 8
     }
 

@@ -35,7 +35,7 @@ const fn closed(element: Element, anchor: Anchor, rounding: Rounding) -> Format 
     format(element, Scale::Float(ScaleType::F16), rounding, Rule::Ggml(anchor))
 }
 
-/// Blocks of `side` whose scales are multiples of `bits` bits.
+/// Blocks of `block_size` whose scales are multiples of `bits` bits.
 const fn two_level(element: Element, block_size: usize, bits: u32) -> Format {
     let is_unsigned = matches!(element, Element::Integer(Integer { signed: false, .. }));
     let zero = if is_unsigned { 0 } else { 1 << (bits - 1) };

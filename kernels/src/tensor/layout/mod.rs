@@ -28,7 +28,7 @@ struct Resolved {
     grid: Vec<usize>,
 }
 
-/// An axis of a tensor, with the side of its blocks.
+/// An axis of a tensor, with the size of its blocks.
 #[derive(Clone, Copy)]
 pub(crate) struct Axis {
     pub size: usize,
@@ -95,7 +95,7 @@ impl Layout {
         &self.0.shape
     }
 
-    /// The shape of a block, with a side for every axis.
+    /// The shape of a block, with a size for every axis.
     pub fn block(&self) -> &[usize] {
         &self.0.block
     }
@@ -119,8 +119,8 @@ impl Layout {
     /// outer scales.
     #[doc(hidden)]
     pub fn param_parts(&self) -> [usize; 3] {
-        let (scales, own) = (self.scale_words(), self.outer_start());
-        [scales, own - scales, self.param_words() - own]
+        let (scales, per_block) = (self.scale_words(), self.outer_start());
+        [scales, per_block - scales, self.param_words() - per_block]
     }
 
     /// The tensor can be quantized in pieces that are cut at multiples of this along its first
@@ -234,9 +234,9 @@ impl Layout {
         self.block()[..self.leading_axes()].iter().product()
     }
 
-    /// Whether every aligned run of this many columns lies in one block.
-    pub(crate) fn keeps_together(&self, run: usize) -> bool {
-        self.grid_cols() == 1 || self.block_cols().is_multiple_of(run)
+    /// Whether every aligned chunk of this many columns lies in one block.
+    pub(crate) fn keeps_together(&self, chunk: usize) -> bool {
+        self.grid_cols() == 1 || self.block_cols().is_multiple_of(chunk)
     }
 
     pub(crate) fn row_words(&self) -> usize {
@@ -247,7 +247,7 @@ impl Layout {
         bits::words_for(self.blocks(), self.format().scale_bits())
     }
 
-    /// The word at which the outer codes start.
+    /// The word at which the outer scales start.
     pub(crate) fn outer_start(&self) -> usize {
         self.scale_words() + bits::words_for(self.blocks(), self.format().zero_point_bits())
     }
@@ -257,7 +257,7 @@ impl Layout {
         self.cols().div_ceil(SUPER_BLOCK)
     }
 
-    /// How many outer codes there are.
+    /// How many outer scales there are.
     pub(crate) fn outers(&self) -> usize {
         match self.format().has_super_blocks() {
             true => self.rows() * self.outer_cols(),
@@ -265,7 +265,7 @@ impl Layout {
         }
     }
 
-    /// The outer code that a block shares.
+    /// The outer scale that a block shares.
     #[inline]
     pub(crate) fn outer_of(&self, block: usize) -> usize {
         if !self.format().has_super_blocks() {
@@ -326,7 +326,6 @@ impl Layout {
     /// # Errors
     ///
     /// [`Error::Scheme`](crate::Error::Scheme) for `f16` and `bf16`, which have none.
-    #[doc(hidden)]
     pub fn param_floats(&self) -> Result<usize> {
         match self.format().scale {
             Scale::None => Err(self.scheme().fault("it has no scales to learn")),
@@ -341,7 +340,7 @@ impl Layout {
         self.permute(&[1, 0]).ok().filter(|_| self.format().rounding != Rounding::Stochastic)
     }
 
-    /// The layout whose fitted parameters are each block's smallest value, then each one's largest.
+    /// The layout whose chosen qparams are each block's smallest value, then each one's largest.
     pub(crate) fn ends(&self) -> Result<Self> {
         self.scheme().check_range_suffices()?;
         let builder = Scheme::unsigned(8).mapping(Mapping::Offset).scale_type(ScaleType::F32);
@@ -350,14 +349,14 @@ impl Layout {
         Self::new(&scheme, self.shape())
     }
 
-    /// The blocks that share an outer code with this one.
+    /// The blocks that share an outer scale with this one.
     pub(crate) fn siblings(&self, block: usize) -> Range<usize> {
         let (col, count) = (block % self.grid_cols(), self.format().siblings());
         let first = block - col % count;
         first..(first + count).min(block - col + self.grid_cols())
     }
 
-    /// The layout whose one scale, fitted to the blocks' scales, is the tensor's outer scale.
+    /// The layout whose one scale, chosen from the blocks' scales, is the tensor's outer scale.
     pub(crate) fn over_scales(&self) -> Option<Self> {
         let mut scheme = self.outer()?.scheme().clone();
         scheme.format = Format::of(Element::Sign).outer();

@@ -78,7 +78,7 @@ impl Layout {
     }
 
     fn with_blocks(&self, shape: &[usize], mut block: Vec<usize>) -> Result<Self> {
-        // Leading sides of 1 are implied, and the name is shorter without them.
+        // Leading sizes of 1 are implied, and the name is shorter without them.
         while block.len() > 1 && block[0] == 1 {
             block.remove(0);
         }

@@ -79,16 +79,16 @@ fn native_scheme(layout: &Layout, store: QuantStore) -> Result<QuantScheme, Stri
     if layout.blocks() == 1 && !format.has_tensor_scale() {
         return Ok(native.per_tensor(dtype));
     }
-    let own =
-        &block[block.iter().take_while(|&&side| side == 1).count().min(block.len() - 1)..];
-    let sides: Option<Vec<u8>> = own.iter().map(|&side| side.try_into().ok()).collect();
-    let sides = (sides.filter(|sides| sides.len() <= MOST_AXES)).ok_or(format!(
-        "its blocks have up to {MOST_AXES} sides of up to 255, not {block:?}"
+    let inner =
+        &block[block.iter().take_while(|&&length| length == 1).count().min(block.len() - 1)..];
+    let lengths: Option<Vec<u8>> = inner.iter().map(|&length| length.try_into().ok()).collect();
+    let lengths = (lengths.filter(|lengths| lengths.len() <= MOST_AXES)).ok_or(format!(
+        "its blocks have up to {MOST_AXES} axes of up to 255 values, not {block:?}"
     ))?;
-    if !shape.iter().zip(block).all(|(size, &side)| size.is_multiple_of(side)) {
+    if !shape.iter().zip(block).all(|(size, &length)| size.is_multiple_of(length)) {
         return Err(format!("it has no short blocks, and {block:?} does not divide {shape:?}"));
     }
-    let native = native.per_block(sides, dtype);
+    let native = native.per_block(lengths, dtype);
     Ok(if format.has_tensor_scale() { native.per_tensor(ScaleDtype::F32) } else { native })
 }
 
@@ -159,7 +159,7 @@ impl Packed {
         let mut builder = builder.mapping(mapping).scale_type(scale_type);
         if let Some(block) = native.block_size() {
             builder =
-                builder.block(block.as_slice().iter().map(|&side| side.into()).collect::<Vec<_>>());
+                builder.block(block.as_slice().iter().map(|&length| length.into()).collect::<Vec<_>>());
         }
         let layout = Layout::new(&builder.build()?, shape)?;
 
@@ -197,7 +197,7 @@ fn read(
     let factor = if keeps_outer { 1.0 } else { outer };
     let scales = scales
         .chunks(stored_type.bits() / 8)
-        .map(|own| factor * scale::decode_any(number(own), stored_type));
+        .map(|scale| factor * scale::decode_any(number(scale), stored_type));
     let scales: Vec<_> = scales.collect();
 
     // Our integers have no scale of zero, so such a block gets codes of zero instead.

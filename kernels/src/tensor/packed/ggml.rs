@@ -30,7 +30,7 @@ impl Packed {
             .zip(bytes.par_chunks(layout.row_bytes(kind).max(1)))
             .with_min_len(TASK_ELEMENTS / cols.max(1));
         rows.for_each_init(Vec::new, |row, ((words, stored), bytes)| {
-            row.resize(kind.row_octets(cols), 0);
+            row.resize(kind.unpacked_len(cols), 0);
             kind.read_row(bytes, cast_slice_mut(row), stored);
             cast_slice_mut::<_, u8>(row)[cols..].fill(0);
             packing::pack(kind.format.bits(), row, words);
@@ -47,18 +47,18 @@ impl<B: AsRef<[u32]>> Packed<B> {
     ///
     /// That of [`Layout::ggml_bytes`].
     pub fn to_ggml(&self) -> Result<Vec<u8>> {
-        let (layout, steps) = (&self.layout, self.qparams());
+        let (layout, reader) = (&self.layout, self.qparams());
         let (kind, cols, grid_cols) = (layout.block_type()?, layout.cols(), layout.grid_cols());
         let mut bytes = vec![0; layout.ggml_bytes()?];
         let rows = (bytes.par_chunks_mut(layout.row_bytes(kind).max(1)))
             .zip(self.codes.as_ref().par_chunks(layout.row_words().max(1)))
             .with_min_len(TASK_ELEMENTS / cols.max(1));
         rows.enumerate().for_each_init(Vec::new, |row, (index, (bytes, words))| {
-            row.resize(kind.row_octets(cols), 0);
+            row.resize(kind.unpacked_len(cols), 0);
             packing::unpack(kind.format.bits(), words, row);
             let codes = cast_slice_mut::<_, u8>(row);
             codes[cols..].fill(kind.format.implied_zero() as u8);
-            let stored = (index * grid_cols..).take(grid_cols).map(|block| steps.stored(block));
+            let stored = (index * grid_cols..).take(grid_cols).map(|block| reader.stored(block));
             kind.write_row(codes, stored, bytes);
         });
         Ok(bytes)

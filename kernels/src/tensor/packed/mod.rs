@@ -95,20 +95,20 @@ impl Packed {
         for (index, &code) in codes.iter().enumerate() {
             check_range("codes", index, code.into(), element.code_range(code))?;
         }
-        let fields = codes.iter().map(|code| (code + element.code_offset()) as u32);
+        let unsigned_codes = codes.iter().map(|code| (code + element.code_offset()) as u32);
         let params = params.pack(&layout)?;
-        Ok(Self::from_unsigned_codes(layout, fields, params))
+        Ok(Self::from_unsigned_codes(layout, unsigned_codes, params))
     }
 
     pub(crate) fn from_unsigned_codes(
         layout: Layout,
-        fields: impl Iterator<Item = u32>,
+        unsigned_codes: impl Iterator<Item = u32>,
         params: Vec<u32>,
     ) -> Self {
         let (cols, row_words, bits) = (layout.cols(), layout.row_words(), layout.format().bits());
         let mut codes = vec![0; layout.code_words()];
-        for (index, field) in fields.enumerate() {
-            bits::write(&mut codes[index / cols * row_words..], index % cols, bits, field);
+        for (index, unsigned_code) in unsigned_codes.enumerate() {
+            bits::write(&mut codes[index / cols * row_words..], index % cols, bits, unsigned_code);
         }
         Self { layout, codes, params }
     }
@@ -117,8 +117,8 @@ impl Packed {
 impl<B: AsRef<[u32]>> Packed<B> {
     /// The codes, unpacked, in row-major order.
     pub fn codes(&self) -> Vec<i32> {
-        let (field, offset) = (self.code_reader(), self.layout.format().element.code_offset());
-        (0..self.layout.elements()).map(|index| field(index) as i32 - offset).collect()
+        let (unsigned_code, offset) = (self.code_reader(), self.layout.format().element.code_offset());
+        (0..self.layout.elements()).map(|index| unsigned_code(index) as i32 - offset).collect()
     }
 
     /// The parameters as they are stored.
@@ -135,11 +135,11 @@ impl<B: AsRef<[u32]>> Packed<B> {
         self.qparams().check_finite()
     }
 
-    pub(crate) fn steps(&self) -> QParamReader<'_> {
+    pub(crate) fn qparams(&self) -> QParamReader<'_> {
         QParamReader::new(&self.layout, self.params.as_ref())
     }
 
-    /// Looks up fields by their row-major index.
+    /// Looks up the stored, unsigned codes by their row-major index.
     pub(crate) fn code_reader(&self) -> impl Fn(usize) -> u32 {
         let (layout, codes) = (&self.layout, self.codes.as_ref());
         let (cols, row_words, bits) = (layout.cols(), layout.row_words(), layout.format().bits());
@@ -157,15 +157,15 @@ impl<B: AsRef<[u32]>> Packed<B> {
         let (layout, reader) = (&self.layout, self.qparams());
         let (format, key) = (layout.format(), layout.scheme().noise_key());
         let stored = (0..layout.blocks()).map(|block| reader.stored(block));
-        let steps: Vec<_> =
-            stored.map(|own| (qparams::inverse(own, format), qparams::decode(own, format))).collect();
+        let blocks: Vec<_> =
+            stored.map(|raw| (qparams::inverse(raw, format), qparams::decode(raw, format))).collect();
         let firsts: Vec<_> = (0..layout.rows()).map(|row| layout.first_block(row)).collect();
         let (cols, block_size, table) = (layout.cols(), layout.block_cols(), format.element.table());
         move |row, col, value| {
-            let (inverse, qparams) = steps[firsts[row] + col / block_size];
+            let (inverse, qparams) = blocks[firsts[row] + col / block_size];
             let noise = noise::uniform(key, (row * cols + col) as u32);
-            let field = encoding::encode(value, inverse, noise, table, format);
-            encoding::unless_nan(value, encoding::decode(field, qparams, table, format))
+            let unsigned_code = encoding::encode(value, inverse, noise, table, format);
+            encoding::unless_nan(value, encoding::decode(unsigned_code, qparams, table, format))
         }
     }
 }

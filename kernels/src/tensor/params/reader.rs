@@ -15,8 +15,8 @@ pub(crate) struct QParamReader<'a> {
 
 impl<'a> QParamReader<'a> {
     pub fn new(layout: &'a Layout, words: &'a [u32]) -> Self {
-        let (own, outers) = words.split_at(layout.outer_start());
-        let (scales, zeros) = own.split_at(layout.scale_words());
+        let (per_block, outers) = words.split_at(layout.outer_start());
+        let (scales, zeros) = per_block.split_at(layout.scale_words());
         Self { layout, scales, zero_points, outers }
     }
 

@@ -1,17 +1,17 @@
-//! The matmul for several input rows.
+//! The float matmul for several input rows.
 //!
 //! A panel of the weight is decoded into the first-level cache, with a row in each lane, and meets
 //! all of the input before the next is. So the batch is not rounded up to whole vectors.
 
 mod decode;
-mod strips;
+mod input;
 mod transpose;
 
 use std::ops::Range;
 
 use pulp::{Arch, Simd, WithSimd};
 
-use self::{decode::Decoder, strips::Strips};
+use self::{decode::Decoder, input::PackedInput};
 use crate::{host::{simd::levels::Plan, runtime::{memory::Aligned, pool::{self, Disjoint}}}, Layout, Packed};
 
 /// Fewer outputs than this would leave most of a panel, and of the memory for its rows, unused.
@@ -66,19 +66,19 @@ impl Whole<'_> {
     fn run<S: Simd, const VECTORS: usize>(self, simd: S) {
         let Self { arch, input, weight, output } = self;
         let (outputs, height) = (weight.layout.rows(), VECTORS * S::F32_LANES);
-        let strips = &Strips::new(input, weight.layout.cols(), PANEL / height);
+        let input = &PackedInput::new(input, weight.layout.cols(), PANEL / height);
         let output = &Disjoint::new(output);
         // A task is many panels, so that what one of them prefetches is the same thread's next.
         let task = outputs.div_ceil(6 * pool::threads()).min(128).next_multiple_of(height);
         pool::for_ranges(outputs, task, |rows| {
-            simd.vectorize(Task::<VECTORS> { arch, strips, weight, rows, output });
+            simd.vectorize(Task::<VECTORS> { arch, input, weight, rows, output });
         });
     }
 }
 
 struct Task<'a, const VECTORS: usize> {
     arch: Arch,
-    strips: &'a Strips,
+    input: &'a PackedInput,
     weight: &'a Packed<&'a [u32]>,
     rows: Range<usize>,
     output: &'a Disjoint<'a, f32>,
@@ -89,10 +89,10 @@ impl<const VECTORS: usize> WithSimd for Task<'_, VECTORS> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { arch, strips, weight, rows, output } = self;
+        let Self { arch, input, weight, rows, output } = self;
         let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
         let height = VECTORS * S::F32_LANES;
-        let [mut panel, mut sums] = [PANEL, strips.rows() * height].map(Aligned::new);
+        let [mut panel, mut sums] = [PANEL, input.rows() * height].map(Aligned::new);
         let mut decoder = Decoder::<VECTORS>::new(arch, weight, height);
         for first in rows.clone().step_by(height) {
             let count = height.min(rows.end - first);
@@ -100,9 +100,9 @@ impl<const VECTORS: usize> WithSimd for Task<'_, VECTORS> {
             sums.fill(0.0);
             for col in (0..cols).step_by(PANEL / height) {
                 decoder.decode(simd, col..cols.min(col + PANEL / height), &mut panel);
-                strips.multiply::<S, VECTORS>(simd, col, panel.vectors_mut(), sums.vectors_mut());
+                input.multiply::<S, VECTORS>(simd, col, panel.vectors_mut(), sums.vectors_mut());
             }
-            for (row, sums) in sums.chunks(height).take(strips.rows()).enumerate() {
+            for (row, sums) in sums.chunks(height).take(input.rows()).enumerate() {
                 // SAFETY: each task has its own rows of the weight, and so its own outputs.
                 let output = unsafe { output.part(row * outputs + first, count) };
                 output.copy_from_slice(&sums[..count]);

@@ -2,14 +2,13 @@
 
 use pulp::{Arch, Simd, WithSimd};
 
-use crate::{Packed, host::{simd::lanes::dot, runtime::{memory::Aligned, pool::{self, Disjoint}}, elementwise::{tile::Uses, tiling::{SteppedTile, Tiling}}}};
+use crate::{Packed, host::{simd::lanes::dot, runtime::{memory::Aligned, pool::{self, Disjoint}}, elementwise::tiling::GivenTile}};
 
 pub(super) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
     let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
-    let (tiling, output) =
-        (Tiling::for_uses(&weight.layout, Uses::DECODING), Disjoint::new(output));
+    let output = Disjoint::new(output);
     pool::for_ranges(outputs, outputs.div_ceil(8 * pool::threads()), |rows| {
-        let mut tile = SteppedTile::new(arch, tiling, weight.qparams(), Uses::DECODING);
+        let mut tile = GivenTile::decoder(arch, weight.qparams());
         let mut decoded = Aligned::new(cols);
         for row in rows {
             tile.decode_row(weight.codes, row, &mut decoded);

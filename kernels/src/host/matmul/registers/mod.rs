@@ -60,9 +60,9 @@ impl WithSimd for Whole<'_> {
         let piece = (PIECE_WORDS / layout.row_words()).max(1);
         // A task is many pieces, so that what one of them prefetches is the same thread's next.
         let task = layout.rows().div_ceil(4 * pool::threads()).clamp(piece, 64 * piece);
-        pool::for_ranges(layout.rows(), task, |own| {
-            for start in own.clone().step_by(piece) {
-                let rows = start..own.end.min(start + piece);
+        pool::for_ranges(layout.rows(), task, |range| {
+            for start in range.clone().step_by(piece) {
+                let rows = start..range.end.min(start + piece);
                 simd.vectorize(Rows { plan, dealt, is_fixed, block_sums, weight, rows, output });
             }
         });

@@ -11,7 +11,7 @@ const AHEAD_BYTES: usize = 3072;
 
 thread_local! {
     /// A piece's scales and zero points. A piece is too short to pay for allocating them.
-    static STEPS: Cell<[Vec<f32>; 2]> = Cell::default();
+    static QPARAMS: Cell<[Vec<f32>; 2]> = Cell::default();
 }
 
 pub(super) struct Rows<'a> {
@@ -53,10 +53,10 @@ impl Rows<'_> {
     pub fn run<S: Simd, L: LaneSums>(self, simd: S, levels: L) {
         let layout = &self.weight.layout;
         let (lanes, row_words, grid_cols) = (S::F32_LANES, layout.row_words(), layout.grid_cols());
-        let (fields, shared) = (lane_codes(L::BITS), self.plan.block_lanes_log2);
+        let (per_lane, shared) = (lane_codes(L::BITS), self.plan.block_lanes_log2);
         let (vectors, vector_bytes) =
-            (layout.cols().div_ceil(lanes * fields), lanes * fields * L::BITS / 8);
-        let mut held = STEPS.take();
+            (layout.cols().div_ceil(lanes * per_lane), lanes * per_lane * L::BITS / 8);
+        let mut held = QPARAMS.take();
         let [scales, zero_points] =
             read_qparams::of_rows(self.plan.arch, self.weight, self.rows.clone(), MAX_LANES, &mut held);
         let middle = simd.splat_f32s(layout.format().implied_zero());
@@ -74,7 +74,7 @@ impl Rows<'_> {
         };
 
         for (index, input) in
-            cast_slice::<_, S::f32s>(self.dealt).chunks(vectors * fields).enumerate()
+            cast_slice::<_, S::f32s>(self.dealt).chunks(vectors * per_lane).enumerate()
         {
             // SAFETY: each task has its own rows of the weight, and so its own outputs.
             let output = unsafe {
@@ -84,7 +84,7 @@ impl Rows<'_> {
                 let bytes: &[u8] = cast_slice(&codes[row * row_words..]);
                 let (scales, zero_points) = (&scales[row * grid_cols..], &zero_points[row * grid_cols..]);
                 let mut total = simd.splat_f32s(0.0);
-                for (at, input) in input.chunks_exact(fields).enumerate() {
+                for (at, input) in input.chunks_exact(per_lane).enumerate() {
                     let block = (at * lanes) >> shared;
                     // SAFETY: all three were padded by a vector. Checks would take a fifth of the time.
                     let (bytes, scales, zero_points) = unsafe {
@@ -106,20 +106,20 @@ impl Rows<'_> {
                 }
             }
         }
-        STEPS.set(held);
+        QPARAMS.set(held);
     }
 }
 
-/// The step of each lane's block, or without `blocks` the first.
+/// The scale or zero point of each lane's block, or without `blocks` the first.
 #[inline(always)]
-fn of_lanes<S: Simd>(simd: S, steps: &[f32], blocks: Option<S::u32s>) -> S::f32s {
+fn of_lanes<S: Simd>(simd: S, qparams: &[f32], blocks: Option<S::u32s>) -> S::f32s {
     match blocks {
-        Some(blocks) => cast(lanes::permute(simd, lanes::load(steps), blocks)),
-        None => simd.splat_f32s(steps[0]),
+        Some(blocks) => cast(lanes::permute(simd, lanes::load(qparams), blocks)),
+        None => simd.splat_f32s(qparams[0]),
     }
 }
 
-/// Moves each lane's fields to the start of its word.
+/// Moves each lane's codes to the start of its word.
 #[inline(always)]
 fn in_lanes<S: Simd>(simd: S, bytes: &[u8], bits: usize) -> S::u32s {
     let (words, lane_bits) = (lanes::load(bytes), (lane_codes(bits) * bits) as u32);
@@ -136,7 +136,7 @@ pub(super) trait LaneSums: Copy {
     const BITS: usize;
     const HAS_ZEROS: bool;
 
-    /// For each lane, the sum of `level * input` over its fields.
+    /// For each lane, the sum of `level * input` over its codes.
     fn sums<S: Simd>(self, simd: S, words: S::u32s, zero: S::f32s, input: &[S::f32s]) -> S::f32s;
 }
 
@@ -147,8 +147,8 @@ impl<L: Levels> LaneSums for L {
     #[inline(always)]
     fn sums<S: Simd>(self, simd: S, words: S::u32s, zero: S::f32s, input: &[S::f32s]) -> S::f32s {
         let mut sums = [simd.splat_f32s(-0.0); 2];
-        for (field, &input) in input[..lane_codes(L::BITS)].iter().enumerate() {
-            let level = self.levels(simd, words, (field * L::BITS) as u32, zero);
+        for (code, &input) in input[..lane_codes(L::BITS)].iter().enumerate() {
+            let level = self.levels(simd, words, (code * L::BITS) as u32, zero);
             sums = [sums[1], simd.mul_add_e_f32s(level, input, sums[0])];
         }
         simd.add_f32s(sums[0], sums[1])
