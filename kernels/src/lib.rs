@@ -34,9 +34,21 @@ pub mod testing;
 
 pub use cubecl;
 pub use error::{Error, Result};
-pub use format::{PowerRounding, element::{integer::Mapping, minifloat::FloatType}, scale::ScaleType};
+pub use format::{
+    PowerRounding,
+    element::{integer::Mapping, minifloat::FloatType},
+    scale::ScaleType,
+};
 pub use host::Host;
-pub use layers::{attention::{AttentionInput, AttentionLayer, KvLayout, RotaryPairs, RotaryShape}, fused::{Activation, Fused}, w8a8::{W8A8Layer, Window}};
+pub use layers::{
+    attention::{AttentionInput, AttentionLayer, KvLayout, RotaryPairs, RotaryShape},
+    fused::{Activation, Fused},
+    w8a8::{W8A8Layer, Window},
+};
 pub use rules::histogram::HISTOGRAM_BINS;
 pub use scheme::{Granularity, Scheme, SchemeBuilder};
-pub use tensor::{layout::Layout, packed::{Packed, Words}, params::Params};
+pub use tensor::{
+    layout::Layout,
+    packed::{Packed, Words},
+    params::Params,
+};

@@ -4,7 +4,12 @@
 
 use cubecl::ir::FloatKind;
 
-use crate::{Error, Packed, Result, Scheme, format::{element::Element, exact::INFINITY, noise}, error::check_length, reference};
+use crate::{
+    Error, Packed, Result, Scheme,
+    error::check_length,
+    format::{element::Element, exact::INFINITY, noise},
+    reference,
+};
 
 const FORMATS: &str = "int8-channel int4-g32 uint4-g32 int3-g64 uint4-g32-offset int4-g32-seed=1 \
     f16 bf16 e4m3-channel e5m2 e2m1-g32 mxfp8 mxfp8_e5m2 mxfp6 mxfp6_e3m2 mxfp4 nvfp4 nf4-g64 \
@@ -13,7 +18,8 @@ const FORMATS: &str = "int8-channel int4-g32 uint4-g32 int3-g64 uint4-g32-offset
 /// A scheme for each element, the usual kinds of scale and each of ggml's types.
 #[expect(clippy::missing_panics_doc, reason = "the names are fixed")]
 pub fn schemes() -> Vec<Scheme> {
-    let names = FORMATS.split_whitespace().chain(crate::scheme::ggml::TYPES.iter().map(|kind| kind.name));
+    let names =
+        FORMATS.split_whitespace().chain(crate::scheme::ggml::TYPES.iter().map(|kind| kind.name));
     names.map(|name| name.parse().expect("each is a scheme's name")).collect()
 }
 

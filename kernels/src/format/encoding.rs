@@ -4,7 +4,13 @@
 
 use cubecl::prelude::*;
 
-use super::{element::{Element, integer, minifloat, sign, table}, exact::{self, INFINITY}, Format, rounding::Rounding, qparams::QParams};
+use super::{
+    Format,
+    element::{Element, integer, minifloat, sign, table},
+    exact::{self, INFINITY},
+    qparams::QParams,
+    rounding::Rounding,
+};
 
 /// The code that stands for zero in a block with this zero point.
 #[cube]
@@ -57,7 +63,9 @@ pub(crate) fn encode(
     let rounding = comptime![format.rounding];
     match comptime![format.element] {
         Element::Integer(kind) => integer::code(unclamped(value, inverse, noise, format), kind),
-        Element::Float(kind) => minifloat::encode(ratio(value, inverse, format), noise, kind, rounding),
+        Element::Float(kind) => {
+            minifloat::encode(ratio(value, inverse, format), noise, kind, rounding)
+        }
         Element::Table(kind) => {
             table::encode(ratio(value, inverse, format), noise, table, kind, rounding)
         }
@@ -68,9 +76,16 @@ pub(crate) fn encode(
 /// Whether a value would round to a code past the last, if there were one.
 #[cube]
 #[inline(always)]
-pub(crate) fn saturates(value: f32, inverse: QParams, noise: f32, #[comptime] format: Format) -> bool {
+pub(crate) fn saturates(
+    value: f32,
+    inverse: QParams,
+    noise: f32,
+    #[comptime] format: Format,
+) -> bool {
     match comptime![format.element] {
-        Element::Integer(kind) => integer::saturates(unclamped(value, inverse, noise, format), kind),
+        Element::Integer(kind) => {
+            integer::saturates(unclamped(value, inverse, noise, format), kind)
+        }
         Element::Float(kind) => {
             minifloat::saturates(ratio(value, inverse, format), noise, kind, format.rounding)
         }
@@ -92,7 +107,9 @@ pub(crate) fn level(
     #[comptime] format: Format,
 ) -> f32 {
     match comptime![format.element] {
-        Element::Integer(kind) => integer::level(word, zero(zero_point, format), blank, shift, kind),
+        Element::Integer(kind) => {
+            integer::level(word, zero(zero_point, format), blank, shift, kind)
+        }
         Element::Float(kind) => minifloat::decode(word, shift, kind),
         Element::Table(kind) => table::level(word >> shift, table, kind),
         Element::Sign => sign::level(word, shift),
@@ -109,9 +126,18 @@ pub(crate) fn listed_levels<const COUNT: usize>(format: Format) -> [f32; COUNT] 
 /// Decodes the lowest code of `word`.
 #[cube]
 #[inline(always)]
-pub(crate) fn decode(word: u32, qparams: QParams, table: &[f32], #[comptime] format: Format) -> f32 {
+pub(crate) fn decode(
+    word: u32,
+    qparams: QParams,
+    table: &[f32],
+    #[comptime] format: Format,
+) -> f32 {
     let scaled = level(word, qparams.zero_point, 0u32, table, 0u32, format) * qparams.scale;
-    if comptime![format.has_offset()] { exact::settled(scaled) + qparams.zero_point } else { scaled }
+    if comptime![format.has_offset()] {
+        exact::settled(scaled) + qparams.zero_point
+    } else {
+        scaled
+    }
 }
 
 /// What fake-quant gives for a value that encodes and decodes to `decoded`.

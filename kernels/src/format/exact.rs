@@ -18,7 +18,6 @@ pub(crate) const LEADING_ONE: u32 = 0x0080_0000;
 /// Within 2^22 of this, floats are the integers.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
-
 /// `f32::new`, which on the host is a call that is never inlined.
 #[inline(always)]
 pub(crate) fn constant(value: f32) -> f32 {

@@ -13,9 +13,13 @@ pub(crate) mod qparams;
 pub(crate) mod rounding;
 pub(crate) mod scale;
 
-use self::{scale, exact::MANTISSA, element::{Element, Integer, Minifloat, integer::Mapping}, rounding::Rounding};
+use self::{
+    element::{Element, Integer, Minifloat, integer::Mapping},
+    exact::MANTISSA,
+    rounding::Rounding,
+    scale,
+};
 use crate::ScaleType;
-
 
 /// What a chosen scale may be, as the bits of floats. Those order as positive floats do, can be
 /// hashed, and survive being printed into a shader.
@@ -69,7 +73,6 @@ pub(crate) enum ZeroKind {
     ZeroPoint,
     Offset,
 }
-
 
 /// How a block's values give its parameters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

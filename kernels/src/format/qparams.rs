@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::{bits::mask, exact, Format, ZeroKind, rounding::Rounding, Rule, Scale, scale};
+use super::{Format, Rule, Scale, ZeroKind, bits::mask, exact, rounding::Rounding, scale};
 use crate::ScaleType;
 
 /// A block's qparams as they are stored, each in the low bits of a word.
@@ -73,7 +73,7 @@ pub(crate) fn outer(code: u32, #[comptime] format: Format) -> QParams {
 
 #[cube]
 #[inline(always)]
-pub(crate) fn qparams(stored: RawQParams, #[comptime] format: Format) -> QParams {
+pub(crate) fn decode(stored: RawQParams, #[comptime] format: Format) -> QParams {
     let mut scale = block_scale(stored.scale, format);
     let mut zero_point = block_zero_point(stored.zero_point, format);
     if comptime![format.has_tensor_scale()] {
@@ -92,7 +92,7 @@ pub(crate) fn qparams(stored: RawQParams, #[comptime] format: Format) -> QParams
 #[cube]
 #[inline(always)]
 pub(crate) fn inverse(stored: RawQParams, #[comptime] format: Format) -> QParams {
-    let qparams = qparams(stored, format);
+    let qparams = decode(stored, format);
     let scale = if comptime![format.rounding == Rounding::Quotient || format.scale == Scale::None] {
         qparams.scale
     } else if comptime![format.rule == Rule::MeanKept(None)] {
@@ -108,4 +108,3 @@ pub(crate) fn inverse(stored: RawQParams, #[comptime] format: Format) -> QParams
     };
     QParams { scale, zero_point: qparams.zero_point }
 }
-

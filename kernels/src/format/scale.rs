@@ -2,7 +2,10 @@
 
 use cubecl::prelude::*;
 
-use super::{element::{Minifloat, minifloat}, exact::{self, LEADING_ONE}};
+use super::{
+    element::{Minifloat, minifloat},
+    exact::{self, LEADING_ONE},
+};
 use crate::macros::in_kernels;
 
 /// The float type of stored scales.

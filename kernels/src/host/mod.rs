@@ -7,27 +7,85 @@ mod runtime;
 mod simd;
 mod w8a8;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use pulp::Arch;
 
-use self::{elementwise::{choose::with_chosen, learned, tiling::{GivenTile, Tiling}, work::Work}, runtime::{memory::zeroed, pool::{self, Disjoint}}};
-use crate::{AttentionInput, AttentionLayer, HISTOGRAM_BINS, W8A8Layer, Layout, Packed, Result, reference, error::{check_capacity, check_length, check_range}, layers::attention::append, tensor::{layout::checked_elements, params::QParamReader}};
+use self::{
+    elementwise::{
+        choose::with_chosen,
+        learned,
+        tiling::{GivenTile, Tiling},
+        work::Work,
+    },
+    matmul::Dot,
+    runtime::{
+        memory::zeroed,
+        pool::{self, Disjoint},
+    },
+};
+use crate::{
+    AttentionInput, AttentionLayer, Fused, HISTOGRAM_BINS, Layout, Packed, Result, W8A8Layer,
+    error::{check_capacity, check_length, check_range},
+    layers::attention::append,
+    reference,
+    tensor::{layout::checked_elements, params::QParamReader},
+};
 
 /// The processor's kernels. They use Rayon's threads, and AVX-512, AVX2 or NEON as found at run
 /// time.
 ///
 /// Tensors are row-major slices, and `params` is as in [`reference`](mod@reference). Every
 /// method returns [`Error::Length`](crate::Error::Length) for a slice of the wrong length.
-#[derive(Debug, Clone, Copy, Default)]
+///
+/// Setting the environment variable `CUBEQUANT_SIMD` to `avx2` keeps them from using AVX-512 and VNNI.
+#[derive(Debug, Clone, Copy)]
 pub struct Host {
     arch: Arch,
+    /// It is set if matmuls may round their input.
+    dot: Option<Dot>,
+}
+
+static STOPS_AT_AVX2: LazyLock<bool> =
+    LazyLock::new(|| std::env::var_os("CUBEQUANT_SIMD").is_some_and(|name| name == "avx2"));
+
+impl Default for Host {
+    fn default() -> Self {
+        Self::new()
+    }
 }
 
 impl Host {
     /// The kernels for the widest instruction set.
     pub fn new() -> Self {
-        Self::default()
+        let arch = match Arch::new() {
+            #[cfg(target_arch = "x86_64")]
+            Arch::V4(simd) if *STOPS_AT_AVX2 => Arch::V3(*simd),
+            arch => arch,
+        };
+        Self { arch, dot: None }
+    }
+
+    /// Lets matmuls round their input to int8, with a scale for each 32 values, and multiply in
+    /// integers, which is several times faster. Each input is then off by up to 1/254 of the largest
+    /// of its 32. So is each weight, if int8 cannot hold its levels, as with NF4 and 8-bit floats.
+    ///
+    /// Weights of more than 8 bits are still multiplied in floats, as all are on a processor that has
+    /// neither AVX2 nor Arm's dot product.
+    ///
+    /// ```
+    /// use cubequant::{Host, Layout};
+    ///
+    /// let layout = Layout::new(&"int4".parse()?, &[1, 2])?;
+    /// let weight = Host::new().quantize(&[7.0, -2.0], &layout, None)?;
+    /// let output = Host::new().with_int8_inputs().matmul(&[1.0, 0.3], 1, &weight)?;
+    /// assert!((output[0] - 6.4).abs() < 0.01);
+    /// # Ok::<(), cubequant::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_int8_inputs(self) -> Self {
+        let mut available = Dot::available(self.arch);
+        Self { dot: if *STOPS_AT_AVX2 { available.next_back() } else { available.next() }, ..self }
     }
 
     /// The kernels for each instruction set that this processor has, widest first.
@@ -35,13 +93,19 @@ impl Host {
     pub fn all() -> Vec<Self> {
         let mut all = vec![Arch::new()];
         #[cfg(target_arch = "x86_64")]
-        if let Arch::V4(_) = all[0] {
-            all.extend(pulp::x86::V3::try_new().map(Arch::V3));
+        if let Arch::V4(simd) = all[0] {
+            all.push(Arch::V3(*simd));
         }
         if !matches!(all[0], Arch::Scalar) {
             all.push(Arch::Scalar);
         }
-        all.into_iter().map(|arch| Self { arch }).collect()
+        all.into_iter().map(|arch| Self { arch, dot: None }).collect()
+    }
+
+    /// The same for each of its integer dot products.
+    #[doc(hidden)]
+    pub fn all_with_int8_inputs() -> Vec<Self> {
+        Dot::available(Arch::new()).map(|dot| Self { arch: Arch::new(), dot: Some(dot) }).collect()
     }
 
     /// Chooses each block's qparams from its values, and returns their buffer.
@@ -66,7 +130,8 @@ impl Host {
     ) -> Result<Packed> {
         check_length("input", layout.elements(), input.len())?;
         let mut codes = zeroed(layout.code_words());
-        let chosen = self.run(input, layout, params, &Work::Quantize { codes: Disjoint::new(&mut codes) })?;
+        let chosen =
+            self.run(input, layout, params, &Work::Quantize { codes: Disjoint::new(&mut codes) })?;
         Ok(Packed { layout: layout.clone(), codes, params: params.map_or(chosen, <[_]>::to_vec) })
     }
 
@@ -91,10 +156,21 @@ impl Host {
     /// # Errors
     ///
     /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
-    pub fn gradient(self, input: &[f32], upstream: &[f32], layout: &Layout, params: Option<&[u32]>) -> Result<Vec<f32>> {
+    pub fn gradient(
+        self,
+        input: &[f32],
+        upstream: &[f32],
+        layout: &Layout,
+        params: Option<&[u32]>,
+    ) -> Result<Vec<f32>> {
         check_length("upstream", layout.elements(), upstream.len())?;
         let mut output = zeroed(input.len());
-        self.run(input, layout, params, &Work::Gradient { upstream, output: Disjoint::new(&mut output) })?;
+        self.run(
+            input,
+            layout,
+            params,
+            &Work::Gradient { upstream, output: Disjoint::new(&mut output) },
+        )?;
         Ok(output)
     }
 
@@ -103,12 +179,20 @@ impl Host {
     /// # Errors
     ///
     /// Those of the reference.
-    pub fn learned_gradients(self, input: &[f32], upstream: &[f32], layout: &Layout, params: &[u32], factor: f32) -> Result<[Vec<f32>; 2]> {
+    pub fn learned_gradients(
+        self,
+        input: &[f32],
+        upstream: &[f32],
+        layout: &Layout,
+        params: &[u32],
+        factor: f32,
+    ) -> Result<[Vec<f32>; 2]> {
         layout.param_floats()?;
         check_length("input", layout.elements(), input.len())?;
         check_length("upstream", layout.elements(), upstream.len())?;
         let (reader, mut passed) = (QParamReader::checked(layout, params)?, zeroed(input.len()));
-        let sums = learned::backward(self.arch, input, upstream, reader, &Disjoint::new(&mut passed));
+        let sums =
+            learned::backward(self.arch, input, upstream, reader, &Disjoint::new(&mut passed));
         Ok([passed, sums.into_iter().map(|sum| sum * factor).collect()])
     }
 
@@ -152,6 +236,20 @@ impl Host {
         Ok(())
     }
 
+    /// Decodes a matrix into the caller's buffer, with its axes swapped.
+    #[doc(hidden)]
+    pub fn dequantize_transposed_into<B: AsRef<[u32]>>(
+        self,
+        packed: &Packed<B>,
+        output: &mut [f32],
+    ) -> Result<()> {
+        check_length("output", packed.layout.matrix()?.iter().product(), output.len())?;
+        if !output.is_empty() {
+            matmul::panels::transposed::dequantize(self.arch, &borrowed(packed), output);
+        }
+        Ok(())
+    }
+
     /// Decodes only these rows of a matrix.
     ///
     /// # Errors
@@ -177,7 +275,7 @@ impl Host {
     }
 
     /// `input · weightᵀ` for an input of `rows` rows, within the budget of
-    /// [`compare_matmul`](crate::testing::compare_matmul).
+    /// [`compare_matmul`](crate::testing::compare_matmul) unless it is [`with_int8_inputs`](Self::with_int8_inputs).
     ///
     /// # Errors
     ///
@@ -193,8 +291,38 @@ impl Host {
         check_length("input", rows.saturating_mul(inputs), input.len())?;
         // With no columns, nothing else bounds the rows.
         let mut output = vec![0.0; checked_elements(&[rows, outputs])?];
-        matmul::multiply(self.arch, input, &borrowed(weight), &mut output);
+        matmul::multiply(self.arch, self.dot, input, &borrowed(weight), &mut output);
         Ok(output)
+    }
+
+    /// [`matmul`](Self::matmul) with the steps around it.
+    #[doc(hidden)]
+    pub fn fused_matmul<B: AsRef<[u32]>>(
+        self,
+        input: &[f32],
+        rows: usize,
+        weight: &Packed<B>,
+        fused: &Fused<&[f32]>,
+    ) -> Result<Vec<f32>> {
+        let [outputs, inputs] = weight.layout.matrix()?;
+        let results = checked_elements(&fused.output_shape(&weight.layout, &[rows, inputs])?)?;
+        check_length("input", rows.saturating_mul(inputs), input.len())?;
+        let given = [
+            ("norm's gain", inputs, fused.norm.map(|norm| norm.0)),
+            ("bias", outputs, fused.bias),
+            ("residual", results, fused.residual),
+        ];
+        for (name, expected, values) in given {
+            check_length(name, expected, values.map_or(expected, <[_]>::len))?;
+        }
+        let normalized = fused
+            .norm
+            .map(|(gain, epsilon)| matmul::fused::normalized(self.arch, input, gain, epsilon));
+        let sums = self.matmul(normalized.as_deref().unwrap_or(input), rows, weight)?;
+        Ok(match fused.has_epilogue() && results > 0 {
+            true => matmul::fused::epilogue(self.arch, sums, outputs, fused),
+            false => sums,
+        })
     }
 
     /// `weight · input` for one vector, into the start of the caller's buffer. Either slice may be
@@ -213,7 +341,13 @@ impl Host {
         let [outputs, inputs] = weight.layout.matrix()?;
         check_capacity("input", inputs, input.len())?;
         check_capacity("output", outputs, output.len())?;
-        matmul::multiply(self.arch, &input[..inputs], &borrowed(weight), &mut output[..outputs]);
+        matmul::multiply(
+            self.arch,
+            self.dot,
+            &input[..inputs],
+            &borrowed(weight),
+            &mut output[..outputs],
+        );
         Ok(())
     }
 
@@ -244,10 +378,21 @@ impl Host {
 
     /// [`reference::attend`].
     #[doc(hidden)]
-    pub fn attend(self, layer: &AttentionLayer, input: &AttentionInput<&[f32], &[i32]>, cache: &mut [Packed<&mut [u32]>; 2]) -> Result<Vec<f32>> {
+    pub fn attend(
+        self,
+        layer: &AttentionLayer,
+        input: &AttentionInput<&[f32], &[i32]>,
+        cache: &mut [Packed<&mut [u32]>; 2],
+    ) -> Result<Vec<f32>> {
         let quantize = |values: &[f32], layout: &_| self.quantize(values, layout, None);
         let mut heads = append::append(layer, input, cache, quantize)?;
-        attention::attend(self.arch, layer, input.positions, &cache.each_ref().map(borrowed), &mut heads);
+        attention::attend(
+            self.arch,
+            layer,
+            input.positions,
+            &cache.each_ref().map(borrowed),
+            &mut heads,
+        );
         Ok(heads)
     }
 
@@ -257,7 +402,13 @@ impl Host {
     }
 
     /// Returns the qparams if it chose them.
-    fn run(self, input: &[f32], layout: &Layout, params: Option<&[u32]>, work: &Work<'_>) -> Result<Vec<u32>> {
+    fn run(
+        self,
+        input: &[f32],
+        layout: &Layout,
+        params: Option<&[u32]>,
+        work: &Work<'_>,
+    ) -> Result<Vec<u32>> {
         check_length("input", layout.elements(), input.len())?;
         let Some(params) = params else { return Ok(with_chosen(self.arch, input, layout, work)) };
         work.with_given(self.arch, input, QParamReader::checked(layout, params)?, &[]);

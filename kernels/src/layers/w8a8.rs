@@ -155,10 +155,13 @@ impl W8A8Layer {
             check_length("bias", self.weight.rows(), biases)?;
         }
         let mut pairs = ["input", "weight"].into_iter().zip(self.layouts()).zip(layouts);
-        pairs.find(|((_, wanted), given)| wanted != given).map_or(Ok(()), |((tensor, wanted), given)| {
-            let expected = format!("{:?} in `{}`", wanted.shape(), wanted.scheme());
-            Err(Error::Shape { tensor, expected, actual: given.shape().to_vec() })
-        })
+        pairs.find(|((_, wanted), given)| wanted != given).map_or(
+            Ok(()),
+            |((tensor, wanted), given)| {
+                let expected = format!("{:?} in `{}`", wanted.shape(), wanted.scheme());
+                Err(Error::Shape { tensor, expected, actual: given.shape().to_vec() })
+            },
+        )
     }
 
     pub(crate) fn along(&self, measure: impl Fn(Window) -> usize) -> usize {

@@ -1,7 +1,10 @@
 //! Attention over a packed cache, in scalar loops.
 
 use super::{dequantize, quantize};
-use crate::{AttentionInput, AttentionLayer, Packed, Result, layers::attention::append::{append, restore}};
+use crate::{
+    AttentionInput, AttentionLayer, Packed, Result,
+    layers::attention::append::{append, restore},
+};
 
 /// Appends the tokens to the cache of keys and values, and attends to what that then decodes to.
 #[doc(hidden)]

@@ -18,7 +18,20 @@
 mod attention;
 
 pub use self::attention::attend;
-use crate::{format::{encoding, element, Rule, noise, qparams::{self, QParams, RawQParams}}, HISTOGRAM_BINS, W8A8Layer, Layout, Packed, Result, error::check_length, rules::{Choice, min_max::{self, Extent}, mean, search, histogram, learned}, tensor::params::{QParamReader, pack_stored}};
+use crate::{
+    HISTOGRAM_BINS, Layout, Packed, Result, W8A8Layer,
+    error::check_length,
+    format::{
+        Rule, element, encoding, noise,
+        qparams::{self, QParams, RawQParams},
+    },
+    rules::{
+        Choice, histogram, learned, mean,
+        min_max::{self, Extent},
+        search,
+    },
+    tensor::params::{QParamReader, pack_stored},
+};
 
 /// Chooses each block's parameters from its smallest and largest value.
 ///
@@ -89,7 +102,10 @@ pub fn gradient(
         encoding::saturates(value, choice.inverse, noise, layout.format())
     };
     let saturated = map(input, layout, params, rule)?.0.into_iter();
-    Ok(saturated.zip(upstream).map(|(saturates, &gradient)| if saturates { 0.0 } else { gradient }).collect())
+    Ok(saturated
+        .zip(upstream)
+        .map(|(saturates, &gradient)| if saturates { 0.0 } else { gradient })
+        .collect())
 }
 
 /// The gradients of fake-quant with learned qparams, as in LSQ: the input's [`gradient`], and that of
@@ -109,15 +125,17 @@ pub fn learned_gradients(
     factor: f32,
 ) -> Result<[Vec<f32>; 2]> {
     let (passed, format) = (gradient(input, upstream, layout, Some(params))?, layout.format());
-    let (slopes, _) = map(input, layout, Some(params), |value, Choice { stored, inverse }, noise| {
-        let (table, saturates) =
-            (format.element.table(), encoding::saturates(value, inverse, noise, format));
-        let code = encoding::encode(value, inverse, noise, table, format);
-        learned::slopes(value, code, saturates, qparams::decode(stored, format), table, format)
-    })?;
+    let (slopes, _) =
+        map(input, layout, Some(params), |value, Choice { stored, inverse }, noise| {
+            let (table, saturates) =
+                (format.element.table(), encoding::saturates(value, inverse, noise, format));
+            let code = encoding::encode(value, inverse, noise, table, format);
+            learned::slopes(value, code, saturates, qparams::decode(stored, format), table, format)
+        })?;
     let mut sums = vec![0.0; layout.param_floats()?];
     for ((slopes, &gradient), block) in slopes.iter().zip(upstream).zip(layout.element_blocks()) {
-        for (sums, slope) in sums.chunks_mut(layout.blocks()).zip([slopes.scale, slopes.zero_point]) {
+        for (sums, slope) in sums.chunks_mut(layout.blocks()).zip([slopes.scale, slopes.zero_point])
+        {
             sums[block] += f64::from(gradient) * f64::from(slope) * f64::from(factor);
         }
     }
@@ -159,7 +177,8 @@ pub fn params_from_floats(floats: &[f32], layout: &Layout) -> Result<Vec<u32>> {
             true => learned::shared_code(floats, siblings.start, siblings.end, blocks, format),
             false => tensor_scale,
         };
-        let wanted = QParams { scale: floats[block], zero_point: floats[floats.len() - blocks + block] };
+        let wanted =
+            QParams { scale: floats[block], zero_point: floats[floats.len() - blocks + block] };
         learned::rounded(wanted, outer, format)
     });
     Ok(pack_stored(layout, stored))
@@ -227,7 +246,10 @@ pub fn w8a8<B: AsRef<[u32]>>(
 ) -> Result<Vec<f32>> {
     layer.check_operands([&input.layout, &weight.layout], bias.len())?;
     let qparams = |packed: &Packed<B>, row| {
-        qparams::decode(packed.qparams().stored(packed.layout.first_block(row)), packed.layout.format())
+        qparams::decode(
+            packed.qparams().stored(packed.layout.first_block(row)),
+            packed.layout.format(),
+        )
     };
     let (inputs, weights) = (input.code_reader(), weight.code_reader());
     let (positions, outputs, terms) = (layer.positions(), layer.weight.rows(), layer.weight.cols());
@@ -239,7 +261,8 @@ pub fn w8a8<B: AsRef<[u32]>>(
             let left = inputs(row * layer.input.cols() + col) as i32 - of_input.zero_point as i32;
             Some(left * (weights(output * terms + term) as i32 - of_weight.zero_point as i32))
         });
-        products.sum::<i32>() as f32 * (of_input.scale * of_weight.scale) + bias.get(output).unwrap_or(&0.0)
+        products.sum::<i32>() as f32 * (of_input.scale * of_weight.scale)
+            + bias.get(output).unwrap_or(&0.0)
     };
     Ok((0..layer.output_shape().iter().product()).map(value).collect())
 }
@@ -271,7 +294,9 @@ fn given(stored: RawQParams, layout: &Layout) -> Choice {
 
 fn choose(input: &[f32], layout: &Layout) -> Vec<Choice> {
     match layout.format().rule {
-        _ if layout.param_words() == 0 => vec![given(RawQParams::default(), layout); layout.blocks()],
+        _ if layout.param_words() == 0 => {
+            vec![given(RawQParams::default(), layout); layout.blocks()]
+        }
         Rule::Search { .. } => by_search(input, layout),
         Rule::Mean | Rule::MeanKept(_) => by_mean(input, layout),
         _ => by_extent(input, layout),
@@ -321,7 +346,8 @@ fn by_search(input: &[f32], layout: &Layout) -> Vec<Choice> {
     let (format, cols) = (layout.format(), layout.format().search_cols());
     let mut stored = vec![RawQParams::default(); layout.blocks()];
     for (row, blocks) in input.chunks(layout.cols()).zip(stored.chunks_mut(layout.grid_cols())) {
-        for (values, blocks) in row.chunks(cols).zip(blocks.chunks_mut(cols / format.search_block_size()))
+        for (values, blocks) in
+            row.chunks(cols).zip(blocks.chunks_mut(cols / format.search_block_size()))
         {
             search::search_into(values, blocks, format);
         }

@@ -3,7 +3,14 @@
 
 use cubecl::prelude::*;
 
-use crate::{format::{element::Element, exact::{self, add, mul, quotient, sub, within}, Format}, macros::in_kernels};
+use crate::{
+    format::{
+        Format,
+        element::Element,
+        exact::{self, add, mul, quotient, sub, within},
+    },
+    macros::in_kernels,
+};
 
 /// The most grids that are tried, and the most values in a block.
 const MOST: usize = 32;
@@ -99,7 +106,8 @@ pub(super) fn total(terms: &mut [f32], start: usize, block_size: usize) -> f32 {
         sums
     }
     let terms = &terms[start..][..block_size];
-    let eight: [f32; 8] = if block_size == 32 { halved(&halved::<16>(terms)) } else { halved(terms) };
+    let eight: [f32; 8] =
+        if block_size == 32 { halved(&halved::<16>(terms)) } else { halved(terms) };
     halved::<1>(&halved::<2>(&halved::<4>(&eight)))[0]
 }
 
@@ -128,7 +136,8 @@ pub(crate) fn total_in_place(
 fn grid(trial: u32, reach: f32, #[comptime] format: Format) -> Grid {
     let (bottom, top) = (comptime![format.element.ends().0], comptime![format.element.ends().1]);
     let trials = comptime![trials(format)];
-    let wider = sub(mul((trial / 2) as f32, comptime![trials.widening]), comptime![trials.narrower]);
+    let wider =
+        sub(mul((trial / 2) as f32, comptime![trials.widening]), comptime![trials.narrower]);
     let mut end = add(top, wider);
     let mut slide = 0.0f32;
     if comptime![format.has_offset()] {
@@ -142,7 +151,13 @@ fn grid(trial: u32, reach: f32, #[comptime] format: Format) -> Grid {
 /// From the sums of each value times its level, of the levels' squares, and of the levels.
 #[cube]
 #[inline(always)]
-fn refine(products: f32, squares: f32, levels: f32, block: Centered, #[comptime] format: Format) -> Refined {
+fn refine(
+    products: f32,
+    squares: f32,
+    levels: f32,
+    block: Centered,
+    #[comptime] format: Format,
+) -> Refined {
     let count = comptime![format.search_block_size() as f32];
     let mut shift = 0.0f32;
     let mut shifted = products;
@@ -194,7 +209,8 @@ pub(super) fn best_grid(
             refine(products[0][lane], squares[lane], levels[lane], block, format);
     }
     let improvements = &improvements[..2 * trials(format).per_end];
-    let improvement = improvements.iter().fold(0.0, |best, &other| if other > best { other } else { best });
+    let improvement =
+        improvements.iter().fold(0.0, |best, &other| if other > best { other } else { best });
     match improvements.iter().position(|&other| other == improvement && other > 0.0) {
         Some(lane) => Refined { improvement, scale: scales[lane], shift: shifts[lane] },
         None => Refined { improvement, scale: 0.0, shift: 0.0 },

@@ -7,10 +7,17 @@ use std::ops::{Range, RangeInclusive};
 
 use cubecl::prelude::*;
 
-use crate::{format::{encoding, element::{self, Element, integer}, exact, Format, ZeroKind, rounding::Rounding, Rule, SUPER_BLOCK, Scale, scale, qparams::{self, QParams, RawQParams}}, Layout, Mapping, Result, ScaleType, Scheme};
-
-
-
+use crate::{
+    Layout, Mapping, Result, ScaleType, Scheme,
+    format::{
+        Format, Rule, SUPER_BLOCK, Scale, ZeroKind,
+        element::{self, Element, integer},
+        encoding, exact,
+        qparams::{self, QParams, RawQParams},
+        rounding::Rounding,
+        scale,
+    },
+};
 
 /// A block's two floats.
 #[cube]
@@ -82,7 +89,9 @@ pub(crate) fn rounded(wanted: QParams, outer: u32, #[comptime] format: Format) -
         let allowed = if comptime![format.has_signed_scales()] {
             exact::signed(f32::from_bits(bits), wanted_scale.to_bits())
         } else {
-            f32::from_bits(select(wanted_scale < 0.0f32, 0u32, bits).max(comptime![format.limits.low]))
+            f32::from_bits(
+                select(wanted_scale < 0.0f32, 0u32, bits).max(comptime![format.limits.low]),
+            )
         };
         scale::encode(allowed, comptime![format.scale_type().unwrap()])
     };
@@ -119,6 +128,7 @@ pub(crate) fn slopes(
     let is_flat = saturates | (exact::finite_magnitude(qparams.scale) == 0.0f32);
     let ratio = select(is_flat, 0.0f32, distance / qparams.scale);
     // A level is a difference of two large floats, and the ratio must not join one of them.
-    let level = exact::settled(encoding::level(code, qparams.zero_point, 0u32, table, 0u32, format));
+    let level =
+        exact::settled(encoding::level(code, qparams.zero_point, 0u32, table, 0u32, format));
     QParams { scale: level - ratio, zero_point: select(saturates, outside, 0.0f32) }
 }

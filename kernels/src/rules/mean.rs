@@ -6,11 +6,15 @@
 use cubecl::prelude::*;
 
 use super::{Choice, bounded};
-use crate::format::{exact::{self, INFINITY, LEADING_ONE, MANTISSA}, Format, Rule, scale, qparams::{self, QParams, RawQParams}};
+use crate::format::{
+    Format, Rule,
+    exact::{self, INFINITY, LEADING_ONE, MANTISSA},
+    qparams::{self, QParams, RawQParams},
+    scale,
+};
 
 /// The share of the mean magnitude below which a ternary weight is zero (Li and Liu, 2016).
 const THRESHOLD: f32 = 0.7;
-
 
 /// The bits of a value's magnitude, which order as it does.
 #[cube]

@@ -3,7 +3,16 @@
 use cubecl::prelude::*;
 
 use super::{Choice, bounded};
-use crate::{format::{HUGE, element::Element, exact::{self, INFINITY, LEADING_ONE, MANTISSA, SIGN}, Anchor, Format, Rule, scale, qparams::{self, QParams, RawQParams}}, Mapping, PowerRounding, ScaleType};
+use crate::{
+    Mapping, PowerRounding, ScaleType,
+    format::{
+        Anchor, Format, HUGE, Rule,
+        element::Element,
+        exact::{self, INFINITY, LEADING_ONE, MANTISSA, SIGN},
+        qparams::{self, QParams, RawQParams},
+        scale,
+    },
+};
 
 /// How far a block's values reach. NaN does not count.
 #[derive(CubeType, Clone, Copy)]
@@ -16,7 +25,6 @@ pub(crate) struct Extent {
     /// The sign bit of the first value with the highest [`lead`], if the format asks for it.
     pub sign: u32,
 }
-
 
 /// The sign that [`Extent::sign`] has for these values.
 #[inline(always)]
@@ -45,7 +53,8 @@ pub(crate) fn lead(value: f32, #[comptime] format: Format) -> f32 {
 pub(crate) fn choose(seen: Extent, outer: u32, #[comptime] format: Format) -> Choice {
     let extent = if comptime![format.has_offset()] { zero_if_empty(seen) } else { seen };
     if comptime![format.rule == Rule::Ends] {
-        let stored = RawQParams { scale: (-seen.below).to_bits(), zero_point: seen.above.to_bits(), outer };
+        let stored =
+            RawQParams { scale: (-seen.below).to_bits(), zero_point: seen.above.to_bits(), outer };
         Choice { stored, inverse: qparams::decode(stored, format) }
     } else if comptime![matches!(format.rule, Rule::Ggml(anchor) if anchor != Anchor::Logarithm)] {
         anchored(extent, format)
@@ -117,7 +126,10 @@ fn around_zero(extent: Extent, outer: u32, #[comptime] format: Format) -> RawQPa
     let mut zero_point = 0u32;
     if comptime![format.rule == Rule::Range(Mapping::Affine)] {
         let steps_below = exact::whole_quotient(below, scale::decode(code, scale_type));
-        zero_point = crate::format::element::integer::code(steps_below, comptime![format.integer().unwrap()]);
+        zero_point = crate::format::element::integer::code(
+            steps_below,
+            comptime![format.integer().unwrap()],
+        );
     }
     RawQParams { scale: code, zero_point, outer }
 }

@@ -9,8 +9,16 @@ pub(crate) mod search;
 
 use cubecl::prelude::*;
 
-use crate::{Mapping, ScaleType, format::{element::{Element, Minifloat}, Format, Limits, rounding::Rounding, Rule, scale, qparams::{QParams, RawQParams}}};
-
+use crate::{
+    Mapping, ScaleType,
+    format::{
+        Format, Limits, Rule,
+        element::{Element, Minifloat},
+        qparams::{QParams, RawQParams},
+        rounding::Rounding,
+        scale,
+    },
+};
 
 /// A block's stored qparams, and those that encode its values. ggml's rules encode with the scale
 /// before it is rounded, so the second do not always follow from the first.
@@ -20,7 +28,6 @@ pub(crate) struct Choice {
     pub stored: RawQParams,
     pub inverse: QParams,
 }
-
 
 /// The scale nearest to `wanted` that the format allows a block whose extent is `size`.
 #[cube]

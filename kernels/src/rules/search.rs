@@ -9,7 +9,15 @@
 use cubecl::prelude::*;
 
 use super::grid_search::{Centered, best_grid, nearest_level, rolled, total};
-use crate::{ScaleType, format::{exact::{self, add, mul, quotient, sub, within}, Format, Rule, SUPER_BLOCK, Scale, scale, qparams::{self, QParams, RawQParams}}};
+use crate::{
+    ScaleType,
+    format::{
+        Format, Rule, SUPER_BLOCK, Scale,
+        exact::{self, add, mul, quotient, sub, within},
+        qparams::{self, QParams, RawQParams},
+        scale,
+    },
+};
 
 /// The length of the `terms` buffer.
 pub(crate) const TERMS: usize = 3 * 32;
@@ -20,7 +28,6 @@ const TINY: f32 = 1e-9;
 /// No `f16` scale reaches this far.
 const VAST: f32 = 1e9;
 const WORST: f32 = 1e38;
-
 
 /// A value as the search takes it.
 #[cube]
@@ -71,7 +78,8 @@ fn squared_error(
     #[comptime] format: Format,
 ) -> f32 {
     let block_size = comptime![format.search_block_size()];
-    let offset = if comptime![format.has_offset()] { qparams.zero_point } else { exact::constant(0.0f32) };
+    let offset =
+        if comptime![format.has_offset()] { qparams.zero_point } else { exact::constant(0.0f32) };
     let inverse = quotient(1.0f32, qparams.scale);
     #[unroll]
     for i in 0..block_size {
@@ -130,7 +138,8 @@ pub(crate) fn search(
     terms: &mut [f32],
     #[comptime] format: Format,
 ) -> u32 {
-    let (block_size, cols) = (comptime![format.search_block_size()], comptime![format.search_cols()]);
+    let (block_size, cols) =
+        (comptime![format.search_block_size()], comptime![format.search_cols()]);
     let blocks = comptime![cols / block_size];
     let mut largest_scale = 0.0f32;
     let mut largest_offset = 0.0f32;
@@ -166,7 +175,8 @@ pub(crate) fn search(
                     scale = multiple(wanted[2 * block], unit, away(near % 3), format);
                 }
                 if comptime![format.has_offset()] {
-                    zero_point = multiple(wanted[2 * block + 1], units.zero_point, away(near / 3), format);
+                    zero_point =
+                        multiple(wanted[2 * block + 1], units.zero_point, away(near / 3), format);
                 }
                 let qparams = qparams::decode(RawQParams { scale, zero_point, outer }, format);
                 let error = squared_error(values, block * block_size, qparams, terms, format);

@@ -1,6 +1,9 @@
 //! Setting a scheme's options.
 
-use super::{Granularity, Scheme, spec::{Kind, Spec}};
+use super::{
+    Granularity, Scheme,
+    spec::{Kind, Spec},
+};
 use crate::{Error, Mapping, PowerRounding, Result, ScaleType};
 
 /// The options of a [`Scheme`]. It starts with one scale for the whole tensor.

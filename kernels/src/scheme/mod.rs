@@ -9,9 +9,19 @@ mod suggest;
 
 use std::ops::RangeInclusive;
 
-use self::{spec::{Kind, Spec}, ggml::{self, BlockType}};
-use crate::{format::{ZeroKind, element::{Element, Minifloat, Table, table::NF4}, Format, Rule, noise}, Error, FloatType, Mapping, Result, ScaleType};
 pub use self::builder::SchemeBuilder;
+use self::{
+    ggml::{self, BlockType},
+    spec::{Kind, Spec},
+};
+use crate::{
+    Error, FloatType, Mapping, Result, ScaleType,
+    format::{
+        Format, Rule, ZeroKind,
+        element::{Element, Minifloat, Table, table::NF4},
+        noise,
+    },
+};
 
 /// Which elements share a scale. The last block on an axis may be short.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

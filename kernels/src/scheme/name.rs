@@ -2,8 +2,15 @@
 
 use std::{fmt, str::FromStr};
 
-use super::{Granularity, Scheme, SchemeBuilder, spec::{Kind, Spec}, suggest, ggml};
-use crate::{Error, FloatType, Mapping, PowerRounding, Result, ScaleType, format::element::{Minifloat, Table, table::NF4}};
+use super::{
+    Granularity, Scheme, SchemeBuilder, ggml,
+    spec::{Kind, Spec},
+    suggest,
+};
+use crate::{
+    Error, FloatType, Mapping, PowerRounding, Result, ScaleType,
+    format::element::{Minifloat, Table, table::NF4},
+};
 
 static ELEMENTS: &[(&str, Kind)] = &[
     ("nf4", Kind::Table(&NF4)),
@@ -222,7 +229,8 @@ fn parse_option(
 
 fn parse_granularity(word: &str) -> Option<Granularity> {
     let tile = || {
-        let block_sizes: Vec<_> = word.split('x').map(|block_size| block_size.parse().ok()).collect::<Option<_>>()?;
+        let block_sizes: Vec<_> =
+            word.split('x').map(|block_size| block_size.parse().ok()).collect::<Option<_>>()?;
         (block_sizes.len() > 1).then_some(Granularity::Block(block_sizes))
     };
     ((word == "channel").then_some(Granularity::Axis(0)))

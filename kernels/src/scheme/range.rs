@@ -1,7 +1,10 @@
 //! Which values a scheme can hold.
 
 use super::Scheme;
-use crate::{Error, Result, ScaleType, format::{ZeroKind, Scale}};
+use crate::{
+    Error, Result, ScaleType,
+    format::{Scale, ZeroKind},
+};
 
 /// Half a unit in the last place of an `f16`, which rounds down to the largest.
 const SLACK: f64 = 1.0 / 4096.0;
@@ -40,7 +43,8 @@ impl Scheme {
             }
         });
         let (low, high) = (f64::from(least.min(0.0)), f64::from(most.max(0.0)));
-        let extent = if format.zero_point == ZeroKind::Implied { high.max(-low) } else { high - low };
+        let extent =
+            if format.zero_point == ZeroKind::Implied { high.max(-low) } else { high - low };
         let mut excess = extent / (largest_scale * f64::from(format.steps()));
         if format.has_offset() {
             // Any block's minimum may be its offset, which has the type of a scale.

@@ -1,7 +1,14 @@
 //! A scheme as a user states it, and the format that follows.
 
 use super::{Granularity, ggml::BlockType};
-use crate::{FloatType, Mapping, PowerRounding, ScaleType, format::{element::{Element, Integer, Minifloat, Table}, Format, ZeroKind, rounding::Rounding, Rule, Scale}};
+use crate::{
+    FloatType, Mapping, PowerRounding, ScaleType,
+    format::{
+        Format, Rule, Scale, ZeroKind,
+        element::{Element, Integer, Minifloat, Table},
+        rounding::Rounding,
+    },
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Kind {

@@ -48,12 +48,12 @@ fn dot(left: &[f64], right: &[f64]) -> f64 {
 }
 
 /// By the matrix's own definition: an entry's sign is the parity of its indices' common bits.
-fn hadamard(values: &[f64], side: usize) -> Vec<f64> {
+fn hadamard(values: &[f64], size: usize) -> Vec<f64> {
     let entry = |row: usize, col: usize| (-1f64).powi((row & col).count_ones() as i32);
     let product =
         |run: &[f64], row| run.iter().enumerate().map(|(col, x)| entry(row, col) * x).sum::<f64>();
-    let rows = values.chunks(side).flat_map(|run| (0..side).map(move |row| product(run, row)));
-    rows.map(|value| value / (side as f64).sqrt()).collect()
+    let rows = values.chunks(size).flat_map(|run| (0..size).map(move |row| product(run, row)));
+    rows.map(|value| value / (size as f64).sqrt()).collect()
 }
 
 impl Case {
@@ -89,7 +89,7 @@ impl Case {
         let table = self.rotary.map(|rotary| {
             Input::new(rotary.table(&self.frequencies(), capacity), &[capacity, 2, rotary.dims])
         });
-        // As a cache that held other tokens, so that each field must be overwritten.
+        // As a cache that held other tokens, so that each code must be overwritten.
         let mut cache = layout.layouts().each_ref().map(|layout| {
             let old = testing::random(9, layout.shape().iter().product());
             reference::quantize(&old, layout, None).unwrap()
@@ -142,7 +142,7 @@ impl Case {
                 let given =
                     self.head(projected, token, self.query_heads + part * self.key_heads + head);
                 let given = if part == 0 { self.turned(&given, position) } else { given };
-                let exact = hadamard(&given, layer.cache.hadamard_sides()[part]);
+                let exact = hadamard(&given, layer.cache.hadamard_sizes()[part]);
                 let exact: Vec<_> = exact.into_iter().map(|x| x as f32).collect();
                 let alone = crate::data::layout(self.schemes[part], &[size]);
                 let rounded = reference::fake_quantize(&exact, &alone, None).unwrap();
@@ -170,7 +170,7 @@ impl Case {
         cache: &[Vec<f32>; 2],
         output: &[f32],
     ) {
-        let (size, [key_side, value_side]) = (self.head_size, layer.cache.hadamard_sides());
+        let (size, [key_size, value_size]) = (self.head_size, layer.cache.hadamard_sizes());
         let [keys, values] =
             cache.each_ref().map(|part| part.iter().map(|&x| x.into()).collect::<Vec<f64>>());
         assert_eq!(output.len(), positions.len() * self.query_heads * size);
@@ -179,7 +179,7 @@ impl Case {
             let mut expected = vec![0.0; size];
             if let Ok(position) = usize::try_from(positions[token]) {
                 let query =
-                    hadamard(&self.turned(&self.head(projected, token, head), position), key_side);
+                    hadamard(&self.turned(&self.head(projected, token, head), position), key_size);
                 let shared = head / (self.query_heads / self.key_heads);
                 let mut total = 0.0;
                 for seen in (0..=position).rev().take(layer.window) {
@@ -191,7 +191,7 @@ impl Case {
                         .for_each(|(sum, value)| *sum += weight * value);
                     total += weight;
                 }
-                expected = hadamard(&expected, value_side).iter().map(|sum| sum / total).collect();
+                expected = hadamard(&expected, value_size).iter().map(|sum| sum / total).collect();
             }
             let rounding = match self.dtype {
                 FloatKind::BF16 => 2f64.powi(-8),
@@ -330,6 +330,39 @@ fn a_long_prompt_is_followed_by_single_tokens(backend: Backend) {
         ..usual()
     };
     check_all(backend, [None, Some(550)].map(case));
+}
+
+/// Token 1's query head 0, its key head 1 or its value head 0 gets one bad value.
+#[apply(backends)]
+fn what_a_cache_cannot_hold_gives_nan(backend: Backend) {
+    let (size, query_heads) = (32, 4);
+    let executors = backend.executors();
+    let with_reference = executors.iter().map(Some).chain((backend == Backend::Host).then_some(None));
+    for (executor, tokens) in with_reference.flat_map(|executor| [(executor, 2), (executor, 9)]) {
+        for (scheme, head, value, spoiled) in [
+            ("f16", 0, f32::INFINITY, 0..1),
+            ("f16", 5, f32::NAN, 2..4),
+            ("f16", 6, 7e4, 0..2),
+            ("f16", 6, 6e4, 0..0),
+            ("q8_0", 5, 1e9, 2..4),
+            ("q8_0", 6, f32::NEG_INFINITY, 0..2),
+        ] {
+            let layout = KvLayout::new([&scheme.parse().unwrap(); 2], [1, 2, tokens, size]).unwrap();
+            let mut projected = Input::random(1, &[1, tokens, 8 * size]);
+            projected.values[(8 + head) * size + 3] = value;
+            let layer = AttentionLayer::new(&layout, &projected.shape).unwrap();
+            let mut cache = layout.layouts().each_ref().map(|layout| {
+                reference::quantize(&vec![0.0; layout.shape().iter().product()], layout, None).unwrap()
+            });
+            let positions = Vec::from_iter(0..tokens as i32);
+            let output = run(executor, &layer, &projected, &positions, None, &mut cache);
+            for (at, output) in output.iter().enumerate() {
+                let (token, query) = (at / size / query_heads, at / size % query_heads);
+                let is_spoiled = token == 1 && spoiled.contains(&query);
+                assert_eq!(output.is_nan(), is_spoiled, "{scheme}, {value} in head {head}: {at}");
+            }
+        }
+    }
 }
 
 #[test]

@@ -179,7 +179,7 @@ fn a_weight_that_is_not_finite_stays_in_its_own_row(backend: Backend) {
         codes[5 * cols] = nan;
         let layout = layout(scheme, &[outputs, cols]);
         let weight = Packed::from_codes(layout, &codes, &Params::new([1.0])).unwrap();
-        for (executor, rows) in backend.executors().iter().flat_map(|own| [(own, 1), (own, 7)]) {
+        for (executor, rows) in backend.executors().iter().flat_map(|executor| [(executor, 1), (executor, 7)]) {
             let input = Input::new(vec![1.0; rows * cols], &[rows, cols]);
             for (at, sum) in executor.matmul(&input, &weight).into_iter().enumerate() {
                 let is_right = if at % outputs == 5 { sum.is_nan() } else { sum == 37.0 };
@@ -193,9 +193,24 @@ fn a_weight_that_is_not_finite_stays_in_its_own_row(backend: Backend) {
 fn the_host_takes_every_format_at_each_kind_of_batch() {
     for scheme in testing::schemes() {
         for executor in Backend::Host.executors() {
-            for (rows, cols) in [(2, 515), (4, 515), (5, 771), (7, 1024)] {
+            for (rows, cols) in [(2, 515), (3, 771), (4, 515), (5, 771), (7, 1024)] {
                 check(&executor, &Input::random(4, &[rows, cols]), &scheme.to_string(), 35);
             }
+        }
+    }
+}
+
+#[test]
+fn the_host_decodes_every_format_transposed() {
+    for (scheme, [rows, cols]) in testing::schemes().iter().flat_map(|scheme| [(scheme, [131, 300]), (scheme, [3, 1])]) {
+        let layout = layout(&scheme.to_string(), &[rows, cols]);
+        let weight = Host::new().quantize(&testing::random(5, rows * cols), &layout, None).unwrap();
+        let decoded = reference::dequantize(&weight);
+        let expected: Vec<_> = (0..rows * cols).map(|at| decoded[at % rows * cols + at / rows]).collect();
+        for host in Host::all() {
+            let mut output = vec![f32::NAN; rows * cols];
+            host.dequantize_transposed_into(&weight, &mut output).unwrap();
+            assert_same(&output, &expected, &scheme.to_string());
         }
     }
 }

@@ -33,29 +33,29 @@ fn every_kind_of_format_is_within_budget(backend: Backend) {
     }
 }
 
-/// Each of its outputs takes one run of 32 inputs, at the level that is furthest from zero.
-fn run_by_run(bits: u32, runs: usize) -> Packed {
-    let (cols, top) = (32 * runs, (1 << bits) - 1);
-    let codes = (0..OUTPUTS * cols).map(|at| top * i32::from(at % cols / 32 == at / cols % runs));
+/// Each of its outputs takes one chunk of 32 inputs, at the level that is furthest from zero.
+fn chunk_by_chunk(bits: u32, chunks: usize) -> Packed {
+    let (cols, top) = (32 * chunks, (1 << bits) - 1);
+    let codes = (0..OUTPUTS * cols).map(|at| top * i32::from(at % cols / 32 == at / cols % chunks));
     let params = Params::new([0.125]).with_zero_points([0]);
     let layout = layout(&format!("uint{bits}"), &[OUTPUTS, cols]);
     Packed::from_codes(layout, &Vec::from_iter(codes), &params).unwrap()
 }
 
 #[apply(backends)]
-fn each_run_of_the_input_keeps_its_precision(backend: Backend) {
+fn each_chunk_of_the_input_keeps_its_precision(backend: Backend) {
     let mut input = Input::random(2, &[1, 70 * 32]);
-    for (run, values) in input.values.chunks_mut(32).enumerate() {
+    for (chunk, values) in input.values.chunks_mut(32).enumerate() {
         // Equal values just below a power of two give the largest sums in fixed point.
-        match run % 5 {
+        match chunk % 5 {
             0 => values.fill(1f32.next_down()),
             1 => values.fill(-1f32.next_down()),
             2 => values.fill(0.0),
             _ => {}
         }
-        values.iter_mut().for_each(|value| *value *= 2f32.powi(3 * run as i32 - 100));
+        values.iter_mut().for_each(|value| *value *= 2f32.powi(3 * chunk as i32 - 100));
     }
-    for weight in [1, 2, 4].map(|bits| run_by_run(bits, 70)) {
+    for weight in [1, 2, 4].map(|bits| chunk_by_chunk(bits, 70)) {
         for executor in backend.executors() {
             let output = executor.matmul(&input, &weight);
             testing::compare_matmul(&output, &input.values, &weight, F32).unwrap();
@@ -65,7 +65,7 @@ fn each_run_of_the_input_keeps_its_precision(backend: Backend) {
 
 #[apply(backends)]
 fn an_input_that_is_not_finite_shows_in_the_outputs(backend: Backend) {
-    let weight = run_by_run(4, 70);
+    let weight = chunk_by_chunk(4, 70);
     for executor in backend.executors() {
         for value in [f32::INFINITY, f32::NEG_INFINITY, f32::NAN] {
             let mut input = Input::random(3, &[1, 70 * 32]);

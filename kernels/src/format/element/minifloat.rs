@@ -4,7 +4,11 @@
 
 use cubecl::prelude::*;
 
-use crate::format::{bits::mask, exact::{self, INFINITY, LEADING_ONE, SIGN}, rounding::Rounding};
+use crate::format::{
+    bits::mask,
+    exact::{self, INFINITY, LEADING_ONE, SIGN},
+    rounding::Rounding,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Minifloat {

@@ -82,4 +82,3 @@ impl Element {
         (i64::from(low) - offset, i64::from(high) - offset)
     }
 }
-

@@ -8,7 +8,10 @@ use std::{
 
 use cubecl::prelude::*;
 
-use crate::{format::{bits::mask, exact, rounding::Rounding}, macros::in_kernels};
+use crate::{
+    format::{bits::mask, exact, rounding::Rounding},
+    macros::in_kernels,
+};
 
 const MOST_LEVELS: usize = 256;
 /// Keeps levels, their sums and their products with a scale clear of the ends of `f32`.

@@ -4,8 +4,11 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::task::{KEYS, Query, Task, VALUES, exp, seen_by};
-use crate::{host::simd::lanes::{dot, load, store}, layers::attention::TILE_POSITIONS};
+use super::task::{KEYS, Query, Task, VALUES, seen_by};
+use crate::{
+    host::simd::lanes::{dot, exp, load, store},
+    layers::attention::TILE_POSITIONS,
+};
 
 pub(super) struct Attend<'a, 'b, 'c> {
     pub task: &'a mut Task<'b>,
@@ -39,7 +42,12 @@ impl WithSimd for Attend<'_, '_, '_> {
                 let seen = seen_in(query, tile);
                 if !seen.is_empty() {
                     let values = &values[seen.start % TILE_POSITIONS * size..];
-                    add_mix(simd, query.head, &weights[seen.start - start..seen.end - start], values);
+                    add_mix(
+                        simd,
+                        query.head,
+                        &weights[seen.start - start..seen.end - start],
+                        values,
+                    );
                 }
             }
         }
@@ -82,4 +90,3 @@ fn softmax<S: Simd>(simd: S, scores: &mut [f32]) {
     let factor = (simd.reduce_sum_f32s(sums) + rest.iter().sum::<f32>()).recip();
     scores.iter_mut().for_each(|score| *score *= factor);
 }
-

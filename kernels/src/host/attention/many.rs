@@ -4,8 +4,14 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use pulp::{Simd, WithSimd};
 
-use super::task::{KEYS, Query, Task, VALUES, exp, seen_by};
-use crate::{host::{runtime::memory::Aligned, simd::lanes::from_fn}, layers::attention::TILE_POSITIONS};
+use super::task::{KEYS, Query, Task, VALUES, seen_by};
+use crate::{
+    host::{
+        runtime::memory::Aligned,
+        simd::lanes::{exp, from_fn},
+    },
+    layers::attention::TILE_POSITIONS,
+};
 
 /// The vectors of queries that go together. With [`ROWS`] sums for each, they fill 16 registers.
 const VECTORS: usize = 3;
@@ -35,13 +41,21 @@ fn attend<S: Simd>(simd: S, task: &mut Task<'_>, queries: &mut [Query<'_>]) {
     let (size, width) = (queries[0].head.len(), VECTORS * S::F32_LANES);
     let [mut transposed, mut mixed] = [size * width; 2].map(Aligned::new);
     for (lane, query) in queries.iter().enumerate() {
-        transposed[lane..].iter_mut().step_by(width).zip(&*query.head).for_each(|(slot, &value)| *slot = value);
+        transposed[lane..]
+            .iter_mut()
+            .step_by(width)
+            .zip(&*query.head)
+            .for_each(|(slot, &value)| *slot = value);
     }
     let [zero, lowest] = [[simd.splat_f32s(0.0); VECTORS], [simd.splat_f32s(f32::MIN); VECTORS]];
     let [mut starts, mut ends] = [[simd.splat_u32s(0); VECTORS]; 2];
     for vector in 0..VECTORS {
         // Spare lanes see nothing.
-        let seen = |lane| queries.get(vector * S::F32_LANES + lane).map_or(0..0, |query: &Query<'_>| query.seen.clone());
+        let seen = |lane| {
+            queries
+                .get(vector * S::F32_LANES + lane)
+                .map_or(0..0, |query: &Query<'_>| query.seen.clone())
+        };
         starts[vector] = from_fn(|lane| seen(lane).start as u32);
         ends[vector] = from_fn(|lane| seen(lane).end as u32);
     }
@@ -76,9 +90,14 @@ fn attend<S: Simd>(simd: S, task: &mut Task<'_>, queries: &mut [Query<'_>]) {
         let values = Strided { values: task.decode(VALUES, tile), per_row: 1, per_term: size };
         add_products(simd, &mut mixed.vectors_mut()[..size], factors, values, &scores);
     }
-    for (lane, (query, total)) in queries.iter_mut().zip(cast_slice::<_, f32>(&totals)).enumerate() {
+    for (lane, (query, total)) in queries.iter_mut().zip(cast_slice::<_, f32>(&totals)).enumerate()
+    {
         let factor = total.recip();
-        query.head.iter_mut().zip(mixed[lane..].iter().step_by(width)).for_each(|(value, sum)| *value = sum * factor);
+        query
+            .head
+            .iter_mut()
+            .zip(mixed[lane..].iter().step_by(width))
+            .for_each(|(value, sum)| *value = sum * factor);
     }
 }
 
@@ -101,8 +120,16 @@ struct Strided<'a> {
 
 /// `sums = sums * factors + left · right`. `sums` has a multiple of [`ROWS`] rows.
 #[inline(always)]
-fn add_products<S: Simd>(simd: S, sums: &mut [PerQuery<S>], factors: PerQuery<S>, left: Strided<'_>, right: &[PerQuery<S>]) {
-    assert!((sums.len() - 1) * left.per_row + (right.len() - 1) * left.per_term < left.values.len());
+fn add_products<S: Simd>(
+    simd: S,
+    sums: &mut [PerQuery<S>],
+    factors: PerQuery<S>,
+    left: Strided<'_>,
+    right: &[PerQuery<S>],
+) {
+    assert!(
+        (sums.len() - 1) * left.per_row + (right.len() - 1) * left.per_term < left.values.len()
+    );
     for (index, stored) in sums.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
         let mut sums = *stored;
         for sums in &mut sums {

@@ -11,7 +11,10 @@ use pulp::Arch;
 
 use self::task::{Query, Task};
 use super::{elementwise::tiling::GivenTile, runtime::pool};
-use crate::{AttentionLayer, Packed, layers::attention::{TILE_POSITIONS, append::restore}};
+use crate::{
+    AttentionLayer, Packed,
+    layers::attention::{TILE_POSITIONS, append::restore},
+};
 
 /// Enough to repay decoding, and whole vectors on every instruction set.
 const TASK_QUERIES: usize = 48;
@@ -19,21 +22,31 @@ const TASK_QUERIES: usize = 48;
 const FEWEST_IN_LANES: usize = 12;
 
 /// Replaces each of the queries in `heads` with its mix of the values.
-pub(super) fn attend(arch: Arch, layer: &AttentionLayer, positions: &[i32], cache: &[Packed<&[u32]>; 2], heads: &mut [f32]) {
+pub(super) fn attend(
+    arch: Arch,
+    layer: &AttentionLayer,
+    positions: &[i32],
+    cache: &[Packed<&[u32]>; 2],
+    heads: &mut [f32],
+) {
     let mut shared: Vec<Vec<Query<'_>>> = Vec::new();
     shared.resize_with(layer.cache.sequences() * layer.cache.heads(), Vec::new);
     for (index, head) in heads.chunks_mut(layer.cache.head_size()).enumerate() {
-        let (token, key_head) = (index / layer.query_heads, index % layer.query_heads / layer.group());
+        let (token, key_head) =
+            (index / layer.query_heads, index % layer.query_heads / layer.group());
         if let Some(position) = layer.position(positions[token]) {
             let seen = layer.first_seen(position)..position + 1;
-            shared[token / layer.tokens * layer.cache.heads() + key_head].push(Query { head, seen });
+            shared[token / layer.tokens * layer.cache.heads() + key_head]
+                .push(Query { head, seen });
         }
     }
     let mut tasks = Vec::new();
     for (index, queries) in shared.iter_mut().enumerate() {
         let first_tile = index * layer.cache.slots() / TILE_POSITIONS;
         // The latest queries see the most, so they go first and the threads end together.
-        tasks.extend(queries.rchunks_mut(TASK_QUERIES).map(|queries| (first_tile, Mutex::new(queries))));
+        tasks.extend(
+            queries.rchunks_mut(TASK_QUERIES).map(|queries| (first_tile, Mutex::new(queries))),
+        );
     }
     pool::run(tasks.len(), &|index| {
         let (first_tile, queries) = &tasks[index];

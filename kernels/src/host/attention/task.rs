@@ -2,7 +2,11 @@
 
 use std::ops::Range;
 
-use crate::{Packed, format::exact, host::{elementwise::tiling::GivenTile, runtime::memory::Aligned}, layers::attention::TILE_POSITIONS};
+use crate::{
+    Packed,
+    host::{elementwise::tiling::GivenTile, runtime::memory::Aligned},
+    layers::attention::TILE_POSITIONS,
+};
 
 pub(super) const KEYS: usize = 0;
 pub(super) const VALUES: usize = 1;
@@ -29,27 +33,21 @@ pub(super) struct Task<'a> {
 }
 
 impl<'a> Task<'a> {
-    pub fn new(cache: &'a [Packed<&'a [u32]>; 2], decoders: [GivenTile<'a>; 2], first_tile: usize) -> Self {
+    pub fn new(
+        cache: &'a [Packed<&'a [u32]>; 2],
+        decoders: [GivenTile<'a>; 2],
+        first_tile: usize,
+    ) -> Self {
         Self { cache, decoders, first_tile, decoded: Aligned::new(cache[KEYS].layout.cols()) }
     }
 
     /// A tile of the [`KEYS`] or the [`VALUES`], as a head for each of its positions.
     pub fn decode(&mut self, which: usize, tile: usize) -> &[f32] {
-        self.decoders[which].decode_row(self.cache[which].codes, self.first_tile + tile, &mut self.decoded);
+        self.decoders[which].decode_row(
+            self.cache[which].codes,
+            self.first_tile + tile,
+            &mut self.decoded,
+        );
         &self.decoded
     }
-}
-
-/// `e^x` for an `x` that is not positive, in arithmetic that vectorizes. It stops at 2^-80, which
-/// keeps products with it clear of the slow subnormals.
-#[inline(always)]
-pub(super) fn exp(x: f32) -> f32 {
-    let power = x * std::f32::consts::LOG2_E;
-    let power = if power < -80.0 { -80.0 } else { power };
-    let shifted = power + exact::ROUNDER;
-    let rest = (power - (shifted - exact::ROUNDER)) * std::f32::consts::LN_2;
-    let taylor = [120.0, 24.0, 6.0, 2.0, 1.0, 1.0]
-        .iter()
-        .fold(1.0 / 720.0, |sum, factorial: &f32| sum * rest + factorial.recip());
-    taylor * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
 }

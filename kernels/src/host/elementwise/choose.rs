@@ -100,7 +100,13 @@ fn by_search(arch: Arch, input: &[f32], layout: &Layout) -> Vec<RawQParams> {
 }
 
 /// For blocks that each lie in one tile.
-fn by_tiles(arch: Arch, input: &[f32], tiling: Tiling<'_>, outer: u32, work: &Work<'_>) -> Vec<u32> {
+fn by_tiles(
+    arch: Arch,
+    input: &[f32],
+    tiling: Tiling<'_>,
+    outer: u32,
+    work: &Work<'_>,
+) -> Vec<u32> {
     let mut params = vec![0; tiling.layout.param_words()];
     if tiling.layout.format().has_tensor_scale() {
         params[tiling.layout.outer_start()] = outer;
@@ -140,11 +146,21 @@ impl WithSimd for Task<'_> {
             let blocks = input[tiling.values(span)].chunks(block_size);
             for (extent, block) in extents.iter_mut().zip(blocks.clone()) {
                 let (low, high) = scan::range(simd, block, format.extent_floor());
-                let sign = if format.needs_sign() { min_max::first_sign(block, -low, high, format) } else { 0 };
+                let sign = if format.needs_sign() {
+                    min_max::first_sign(block, -low, high, format)
+                } else {
+                    0
+                };
                 *extent = Extent { below: -low, above: high, sign };
             }
             if format.uses_min_max() {
-                by_min_max(&extents, outer, &mut tile, stored.each_mut().map(|all| &mut all[done..]), format);
+                by_min_max(
+                    &extents,
+                    outer,
+                    &mut tile,
+                    stored.each_mut().map(|all| &mut all[done..]),
+                    format,
+                );
             } else {
                 let peaks: Vec<_> = extents[..blocks.len()].iter().map(peak).collect();
                 let totals = |least: &[u32]| {
@@ -159,7 +175,9 @@ impl WithSimd for Task<'_> {
                     );
                     totals
                 };
-                for (block, choice) in mean::choose_all(&peaks, totals, format).into_iter().enumerate() {
+                for (block, choice) in
+                    mean::choose_all(&peaks, totals, format).into_iter().enumerate()
+                {
                     stored[0][done + block] = choice.stored.scale;
                     tile.blocks[0].set(block, qparams::decode(choice.stored, format));
                     tile.blocks[1].set(block, choice.inverse);
@@ -173,17 +191,27 @@ impl WithSimd for Task<'_> {
             }
         }
         // Neighbouring tasks may share a word.
-        let parts = [(0, format.scale_bits()), (tiling.layout.scale_words(), format.zero_point_bits())];
+        let parts =
+            [(0, format.scale_bits()), (tiling.layout.scale_words(), format.zero_point_bits())];
         for ((start, bits), stored) in parts.into_iter().zip(&stored).filter(|part| part.0.1 > 0) {
             let packed = bits::pack(&stored[..done], bits);
             let mut params = params.lock().unwrap_or_else(PoisonError::into_inner);
-            params[start + first / 32 * bits..].iter_mut().zip(packed).for_each(|(word, new)| *word |= new);
+            params[start + first / 32 * bits..]
+                .iter_mut()
+                .zip(packed)
+                .for_each(|(word, new)| *word |= new);
         }
     }
 }
 
 /// Sets the tile's blocks, and writes their scales and zero points as they are `stored`.
-fn by_min_max(extents: &[Extent], outer: u32, tile: &mut Tile, stored: [&mut [u32]; 2], format: Format) {
+fn by_min_max(
+    extents: &[Extent],
+    outer: u32,
+    tile: &mut Tile,
+    stored: [&mut [u32]; 2],
+    format: Format,
+) {
     use {Element::*, Mapping::*, Rounding::*, Rule::*, ScaleType::*, ZeroKind::*};
     specialize!(
         tile.arch,

@@ -4,8 +4,20 @@ use std::sync::Mutex;
 
 use pulp::Arch;
 
-use super::{tile::{GradientTerms, Uses, Values}, tiling::{GivenTile, Span, Tiling}};
-use crate::{host::{simd::lanes::Vectorize, runtime::{memory::Aligned, pool::{self, Disjoint}}}, tensor::params::QParamReader};
+use super::{
+    tile::{GradientTerms, Uses, Values},
+    tiling::{GivenTile, Span, Tiling},
+};
+use crate::{
+    host::{
+        runtime::{
+            memory::Aligned,
+            pool::{self, Disjoint},
+        },
+        simd::lanes::Vectorize,
+    },
+    tensor::params::QParamReader,
+};
 
 /// Writes the input's gradient, and returns that of the parameters' floats. Each task sums its own
 /// tiles, and their sums are added in order, so that a run can be repeated bit for bit.
@@ -32,7 +44,11 @@ pub(crate) fn backward(
             let [scales, zero_points] = buffers.each_mut().map(|buffer| &mut buffer[..span.len]);
             // SAFETY: each task has its own tiles.
             let input = unsafe { output.part(at.start, span.len) };
-            tile.at(span).learned_gradients(values, &upstream[at], GradientTerms { input, scales, zero_points });
+            tile.at(span).learned_gradients(
+                values,
+                &upstream[at],
+                GradientTerms { input, scales, zero_points },
+            );
             arch.vectorize(
                 #[inline(always)]
                 || {

@@ -5,7 +5,12 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use pulp::Arch;
 
-use crate::{host::{simd::specialize::specialize, runtime::memory::prefetch_all}, Packed, ScaleType, format::{bits, Format, ZeroKind, SUPER_BLOCK, Scale, packing, qparams}, tensor::params::QParamReader};
+use crate::{
+    Packed, ScaleType,
+    format::{Format, SUPER_BLOCK, Scale, ZeroKind, bits, packing, qparams},
+    host::{runtime::memory::prefetch_all, simd::specialize::specialize},
+    tensor::params::QParamReader,
+};
 
 /// The narrow codes that are unpacked at a time.
 const PIECE: usize = 512;
@@ -18,7 +23,7 @@ pub(crate) fn of_rows<'a>(
     rows: Range<usize>,
     spare: usize,
     held: &'a mut [Vec<f32>; 2],
-) -> [&'a [f32]; 2] {
+) -> [&'a mut [f32]; 2] {
     let (layout, reader) = (&packed.layout, packed.qparams());
     let (grid_cols, block_rows) = (layout.grid_cols(), layout.block_rows());
     let count = rows.len() * grid_cols;

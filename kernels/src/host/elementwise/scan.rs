@@ -65,7 +65,13 @@ pub(super) fn extents(arch: Arch, input: &[f32], tiling: Tiling<'_>) -> Vec<Exte
 }
 
 /// `peaks` has each block's largest magnitude, and `least` the smallest that counts.
-pub(super) fn totals(arch: Arch, input: &[f32], tiling: Tiling<'_>, peaks: &[u32], least: &[u32]) -> Vec<Total> {
+pub(super) fn totals(
+    arch: Arch,
+    input: &[f32],
+    tiling: Tiling<'_>,
+    peaks: &[u32],
+    least: &[u32],
+) -> Vec<Total> {
     let scan_tiles = |tiles: Range<usize>| {
         let mut totals = vec![[0; 2]; peaks.len()];
         arch.vectorize(
@@ -103,7 +109,9 @@ impl WithSimd for ScanRanges<'_> {
             let values = &self.input[tiling.values(span)];
             if tiling.layout.block_cols() == 1 {
                 let first = tiling.first_block(span);
-                for ((low, high), &value) in lows[first..].iter_mut().zip(&mut highs[first..]).zip(values) {
+                for ((low, high), &value) in
+                    lows[first..].iter_mut().zip(&mut highs[first..]).zip(values)
+                {
                     // These two skip NaN, and vectorize without masked stores.
                     (*low, *high) = (low.min(value), high.max(value));
                 }

@@ -111,11 +111,15 @@ impl Tile {
             let pairs = scales.iter().zip(zero_points.iter());
             pairs.map(|(&scale, &zero_point)| QParams { scale, zero_point })
         };
-        let (key, all) = (self.noise_key, values.iter().zip(of(!self.uses.decodes)).zip(of(self.uses.encodes)));
+        let (key, all) =
+            (self.noise_key, values.iter().zip(of(!self.uses.decodes)).zip(of(self.uses.encodes)));
         all.enumerate().map(
             #[inline(always)]
-            move |(index, ((&value, qparams), inverse))| {
-                Point { value, qparams, inverse, noise: noise::uniform(key, (first + index) as u32) }
+            move |(index, ((&value, qparams), inverse))| Point {
+                value,
+                qparams,
+                inverse,
+                noise: noise::uniform(key, (first + index) as u32),
             },
         )
     }
@@ -186,18 +190,26 @@ impl Tile {
     pub fn gradient(&self, values: Values<'_>, upstream: &[f32], output: &mut [f32]) {
         let format = self.format;
         for_encoders!(self.arch, format, {
-            for ((output, &upstream), at) in output.iter_mut().zip(upstream).zip(self.points(values)) {
+            for ((output, &upstream), at) in
+                output.iter_mut().zip(upstream).zip(self.points(values))
+            {
                 let saturates = encoding::saturates(at.value, at.inverse, at.noise, format);
                 *output = if saturates { 0.0 } else { upstream };
             }
         });
     }
 
-    pub fn learned_gradients(&self, values: Values<'_>, upstream: &[f32], terms: GradientTerms<'_>) {
+    pub fn learned_gradients(
+        &self,
+        values: Values<'_>,
+        upstream: &[f32],
+        terms: GradientTerms<'_>,
+    ) {
         let (format, table) = (self.format, self.format.element.table());
         let outputs = terms.input.iter_mut().zip(terms.scales).zip(terms.zero_points).zip(upstream);
         for_encoders!(self.arch, format, {
-            for ((((input, scale), zero_point), &upstream), at) in outputs.zip(self.points(values)) {
+            for ((((input, scale), zero_point), &upstream), at) in outputs.zip(self.points(values))
+            {
                 let code = encoding::encode(at.value, at.inverse, at.noise, table, format);
                 let saturates = encoding::saturates(at.value, at.inverse, at.noise, format);
                 let slopes = learned::slopes(at.value, code, saturates, at.qparams, table, format);
@@ -210,7 +222,9 @@ impl Tile {
     pub fn decode(&mut self, words: &[u32], output: &mut [f32]) {
         let format = self.format;
         match format.bits() {
-            16 if format.element == Element::Float(Minifloat::F16) && format.scale == Scale::None => {
+            16 if format.element == Element::Float(Minifloat::F16)
+                && format.scale == Scale::None =>
+            {
                 cast_slice::<_, f16>(words)[..output.len()].convert_to_f32_slice(output);
             }
             16 => self.decode_each(cast_slice::<_, u16>(words), output),
@@ -235,8 +249,10 @@ impl Tile {
         let (format, table) = (self.format, self.format.element.table());
         let qparams = self.elements[0].scales.iter().zip(self.elements[0].zero_points.iter());
         for_decoders!(self.arch, format, {
-            for ((value, &code), (&scale, &zero_point)) in output.iter_mut().zip(codes).zip(qparams) {
-                *value = encoding::decode(code.into(), QParams { scale, zero_point }, table, format);
+            for ((value, &code), (&scale, &zero_point)) in output.iter_mut().zip(codes).zip(qparams)
+            {
+                *value =
+                    encoding::decode(code.into(), QParams { scale, zero_point }, table, format);
             }
         });
     }

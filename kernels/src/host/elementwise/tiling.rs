@@ -4,8 +4,16 @@ use std::ops::Range;
 
 use pulp::Arch;
 
-use super::{broadcast::BlockSizes, read_qparams, tile::{Tile, Uses}};
-use crate::{Layout, format::{bits, qparams}, tensor::params::QParamReader};
+use super::{
+    broadcast::BlockSizes,
+    read_qparams,
+    tile::{Tile, Uses},
+};
+use crate::{
+    Layout,
+    format::{bits, qparams},
+    tensor::params::QParamReader,
+};
 
 /// A tile's values and qparams fit in a 32 KiB cache.
 const TILE_COLS: usize = 1024;
@@ -147,13 +155,16 @@ impl<'a> GivenTile<'a> {
         let [decoding, encoding] = &mut tile.blocks;
         if tile.uses.encodes {
             for block in 0..count {
-                let mut inverse = qparams::inverse(self.reader.stored(first + block), layout.format());
-                inverse.scale = self.thresholds.get(first + block).copied().unwrap_or(inverse.scale);
+                let mut inverse =
+                    qparams::inverse(self.reader.stored(first + block), layout.format());
+                inverse.scale =
+                    self.thresholds.get(first + block).copied().unwrap_or(inverse.scale);
                 encoding.set(block, inverse);
             }
         }
         if tile.uses.decodes {
-            let (scales, zero_points) = (&mut decoding.scales[..count], &mut decoding.zero_points[..count]);
+            let (scales, zero_points) =
+                (&mut decoding.scales[..count], &mut decoding.zero_points[..count]);
             read_qparams::fill(tile.arch, self.reader, first, scales, zero_points);
         }
         tile.broadcast(span.len, BlockSizes { first: block_size - inset, others: block_size });

@@ -12,10 +12,20 @@ use crate::{
 };
 
 pub(crate) enum Work<'a> {
-    Quantize { codes: Disjoint<'a, u32> },
-    FakeQuant { output: Disjoint<'a, f32> },
-    Gradient { upstream: &'a [f32], output: Disjoint<'a, f32> },
-    Dequantize { codes: &'a [u32], output: Disjoint<'a, f32> },
+    Quantize {
+        codes: Disjoint<'a, u32>,
+    },
+    FakeQuant {
+        output: Disjoint<'a, f32>,
+    },
+    Gradient {
+        upstream: &'a [f32],
+        output: Disjoint<'a, f32>,
+    },
+    Dequantize {
+        codes: &'a [u32],
+        output: Disjoint<'a, f32>,
+    },
     /// Only the qparams are wanted.
     Nothing,
 }
@@ -29,7 +39,13 @@ impl Work<'_> {
     }
 
     /// Does it for a whole tensor. `thresholds` is empty, or has each block's ternary threshold.
-    pub fn with_given(&self, arch: Arch, input: &[f32], reader: QParamReader<'_>, thresholds: &[f32]) {
+    pub fn with_given(
+        &self,
+        arch: Arch,
+        input: &[f32],
+        reader: QParamReader<'_>,
+        thresholds: &[f32],
+    ) {
         let tiling = Tiling::new(reader.layout);
         pool::for_ranges(tiling.count(), tiling.per_task(), |tiles| {
             let mut tile = GivenTile::new(arch, reader, self.uses()).with_thresholds(thresholds);
@@ -45,14 +61,24 @@ impl Work<'_> {
     /// # Safety
     ///
     /// No other task may be given the same span.
-    pub(super) unsafe fn run(&self, tiling: &Tiling<'_>, span: Span, tile: &mut Tile, input: &[f32]) {
+    pub(super) unsafe fn run(
+        &self,
+        tiling: &Tiling<'_>,
+        span: Span,
+        tile: &mut Tile,
+        input: &[f32],
+    ) {
         let (at, words) = (tiling.values(span), tiling.words(span));
         let values = || Values { values: &input[at.clone()], first: at.start };
         // SAFETY: the caller's promise, and spans share no values and no words.
         unsafe {
             match self {
-                Self::Quantize { codes } => tile.encode(values(), codes.part(words.start, words.len())),
-                Self::FakeQuant { output } => tile.fake_quant(values(), output.part(at.start, span.len)),
+                Self::Quantize { codes } => {
+                    tile.encode(values(), codes.part(words.start, words.len()))
+                }
+                Self::FakeQuant { output } => {
+                    tile.fake_quant(values(), output.part(at.start, span.len))
+                }
                 Self::Gradient { upstream, output } => {
                     tile.gradient(values(), &upstream[at.clone()], output.part(at.start, span.len));
                 }

@@ -97,6 +97,20 @@ pub(crate) fn for_ranges(count: usize, size: usize, task: impl Fn(Range<usize>) 
     run(count.div_ceil(size), &|index| task(index * size..count.min((index + 1) * size)));
 }
 
+/// Calls `task` with the index and the values of each row, in tasks of about `task_size` values.
+pub(crate) fn for_rows<T: Send>(
+    values: &mut [T],
+    width: usize,
+    task_size: usize,
+    task: impl Fn(usize, &mut [T]) + Sync,
+) {
+    let (rows, shared) = (values.len() / width.max(1), Disjoint::new(values));
+    for_ranges(rows, task_size / width.max(1), |rows| {
+        // SAFETY: each task has its own rows.
+        rows.for_each(|row| task(row, unsafe { shared.part(row * width, width) }));
+    });
+}
+
 /// Calls `task` on each of `0..count`, and returns when all are done.
 pub(crate) fn run(count: usize, task: &Task<'_>) {
     let wanted = threads().min(count).saturating_sub(1);

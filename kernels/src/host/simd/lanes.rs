@@ -3,6 +3,8 @@
 use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
 use pulp::{Arch, Simd, WithSimd};
 
+use crate::format::exact;
+
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;
 
@@ -106,10 +108,7 @@ pub(crate) fn look_up<S: Simd, const BITS: usize>(
 /// The even lanes, and the odd. Each group of four takes those of the same group of the first
 /// vector, and then of the second.
 #[inline(always)]
-pub(crate) fn alternate<S: Simd>(
-    simd: S,
-    [first, second]: [S::f32s; 2],
-) -> [S::f32s; 2] {
+pub(crate) fn alternate<S: Simd>(simd: S, [first, second]: [S::f32s; 2]) -> [S::f32s; 2] {
     let mut both = [first; 2];
     for (parity, taken) in both.iter_mut().enumerate() {
         let among_both = |lane: usize| lane % 4 * 2 + parity;
@@ -126,7 +125,11 @@ pub(crate) fn alternate<S: Simd>(
 
 /// Each lane's range with its value in it. NaN is skipped.
 #[inline(always)]
-pub(crate) fn widen_lanes<S: Simd>(simd: S, (low, high): (S::f32s, S::f32s), values: S::f32s) -> (S::f32s, S::f32s) {
+pub(crate) fn widen_lanes<S: Simd>(
+    simd: S,
+    (low, high): (S::f32s, S::f32s),
+    values: S::f32s,
+) -> (S::f32s, S::f32s) {
     (
         simd.select_f32s(simd.less_than_f32s(values, low), values, low),
         simd.select_f32s(simd.greater_than_f32s(values, high), values, high),
@@ -164,4 +167,36 @@ pub(crate) fn dot<S: Simd>(simd: S, input: &[f32], weights: &[f32]) -> f32 {
     }
     let sum = simd.add_f32s(simd.add_f32s(sums[0], sums[1]), simd.add_f32s(sums[2], sums[3]));
     simd.reduce_sum_f32s(sum) + input_rest.iter().zip(weight_rest).map(|(x, w)| x * w).sum::<f32>()
+}
+
+/// Each lane's `i32` as a float.
+#[inline(always)]
+pub(crate) fn to_floats<S: Simd>(_: S, values: S::u32s) -> S::f32s {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_mm256_cvtepi32_ps, _mm512_cvtepi32_ps};
+        // SAFETY: as in `permute`.
+        unsafe {
+            match S::U32_LANES {
+                8 => return cast(_mm256_cvtepi32_ps(cast(values))),
+                16 => return cast(_mm512_cvtepi32_ps(cast(values))),
+                _ => {}
+            }
+        }
+    }
+    from_fn(|index| lane::<_, i32>(&values, index) as f32)
+}
+
+/// `e^x` for an `x` that is not positive, in arithmetic that vectorizes. It stops at 2^-80, which
+/// keeps products with it clear of the slow subnormals.
+#[inline(always)]
+pub(crate) fn exp(x: f32) -> f32 {
+    let power = x * std::f32::consts::LOG2_E;
+    let power = if power < -80.0 { -80.0 } else { power };
+    let shifted = power + exact::ROUNDER;
+    let rest = (power - (shifted - exact::ROUNDER)) * std::f32::consts::LN_2;
+    let taylor = [120.0, 24.0, 6.0, 2.0, 1.0, 1.0]
+        .iter()
+        .fold(1.0 / 720.0, |sum, factorial: &f32| sum * rest + factorial.recip());
+    taylor * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
 }

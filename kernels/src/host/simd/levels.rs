@@ -4,7 +4,19 @@ use bytemuck::cast;
 use pulp::{Arch, Simd};
 
 use super::lanes::{self, MAX_LANES};
-use crate::{format::{encoding, bits::mask, element::{self, Element, Minifloat, integer::{carrier, position}, minifloat}, Format, ZeroKind}, Layout};
+use crate::{
+    Layout,
+    format::{
+        Format, ZeroKind,
+        bits::mask,
+        element::{
+            self, Element, Minifloat,
+            integer::{carrier, position},
+            minifloat,
+        },
+        encoding,
+    },
+};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Plan {

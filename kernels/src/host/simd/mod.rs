@@ -3,3 +3,4 @@
 pub(crate) mod lanes;
 pub(crate) mod levels;
 pub(crate) mod specialize;
+pub(crate) mod transpose;

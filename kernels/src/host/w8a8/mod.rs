@@ -10,8 +10,11 @@ use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use pulp::{Arch, Simd, WithSimd};
 
 use self::patches::{Patches, widen};
-use super::{simd::lanes::pair_products, runtime::pool::{self, Disjoint}};
-use crate::{W8A8Layer, Packed, format::qparams};
+use super::{
+    runtime::pool::{self, Disjoint},
+    simd::lanes::pair_products,
+};
+use crate::{Packed, W8A8Layer, format::qparams};
 
 /// Weight rows multiplied at once. With two vectors of positions they fill 16 registers.
 const WEIGHT_ROWS: usize = 6;
@@ -97,7 +100,8 @@ impl WithSimd for Task<'_> {
             self.patches.gather(rows, self.group, lanes, cast_slice_mut(tile.as_flattened_mut()));
         }
         for first in self.outputs.clone().step_by(WEIGHT_ROWS) {
-            let (outputs, mut scales) = (first..self.outputs.end.min(first + WEIGHT_ROWS), [0.0; WEIGHT_ROWS]);
+            let (outputs, mut scales) =
+                (first..self.outputs.end.min(first + WEIGHT_ROWS), [0.0; WEIGHT_ROWS]);
             for (output, weights) in outputs.clone().zip(widened.chunks_mut(pairs)) {
                 widen(self.weight, output, 0..terms, cast_slice_mut(weights));
                 scales[output - first] = self.scale(output);
@@ -115,7 +119,8 @@ impl Task<'_> {
     #[inline(always)]
     fn scale(&self, output: usize) -> f32 {
         let layout = &self.weight.layout;
-        qparams::decode(self.weight.qparams().stored(layout.first_block(output)), layout.format()).scale
+        qparams::decode(self.weight.qparams().stored(layout.first_block(output)), layout.format())
+            .scale
     }
 
     #[inline(always)]
@@ -134,7 +139,8 @@ impl Task<'_> {
             for (&sum, &(place, input_scale)) in sums.iter().zip(places) {
                 // SAFETY: each task has its own rows or its own outputs.
                 unsafe {
-                    self.output.part(start + place, 1)[0] = sum as f32 * (input_scale * scale) + bias
+                    self.output.part(start + place, 1)[0] =
+                        sum as f32 * (input_scale * scale) + bias
                 };
             }
         }
@@ -142,7 +148,11 @@ impl Task<'_> {
 }
 
 #[inline(always)]
-fn tile_sums<S: Simd>(simd: S, tile: &[[S::u32s; 2]], widened: &[u32]) -> [[S::u32s; 2]; WEIGHT_ROWS] {
+fn tile_sums<S: Simd>(
+    simd: S,
+    tile: &[[S::u32s; 2]],
+    widened: &[u32],
+) -> [[S::u32s; 2]; WEIGHT_ROWS] {
     let pairs = tile.len();
     assert_eq!(widened.len(), WEIGHT_ROWS * pairs);
     let mut sums = [[simd.splat_u32s(0); 2]; WEIGHT_ROWS];

@@ -5,7 +5,14 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use pulp::Arch;
 
-use crate::{host::{simd::lanes::Vectorize, runtime::pool::{self, Disjoint}}, W8A8Layer, Packed, Window, format::qparams};
+use crate::{
+    Packed, W8A8Layer, Window,
+    format::qparams,
+    host::{
+        runtime::pool::{self, Disjoint},
+        simd::lanes::Vectorize,
+    },
+};
 
 /// Rows that are copied together where they lie side by side.
 const CHUNK: usize = 8;
@@ -72,7 +79,8 @@ impl Patches {
             }
         };
         let (sample_size, reader) = (channels * plane, input.qparams());
-        let of_row = |row: usize| qparams::decode(reader.stored(layout.first_block(row)), layout.format());
+        let of_row =
+            |row: usize| qparams::decode(reader.stored(layout.first_block(row)), layout.format());
         let mut values = vec![0; layout.rows() * sample_size];
         let shared = Disjoint::new(&mut values);
         pool::for_ranges(layout.rows(), (1 << 16) / sample_size, |samples| {

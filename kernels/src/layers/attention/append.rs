@@ -18,7 +18,8 @@ pub(crate) fn append(
     input.check(layer)?;
     layer.check_cache(cache.each_ref().map(|packed| &packed.layout))?;
     let (head_size, query_width) = (layer.cache.head_size(), layer.output_shape()[2]);
-    let ([key_rotation, value_rotation], limits) = (layer.cache.hadamard_sizes(), layer.cache.limits());
+    let ([key_rotation, value_rotation], limits) =
+        (layer.cache.hadamard_sizes(), layer.cache.limits());
     let mut all_queries = vec![0.0; layer.all_tokens() * query_width];
     let (mut slots, mut new) = (Vec::new(), [Vec::new(), Vec::new()]);
     let mut heads = vec![0.0; layer.input_shape()[2]];
@@ -39,7 +40,8 @@ pub(crate) fn append(
         for (index, (query, output)) in queries.chunks(head_size).zip(outputs).enumerate() {
             let shared = index / layer.group() * head_size..(index / layer.group() + 1) * head_size;
             output.iter_mut().zip(query).for_each(|(output, value)| *output = value * layer.scale);
-            let is_held = are_within(&keys[shared.clone()], limits[0]) && are_within(&values[shared], limits[1]);
+            let is_held = are_within(&keys[shared.clone()], limits[0])
+                && are_within(&values[shared], limits[1]);
             if !(is_held && are_within(output, f32::MAX)) {
                 output.fill(f32::NAN);
             }
@@ -71,9 +73,13 @@ fn embed_position(turned: &mut [f32], head: &[f32], angles: &[f32], pairs: Rotar
     let (dims, turned) = (head.len(), &mut turned[..head.len()]);
     match pairs {
         RotaryPairs::Halves => turned.rotate_left(dims / 2),
-        RotaryPairs::Adjacent => turned.as_chunks_mut::<2>().0.iter_mut().for_each(|pair| pair.swap(0, 1)),
+        RotaryPairs::Adjacent => {
+            turned.as_chunks_mut::<2>().0.iter_mut().for_each(|pair| pair.swap(0, 1))
+        }
     }
-    for (((partner, value), cosine), sine) in turned.iter_mut().zip(head).zip(angles).zip(&angles[dims..]) {
+    for (((partner, value), cosine), sine) in
+        turned.iter_mut().zip(head).zip(angles).zip(&angles[dims..])
+    {
         *partner = value * cosine + *partner * sine;
     }
 }
@@ -103,7 +109,12 @@ fn store(new: &Packed, slots: &[usize], head_size: usize, cache: &mut Packed<&mu
     let copy = |from: &[u32], to: &mut [u32], bits: usize| {
         for (head, slot) in slots.iter().enumerate().filter(|_| bits > 0) {
             for block in 0..blocks {
-                bits::replace(to, slot * blocks + block, bits, bits::read(from, head * blocks + block, bits));
+                bits::replace(
+                    to,
+                    slot * blocks + block,
+                    bits,
+                    bits::read(from, head * blocks + block, bits),
+                );
             }
         }
     };

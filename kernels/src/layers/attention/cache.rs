@@ -1,6 +1,9 @@
 //! Where a layer's keys and values are.
 
-use crate::{Error, Granularity, Layout, Result, Scheme, format::{rounding::Rounding, Scale}};
+use crate::{
+    Error, Granularity, Layout, Result, Scheme,
+    format::{Scale, rounding::Rounding},
+};
 
 /// The positions in a row of the packed tensors, which is what the host decodes at a time.
 pub(crate) const TILE_POSITIONS: usize = 16;

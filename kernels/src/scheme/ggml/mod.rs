@@ -9,7 +9,11 @@ use crate::format::{Scale, qparams::RawQParams};
 impl BlockType {
     /// How many scales a block has.
     fn scales(&self) -> usize {
-        if self.format.has_super_blocks() { self.block_size / self.format.search_block_size() } else { 1 }
+        if self.format.has_super_blocks() {
+            self.block_size / self.format.search_block_size()
+        } else {
+            1
+        }
     }
 
     /// The widths of a scale's, a zero point's and an outer field.
@@ -36,8 +40,11 @@ impl BlockType {
                 _ => u128::from_le_bytes(parts[part]) as u32,
             };
             for (index, stored) in stored.iter_mut().enumerate() {
-                *stored =
-                    RawQParams { scale: field(0, index), zero_point: field(1, index), outer: field(2, 0) };
+                *stored = RawQParams {
+                    scale: field(0, index),
+                    zero_point: field(1, index),
+                    outer: field(2, 0),
+                };
             }
         }
     }
@@ -52,9 +59,12 @@ impl BlockType {
         let (widths, count) = (self.widths(), self.scales());
         let zero =
             if let Scale::Multiple { zero, .. } = self.format.scale { zero as u8 } else { 0 };
-        for (block, codes) in bytes.chunks_exact_mut(self.bytes).zip(codes.chunks_mut(self.block_size)) {
+        for (block, codes) in
+            bytes.chunks_exact_mut(self.bytes).zip(codes.chunks_mut(self.block_size))
+        {
             let mut parts = [[zero; 16], [0; 16], [0; 16]];
-            for (index, RawQParams { scale, zero_point, outer }) in stored.by_ref().take(count).enumerate()
+            for (index, RawQParams { scale, zero_point, outer }) in
+                stored.by_ref().take(count).enumerate()
             {
                 for ((part, width), field) in
                     parts.iter_mut().zip(widths).zip([scale, zero_point, outer])

@@ -1,7 +1,14 @@
 //! ggml's block types: the format of each, and where its bytes hold the fields.
 
 use super::plane::{Part::*, Plane};
-use crate::{Mapping, ScaleType, format::{element::{Element, Integer, Minifloat, table::IQ4}, Anchor, Format, ZeroKind, rounding::Rounding, Rule, SUPER_BLOCK, Scale}};
+use crate::{
+    Mapping, ScaleType,
+    format::{
+        Anchor, Format, Rule, SUPER_BLOCK, Scale, ZeroKind,
+        element::{Element, Integer, Minifloat, table::IQ4},
+        rounding::Rounding,
+    },
+};
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct BlockType {

@@ -4,7 +4,11 @@ mod views;
 
 use std::{ops::Range, sync::Arc};
 
-use crate::{Error, Granularity, Result, Scheme, format::{bits, Format, rounding::Rounding, Rule, SUPER_BLOCK, Scale, element::Element}, Mapping, ScaleType, scheme::ggml::BlockType};
+use crate::{
+    Error, Granularity, Mapping, Result, ScaleType, Scheme,
+    format::{Format, Rule, SUPER_BLOCK, Scale, bits, element::Element, rounding::Rounding},
+    scheme::ggml::BlockType,
+};
 
 /// A [`Scheme`] applied to a shape. It is cheap to clone.
 ///
@@ -71,9 +75,15 @@ impl Layout {
                 let leading = shape.len().checked_sub(block_sizes.len());
                 block = vec![1; leading.ok_or_else(|| lacks(block_sizes.len() - 1))?];
                 let inner = [scheme.format.search_block_size()];
-                let block_sizes = if scheme.format.has_super_blocks() { &inner[..] } else { block_sizes };
+                let block_sizes =
+                    if scheme.format.has_super_blocks() { &inner[..] } else { block_sizes };
                 let sizes = &shape[block.len()..];
-                block.extend(block_sizes.iter().zip(sizes).map(|(&block_size, &size)| block_size.min(size.max(1))));
+                block.extend(
+                    block_sizes
+                        .iter()
+                        .zip(sizes)
+                        .map(|(&block_size, &size)| block_size.min(size.max(1))),
+                );
             }
         }
         // An empty axis that shares its scale still has that one scale.
@@ -289,7 +299,11 @@ impl Layout {
             match joined.last_mut().filter(|outer| outer.stride == size * stride) {
                 _ if size == 1 => {}
                 Some(outer) if block_size == size => {
-                    *outer = Axis { size: outer.size * size, block_size: outer.block_size * size, stride };
+                    *outer = Axis {
+                        size: outer.size * size,
+                        block_size: outer.block_size * size,
+                        stride,
+                    };
                 }
                 Some(outer) if outer.block_size == 1 && size.is_multiple_of(block_size) => {
                     *outer = Axis { size: outer.size * size, block_size, stride };

@@ -5,7 +5,15 @@
 use cubecl::quant::scheme::{QuantMode, QuantScheme, QuantStore, QuantValue, ScaleDtype};
 
 use super::Packed;
-use crate::{Error, FloatType, Layout, Mapping, Params, Result, ScaleType, Scheme, format::{bits, element::{Element, Minifloat}, ZeroKind, scale}, error::check_capacity};
+use crate::{
+    Error, FloatType, Layout, Mapping, Params, Result, ScaleType, Scheme,
+    error::check_capacity,
+    format::{
+        ZeroKind, bits,
+        element::{Element, Minifloat},
+        scale,
+    },
+};
 
 const SCALE_TYPES: [(ScaleDtype, ScaleType); 6] = [
     (ScaleDtype::F32, ScaleType::F32),
@@ -53,7 +61,8 @@ fn native_value(layout: &Layout) -> Option<QuantValue> {
 
 fn native_scheme(layout: &Layout, store: QuantStore) -> Result<QuantScheme, String> {
     let (format, shape, block) = (layout.format(), layout.shape(), layout.block());
-    let value = native_value(layout).ok_or("it has only 2, 4 and 8-bit integers, E4M3, E5M2 and E2M1")?;
+    let value =
+        native_value(layout).ok_or("it has only 2, 4 and 8-bit integers, E4M3, E5M2 and E2M1")?;
     if format.zero_point != ZeroKind::Implied {
         return Err("it has no zero points or offsets".into());
     }
@@ -71,9 +80,7 @@ fn native_scheme(layout: &Layout, store: QuantStore) -> Result<QuantScheme, Stri
         QuantStore::Native => {}
         QuantStore::PackedU32(0) if layout.cols().is_multiple_of(count) => {}
         _ => {
-            return Err(format!(
-                "it packs rows in words of {count}, and the shape is {shape:?}"
-            ));
+            return Err(format!("it packs rows in words of {count}, and the shape is {shape:?}"));
         }
     }
     if layout.blocks() == 1 && !format.has_tensor_scale() {
@@ -158,8 +165,8 @@ impl Packed {
         let builder = float.map_or(Scheme::signed(native.size_bits_value() as u8), Scheme::float);
         let mut builder = builder.mapping(mapping).scale_type(scale_type);
         if let Some(block) = native.block_size() {
-            builder =
-                builder.block(block.as_slice().iter().map(|&length| length.into()).collect::<Vec<_>>());
+            builder = builder
+                .block(block.as_slice().iter().map(|&length| length.into()).collect::<Vec<_>>());
         }
         let layout = Layout::new(&builder.build()?, shape)?;
 

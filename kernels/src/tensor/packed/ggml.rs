@@ -6,11 +6,16 @@
 use bytemuck::cast_slice_mut;
 use rayon::prelude::*;
 
-use crate::{Layout, Packed, Result, error::check_capacity, scheme::ggml::BlockType, format::{packing, qparams::RawQParams}, tensor::params::pack_stored};
+use crate::{
+    Layout, Packed, Result,
+    error::check_capacity,
+    format::{packing, qparams::RawQParams},
+    scheme::ggml::BlockType,
+    tensor::params::pack_stored,
+};
 
 /// The fewest values that are worth a task.
 const TASK_ELEMENTS: usize = 1 << 18;
-
 
 impl Packed {
     /// Reads ggml's blocks, row after row. The padding of a row's last block, Q8_K's sums and

@@ -5,7 +5,11 @@ mod ggml;
 mod views;
 
 use super::params::QParamReader;
-use crate::{Layout, Params, Result, format::{bits, encoding, noise, qparams}, error::{check_capacity, check_length, check_range}};
+use crate::{
+    Layout, Params, Result,
+    error::{check_capacity, check_length, check_range},
+    format::{bits, encoding, noise, qparams},
+};
 
 /// A buffer of `u32` words, on the host or on a device.
 pub trait Words: sealed::Sealed {
@@ -117,7 +121,8 @@ impl Packed {
 impl<B: AsRef<[u32]>> Packed<B> {
     /// The codes, unpacked, in row-major order.
     pub fn codes(&self) -> Vec<i32> {
-        let (unsigned_code, offset) = (self.code_reader(), self.layout.format().element.code_offset());
+        let (unsigned_code, offset) =
+            (self.code_reader(), self.layout.format().element.code_offset());
         (0..self.layout.elements()).map(|index| unsigned_code(index) as i32 - offset).collect()
     }
 
@@ -157,10 +162,12 @@ impl<B: AsRef<[u32]>> Packed<B> {
         let (layout, reader) = (&self.layout, self.qparams());
         let (format, key) = (layout.format(), layout.scheme().noise_key());
         let stored = (0..layout.blocks()).map(|block| reader.stored(block));
-        let blocks: Vec<_> =
-            stored.map(|raw| (qparams::inverse(raw, format), qparams::decode(raw, format))).collect();
+        let blocks: Vec<_> = stored
+            .map(|raw| (qparams::inverse(raw, format), qparams::decode(raw, format)))
+            .collect();
         let firsts: Vec<_> = (0..layout.rows()).map(|row| layout.first_block(row)).collect();
-        let (cols, block_size, table) = (layout.cols(), layout.block_cols(), format.element.table());
+        let (cols, block_size, table) =
+            (layout.cols(), layout.block_cols(), format.element.table());
         move |row, col, value| {
             let (inverse, qparams) = blocks[firsts[row] + col / block_size];
             let noise = noise::uniform(key, (row * cols + col) as u32);

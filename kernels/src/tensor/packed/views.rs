@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use super::Packed;
-use crate::{Error, Granularity, Layout, Result, tensor::{layout::row_major_strides, params::pack_stored}};
-
+use crate::{
+    Error, Granularity, Layout, Result,
+    tensor::{layout::row_major_strides, params::pack_stored},
+};
 
 impl<B: AsRef<[u32]>> Packed<B> {
     /// The same elements in another shape.
@@ -51,7 +53,8 @@ impl<B: AsRef<[u32]>> Packed<B> {
             let block_size = old.block()[axis].max(1);
             let first = range.start / block_size;
             let leaves = |block_size: usize| {
-                range.start % block_size != 0 && range.end > (range.start / block_size + 1) * block_size
+                range.start % block_size != 0
+                    && range.end > (range.start / block_size + 1) * block_size
             };
             let fixed = old.scheme().fixed_block().filter(|_| axis + 1 == ranges.len());
             if leaves(block_size) || fixed.is_some_and(leaves) {

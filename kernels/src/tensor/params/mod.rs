@@ -6,7 +6,11 @@ use std::ops::RangeInclusive;
 
 pub(crate) use self::reader::QParamReader;
 use self::reader::check_float;
-use crate::{Error, Layout, Result, ScaleType, format::{bits, Format, ZeroKind, rounding::Rounding, Rule, Scale, scale, qparams::RawQParams}, error::{check_length, check_range}};
+use crate::{
+    Error, Layout, Result, ScaleType,
+    error::{check_length, check_range},
+    format::{Format, Rule, Scale, ZeroKind, bits, qparams::RawQParams, rounding::Rounding, scale},
+};
 
 /// What decodes each block, in row-major order of [`Layout::grid`]:
 ///
@@ -156,7 +160,6 @@ fn scale_range(format: Format) -> RangeInclusive<f32> {
     min..=scale_type.max()
 }
 
-
 fn codes(
     tensor: &'static str,
     values: &[f32],
@@ -168,7 +171,6 @@ fn codes(
     let code = |(index, &value)| check_float(tensor, index, value, range).map(|()| encode(value));
     values.iter().enumerate().map(code).collect()
 }
-
 
 /// Packs every block's codes.
 pub(crate) fn pack_stored(layout: &Layout, blocks: impl Iterator<Item = RawQParams>) -> Vec<u32> {

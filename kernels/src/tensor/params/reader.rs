@@ -3,7 +3,15 @@
 use std::ops::RangeInclusive;
 
 use super::Params;
-use crate::{Error, ScaleType, format::{Scale, scale, bits, qparams::{self, QParams, RawQParams}}, Layout, Result, error::check_capacity};
+use crate::{
+    Error, Layout, Result, ScaleType,
+    error::check_capacity,
+    format::{
+        Scale, bits,
+        qparams::{self, QParams, RawQParams},
+        scale,
+    },
+};
 
 #[derive(Clone, Copy)]
 pub(crate) struct QParamReader<'a> {
@@ -44,9 +52,11 @@ impl<'a> QParamReader<'a> {
     pub fn params(&self) -> Params {
         let format = self.layout.format();
         let blocks = (0..self.layout.blocks()).map(|block| self.stored(block));
-        let zeros = blocks.clone().map(|stored| qparams::block_zero_point(stored.zero_point, format));
+        let zeros =
+            blocks.clone().map(|stored| qparams::block_zero_point(stored.zero_point, format));
         let outers = (0..self.layout.outers()).map(|index| self.outer(index));
-        let scales: Vec<_> = blocks.map(|stored| qparams::block_scale(stored.scale, format)).collect();
+        let scales: Vec<_> =
+            blocks.map(|stored| qparams::block_scale(stored.scale, format)).collect();
         let outer_scales: Vec<_> = outers.clone().map(|outer| outer.scale).collect();
         let params = Params::new(scales).with_outer_scales(outer_scales);
         if format.has_offset() {

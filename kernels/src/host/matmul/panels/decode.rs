@@ -4,8 +4,21 @@ use std::{borrow::Cow, ops::Range};
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::{PANEL, transpose::{VEC4, transpose}};
-use crate::{Packed, format::{bits::words_for, Format}, host::{simd::levels::{self, Levels, Plan, WithLevels, lane_codes}, runtime::memory::{Aligned, prefetch}, elementwise::{read_qparams, tiling::GivenTile}}};
+use crate::{
+    Packed,
+    format::{Format, bits::words_for},
+    host::{
+        elementwise::{read_qparams, tiling::GivenTile},
+        runtime::memory::{Aligned, prefetch},
+        simd::{
+            levels::{self, Levels, Plan, WithLevels, lane_codes},
+            transpose::{VEC4, transpose},
+        },
+    },
+};
+
+/// The weights of a panel: half of a 32 KiB cache.
+pub(super) const PANEL: usize = 4096;
 
 /// Each column of its panels is `VECTORS` vectors.
 pub(super) struct Decoder<'a, const VECTORS: usize> {
@@ -64,8 +77,13 @@ impl<'a, const VECTORS: usize> Decoder<'a, VECTORS> {
                     state.codes.to_mut().resize(room, 0);
                 }
                 let spare = (self.height - rows.len()) * grid_cols + VEC4;
-                let by_rows =
-                    read_qparams::of_rows(state.plan.arch, self.weight, rows, spare, &mut state.qparams_by_rows);
+                let by_rows = read_qparams::of_rows(
+                    state.plan.arch,
+                    self.weight,
+                    rows,
+                    spare,
+                    &mut state.qparams_by_rows,
+                );
                 let kinds = if layout.format().zero_point_bits() == 0 { 1 } else { 2 };
                 for (by_rows, columns) in by_rows.into_iter().zip(&mut state.qparams).take(kinds) {
                     transpose::<S, _, VECTORS>(simd, by_rows, grid_cols, grid_cols, columns);
@@ -135,13 +153,15 @@ impl<const VECTORS: usize> WithLevels for Expand<'_, VECTORS> {
     fn with_levels<S: Simd, L: Levels>(self, simd: S, levels: L) {
         let Self { from, format, cols, ahead, panel } = self;
         let (per_lane, shared) = (lane_codes(L::BITS), from.plan.block_lanes_log2);
-        let [scales, zero_points] = from.qparams.each_ref().map(Aligned::vectors::<S::f32s, VECTORS>);
+        let [scales, zero_points] =
+            from.qparams.each_ref().map(Aligned::vectors::<S::f32s, VECTORS>);
         let words = from.words.vectors::<S::u32s, VECTORS>();
         let panel = panel.vectors_mut::<S::f32s, VECTORS>();
         let (middle, nothing) = (simd.splat_f32s(format.implied_zero()), simd.splat_f32s(-0.0));
         let chunks = panel[..cols.len().next_multiple_of(per_lane)].chunks_exact_mut(per_lane);
         for (chunk, columns) in chunks.enumerate() {
-            let (block, bit) = ((cols.start / per_lane + chunk) >> shared, chunk * per_lane * L::BITS);
+            let (block, bit) =
+                ((cols.start / per_lane + chunk) >> shared, chunk * per_lane * L::BITS);
             prefetch(ahead.wrapping_byte_add(bit / 8 * VECTORS * S::F32_LANES));
             for vector in 0..VECTORS {
                 let mut word = words[bit / 32][vector];
@@ -150,11 +170,12 @@ impl<const VECTORS: usize> WithLevels for Expand<'_, VECTORS> {
                     word = levels::joined(simd, both, simd.splat_u32s(bit as u32 % 32));
                 }
                 let (scale, zero_point) = (scales[block][vector], zero_points[block][vector]);
-                let (zero, offset) =
-                    if L::HAS_ZEROS { (zero_point, nothing) } else { (middle, zero_point) };
+                let zero = if L::HAS_ZEROS { zero_point } else { middle };
+                let offset = if format.has_offset() { zero_point } else { nothing };
                 for (code, column) in columns.iter_mut().enumerate() {
                     let level = levels.levels(simd, word, (code * L::BITS) as u32, zero);
-                    column[vector] = simd.mul_add_e_f32s(level, scale, offset);
+                    // Not fused, so that these are the very values that dequantizing gives.
+                    column[vector] = simd.add_f32s(simd.mul_f32s(level, scale), offset);
                 }
             }
         }

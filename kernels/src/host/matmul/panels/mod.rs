@@ -5,19 +5,29 @@
 
 mod decode;
 mod input;
-mod transpose;
+pub(crate) mod transposed;
 
 use std::ops::Range;
 
 use pulp::{Arch, Simd, WithSimd};
 
-use self::{decode::Decoder, input::PackedInput};
-use crate::{host::{simd::levels::Plan, runtime::{memory::Aligned, pool::{self, Disjoint}}}, Layout, Packed};
+use self::{
+    decode::{Decoder, PANEL},
+    input::PackedInput,
+};
+use crate::{
+    Layout, Packed,
+    host::{
+        runtime::{
+            memory::Aligned,
+            pool::{self, Disjoint},
+        },
+        simd::levels::Plan,
+    },
+};
 
 /// Fewer outputs than this would leave most of a panel, and of the memory for its rows, unused.
 const FEWEST_OUTPUTS: usize = 4;
-/// The weights of a panel: half of a 32 KiB cache.
-const PANEL: usize = 4096;
 /// Enough input rows to hide the decoding, and few enough to stay in the last cache.
 const MOST_ROWS: usize = 240;
 

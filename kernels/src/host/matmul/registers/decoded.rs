@@ -2,7 +2,17 @@
 
 use pulp::{Arch, Simd, WithSimd};
 
-use crate::{Packed, host::{simd::lanes::dot, runtime::{memory::Aligned, pool::{self, Disjoint}}, elementwise::tiling::GivenTile}};
+use crate::{
+    Packed,
+    host::{
+        elementwise::tiling::GivenTile,
+        runtime::{
+            memory::Aligned,
+            pool::{self, Disjoint},
+        },
+        simd::lanes::dot,
+    },
+};
 
 pub(super) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
     let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());

@@ -1,21 +1,26 @@
-//! The matmul for a few input rows or outputs, which decodes weights in registers.
+//! The float matmul for a few input rows or outputs, which decodes weights in registers.
 //!
 //! Each lane takes a few neighbouring codes, so a vector of them gives one vector of weights for
 //! each code position. Lane `l` of position `p` is column `l * codes + p`: the input is dealt
 //! into that order once, and no weight is moved. Scales are applied to each lane's sum.
 
 mod decoded;
-#[cfg(target_arch = "x86_64")]
-mod fixed;
 mod rows;
 
 use pulp::{Arch, Simd, WithSimd};
 
 use self::rows::Rows;
-use crate::{host::{simd::{lanes::MAX_LANES, levels::{Plan, lane_codes}}, runtime::{memory::Aligned, pool::{self, Disjoint}}}, Packed};
-
-/// The words multiplied in one go: few enough to stay in cache for the next input row.
-const PIECE_WORDS: usize = 1 << 12;
+use super::pieces::for_pieces;
+use crate::{
+    Packed,
+    host::{
+        runtime::{memory::Aligned, pool::Disjoint},
+        simd::{
+            lanes::MAX_LANES,
+            levels::{Plan, lane_codes},
+        },
+    },
+};
 
 pub(crate) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
     match Plan::new(arch, &weight.layout) {
@@ -49,22 +54,13 @@ impl WithSimd for Whole<'_> {
                 _ => deal::<S, 4>(row, dealt),
             }
         }
-        let is_fixed = cfg_select! {
-            target_arch = "x86_64" => batch <= fixed::MOST_ROWS && fixed::convert(simd, dealt, layout.format()),
-            _ => false,
-        };
         let summed = if layout.format().has_offset() { input } else { &[] };
         let blocks = summed.chunks(cols).flat_map(|row| row.chunks(layout.block_cols()));
         let block_sums = &blocks.map(|block| block.iter().sum()).collect::<Vec<f32>>();
         let output = &Disjoint::new(self.output);
-        let piece = (PIECE_WORDS / layout.row_words()).max(1);
-        // A task is many pieces, so that what one of them prefetches is the same thread's next.
-        let task = layout.rows().div_ceil(4 * pool::threads()).clamp(piece, 64 * piece);
-        pool::for_ranges(layout.rows(), task, |range| {
-            for start in range.clone().step_by(piece) {
-                let rows = start..range.end.min(start + piece);
-                simd.vectorize(Rows { plan, dealt, is_fixed, block_sums, weight, rows, output });
-            }
+        let dealt = &*dealt;
+        for_pieces(layout, 1, |rows, held| {
+            simd.vectorize(Rows { plan, dealt, block_sums, weight, rows, held, output });
         });
     }
 }

@@ -1,29 +1,31 @@
 //! A piece of the weight's rows, times each input row.
 
-use std::{cell::Cell, ops::Range};
+use std::ops::Range;
 
-use bytemuck::{cast, cast_slice};
+use bytemuck::cast_slice;
 use pulp::{Simd, WithSimd};
 
-use crate::{Packed, host::{simd::{lanes::{self, MAX_LANES, dot}, levels::{self, Levels, Plan, WithLevels, lane_codes}}, runtime::{memory::prefetch, pool::Disjoint}, elementwise::read_qparams}};
-
-const AHEAD_BYTES: usize = 3072;
-
-thread_local! {
-    /// A piece's scales and zero points. A piece is too short to pay for allocating them.
-    static QPARAMS: Cell<[Vec<f32>; 2]> = Cell::default();
-}
+use crate::{
+    Packed,
+    host::{
+        elementwise::read_qparams,
+        matmul::pieces::{AHEAD_BYTES, of_lanes},
+        runtime::{memory::prefetch, pool::Disjoint},
+        simd::{
+            lanes::{self, MAX_LANES, dot},
+            levels::{self, Levels, Plan, WithLevels, lane_codes},
+        },
+    },
+};
 
 pub(super) struct Rows<'a> {
     pub plan: Plan,
     pub dealt: &'a [f32],
-    /// Whether that is in fixed point.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
-    pub is_fixed: bool,
     /// The input summed over each block's columns, if there are offsets to multiply it by.
     pub block_sums: &'a [f32],
     pub weight: &'a Packed<&'a [u32]>,
     pub rows: Range<usize>,
+    pub held: &'a mut [Vec<f32>; 2],
     pub output: &'a Disjoint<'a, f32>,
 }
 
@@ -32,33 +34,25 @@ impl WithSimd for Rows<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let format = self.weight.layout.format();
-        #[cfg(target_arch = "x86_64")]
-        if self.is_fixed && S::F32_LANES == 8 {
-            return super::fixed::run(simd, format, self);
-        }
-        levels::dispatch(simd, format, self);
+        levels::dispatch(simd, self.weight.layout.format(), self);
     }
 }
 
 impl WithLevels for Rows<'_> {
     #[inline(always)]
     fn with_levels<S: Simd, L: Levels>(self, simd: S, levels: L) {
-        self.run(simd, levels);
-    }
-}
-
-impl Rows<'_> {
-    #[inline(always)]
-    pub fn run<S: Simd, L: LaneSums>(self, simd: S, levels: L) {
         let layout = &self.weight.layout;
         let (lanes, row_words, grid_cols) = (S::F32_LANES, layout.row_words(), layout.grid_cols());
         let (per_lane, shared) = (lane_codes(L::BITS), self.plan.block_lanes_log2);
         let (vectors, vector_bytes) =
             (layout.cols().div_ceil(lanes * per_lane), lanes * per_lane * L::BITS / 8);
-        let mut held = QPARAMS.take();
-        let [scales, zero_points] =
-            read_qparams::of_rows(self.plan.arch, self.weight, self.rows.clone(), MAX_LANES, &mut held);
+        let [scales, zero_points] = read_qparams::of_rows(
+            self.plan.arch,
+            self.weight,
+            self.rows.clone(),
+            MAX_LANES,
+            self.held,
+        );
         let middle = simd.splat_f32s(layout.format().implied_zero());
         let lane_blocks =
             ((lanes - 1) >> shared > 0).then_some(lanes::from_fn(|lane| (lane >> shared) as u32));
@@ -82,7 +76,8 @@ impl Rows<'_> {
             };
             for (row, output) in output.iter_mut().enumerate() {
                 let bytes: &[u8] = cast_slice(&codes[row * row_words..]);
-                let (scales, zero_points) = (&scales[row * grid_cols..], &zero_points[row * grid_cols..]);
+                let (scales, zero_points) =
+                    (&scales[row * grid_cols..], &zero_points[row * grid_cols..]);
                 let mut total = simd.splat_f32s(0.0);
                 for (at, input) in input.chunks_exact(per_lane).enumerate() {
                     let block = (at * lanes) >> shared;
@@ -95,9 +90,12 @@ impl Rows<'_> {
                         )
                     };
                     prefetch(bytes.as_ptr().wrapping_add(AHEAD_BYTES));
-                    let zero =
-                        if L::HAS_ZEROS { of_lanes(simd, zero_points, lane_blocks) } else { middle };
-                    let sum = levels.sums(simd, in_lanes(simd, bytes, L::BITS), zero, input);
+                    let zero = if L::HAS_ZEROS {
+                        of_lanes(simd, zero_points, lane_blocks)
+                    } else {
+                        middle
+                    };
+                    let sum = lane_sums(simd, levels, in_lanes(simd, bytes, L::BITS), zero, input);
                     total = simd.mul_add_e_f32s(sum, of_lanes(simd, scales, lane_blocks), total);
                 }
                 *output = simd.reduce_sum_f32s(total);
@@ -106,16 +104,6 @@ impl Rows<'_> {
                 }
             }
         }
-        QPARAMS.set(held);
-    }
-}
-
-/// The scale or zero point of each lane's block, or without `blocks` the first.
-#[inline(always)]
-fn of_lanes<S: Simd>(simd: S, qparams: &[f32], blocks: Option<S::u32s>) -> S::f32s {
-    match blocks {
-        Some(blocks) => cast(lanes::permute(simd, lanes::load(qparams), blocks)),
-        None => simd.splat_f32s(qparams[0]),
     }
 }
 
@@ -132,25 +120,19 @@ fn in_lanes<S: Simd>(simd: S, bytes: &[u8], bits: usize) -> S::u32s {
     levels::joined(simd, [low, high], by_start(|start| start % 32))
 }
 
-pub(super) trait LaneSums: Copy {
-    const BITS: usize;
-    const HAS_ZEROS: bool;
-
-    /// For each lane, the sum of `level * input` over its codes.
-    fn sums<S: Simd>(self, simd: S, words: S::u32s, zero: S::f32s, input: &[S::f32s]) -> S::f32s;
-}
-
-impl<L: Levels> LaneSums for L {
-    const BITS: usize = L::BITS;
-    const HAS_ZEROS: bool = L::HAS_ZEROS;
-
-    #[inline(always)]
-    fn sums<S: Simd>(self, simd: S, words: S::u32s, zero: S::f32s, input: &[S::f32s]) -> S::f32s {
-        let mut sums = [simd.splat_f32s(-0.0); 2];
-        for (code, &input) in input[..lane_codes(L::BITS)].iter().enumerate() {
-            let level = self.levels(simd, words, (code * L::BITS) as u32, zero);
-            sums = [sums[1], simd.mul_add_e_f32s(level, input, sums[0])];
-        }
-        simd.add_f32s(sums[0], sums[1])
+/// For each lane, the sum of `level * input` over its codes.
+#[inline(always)]
+fn lane_sums<S: Simd, L: Levels>(
+    simd: S,
+    levels: L,
+    words: S::u32s,
+    zero: S::f32s,
+    input: &[S::f32s],
+) -> S::f32s {
+    let mut sums = [simd.splat_f32s(-0.0); 2];
+    for (code, &input) in input[..lane_codes(L::BITS)].iter().enumerate() {
+        let level = levels.levels(simd, words, (code * L::BITS) as u32, zero);
+        sums = [sums[1], simd.mul_add_e_f32s(level, input, sums[0])];
     }
+    simd.add_f32s(sums[0], sums[1])
 }

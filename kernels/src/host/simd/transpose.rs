@@ -3,15 +3,15 @@
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use pulp::Simd;
 
-use crate::host::{simd::lanes::alternate, runtime::memory::Aligned};
+use crate::host::{runtime::memory::Aligned, simd::lanes::alternate};
 
 /// The values of a row that are moved at once. Shuffles are quick within this many lanes.
-pub(super) const VEC4: usize = 4;
+pub(crate) const VEC4: usize = 4;
 
 /// Makes `count` columns, each with a value of every row. Rows start `stride` apart in `values`.
 /// It reads and writes whole vec4s.
 #[inline(always)]
-pub(super) fn transpose<S: Simd, T: Pod, const VECTORS: usize>(
+pub(crate) fn transpose<S: Simd, T: Pod, const VECTORS: usize>(
     simd: S,
     values: &[T],
     stride: usize,

@@ -1,0 +1,185 @@
+//! For a few input rows: vectors run along the weight's rows, which are read once and never stored.
+
+use std::{borrow::Cow, ops::Range};
+
+use bytemuck::{cast, cast_slice};
+use pulp::{Arch, Simd};
+
+use super::{
+    codes::{Plan, Unpacker, WithUnpacker, to_offsets},
+    input::{BLOCK, Block},
+    isa::{Floats, Isa, Words},
+};
+use crate::{
+    Packed,
+    host::{
+        elementwise::read_qparams,
+        matmul::pieces::{AHEAD_BYTES, for_pieces, of_lanes},
+        runtime::{
+            memory::{Aligned, prefetch},
+            pool::Disjoint,
+        },
+        simd::lanes::{MAX_LANES, from_fn, load, to_floats},
+    },
+};
+
+/// The weight rows that share each load of the input.
+const ROWS: usize = 4;
+
+pub(super) struct Rows<'a> {
+    pub arch: Arch,
+    pub plan: &'a Plan,
+    pub input: &'a [f32],
+    pub weight: &'a Packed<&'a [u32]>,
+    pub output: &'a Disjoint<'a, f32>,
+}
+
+struct InputRow {
+    /// For each vector of the weight's words: the codes of each group, the lanes' corrections, and
+    /// their scales.
+    vectors: Aligned,
+    /// The sum over each of the weight's blocks.
+    sums: Aligned,
+}
+
+impl<I: Isa> WithUnpacker<I> for Rows<'_> {
+    fn with<const BITS: usize, const WIDTH: u8>(self, unpacker: Unpacker<I, BITS, WIDTH>) {
+        let inputs = self.input.chunks(self.weight.layout.cols()).map(|row| {
+            unpacker.isa.vectorize(
+                #[inline(always)]
+                || self.rounded(unpacker, row),
+            )
+        });
+        let inputs: Vec<_> = inputs.collect();
+        for_pieces(&self.weight.layout, ROWS, |rows, held| {
+            unpacker.isa.vectorize(
+                #[inline(always)]
+                || self.multiply(unpacker, &inputs, rows, held),
+            );
+        });
+    }
+}
+
+impl Rows<'_> {
+    #[inline(always)]
+    fn rounded<I: Isa, const BITS: usize, const WIDTH: u8>(
+        &self,
+        unpacker: Unpacker<I, BITS, WIDTH>,
+        row: &[f32],
+    ) -> InputRow {
+        let (isa, simd, plan) = (unpacker.isa, unpacker.isa.simd(), self.plan);
+        let groups = Unpacker::<I, BITS, WIDTH>::GROUPS;
+        let count = row.len().div_ceil(4 * groups * I::LANES);
+        let mut sums = Aligned::new(self.weight.layout.grid_cols() + 1);
+        let padded = (count * groups * I::LANES).next_multiple_of(BLOCK / 4);
+        let (mut words, mut scales) = (vec![0; padded], vec![0.0; padded / (BLOCK / 4)]);
+        for (index, values) in row.chunks(BLOCK).enumerate() {
+            let block = Block::new::<_, BITS>(simd, values, plan);
+            words[index * BLOCK / 4..][..BLOCK / 4].copy_from_slice(&block.words);
+            scales[index] = block.scale;
+            sums[(index * BLOCK) >> plan.block_shift] += block.sums[0];
+            if plan.block_shift == 4 {
+                sums[2 * index + 1] = block.sums[1];
+            }
+        }
+        let mut vectors = Aligned::new(count * (groups + 2) * I::LANES);
+        let places =
+            vectors.vectors_mut::<Words<I>, 1>().as_flattened_mut().chunks_exact_mut(groups + 2);
+        for (index, place) in places.take(count).enumerate() {
+            let first = index * groups * I::LANES;
+            let (words, zero) = (&words[first..][..groups * I::LANES], simd.splat_u32s(0));
+            let mut sum = isa.begin::<WIDTH>(zero);
+            for (group, place) in place[..groups].iter_mut().enumerate() {
+                *place = from_fn(|lane| words[lane * groups + group]);
+                sum = isa.add::<WIDTH>(sum, simd.splat_u32s(0x0101_0101), *place);
+            }
+            place[groups] =
+                simd.mul_u32s(isa.end::<WIDTH>(sum, zero), simd.splat_u32s(-plan.middle as u32));
+            place[groups + 1] =
+                from_fn(|lane| scales[first / (BLOCK / 4) + lane * groups / (BLOCK / 4)]);
+        }
+        InputRow { vectors, sums }
+    }
+
+    #[inline(always)]
+    fn multiply<I: Isa, const BITS: usize, const WIDTH: u8>(
+        &self,
+        unpacker: Unpacker<I, BITS, WIDTH>,
+        inputs: &[InputRow],
+        rows: Range<usize>,
+        held: &mut [Vec<f32>; 2],
+    ) {
+        let (isa, simd, layout) = (unpacker.isa, unpacker.isa.simd(), &self.weight.layout);
+        let (groups, vector_bytes) =
+            (Unpacker::<I, BITS, WIDTH>::GROUPS, Unpacker::<I, BITS, WIDTH>::BYTES);
+        let (row_bytes, grid_cols) = (4 * layout.row_words(), layout.grid_cols());
+        let (vector_cols, shift) = (4 * groups * I::LANES, self.plan.block_shift);
+        let (count, padded_rows) =
+            (layout.cols().div_ceil(vector_cols), rows.len().next_multiple_of(ROWS));
+        let spare = (padded_rows - rows.len()) * grid_cols + 2 * MAX_LANES;
+        let [scales, offsets] =
+            read_qparams::of_rows(self.arch, self.weight, rows.clone(), spare, held);
+        let has_offsets = to_offsets(layout.format(), scales, offsets);
+        let lane_blocks = from_fn(|lane| ((lane * 4 * groups) >> shift) as u32);
+        // The last vector of a row reads on into the next, whose weights meet an input of zero.
+        let mut codes =
+            Cow::from(&cast_slice::<_, u8>(self.weight.codes)[rows.start * row_bytes..]);
+        if codes.len() < padded_rows * row_bytes + 4 * I::LANES {
+            codes.to_mut().resize(padded_rows * row_bytes + 4 * I::LANES, 0);
+        }
+        for (index, input) in inputs.iter().enumerate() {
+            // SAFETY: each task has its own rows of the weight, and so its own outputs.
+            let output =
+                unsafe { self.output.part(index * layout.rows() + rows.start, rows.len()) };
+            let vectors =
+                &input.vectors.vectors::<Words<I>, 1>().as_flattened()[..count * (groups + 2)];
+            for (first, output) in (0..).step_by(ROWS).zip(output.chunks_mut(ROWS)) {
+                let (codes, scales) = (&codes[first * row_bytes..], &scales[first * grid_cols..]);
+                let mut totals = [simd.splat_f32s(0.0); ROWS];
+                for (at, input) in vectors.chunks_exact(groups + 2).enumerate() {
+                    for line in (0..ROWS * vector_bytes).step_by(64) {
+                        let ahead = AHEAD_BYTES.max(ROWS * row_bytes) + at * ROWS * vector_bytes;
+                        prefetch(codes.as_ptr().wrapping_add(ahead + line));
+                    }
+                    for (row, total) in totals.iter_mut().enumerate() {
+                        let (byte, block) = (
+                            row * row_bytes + at * vector_bytes,
+                            row * grid_cols + ((at * vector_cols) >> shift),
+                        );
+                        // SAFETY: both were padded by a vector. Checks would take a fifth of the time.
+                        let (bytes, scales) = unsafe {
+                            (
+                                codes.get_unchecked(byte..byte + 4 * I::LANES),
+                                scales.get_unchecked(block..block + I::LANES),
+                            )
+                        };
+                        let (words, mut sums) =
+                            (unpacker.load(bytes), isa.begin::<WIDTH>(input[groups]));
+                        for (group, &input) in input[..groups].iter().enumerate() {
+                            sums = isa.add::<WIDTH>(sums, unpacker.group(words, group), input);
+                        }
+                        let sums = to_floats(simd, isa.end::<WIDTH>(sums, input[groups]));
+                        let scales = simd.mul_f32s(
+                            of_lanes(simd, scales, Some(lane_blocks)),
+                            cast(input[groups + 1]),
+                        );
+                        *total = simd.mul_add_e_f32s(sums, scales, *total);
+                    }
+                }
+                for at in (0..if has_offsets { grid_cols } else { 0 }).step_by(I::LANES) {
+                    let sums: Floats<I> = load(&input.sums[at..]);
+                    for (row, total) in totals.iter_mut().enumerate() {
+                        *total = simd.mul_add_e_f32s(
+                            sums,
+                            load(&offsets[(first + row) * grid_cols + at..]),
+                            *total,
+                        );
+                    }
+                }
+                for (output, total) in output.iter_mut().zip(totals) {
+                    *output = simd.reduce_sum_f32s(total);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! For many input rows: one kernel multiplies a panel of bytes, whatever format they came from.
+
+use std::ops::Range;
+
+use pulp::{Arch, Simd};
+
+use super::{
+    codes::{Plan, Unpacker, WithUnpacker},
+    input::{BLOCK, Block},
+    isa::{FULL, Floats, Isa, Words},
+    panel::{K_TILE, Panel, VECTORS},
+};
+use crate::{
+    Packed,
+    host::{
+        runtime::{
+            memory::Aligned,
+            pool::{self, Disjoint},
+        },
+        simd::lanes::to_floats,
+    },
+};
+
+const TILE_BLOCKS: usize = K_TILE / BLOCK;
+/// Enough values to round to hide the cost of handing out a task.
+const TASK_VALUES: usize = 1 << 13;
+
+/// The input rows that are multiplied at once. AVX-512 has the registers for more.
+pub(super) const fn tile_rows<I: Isa>() -> usize {
+    if I::LANES == 16 { 6 } else { 4 }
+}
+
+pub(super) struct Tiles<'a> {
+    pub arch: Arch,
+    pub plan: &'a Plan,
+    pub input: &'a [f32],
+    pub weight: &'a Packed<&'a [u32]>,
+    pub output: &'a Disjoint<'a, f32>,
+}
+
+impl<I: Isa> WithUnpacker<I> for Tiles<'_> {
+    fn with<const BITS: usize, const WIDTH: u8>(self, unpacker: Unpacker<I, BITS, WIDTH>) {
+        let (outputs, height) = (self.weight.layout.rows(), VECTORS * I::LANES);
+        let input = &self.rounded::<I, BITS>(unpacker.isa);
+        // A task is several panels, so that what one of them prefetches is the same thread's next.
+        let task = (outputs / height / (8 * pool::threads())).clamp(1, 4) * height;
+        pool::for_ranges(outputs, task, |rows| {
+            unpacker.isa.vectorize(
+                #[inline(always)]
+                || self.multiply(unpacker, input, rows),
+            );
+        });
+    }
+}
+
+impl Tiles<'_> {
+    fn batch(&self) -> usize {
+        self.input.len() / self.weight.layout.cols()
+    }
+
+    /// The input in the order in which it is read: by K-tile, by tile of rows, by block and by row.
+    fn rounded<I: Isa, const BITS: usize>(&self, isa: I) -> Vec<Block> {
+        let (cols, tile_rows) = (self.weight.layout.cols(), tile_rows::<I>());
+        let (blocks, tiles) = (cols.div_ceil(BLOCK), self.batch().div_ceil(tile_rows));
+        let mut rounded = bytemuck::zeroed_vec(blocks * tiles * tile_rows);
+        let shared = Disjoint::new(&mut rounded);
+        pool::for_ranges(tiles, TASK_VALUES / (cols * tile_rows), |task| {
+            for (tile, first) in task
+                .flat_map(|tile| (0..blocks).step_by(TILE_BLOCKS).map(move |first| (tile, first)))
+            {
+                let count = TILE_BLOCKS.min(blocks - first);
+                // SAFETY: each task has its own tiles of rows.
+                let places = unsafe {
+                    shared.part((first * tiles + tile * count) * tile_rows, count * tile_rows)
+                };
+                let rows = self.input.chunks(cols).skip(tile * tile_rows).take(tile_rows);
+                isa.vectorize(
+                    #[inline(always)]
+                    || {
+                        for (row, values) in rows.enumerate() {
+                            for (values, places) in values[first * BLOCK..]
+                                .chunks(BLOCK)
+                                .zip(places.chunks_mut(tile_rows))
+                            {
+                                places[row] = Block::new::<_, BITS>(isa.simd(), values, self.plan);
+                            }
+                        }
+                    },
+                );
+            }
+        });
+        rounded
+    }
+
+    #[inline(always)]
+    fn multiply<I: Isa, const BITS: usize, const WIDTH: u8>(
+        &self,
+        unpacker: Unpacker<I, BITS, WIDTH>,
+        input: &[Block],
+        rows: Range<usize>,
+    ) {
+        let (layout, height) = (&self.weight.layout, VECTORS * I::LANES);
+        let (blocks, padded_batch) =
+            (layout.cols().div_ceil(BLOCK), self.batch().next_multiple_of(tile_rows::<I>()));
+        let (mut panel, mut sums) =
+            (Panel::new::<I>(self.arch, self.weight), Aligned::new(padded_batch * height));
+        for first in rows.clone().step_by(height) {
+            let count = height.min(rows.end - first);
+            panel.begin(unpacker, first..first + count);
+            sums.fill(0.0);
+            for (block, input) in
+                (0..).step_by(TILE_BLOCKS).zip(input.chunks(TILE_BLOCKS * padded_batch))
+            {
+                let cols = block * BLOCK..blocks.min(block + TILE_BLOCKS) * BLOCK;
+                panel.unpack(unpacker, cols.clone());
+                let product =
+                    Product { panel: &panel, cols, block_shift: self.plan.block_shift, input };
+                // With VNNI every width has the same instructions, and so shares one copy of the loop.
+                match I::SIGNS_FULL_CODES {
+                    true => product.add_to::<I, WIDTH>(unpacker.isa, &mut sums),
+                    false => product.add_to::<I, FULL>(unpacker.isa, &mut sums),
+                }
+            }
+            for (row, sums) in sums.chunks(height).take(self.batch()).enumerate() {
+                // SAFETY: each task has its own rows of the weight, and so its own outputs.
+                let output = unsafe { self.output.part(row * layout.rows() + first, count) };
+                output.copy_from_slice(&sums[..count]);
+            }
+        }
+    }
+}
+
+/// One K-tile of a panel, times all input rows.
+struct Product<'a> {
+    panel: &'a Panel<'a>,
+    cols: Range<usize>,
+    block_shift: u32,
+    input: &'a [Block],
+}
+
+impl Product<'_> {
+    #[inline(never)]
+    fn add_to<I: Isa, const WIDTH: u8>(&self, isa: I, sums: &mut Aligned) {
+        isa.vectorize(
+            #[inline(always)]
+            || match (tile_rows::<I>(), self.block_shift) {
+                (6, 4) => self.by_tiles::<I, WIDTH, 6, 2>(isa, sums),
+                (6, _) => self.by_tiles::<I, WIDTH, 6, 1>(isa, sums),
+                (_, 4) => self.by_tiles::<I, WIDTH, 4, 2>(isa, sums),
+                _ => self.by_tiles::<I, WIDTH, 4, 1>(isa, sums),
+            },
+        );
+    }
+
+    /// A block of the input meets `PARTS` blocks of the weight.
+    #[inline(always)]
+    fn by_tiles<I: Isa, const WIDTH: u8, const ROWS: usize, const PARTS: usize>(
+        &self,
+        isa: I,
+        sums: &mut Aligned,
+    ) {
+        let simd = isa.simd();
+        let bytes = self.panel.bytes.vectors::<Words<I>, VECTORS>().as_chunks::<{ BLOCK / 4 }>().0;
+        let scales = self.panel.scales.vectors::<Floats<I>, VECTORS>();
+        let block_of = |index: usize, part: usize| {
+            (self.cols.start + index * BLOCK + part * BLOCK / PARTS) >> self.block_shift
+        };
+        let tiles = self.input.as_chunks::<ROWS>().0.chunks(self.cols.len() / BLOCK);
+        for (input, stored) in
+            tiles.zip(sums.vectors_mut::<Floats<I>, VECTORS>().as_chunks_mut::<ROWS>().0)
+        {
+            let mut totals = *stored;
+            for (index, (input, bytes)) in input.iter().zip(bytes).enumerate() {
+                for part in 0..PARTS {
+                    let mut sums = [[simd.splat_u32s(0); VECTORS]; ROWS];
+                    for (sums, input) in sums.iter_mut().zip(input) {
+                        *sums = [isa
+                            .begin::<WIDTH>(simd.splat_u32s(input.corrections[part] as u32));
+                            VECTORS];
+                    }
+                    for word in 0..BLOCK / 4 / PARTS {
+                        let word = part * BLOCK / 4 / PARTS + word;
+                        for (sums, input) in sums.iter_mut().zip(input) {
+                            for (sum, &codes) in sums.iter_mut().zip(&bytes[word]) {
+                                *sum = isa.add::<WIDTH>(
+                                    *sum,
+                                    codes,
+                                    simd.splat_u32s(input.words[word]),
+                                );
+                            }
+                        }
+                    }
+                    let scales = scales[block_of(index, part)];
+                    for ((totals, sums), input) in totals.iter_mut().zip(sums).zip(input) {
+                        for ((total, sum), scale) in totals.iter_mut().zip(sums).zip(scales) {
+                            let sum = isa
+                                .end::<WIDTH>(sum, simd.splat_u32s(input.corrections[part] as u32));
+                            let scale = simd.mul_f32s(scale, simd.splat_f32s(input.scale));
+                            *total = simd.mul_add_e_f32s(to_floats(simd, sum), scale, *total);
+                        }
+                    }
+                }
+            }
+            if let Some(offsets) = &self.panel.offsets {
+                let offsets = offsets.vectors::<Floats<I>, VECTORS>();
+                for (index, input) in input.iter().enumerate() {
+                    for part in 0..PARTS {
+                        let offsets = offsets[block_of(index, part)];
+                        for (totals, input) in totals.iter_mut().zip(input) {
+                            for (total, offset) in totals.iter_mut().zip(offsets) {
+                                *total = simd.mul_add_e_f32s(
+                                    offset,
+                                    simd.splat_f32s(input.sums[part]),
+                                    *total,
+                                );
+                            }
+                        }
+                    }
+                }
+            }
+            *stored = totals;
+        }
+    }
+}

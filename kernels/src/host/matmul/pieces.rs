@@ -1,0 +1,53 @@
+//! What the matmuls for a few input rows share: they stream the weight a piece at a time.
+
+use std::{cell::Cell, ops::Range};
+
+use bytemuck::cast;
+use pulp::Simd;
+
+use crate::{
+    Layout,
+    host::{
+        runtime::pool,
+        simd::lanes::{load, permute},
+    },
+};
+
+/// How far ahead of its use memory is asked for the weight.
+pub(super) const AHEAD_BYTES: usize = 3072;
+/// The words of a piece: few enough to stay in cache for the next input row.
+const PIECE_WORDS: usize = 1 << 12;
+
+thread_local! {
+    /// A piece's scales and zero points. A piece is too short to pay for allocating them.
+    static QPARAMS: Cell<[Vec<f32>; 2]> = Cell::default();
+}
+
+/// Calls `multiply` on all threads with each piece of rows, and with room for its qparams. All but the
+/// last have a multiple of `unit` rows.
+pub(super) fn for_pieces(
+    layout: &Layout,
+    unit: usize,
+    multiply: impl Fn(Range<usize>, &mut [Vec<f32>; 2]) + Sync,
+) {
+    let piece = (PIECE_WORDS / layout.row_words()).max(1).next_multiple_of(unit);
+    // A task is many pieces, so that what one of them prefetches is the same thread's next.
+    let task =
+        layout.rows().div_ceil(4 * pool::threads()).clamp(piece, 64 * piece).next_multiple_of(unit);
+    pool::for_ranges(layout.rows(), task, |rows| {
+        let mut held = QPARAMS.take();
+        for start in rows.clone().step_by(piece) {
+            multiply(start..rows.end.min(start + piece), &mut held);
+        }
+        QPARAMS.set(held);
+    });
+}
+
+/// The scale or zero point of each lane's block, or without `blocks` the first.
+#[inline(always)]
+pub(super) fn of_lanes<S: Simd>(simd: S, qparams: &[f32], blocks: Option<S::u32s>) -> S::f32s {
+    match blocks {
+        Some(blocks) => cast(permute(simd, load(qparams), blocks)),
+        None => simd.splat_f32s(qparams[0]),
+    }
+}
