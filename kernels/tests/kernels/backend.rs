@@ -1,6 +1,7 @@
 //! One interface over the host's kernels and the devices'.
 
 use cubecl::{
+    features::Plane,
     ir::{FloatKind, IntKind},
     prelude::*,
     std::tensor::TensorHandle,
@@ -19,7 +20,7 @@ use crate::data::{Input, Storage};
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda(Backend::Cuda))]
 pub fn backends(#[case] backend: Backend) {}
 
-/// For a list of cases that each compile a kernel. Software devices take every fifth by default.
+/// For a list of cases that each compile a kernel. By default, software devices [`sample`] it.
 #[template]
 #[rstest::rstest]
 #[case::host(Backend::Host, 1)]
@@ -29,6 +30,13 @@ pub fn backends(#[case] backend: Backend) {}
 #[cfg_attr(feature = "cpu", ignore = "slow in software", case::cpu(Backend::Cpu, 1))]
 #[cfg_attr(feature = "cuda", ignore = "needs an NVIDIA GPU", case::cuda(Backend::Cuda, 1))]
 pub fn sweeps(#[case] backend: Backend, #[case] stride: usize) {}
+
+/// Every `stride`th case. `CUBEQUANT_SAMPLE` says where to start, so that five runs take them all.
+pub fn sample<T>(cases: impl IntoIterator<Item = T>, stride: usize) -> impl Iterator<Item = T> {
+    let first: usize = std::env::var("CUBEQUANT_SAMPLE")
+        .map_or(0, |first| first.parse().expect("CUBEQUANT_SAMPLE must be a whole number"));
+    cases.into_iter().skip(first % stride).step_by(stride)
+}
 
 /// For tests that take minutes on a software device.
 #[template]
@@ -64,7 +72,13 @@ impl Backend {
             Self::Cpu => cubecl::Device::cpu(),
             Self::Cuda => cubecl::Device::cuda(0),
         };
-        device.expect("the tests need this device").client()
+        let client = device.expect("the tests need this device").client();
+        if self == Self::Wgpu && std::env::var_os("CUBEQUANT_PLANES").is_some() {
+            let has_planes = client.features().plane.contains(Plane::Ops)
+                && client.properties().hardware.plane_size_min > 1;
+            assert!(has_planes, "CUBEQUANT_PLANES is set, and the wgpu device has no planes");
+        }
+        client
     }
 
     /// The host has one for each instruction set.
@@ -92,11 +106,12 @@ impl Executor {
             .collect()
     }
 
-    pub fn fit(&self, input: &Input, layout: &Layout) -> Vec<u32> {
+    pub fn choose_qparams(&self, input: &Input, layout: &Layout) -> Vec<u32> {
         match self {
-            Self::Host(host) => host.fit(&input.values, layout).unwrap(),
+            Self::Host(host) => host.choose_qparams(&input.values, layout).unwrap(),
             Self::Device(client) => {
-                let params = device::fit(client, &upload(client, input), layout).unwrap();
+                let params =
+                    device::choose_qparams(client, &upload(client, input), layout).unwrap();
                 bytemuck::pod_collect_to_vec(
                     &client.read_one(params).unwrap()[..4 * layout.param_words()],
                 )

@@ -109,7 +109,7 @@ mod on_devices {
         let past_its_buffer =
             TensorHandle::new(input.handle.clone(), [2, 8], [1 << 20, 1], input.dtype);
         assert!(matches!(
-            device::fit(client, &past_its_buffer, layout),
+            device::choose_qparams(client, &past_its_buffer, layout),
             Err(Error::Length { tensor: "input", .. })
         ));
         let huge = device::check_layout(client, &crate::data::layout("int2", &[1 << 16, 1 << 16]));

@@ -1,4 +1,4 @@
-//! Fit, quantize, dequantize, fake-quant and gather.
+//! Choosing qparams, quantize, dequantize, fake-quant and gather.
 
 use cubecl::ir::FloatKind;
 use cubequant::{Layout, Params, reference, testing};
@@ -7,7 +7,7 @@ use rstest::rstest;
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, Executor, backends, sweeps},
+    backend::{Backend, Executor, backends, sample, sweeps},
     data::{Input, STORAGES, assert_same, assert_same_words, layout, rng, rounded},
 };
 
@@ -96,7 +96,7 @@ fn awkward_values_with_ordinary_scales_equal_the_reference() {
         int8-axis1 uint4-axis1 uint16-axis1 nf4-g64 e2m1-g32";
     for scheme in schemes.split_whitespace() {
         let layout = layout(scheme, &shape);
-        let params = reference::fit(&testing::random(0, values.len()), &layout).unwrap();
+        let params = reference::choose_qparams(&testing::random(0, values.len()), &layout).unwrap();
         for executor in Backend::Host.executors() {
             check(&executor, &Input::new(values.clone(), &shape), &layout, Some(&params));
         }
@@ -126,7 +126,7 @@ fn a_large_ragged_output_equals_the_reference() {
 #[apply(sweeps)]
 fn random_schemes_shapes_strides_and_types_equal_the_reference(backend: Backend, stride: usize) {
     for executor in backend.executors() {
-        for seed in (0..48).step_by(stride) {
+        for seed in sample(0..48, stride) {
             let rng = &mut rng(seed);
             let rank = rng.random_range(1..=5);
             let mut shape: Vec<_> = (1..rank).map(|_| rng.random_range(1..7)).collect();
@@ -152,8 +152,8 @@ fn random_schemes_shapes_strides_and_types_equal_the_reference(backend: Backend,
             let input = Input::random(seed, &shape).held_as(dtype, storage);
             let layout = layout(&scheme, &shape);
             check(&executor, &input, &layout, None);
-            let expected = reference::fit(&input.values, &layout).unwrap();
-            assert_same_words(&executor.fit(&input, &layout), &expected, &scheme);
+            let expected = reference::choose_qparams(&input.values, &layout).unwrap();
+            assert_same_words(&executor.choose_qparams(&input, &layout), &expected, &scheme);
         }
     }
 }
@@ -207,7 +207,7 @@ fn ties_of_every_short_scale_round_as_ieee_division_does(
     let shape = [count, values.len() / count];
     let (input, layout) =
         (Input::new(values, &shape), layout(&format!("{element}-channel-{scale_type}"), &shape));
-    let params = reference::fit(&input.values, &layout).unwrap();
+    let params = reference::choose_qparams(&input.values, &layout).unwrap();
     let fitted = reference::quantize(&input.values, &layout, None).unwrap().params();
     assert_eq!(fitted.scales, scales);
     for executor in Backend::Host.executors() {

@@ -6,7 +6,7 @@ use rand::{RngExt, seq::IndexedRandom};
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, backends, slow_backends, sweeps},
+    backend::{Backend, backends, sample, slow_backends, sweeps},
     data::{Input, STORAGES, Storage, assert_same, assert_same_words, layout, rng, rounded},
     elementwise::{check, check_on},
     matmul,
@@ -60,7 +60,7 @@ fn every_format_equals_the_reference_and_stays_finite_on_awkward_rows(
     let rows = testing::awkward_rows(576).into_iter().map(|row| row.1);
     let values: Vec<_> = rows.chain([testing::random(0, 9 * 576)]).flatten().collect();
     let input = Input::new(values.clone(), &[values.len() / 576, 576]);
-    for scheme in names().step_by(stride) {
+    for scheme in sample(names(), stride) {
         check_on(backend, &input, &scheme);
         check_on(backend, &Input::random(1, &input.shape), &scheme);
         let packed = reference::quantize(&values, &layout(&scheme, &input.shape), None).unwrap();
@@ -85,8 +85,8 @@ fn random_options_shapes_strides_and_types_equal_the_reference(
         for (seed, scheme) in (0..).zip(&schemes).skip(quarter).step_by(4) {
             let input = random_input(seed, &executor.dtypes());
             let layout = layout(scheme, &input.shape);
-            let fitted = reference::fit(&input.values, &layout).unwrap();
-            assert_same_words(&executor.fit(&input, &layout), &fitted, scheme);
+            let fitted = reference::choose_qparams(&input.values, &layout).unwrap();
+            assert_same_words(&executor.choose_qparams(&input, &layout), &fitted, scheme);
             check(&executor, &input, &layout, (seed % 3 == 0).then_some(&fitted));
         }
     }
@@ -117,9 +117,9 @@ fn the_search_breaks_ties_alike(backend: Backend) {
     for scheme in ["q3_k", "q4_k"] {
         let (input, layout) =
             (Input::new(values.clone(), &[1024, 1024]), layout(scheme, &[1024, 1024]));
-        let expected = reference::fit(&values, &layout).unwrap();
+        let expected = reference::choose_qparams(&values, &layout).unwrap();
         for executor in backend.executors() {
-            assert_same_words(&executor.fit(&input, &layout), &expected, scheme);
+            assert_same_words(&executor.choose_qparams(&input, &layout), &expected, scheme);
         }
     }
 }
@@ -176,7 +176,7 @@ fn every_code_of_every_element_round_trips(backend: Backend) {
 fn every_format_multiplies_one_row_and_a_batch_within_budget(backend: Backend, stride: usize) {
     for executor in backend.executors() {
         let dtypes = executor.dtypes();
-        for (index, scheme) in names().enumerate().step_by(stride) {
+        for (index, scheme) in sample(names().enumerate(), stride) {
             let shapes = [([1 + index % 2, 576], index), ([1, 2368], 2), ([19, 576], index / 2)];
             for (shape, dtype) in shapes {
                 let input =

@@ -7,7 +7,7 @@ use rstest::rstest;
 use crate::{
     backend::{Backend, Executor},
     data::{Input, Storage, assert_same, layout, rounded},
-    integer, matmul,
+    matmul, w8a8,
 };
 
 fn cuda() -> Executor {
@@ -49,13 +49,13 @@ fn a_padded_batch_on_cuda_is_within_budget(#[case] dtype: FloatKind, #[case] sto
 
 #[rstest]
 #[ignore = "needs an NVIDIA GPU"]
-fn integer_layers_on_cuda_equal_the_reference(
+fn w8a8_layers_on_cuda_equal_the_reference(
     #[values([1030, 3100, 1037], [260, 4300, 1024], [130, 3000, 1040], [61, 70, 9005])] size: [usize;
         3],
     #[values(0, 1)] turn: usize,
 ) {
     let [rows, outputs, inputs] = size;
-    integer::check(Backend::Cuda, turn, [[rows, inputs], [outputs, inputs]], &[], 1);
+    w8a8::check(Backend::Cuda, turn, [[rows, inputs], [outputs, inputs]], &[], 1);
 }
 
 #[rstest]

@@ -15,10 +15,10 @@ mod ggml;
 mod groups;
 #[cfg(feature = "cuda")]
 mod hopper;
-mod integer;
 mod matmul;
 mod one_row;
 mod rules;
 mod scheme;
 mod training;
 mod views;
+mod w8a8;

@@ -6,7 +6,7 @@ use rstest::rstest;
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, Executor, backends, read, sweeps, upload},
+    backend::{Backend, Executor, backends, read, sample, sweeps, upload},
     data::{Input, STORAGES, assert_same, layout},
 };
 
@@ -44,8 +44,11 @@ fn check_gradients(executor: &Executor, scheme: &str, shape: &[usize], turn: usi
     let [input, upstream] = [1, 2]
         .map(|seed| Input::random(seed, shape).held_as(dtype, STORAGES[turn / seed as usize % 4]));
     // Fitted to smaller values, so that some are clipped.
-    let params =
-        reference::fit(&input.values.iter().map(|x| 0.6 * x).collect::<Vec<_>>(), &layout).unwrap();
+    let params = reference::choose_qparams(
+        &input.values.iter().map(|x| 0.6 * x).collect::<Vec<_>>(),
+        &layout,
+    )
+    .unwrap();
     let expected =
         reference::learned_gradients(&input.values, &upstream.values, &layout, &params, 0.5)
             .unwrap();
@@ -88,8 +91,7 @@ fn scaled_schemes() -> impl Iterator<Item = String> {
 #[apply(sweeps)]
 fn every_format_has_learned_gradients(backend: Backend, stride: usize) {
     for executor in backend.executors() {
-        scaled_schemes()
-            .step_by(stride)
+        sample(scaled_schemes(), stride)
             .for_each(|scheme| check_gradients(&executor, &scheme, &[3, 320], 0));
     }
 }
@@ -98,9 +100,11 @@ fn every_format_has_learned_gradients(backend: Backend, stride: usize) {
 fn fitted_parameters_come_back_from_their_floats() {
     for scheme in scaled_schemes() {
         let (layout, input) = (layout(&scheme, &[3, 320]), testing::random(0, 960));
-        let floats =
-            reference::params_to_floats(&reference::fit(&input, &layout).unwrap(), &layout)
-                .unwrap();
+        let floats = reference::params_to_floats(
+            &reference::choose_qparams(&input, &layout).unwrap(),
+            &layout,
+        )
+        .unwrap();
         let again = reference::params_to_floats(
             &reference::params_from_floats(&floats, &layout).unwrap(),
             &layout,
@@ -198,7 +202,7 @@ fn the_hosts_learned_gradients_do_not_depend_on_its_threads() {
     let shape = [2100, 4096];
     let layout = layout("uint4", &shape);
     let [input, upstream] = [1, 2].map(|seed| testing::random(seed, shape[0] * shape[1]));
-    let params = Host::new().fit(&input, &layout).unwrap();
+    let params = Host::new().choose_qparams(&input, &layout).unwrap();
     let [alone, together] = [1, 4].map(|threads| {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
         pool.install(|| Host::new().learned_gradients(&input, &upstream, &layout, &params, 1.0))

@@ -1,7 +1,7 @@
 //! Linear layers and convolutions on two packed operands.
 
 use cubecl::ir::FloatKind;
-use cubequant::{IntegerLayer, Packed, Params, Window, device, reference, testing};
+use cubequant::{Packed, Params, W8A8Layer, Window, device, reference, testing};
 use rstest::rstest;
 use rstest_reuse::apply;
 
@@ -19,27 +19,21 @@ const PAIRS: [[&str; 2]; 4] = [
 
 fn run(
     executor: &Executor,
-    layer: &IntegerLayer,
+    layer: &W8A8Layer,
     operands: [&Packed; 2],
     bias: &[f32],
     dtype: FloatKind,
 ) -> Vec<f32> {
     match executor {
-        Executor::Host(host) => host.integer_layer(layer, operands, bias).unwrap(),
+        Executor::Host(host) => host.w8a8(layer, operands, bias).unwrap(),
         Executor::Device(client) => {
             let operands = operands.map(|packed| device::upload(client, packed).unwrap());
             let bias = (!bias.is_empty())
                 .then(|| upload(client, &Input::new(bias.to_vec(), &[bias.len()])));
             read(
                 client,
-                &device::integer_layer(
-                    client,
-                    layer,
-                    operands.each_ref(),
-                    bias.as_ref(),
-                    dtype.into(),
-                )
-                .unwrap(),
+                &device::w8a8(client, layer, operands.each_ref(), bias.as_ref(), dtype.into())
+                    .unwrap(),
             )
         }
     }
@@ -63,10 +57,9 @@ pub fn check(
         )
         .unwrap()
     });
-    let layer =
-        IntegerLayer::convolution(input.layout(), weight.layout(), windows, groups).unwrap();
+    let layer = W8A8Layer::convolution(input.layout(), weight.layout(), windows, groups).unwrap();
     let bias = testing::random(2, if turn % 3 == 1 { 0 } else { shapes[1][0] });
-    let expected = reference::integer_layer(&layer, [&input, &weight], &bias).unwrap();
+    let expected = reference::w8a8(&layer, [&input, &weight], &bias).unwrap();
     for executor in backend.executors() {
         let dtype = executor.dtypes()[turn / 2 % executor.dtypes().len()];
         let actual = run(&executor, &layer, [&input, &weight], &bias, dtype);
@@ -129,7 +122,7 @@ fn the_longest_sum_does_not_overflow(backend: Backend) {
         Packed::from_codes(layout("uint8", &[1, TERMS]), &[code; TERMS], &params).unwrap()
     };
     let (input, weight) = (ends(255, 0), ends(0, 255));
-    let layer = IntegerLayer::linear(input.layout(), weight.layout()).unwrap();
+    let layer = W8A8Layer::linear(input.layout(), weight.layout()).unwrap();
     for executor in backend.executors() {
         assert_eq!(
             run(&executor, &layer, [&input, &weight], &[], FloatKind::F32),
@@ -153,7 +146,7 @@ fn a_layer_that_cannot_be_is_refused(
     #[case] window: Option<Window>,
     #[case] message: &str,
 ) {
-    let layer = IntegerLayer::convolution(
+    let layer = W8A8Layer::convolution(
         &layout(scheme, &input),
         &layout(scheme, &weight),
         window.as_slice(),
