@@ -1,6 +1,9 @@
 //! Sizes that get the matmul by cooperative matrices. Each ends inside its last tile.
 
-use cubecl::ir::FloatKind::{self, F16, F32};
+use cubecl::{
+    features::Plane,
+    ir::FloatKind::{self, F16, F32},
+};
 use rstest::rstest;
 
 use crate::{
@@ -12,6 +15,7 @@ use crate::{
 /// The device, and the outputs with which this many input rows are work enough.
 fn device_for(rows: usize) -> (Executor, usize) {
     let client = Backend::Wgpu.client();
+    assert!(client.features().plane.contains(Plane::Ops), "the tests need planes");
     let sides = client.features().matmul.cmma.iter().map(|config| config.m as usize);
     let side = sides.max().expect("the tests need cooperative matrices");
     (Executor::Device(client), (8 * side.pow(4) / rows + 70) | 1)
