@@ -131,7 +131,7 @@ pub fn quantize(
     let params = match layout.elements() {
         0 => params.cloned().unwrap_or_else(|| choose::launch(client, input, layout)),
         _ => {
-            Encoding { client, input, upstream: input, layout, output, width: 1, emit: Emit::UVec4 }
+            Encoding { client, input, upstream: input, layout, output, width: 1, emit: Emit::Codes }
                 .launch(params)
         }
     };

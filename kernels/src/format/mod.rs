@@ -17,7 +17,6 @@ use self::{
     element::{Element, Integer, Minifloat, integer::Mapping},
     exact::MANTISSA,
     rounding::Rounding,
-    scale,
 };
 use crate::ScaleType;
 

@@ -52,6 +52,17 @@ impl<T> Fused<T> {
         Ok(shape)
     }
 
+    /// The same steps, with each tensor converted.
+    pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Fused<U> {
+        Fused {
+            norm: self.norm.map(|(gain, epsilon)| (convert(gain), epsilon)),
+            bias: self.bias.map(&mut convert),
+            activation: self.activation,
+            is_gated: self.is_gated,
+            residual: self.residual.map(convert),
+        }
+    }
+
     /// Whether anything is done to the sums.
     pub(crate) fn has_epilogue(&self) -> bool {
         self.bias.is_some() || self.activation.is_some() || self.is_gated || self.residual.is_some()

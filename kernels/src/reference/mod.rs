@@ -22,7 +22,7 @@ use crate::{
     HISTOGRAM_BINS, Layout, Packed, Result, W8A8Layer,
     error::check_length,
     format::{
-        Rule, element, encoding, noise,
+        Rule, encoding, noise,
         qparams::{self, QParams, RawQParams},
     },
     rules::{

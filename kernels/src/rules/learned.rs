@@ -3,15 +3,13 @@
 //! They are each block's scale, with any outer scale multiplied in, and then each block's zero point
 //! or offset if the scheme stores one.
 
-use std::ops::{Range, RangeInclusive};
-
 use cubecl::prelude::*;
 
 use crate::{
-    Layout, Mapping, Result, ScaleType, Scheme,
+    ScaleType,
     format::{
-        Format, Rule, SUPER_BLOCK, Scale, ZeroKind,
-        element::{self, Element, integer},
+        Format, ZeroKind,
+        element::integer,
         encoding, exact,
         qparams::{self, QParams, RawQParams},
         rounding::Rounding,

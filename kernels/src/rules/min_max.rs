@@ -7,7 +7,6 @@ use crate::{
     Mapping, PowerRounding, ScaleType,
     format::{
         Anchor, Format, HUGE, Rule,
-        element::Element,
         exact::{self, INFINITY, LEADING_ONE, MANTISSA, SIGN},
         qparams::{self, QParams, RawQParams},
         scale,

@@ -9,15 +9,9 @@ pub(crate) mod search;
 
 use cubecl::prelude::*;
 
-use crate::{
-    Mapping, ScaleType,
-    format::{
-        Format, Limits, Rule,
-        element::{Element, Minifloat},
-        qparams::{QParams, RawQParams},
-        rounding::Rounding,
-        scale,
-    },
+use crate::format::{
+    Format,
+    qparams::{QParams, RawQParams},
 };
 
 /// A block's stored qparams, and those that encode its values. ggml's rules encode with the scale

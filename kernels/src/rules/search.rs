@@ -12,7 +12,7 @@ use super::grid_search::{Centered, best_grid, nearest_level, rolled, total};
 use crate::{
     ScaleType,
     format::{
-        Format, Rule, SUPER_BLOCK, Scale,
+        Format, SUPER_BLOCK,
         exact::{self, add, mul, quotient, sub, within},
         qparams::{self, QParams, RawQParams},
         scale,

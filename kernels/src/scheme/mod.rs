@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 
 pub use self::builder::SchemeBuilder;
 use self::{
-    ggml::{self, BlockType},
+    ggml::BlockType,
     spec::{Kind, Spec},
 };
 use crate::{

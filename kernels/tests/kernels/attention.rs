@@ -11,7 +11,7 @@ use cubequant::{
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, Executor, backends, read, sweeps, upload},
+    backend::{Backend, Executor, backends, read, sample, sweeps, upload},
     data::{Input, Storage},
 };
 
@@ -270,7 +270,7 @@ fn a_cache_takes_each_kind_of_scheme(backend: Backend, stride: usize) {
         ["uint6-g32", "uint4-g64-offset"],
     ];
     let case = |schemes| Case { schemes, steps: vec![vec![9], vec![9]], ..usual() };
-    check_all(backend, schemes.into_iter().step_by(stride).map(case));
+    check_all(backend, sample(schemes, stride).map(case));
 }
 
 #[apply(sweeps)]
@@ -306,7 +306,7 @@ fn attention_takes_each_kind_of_head(backend: Backend, stride: usize) {
         },
         Case { head_size: 8, rotary: None, storage: Storage::Transposed, ..usual() },
     ];
-    check_all(backend, cases.into_iter().step_by(stride));
+    check_all(backend, sample(cases, stride));
 }
 
 #[apply(backends)]
@@ -337,7 +337,8 @@ fn a_long_prompt_is_followed_by_single_tokens(backend: Backend) {
 fn what_a_cache_cannot_hold_gives_nan(backend: Backend) {
     let (size, query_heads) = (32, 4);
     let executors = backend.executors();
-    let with_reference = executors.iter().map(Some).chain((backend == Backend::Host).then_some(None));
+    let with_reference =
+        executors.iter().map(Some).chain((backend == Backend::Host).then_some(None));
     for (executor, tokens) in with_reference.flat_map(|executor| [(executor, 2), (executor, 9)]) {
         for (scheme, head, value, spoiled) in [
             ("f16", 0, f32::INFINITY, 0..1),
@@ -347,12 +348,14 @@ fn what_a_cache_cannot_hold_gives_nan(backend: Backend) {
             ("q8_0", 5, 1e9, 2..4),
             ("q8_0", 6, f32::NEG_INFINITY, 0..2),
         ] {
-            let layout = KvLayout::new([&scheme.parse().unwrap(); 2], [1, 2, tokens, size]).unwrap();
+            let layout =
+                KvLayout::new([&scheme.parse().unwrap(); 2], [1, 2, tokens, size]).unwrap();
             let mut projected = Input::random(1, &[1, tokens, 8 * size]);
             projected.values[(8 + head) * size + 3] = value;
             let layer = AttentionLayer::new(&layout, &projected.shape).unwrap();
             let mut cache = layout.layouts().each_ref().map(|layout| {
-                reference::quantize(&vec![0.0; layout.shape().iter().product()], layout, None).unwrap()
+                reference::quantize(&vec![0.0; layout.shape().iter().product()], layout, None)
+                    .unwrap()
             });
             let positions = Vec::from_iter(0..tokens as i32);
             let output = run(executor, &layer, &projected, &positions, None, &mut cache);

@@ -1,11 +1,11 @@
 //! A matmul with its norm, bias, activation, gate and residual, against the same steps in `f64`.
 
 use cubecl::ir::FloatKind;
-use cubequant::{Activation, Error, Fused, device, reference, testing};
+use cubequant::{Activation, Error, Fused, Packed, Result, device, reference, testing};
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, Executor, devices, read, upload},
+    backend::{Backend, Executor, backends, read, upload},
     data::{Input, Storage, layout},
 };
 
@@ -27,12 +27,46 @@ fn activated(x: f64, activation: Option<Activation>) -> f64 {
     }
 }
 
+fn run(
+    executor: &Executor,
+    input: &Input,
+    weight: &Packed,
+    fused: Fused<&Input>,
+) -> Result<Vec<f32>> {
+    match executor {
+        Executor::Host(host) => host.fused_matmul(
+            &input.values,
+            input.shape[0],
+            weight,
+            &fused.map(|given| &given.values[..]),
+        ),
+        Executor::Device(client) => {
+            let (weight, fused) =
+                (device::upload(client, weight)?, fused.map(|given| upload(client, given)));
+            Ok(read(
+                client,
+                &device::fused_matmul(client, &upload(client, input), &weight, &fused)?,
+            ))
+        }
+    }
+}
+
 /// `shape` is the input's rows, then the weight's rows and columns.
 fn check(backend: Backend, scheme: &str, shape: [usize; 3], dtype: FloatKind, steps: &Fused<()>) {
-    let (client, [rows, weight_rows, cols]) = (&backend.client(), shape);
-    if !Executor::Device(client.clone()).dtypes().contains(&dtype) {
-        return;
+    for executor in backend.executors().iter().filter(|executor| executor.dtypes().contains(&dtype))
+    {
+        check_on(executor, scheme, shape, dtype, steps);
     }
+}
+
+fn check_on(
+    executor: &Executor,
+    scheme: &str,
+    shape: [usize; 3],
+    dtype: FloatKind,
+    steps: &Fused<()>,
+) {
+    let [rows, weight_rows, cols] = shape;
     let outputs = if steps.is_gated { weight_rows / 2 } else { weight_rows };
     let size = (cols as f32).sqrt().recip();
     let weights: Vec<_> =
@@ -44,17 +78,13 @@ fn check(backend: Backend, scheme: &str, shape: [usize; 3], dtype: FloatKind, st
     let (input, gain) = (random(1, &[rows, cols]), random(2, &[cols]));
     let (bias, residual) = (random(3, &[weight_rows]), random(4, &[rows, outputs]));
     let fused = Fused {
-        norm: steps.norm.map(|_| (upload(client, &gain), EPSILON)),
-        bias: steps.bias.map(|()| upload(client, &bias)),
+        norm: steps.norm.map(|_| (&gain, EPSILON)),
+        bias: steps.bias.map(|()| &bias),
         activation: steps.activation,
         is_gated: steps.is_gated,
-        residual: steps.residual.map(|()| upload(client, &residual)),
+        residual: steps.residual.map(|()| &residual),
     };
-    let held = device::upload(client, &weight).unwrap();
-    let actual = read(
-        client,
-        &device::fused_matmul(client, &upload(client, &input), &held, &fused).unwrap(),
-    );
+    let actual = run(executor, &input, &weight, fused).unwrap();
     assert_eq!(actual.len(), rows * outputs);
 
     let decoded = reference::dequantize(&weight);
@@ -99,7 +129,7 @@ fn everything() -> Fused<()> {
     Fused { norm, bias: Some(()), activation, is_gated: true, residual: Some(()) }
 }
 
-#[apply(devices)]
+#[apply(backends)]
 fn each_step_works_alone(backend: Backend) {
     let none = Fused::default;
     let activations = [Activation::Relu, Activation::Gelu, Activation::GeluTanh];
@@ -117,7 +147,7 @@ fn each_step_works_alone(backend: Backend) {
     }
 }
 
-#[apply(devices)]
+#[apply(backends)]
 fn all_steps_work_together_at_any_shape(backend: Backend) {
     for (scheme, shape) in [
         ("q4_0", [1, 42, 576]),
@@ -142,24 +172,21 @@ fn large_matmuls_take_all_steps(#[case] backend: Backend) {
     }
 }
 
-#[apply(devices)]
+#[apply(backends)]
 fn an_operand_of_the_wrong_shape_is_named(backend: Backend) {
-    let client = &backend.client();
     let weight = reference::quantize(&[1.0; 96], &layout("q8_0", &[3, 32]), None).unwrap();
-    let (weight, wrong) =
-        (device::upload(client, &weight).unwrap(), upload(client, &Input::random(0, &[5])));
+    let wrong = &Input::random(0, &[5]);
     for (name, fused) in [
-        ("norm's gain", Fused { norm: Some((wrong.clone(), 0.0)), ..Fused::default() }),
-        ("bias", Fused { bias: Some(wrong.clone()), ..Fused::default() }),
+        ("norm's gain", Fused { norm: Some((wrong, 0.0)), ..Fused::default() }),
+        ("bias", Fused { bias: Some(wrong), ..Fused::default() }),
         ("residual", Fused { residual: Some(wrong), ..Fused::default() }),
         ("weight", Fused { is_gated: true, ..Fused::default() }),
     ] {
-        let result = device::fused_matmul(
-            client,
-            &upload(client, &Input::random(1, &[1, 32])),
-            &weight,
-            &fused,
-        );
-        assert!(matches!(result, Err(Error::Shape { tensor, .. }) if tensor == name), "{name}");
+        let result = run(&backend.executors()[0], &Input::random(1, &[1, 32]), &weight, fused);
+        let (Error::Shape { tensor, .. } | Error::Length { tensor, .. }) = result.unwrap_err()
+        else {
+            panic!("expected an error about the shape of the {name}");
+        };
+        assert_eq!(tensor, name);
     }
 }

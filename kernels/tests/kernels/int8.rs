@@ -45,7 +45,8 @@ fn input_and_rounded(rows: usize, cols: usize) -> (Vec<f32>, Vec<f32>) {
 
 #[rstest]
 fn the_product_is_that_of_the_rounded_input(
-    #[values([1, 1100, 45], [2, 576, 70], [3, 37, 5], [5, 1100, 45], [13, 544, 131])] shape: [usize; 3],
+    #[values([1, 1100, 45], [2, 576, 70], [3, 37, 5], [5, 1100, 45], [13, 544, 131])] shape: [usize;
+        3],
 ) {
     let [rows, cols, outputs] = shape;
     let (input, rounded) = input_and_rounded(rows, cols);
@@ -65,9 +66,16 @@ fn many_rows_and_many_outputs_are_all_multiplied(
     #[values([601, 96, 40], [1, 160, 9001], [7, 64, 4100], [1, 40_000, 9])] shape: [usize; 3],
 ) {
     let [rows, cols, outputs] = shape;
-    let ((input, rounded), weight) = (input_and_rounded(rows, cols), weight("uint4-g32", [outputs, cols]));
+    let ((input, rounded), weight) =
+        (input_and_rounded(rows, cols), weight("uint4-g32", [outputs, cols]));
     for host in hosts() {
-        testing::compare_matmul(&host.matmul(&input, rows, &weight).unwrap(), &rounded, &weight, F32).unwrap();
+        testing::compare_matmul(
+            &host.matmul(&input, rows, &weight).unwrap(),
+            &rounded,
+            &weight,
+            F32,
+        )
+        .unwrap();
     }
 }
 
@@ -76,10 +84,12 @@ fn many_rows_and_many_outputs_are_all_multiplied(
 fn every_format_is_within_the_stated_error(#[values(1, 17)] rows: usize) {
     let (cols, outputs) = (200, 35);
     let input = input_and_rounded(rows, cols).1;
-    let others = ["int7-g32", "uint4-g20", "int4-axis1", "int16-g32"].map(|name| name.parse().unwrap());
+    let others =
+        ["int7-g32", "uint4-g20", "int4-axis1", "int16-g32"].map(|name| name.parse().unwrap());
     for scheme in testing::schemes().into_iter().chain(others) {
         let weight = weight(&scheme.to_string(), [outputs, cols]);
-        let (decoded, expected) = (reference::dequantize(&weight), reference::matmul(&input, rows, &weight).unwrap());
+        let (decoded, expected) =
+            (reference::dequantize(&weight), reference::matmul(&input, rows, &weight).unwrap());
         // Errors of either sign add as their squares do, and this is five times their deviation.
         let budget = |at: usize| {
             let error = peak(&decoded[at % outputs * cols..][..cols]) / 254.0;
@@ -97,14 +107,22 @@ fn every_format_is_within_the_stated_error(#[values(1, 17)] rows: usize) {
 
 /// AVX2 sums in 16 bits, and saturates.
 #[rstest]
-fn the_largest_products_do_not_saturate(#[values(1, 2, 3, 4, 5, 6, 8)] bits: u32, #[values(1, 6)] rows: usize) {
+fn the_largest_products_do_not_saturate(
+    #[values(1, 2, 3, 4, 5, 6, 8)] bits: u32,
+    #[values(1, 6)] rows: usize,
+) {
     let (cols, top) = (256, (1 << bits) - 1);
     let params = Params::new([1.0]).with_zero_points([1]);
     let codes = [vec![top; cols], vec![0; cols]].concat();
-    let weight = Packed::from_codes(layout(&format!("uint{bits}"), &[2, cols]), &codes, &params).unwrap();
+    let weight =
+        Packed::from_codes(layout(&format!("uint{bits}"), &[2, cols]), &codes, &params).unwrap();
     for (host, value) in hosts().into_iter().flat_map(|host| [(host, 127.0), (host, -127.0)]) {
         let expected = [top - 1, -1].map(|level| level as f32 * value * cols as f32).repeat(rows);
-        assert_eq!(host.matmul(&vec![value; rows * cols], rows, &weight).unwrap(), expected, "{host:?}");
+        assert_eq!(
+            host.matmul(&vec![value; rows * cols], rows, &weight).unwrap(),
+            expected,
+            "{host:?}"
+        );
     }
 }
 
@@ -124,11 +142,15 @@ fn a_value_that_is_not_finite_spoils_its_own_row_alone(
 }
 
 #[rstest]
-fn inputs_of_any_size_keep_their_precision(#[values(-100, 100)] power: i32, #[values(1, 6)] rows: usize) {
+fn inputs_of_any_size_keep_their_precision(
+    #[values(-100, 100)] power: i32,
+    #[values(1, 6)] rows: usize,
+) {
     let (input, weight) = (input_and_rounded(rows, 96).1, weight("uint4-g32", [9, 96]));
     let mut input: Vec<_> = input.into_iter().map(|value| value * 2f32.powi(power)).collect();
     input[BLOCK..2 * BLOCK].fill(0.0);
     for host in hosts() {
-        testing::compare_matmul(&host.matmul(&input, rows, &weight).unwrap(), &input, &weight, F32).unwrap();
+        testing::compare_matmul(&host.matmul(&input, rows, &weight).unwrap(), &input, &weight, F32)
+            .unwrap();
     }
 }

@@ -9,12 +9,12 @@ mod cooperative;
 mod data;
 mod elementwise;
 mod formats;
-#[cfg(any(feature = "wgpu", feature = "cpu", feature = "cuda"))]
 mod fused;
 mod ggml;
 mod groups;
 #[cfg(feature = "cuda")]
 mod hopper;
+mod int8;
 mod matmul;
 mod one_row;
 mod rules;

@@ -6,7 +6,7 @@ use rand::{RngExt, seq::IndexedRandom};
 use rstest_reuse::apply;
 
 use crate::{
-    backend::{Backend, Executor, backends, slow_backends, sweeps},
+    backend::{Backend, Executor, backends, sample, slow_backends, sweeps},
     data::{Input, STORAGES, Storage, assert_same, layout, rng},
 };
 
@@ -93,7 +93,7 @@ fn long_rows_and_many_outputs_are_within_budget(backend: Backend) {
 #[apply(sweeps)]
 fn random_ragged_shapes_strides_and_blocks_are_within_budget(backend: Backend, stride: usize) {
     for executor in backend.executors() {
-        for seed in (0..40).step_by(stride) {
+        for seed in sample(0..40, stride) {
             let rng = &mut rng(seed);
             let scheme = format!(
                 "{}{}",
@@ -179,7 +179,9 @@ fn a_weight_that_is_not_finite_stays_in_its_own_row(backend: Backend) {
         codes[5 * cols] = nan;
         let layout = layout(scheme, &[outputs, cols]);
         let weight = Packed::from_codes(layout, &codes, &Params::new([1.0])).unwrap();
-        for (executor, rows) in backend.executors().iter().flat_map(|executor| [(executor, 1), (executor, 7)]) {
+        for (executor, rows) in
+            backend.executors().iter().flat_map(|executor| [(executor, 1), (executor, 7)])
+        {
             let input = Input::new(vec![1.0; rows * cols], &[rows, cols]);
             for (at, sum) in executor.matmul(&input, &weight).into_iter().enumerate() {
                 let is_right = if at % outputs == 5 { sum.is_nan() } else { sum == 37.0 };
@@ -202,11 +204,14 @@ fn the_host_takes_every_format_at_each_kind_of_batch() {
 
 #[test]
 fn the_host_decodes_every_format_transposed() {
-    for (scheme, [rows, cols]) in testing::schemes().iter().flat_map(|scheme| [(scheme, [131, 300]), (scheme, [3, 1])]) {
+    for (scheme, [rows, cols]) in
+        testing::schemes().iter().flat_map(|scheme| [(scheme, [131, 300]), (scheme, [3, 1])])
+    {
         let layout = layout(&scheme.to_string(), &[rows, cols]);
         let weight = Host::new().quantize(&testing::random(5, rows * cols), &layout, None).unwrap();
         let decoded = reference::dequantize(&weight);
-        let expected: Vec<_> = (0..rows * cols).map(|at| decoded[at % rows * cols + at / rows]).collect();
+        let expected: Vec<_> =
+            (0..rows * cols).map(|at| decoded[at % rows * cols + at / rows]).collect();
         for host in Host::all() {
             let mut output = vec![f32::NAN; rows * cols];
             host.dequantize_transposed_into(&weight, &mut output).unwrap();

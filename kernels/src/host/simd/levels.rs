@@ -10,7 +10,7 @@ use crate::{
         Format, ZeroKind,
         bits::mask,
         element::{
-            self, Element, Minifloat,
+            Element, Minifloat,
             integer::{carrier, position},
             minifloat,
         },

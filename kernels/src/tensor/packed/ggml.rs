@@ -10,7 +10,6 @@ use crate::{
     Layout, Packed, Result,
     error::check_capacity,
     format::{packing, qparams::RawQParams},
-    scheme::ggml::BlockType,
     tensor::params::pack_stored,
 };
 

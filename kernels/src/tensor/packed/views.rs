@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Packed;
 use crate::{
-    Error, Granularity, Layout, Result,
+    Layout, Result,
     tensor::{layout::row_major_strides, params::pack_stored},
 };
 

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 pub(crate) use self::reader::QParamReader;
 use self::reader::check_float;
 use crate::{
-    Error, Layout, Result, ScaleType,
+    Layout, Result, ScaleType,
     error::{check_length, check_range},
     format::{Format, Rule, Scale, ZeroKind, bits, qparams::RawQParams, rounding::Rounding, scale},
 };
@@ -180,7 +180,7 @@ pub(crate) fn pack_stored(layout: &Layout, blocks: impl Iterator<Item = RawQPara
     for (block, stored) in blocks.enumerate() {
         for (start, index, bits, code) in [
             (0, block, format.scale_bits(), stored.scale),
-            (zeros, block, format.zero_point_bits(), stored.zero_point),
+            (zero_points, block, format.zero_point_bits(), stored.zero_point),
             (outers, layout.outer_of(block), format.outer_bits(), stored.outer),
         ] {
             if bits > 0 {

@@ -25,7 +25,7 @@ impl<'a> QParamReader<'a> {
     pub fn new(layout: &'a Layout, words: &'a [u32]) -> Self {
         let (per_block, outers) = words.split_at(layout.outer_start());
         let (scales, zeros) = per_block.split_at(layout.scale_words());
-        Self { layout, scales, zero_points, outers }
+        Self { layout, scales, zero_points: zeros, outers }
     }
 
     pub fn checked(layout: &'a Layout, words: &'a [u32]) -> Result<Self> {
