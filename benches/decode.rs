@@ -1,18 +1,18 @@
 //! Times whole models with random weights on a GPU: Llama-shaped ones as `llama-bench` does, and
 //! Burn's own transformer encoder.
 
-use std::time::Instant;
-
 use anyhow::{Result, ensure};
 use burn::{
-    module::{ModuleMapper, Param},
     nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput},
     prelude::*,
     tensor::{DType, Distribution},
 };
 use burn_cubequant::{BackendKind, Replay, prelude::*};
 use clap::{Parser, ValueEnum};
-use example_support::llama::{CacheSchemes, Calls, Decoder, Generator, Llama, LlamaConfig};
+use example_support::{
+    llama::{self, CacheSchemes, Calls, Decoder, Generator, Llama, LlamaConfig},
+    timing::seconds,
+};
 
 const GENERATED: usize = 128;
 const PROMPT: usize = 512;
@@ -58,48 +58,6 @@ struct Options {
     bench: bool,
 }
 
-/// Fills a model in the layout that a checkpoint gives: a `Linear` has a row for each output.
-struct Randomizer {
-    dtype: DType,
-    is_linear: bool,
-}
-
-impl ModuleMapper for Randomizer {
-    fn enter_module(&mut self, _: &str, container: &str) {
-        self.is_linear = container == "Struct:Linear";
-    }
-
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let (mut shape, device) = (param.lazy_shape().dims(), &param.lazy_device());
-        let normal = Distribution::Normal(if D == 1 { 1.0 } else { 0.0 }, 0.02);
-        let random = |shape: [usize; D]| Tensor::<D>::random(shape, normal, (device, self.dtype));
-        if !self.is_linear {
-            return Param::from_tensor(random(shape));
-        }
-        shape.reverse();
-        Param::from_tensor(random(shape).transpose())
-    }
-}
-
-/// The median seconds of each job, with the jobs taking turns. Each ends by reading its result.
-fn seconds<const N: usize>(
-    samples: usize,
-    mut jobs: [&mut dyn FnMut() -> Result<()>; N],
-) -> Result<[f64; N]> {
-    let mut times = [(); N].map(|()| Vec::new());
-    for _ in 0..WARM_UPS + samples {
-        for (job, times) in jobs.iter_mut().zip(&mut times) {
-            let start = Instant::now();
-            job()?;
-            times.push(start.elapsed().as_secs_f64());
-        }
-    }
-    Ok(times.map(|mut times| {
-        times[WARM_UPS..].sort_by(f64::total_cmp);
-        times[WARM_UPS + samples / 2]
-    }))
-}
-
 fn read(output: Tensor<3>) -> Result<()> {
     let value: f32 = output.slice(s![0, 0, 0]).try_into_scalar()?;
     ensure!(value.is_finite(), "expected a finite output, got {value}");
@@ -112,6 +70,7 @@ fn time_generation(name: &str, model: Llama, options: &Options) -> Result<()> {
     for schemes in &options.kv_cache {
         let mut generator = Generator::new(model.clone(), &schemes.parse::<CacheSchemes>()?)?;
         let [prompt] = seconds(
+            WARM_UPS,
             SAMPLES,
             [&mut || {
                 generator.cache.clear();
@@ -125,6 +84,7 @@ fn time_generation(name: &str, model: Llama, options: &Options) -> Result<()> {
             generator.prompt(&text[..depth.max(1)])?;
             let before = generator.replays();
             let [time] = seconds(
+                WARM_UPS,
                 SAMPLES,
                 [&mut || {
                     generator.cache.truncate(0, depth)?;
@@ -157,26 +117,12 @@ fn fused_step(model: &Llama, token: &Tensor<2, Int>) -> Result<impl FnMut() -> R
 
 fn time_llama(options: &Options, device: &Device) -> Result<()> {
     let is_large = options.model == Model::Large;
-    let [vocab_size, hidden_size, intermediate_size, layers, heads, key_heads] =
-        if is_large { [128_256, 4096, 14_336, 32, 32, 8] } else { [49_152, 576, 1536, 30, 9, 3] };
-    let deepest = options.depth.iter().copied().fold(PROMPT, usize::max);
-    let config = LlamaConfig {
-        vocab_size,
-        hidden_size,
-        intermediate_size,
-        num_hidden_layers: layers,
-        num_attention_heads: heads,
-        num_key_value_heads: key_heads,
-        max_position_embeddings: deepest + GENERATED,
-        rms_norm_eps: 1e-5,
-        rope_theta: 5e5,
-        tie_word_embeddings: !is_large,
-        has_adjacent_pairs: false,
-    };
+    let context = options.depth.iter().copied().fold(PROMPT, usize::max) + GENERATED;
+    let config =
+        if is_large { LlamaConfig::llama3_8b(context) } else { LlamaConfig::smollm2_135m(context) };
     let short = [DType::BF16, DType::F16].into_iter().find(|&dtype| device.supports_dtype(dtype));
     let dtype = short.filter(|_| is_large).unwrap_or(DType::F32);
-    let float =
-        Llama::new(&config, device, dtype)?.map(&mut Randomizer { dtype, is_linear: false });
+    let float = llama::random(&config, device, dtype)?;
     let recipe = Recipe::new(options.scheme.clone());
     let (packed, _) = float.clone().quantize(&recipe).map_err(burn_cubequant::Error::from)?;
     let names = [dtype.name().into(), format!("{} on {}", options.scheme, dtype.name())];
@@ -185,11 +131,11 @@ fn time_llama(options: &Options, device: &Device) -> Result<()> {
         let run = |model: &Llama| {
             read(model.logits(model.forward(token.clone(), Calls::Stock), Calls::Stock))
         };
-        let times = seconds(31, [&mut || run(&float), &mut || run(&packed)])?;
+        let times = seconds(WARM_UPS, 31, [&mut || run(&float), &mut || run(&packed)])?;
         let mut fused = [fused_step(&float, &token)?, fused_step(&packed, &token)?];
         let [float_step, packed_step] = &mut fused;
         for (layers, times) in
-            [("stock", times), ("fused", seconds(31, [float_step, packed_step])?)]
+            [("stock", times), ("fused", seconds(WARM_UPS, 31, [float_step, packed_step])?)]
         {
             for (name, time) in names.iter().zip(times) {
                 println!("{name}, {layers} layers op by op: one token in {:.2} ms", 1e3 * time);
@@ -211,6 +157,7 @@ fn time_encoder(options: &Options, device: &Device) -> Result<()> {
     let [mut float_replay, mut packed_replay] =
         [&float, &packed].map(|model| Replay::new(model.clone(), forward));
     let times = seconds(
+        WARM_UPS,
         31,
         [
             &mut || read(forward(&float, input.clone())),

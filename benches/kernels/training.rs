@@ -8,7 +8,7 @@ use burn::{
 };
 use burn_cubequant::{
     Granularity, Layout, Scales,
-    cubequant::{Host, IntegerLayer, reference, testing},
+    cubequant::{Host, W8A8Layer, reference, testing},
     prelude::*,
 };
 
@@ -80,12 +80,9 @@ pub fn linear(case: &Case, device: &Device) -> Result<(f64, usize)> {
         pack(values(input.clone())?, &case.scheme)?,
         pack(values(select(weight.clone(), 0, &sample))?, &weights)?,
     ];
-    let layer = IntegerLayer::linear(operands[0].layout(), operands[1].layout())?;
-    let expected = reference::integer_layer(
-        &layer,
-        operands.each_ref(),
-        &values(select(bias.clone(), 1, &sample))?,
-    )?;
+    let layer = W8A8Layer::linear(operands[0].layout(), operands[1].layout())?;
+    let expected =
+        reference::w8a8(&layer, operands.each_ref(), &values(select(bias.clone(), 1, &sample))?)?;
     let actual = values(select(call(&layers[0]), 1, &sample))?;
     testing::compare_within(&actual, &expected, |index| expected[index].abs() / 256.0)?;
     ensure!(layers[0].packed_usage()["weight"].integer == 1, "the layer did not run in integers");

@@ -1,7 +1,6 @@
 //! Quantizes a small language model, and runs it beside the float one.
 
 mod evaluate;
-mod names;
 mod pretrained;
 mod quantize;
 mod speed;
@@ -13,7 +12,7 @@ use burn::tensor::Device;
 use burn_cubequant::{BackendKind, Checkpoint, TensorInfo, prelude::*};
 use clap::{Parser, builder::RangedU64ValueParser};
 use example_support::{
-    llama::{CacheSchemes, Calls, Llama},
+    llama::{CacheSchemes, Calls, Llama, names},
     memory,
 };
 use serde_json::{Value, json};

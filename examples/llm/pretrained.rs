@@ -5,10 +5,8 @@ use std::{fs, path::Path};
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::{prelude::*, tensor::DType};
 use burn_cubequant::Checkpoint;
-use example_support::llama::{Llama, LlamaConfig};
+use example_support::llama::{Llama, LlamaConfig, names};
 use tokenizers::Tokenizer;
-
-use crate::names;
 
 pub struct Pretrained {
     config: LlamaConfig,

@@ -5,6 +5,8 @@
 pub(crate) mod buffer_owners;
 #[cfg(feature = "cube")]
 pub(crate) mod capture_mode;
+#[cfg(feature = "flex")]
+pub(crate) mod decoded_weights;
 #[cfg(feature = "cube")]
 pub(crate) mod fuser;
 #[cfg(feature = "cube")]
@@ -14,6 +16,7 @@ pub(crate) mod load_probe;
 pub(crate) mod lora_scale;
 pub(crate) mod mapper_probe;
 pub(crate) mod placeholder;
+pub(crate) mod private_fields;
 pub(crate) mod state_access;
 pub(crate) mod tied;
 pub(crate) mod weight_registry;

@@ -5,13 +5,13 @@ use burn::{
     nn::{Embedding, Linear, RmsNorm},
     tensor::{Tensor, activation},
 };
-use cubequant::Activation;
+use cubequant::{Activation, Fused};
 
 use super::{join, qforward::PackedLinear};
 use crate::{Result, ops::check};
 
 /// Linear layers that share an input, run as one, with the RMS norm before them and the bias,
-/// activation and residual after them. With packed weights on a GPU that is one launch or two.
+/// activation and residual after them. With packed weights that is one operation, and on a GPU one launch or two.
 ///
 /// It is made from a model's layers for inference, after quantizing or loading, and gives what they
 /// give. Joining copies their weights, so drop the layers afterwards. Layers that cannot be one
@@ -134,7 +134,6 @@ impl FusedLinear {
         input: Tensor<D>,
         residual: Option<Tensor<D>>,
     ) -> Tensor<D> {
-        #[cfg(feature = "cube")]
         if let Some(output) = self.in_one_operation(&input, residual.as_ref()) {
             return output;
         }
@@ -153,52 +152,36 @@ impl FusedLinear {
         residual.into_iter().fold(output, Tensor::add)
     }
 
-    /// `None` unless it is one packed matrix on a device with kernels, and wants no gradient.
-    #[cfg(feature = "cube")]
+    /// `None` unless it is one packed matrix, and wants no gradient.
     fn in_one_operation<const D: usize>(
         &self,
         input: &Tensor<D>,
         residual: Option<&Tensor<D>>,
     ) -> Option<Tensor<D>> {
-        use burn::backend::Dispatch;
-
-        use crate::ops::{FusedOps, OptionalFloats};
-
         let [layer] = &self.layers[..] else { return None };
         let weight = join::plain_packed_weight(layer)?;
-        if check::is_host(&input.device()) || layer.weight.is_autodiff() || input.is_autodiff() {
+        if layer.weight.is_autodiff() || input.is_autodiff() {
             return None;
         }
         weight.matrix.check_matmul(input).ok()?;
-        let fused_ops = cubequant::Fused {
-            norm: self.norm.as_ref().map(|norm| ((), norm.epsilon as f32)),
-            bias: layer.bias.as_ref().map(drop),
+        let steps = Fused {
+            norm: self.norm.as_ref().map(|norm| (&norm.gamma, norm.epsilon as f32)),
+            bias: layer.bias.as_ref(),
             activation: self.activation,
             is_gated: self.is_gated,
-            residual: residual.map(drop),
+            residual: None,
         };
-        let (layout, dtype) = (weight.registered.layout.clone(), input.dtype());
-        let shape = fused_ops.output_shape(&layout, &input.dims()).ok()?;
+        let shape = steps.output_shape(&weight.registered.layout, &input.dims()).ok()?;
         let suits = |added: &Tensor<D>| {
             added.dims()[..] == shape
-                && added.dtype() == dtype
+                && added.dtype() == input.dtype()
                 && added.device() == input.device()
                 && !added.is_autodiff()
+                && input.dims()[D - 1] > 0
         };
-        if !residual.is_none_or(suits) {
-            return None;
-        }
-        let [gain, bias] =
-            [self.norm.as_ref().map(|norm| &norm.gamma), layer.bias.as_ref()].map(|param| {
-                OptionalFloats::new(param.map(|param| param.val().without_autodiff().cast(dtype)))
-            });
-        weight.registered.count_packed();
-        let (input, residual) =
-            (input.clone().into_dispatch(), OptionalFloats::new(residual.cloned()));
-        let buffers = weight.matrix.buffers();
-        Some(Tensor::from_dispatch(Dispatch::packed_fused(
-            input, buffers, gain, bias, residual, layout, fused_ops,
-        )))
+        residual
+            .is_none_or(suits)
+            .then(|| weight.multiply_fused(input.clone(), steps, residual.cloned()))
     }
 }
 

@@ -63,7 +63,10 @@ fn joined(layers: &[&Linear]) -> Option<Linear> {
         return Some(Linear { weight, bias });
     }
     let matrices = layers.iter().map(|layer| Some(&*plain_packed_weight(layer)?.matrix));
-    let weight = PackedWeight::new(PackedTensor::stacked(&matrices.collect::<Option<Vec<_>>>()?)?);
+    let mut weight =
+        PackedWeight::new(PackedTensor::stacked(&matrices.collect::<Option<Vec<_>>>()?)?);
+    weight.is_exact =
+        layers.iter().filter_map(|layer| plain_packed_weight(layer)).any(|part| part.is_exact);
     Some(packed_linear(weight, &first.weight, bias))
 }
 

@@ -6,10 +6,11 @@ use burn::{
     backend::Dispatch,
     module::{
         Content, Devices, LoraAdapter, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper,
-        ModuleVisitor,
+        ModuleVisitor, Param,
     },
     tensor::{DType, Device, Int, Tensor},
 };
+use cubequant::Fused;
 
 use super::{
     column_order::ColumnOrder,
@@ -19,11 +20,13 @@ use crate::{
     PackedTensor, Result,
     algorithms::{total, transform::Transform},
     burn_shims::weight_registry::RegisteredWeight,
-    ops::PackedOps,
+    ops::{FusedOps, OptionalFloats, PackedOps, Product, check},
 };
 
 /// The values decoded at a time, so that measuring needs no second copy of a large weight.
 const CHUNK: usize = 1 << 22;
+/// A smaller weight gains too little from an int8 input, so it is multiplied exactly.
+const FEWEST_FOR_INT8: usize = 1 << 16;
 
 /// Every copy of one matrix that some model still holds, on whichever device.
 #[derive(Debug, Default)]
@@ -51,6 +54,8 @@ pub(crate) struct PackedWeight {
     pub order: Option<ColumnOrder>,
     pub transform: Transform,
     pub registered: Arc<RegisteredWeight>,
+    /// Whether its inputs must not be rounded to int8.
+    pub is_exact: bool,
     copies: Arc<Copies>,
 }
 
@@ -63,6 +68,7 @@ impl PackedWeight {
             order: None,
             transform: Transform::default(),
             registered,
+            is_exact: false,
             copies,
         }
     }
@@ -82,7 +88,12 @@ impl PackedWeight {
 
     /// Another matrix, in the same order and basis.
     pub fn with_matrix(&self, matrix: PackedTensor<2>) -> Self {
-        Self { order: self.order.clone(), transform: self.transform.clone(), ..Self::new(matrix) }
+        Self {
+            order: self.order.clone(),
+            transform: self.transform.clone(),
+            is_exact: self.is_exact,
+            ..Self::new(matrix)
+        }
     }
 
     /// # Panics
@@ -103,7 +114,7 @@ impl PackedWeight {
 
     /// A weak handle: the closure gives the weight on a device, as long as some model has it there.
     pub fn finder(&self) -> impl Fn(&Device) -> Option<Self> + Send + Sync + use<> {
-        let Self { order, transform, registered, copies, .. } = self.clone();
+        let Self { order, transform, registered, is_exact, copies, .. } = self.clone();
         move |device| {
             let plain = device.clone().without_autodiff();
             let matrix = copies.find(|copy| copy.device() == plain)?;
@@ -114,6 +125,7 @@ impl PackedWeight {
                     order,
                     transform,
                     registered: registered.clone(),
+                    is_exact,
                     copies: copies.clone(),
                 }
                 .moved(device),
@@ -124,10 +136,20 @@ impl PackedWeight {
     /// The decoded weight in the shape and type of its placeholder, with its outputs on axis 1 if
     /// `swapped`.
     pub fn decoded<const D: usize>(&self, placeholder: Tensor<D>, swapped: bool) -> Tensor<D> {
-        constant_like(
-            from_matrix(self.decode(placeholder.dtype()), placeholder.dims(), swapped),
-            &placeholder,
-        )
+        let matrix = match placeholder.dtype() {
+            #[cfg(feature = "flex")]
+            DType::F32 if swapped && D == 2 && check::is_host(&self.matrix.device()) => {
+                use crate::ops::FlexOps;
+
+                self.registered.count_decoded();
+                let (layout, token) = (self.registered.layout.clone(), self.registered.token);
+                let decoded =
+                    Dispatch::packed_weight_by_inputs(self.matrix.buffers(), layout, token);
+                self.restored(Tensor::from_dispatch(decoded), 1)
+            }
+            dtype => self.decode(dtype),
+        };
+        constant_like(from_matrix(matrix, placeholder.dims(), swapped), &placeholder)
     }
 
     /// The same for a `Linear`, with an adapter's product added.
@@ -143,10 +165,51 @@ impl PackedWeight {
         self.restored(Tensor::from_dispatch(Dispatch::packed_adapted(buffers, down, up, layout)), 0)
     }
 
-    /// The input has passed [`PackedTensor::check_matmul`], and then [`Self::input`].
+    /// `input · matrixᵀ`. The input has passed [`PackedTensor::check_matmul`], and then [`Self::input`].
     pub fn multiply<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        if self.rounds_inputs() && !input.is_autodiff() {
+            return self.multiply_fused(input, Fused::default(), None);
+        }
+        self.multiply_exactly(input)
+    }
+
+    pub fn multiply_exactly<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         self.registered.count_packed();
         self.matrix.matmul(input)
+    }
+
+    /// The same in one operation with its steps, for operands that suit them and have no autodiff.
+    pub fn multiply_fused<const D: usize>(
+        &self,
+        input: Tensor<D>,
+        steps: Fused<&Param<Tensor<1>>>,
+        residual: Option<Tensor<D>>,
+    ) -> Tensor<D> {
+        self.registered.count_packed();
+        let fused_ops = Fused { residual: residual.as_ref().map(drop), ..steps.clone().map(drop) };
+        let product = Product {
+            layout: self.registered.layout.clone(),
+            fused_ops,
+            rounds_input: self.rounds_inputs(),
+        };
+        let steps = steps.map(|param| param.val().without_autodiff().cast(input.dtype()));
+        let [gain, bias] = [steps.norm.map(|norm| norm.0), steps.bias].map(OptionalFloats::new);
+        let (input, residual) = (input.into_dispatch(), OptionalFloats::new(residual));
+        Tensor::from_dispatch(Dispatch::packed_fused(
+            input,
+            self.matrix.buffers(),
+            gain,
+            bias,
+            residual,
+            product,
+        ))
+    }
+
+    fn rounds_inputs(&self) -> bool {
+        let [outputs, inputs] = self.matrix.dims();
+        !self.is_exact
+            && outputs * inputs >= FEWEST_FOR_INT8
+            && check::is_host(&self.matrix.device())
     }
 
     pub fn gather(&self, rows: Tensor<1, Int>, dtype: DType) -> Result<Tensor<2>> {

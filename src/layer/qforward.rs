@@ -171,7 +171,11 @@ impl PackedLinear for Linear {
 
 fn in_floats<const D: usize>(weight: &PackedWeight, parts: &Parts, input: Tensor<D>) -> Tensor<D> {
     let input = fake_quantized(parts.input.as_ref(), input, D - 1);
-    let mut output = weight.multiply(input.clone());
+    // An input that has its own quantizer must meet the weight as it did in training.
+    let mut output = match parts.input {
+        Some(_) => weight.multiply_exactly(input.clone()),
+        None => weight.multiply(input.clone()),
+    };
     if let Some(adapter) = &parts.lora {
         let (down, dtype) = (weight.stored(adapter.a.val(), 0), input.dtype());
         let narrow = linear(input.cast(down.dtype()), down, None) * adapter.scale;

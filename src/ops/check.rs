@@ -4,7 +4,7 @@ use burn::{
     backend::DispatchDevice,
     tensor::{DType, Device, Int, Tensor},
 };
-use cubequant::{IntegerLayer, Layout, Scheme};
+use cubequant::{Layout, Scheme, W8A8Layer};
 
 use crate::{Error, Result};
 
@@ -60,11 +60,11 @@ impl Target {
     }
 
     #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
-    pub fn w8a8(&self, layer: &IntegerLayer) -> Result<()> {
+    pub fn w8a8(&self, layer: &W8A8Layer) -> Result<()> {
         #[cfg(feature = "cube")]
         #[allow(irrefutable_let_patterns, reason = "it depends on the features")]
         if let Self::Cube(client) = self {
-            cubequant::device::check_integer_layer(client, layer)?;
+            cubequant::device::check_w8a8(client, layer)?;
         }
         Ok(())
     }

@@ -6,11 +6,11 @@ use burn::{
 };
 use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use cubecl::{Device, client::Client, ir::ElemType, server::Handle, std::tensor::TensorHandle};
-use cubequant::{AttentionInput, AttentionLayer, Fused, IntegerLayer, Layout, Packed, device};
+use cubequant::{AttentionInput, AttentionLayer, Layout, Packed, W8A8Layer, device};
 
 use super::{
     Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, FusedOps, Gradients, OptionalFloats,
-    PackedOps, Qparams,
+    PackedOps, Product, Qparams,
 };
 use crate::burn_shims::fuser::PackedKernels;
 
@@ -62,7 +62,7 @@ fn handle(qparams: Qparams<CubeBackend>) -> Option<Handle> {
 impl PackedOps for CubeBackend {
     fn packed_choose_qparams(input: CubeTensor, layout: Layout) -> CubeTensor {
         let out = Outputs::of(&input);
-        let params = device::fit(&out.client, &input.into(), &layout);
+        let params = device::choose_qparams(&out.client, &input.into(), &layout);
         out.words(params.expect(CHECKED), layout.param_words())
     }
 
@@ -154,14 +154,14 @@ impl PackedOps for CubeBackend {
         input: Buffers<Self>,
         weight: Buffers<Self>,
         bias: OptionalFloats<Self>,
-        layer: IntegerLayer,
+        layer: W8A8Layer,
         dtype: DType,
     ) -> CubeTensor {
         let [input_layout, weight_layout] = layer.layouts().map(Layout::clone);
         let ((out, input), (_, weight)) =
             (into_packed(input, input_layout), into_packed(weight, weight_layout));
         let bias = bias.values().map(TensorHandle::from);
-        out.tensor(device::integer_layer(
+        out.tensor(device::w8a8(
             &out.client,
             &layer,
             [&input, &weight],
@@ -216,15 +216,11 @@ impl FusedOps for CubeBackend {
         gain: OptionalFloats<Self>,
         bias: OptionalFloats<Self>,
         residual: OptionalFloats<Self>,
-        layout: Layout,
-        fused_ops: Fused<()>,
+        product: Product,
     ) -> CubeTensor {
-        let (out, weight) = into_packed(weight, layout);
-        let [gain, bias, residual] =
-            [gain, bias, residual].map(|tensor| tensor.values().map(TensorHandle::from));
-        let Fused { norm, activation, is_gated, .. } = fused_ops;
-        let norm = gain.zip(norm.map(|((), epsilon)| epsilon));
-        let fused = Fused { norm, bias, activation, is_gated, residual };
+        let (out, weight) = into_packed(weight, product.layout.clone());
+        let fused =
+            product.with(gain.values(), bias.values(), residual.values()).map(TensorHandle::from);
         out.tensor(device::fused_matmul(&out.client, &input.into(), &weight, &fused))
     }
 }

@@ -2,18 +2,20 @@
 
 use burn::{
     backend::{
-        TensorMetadata,
+        Backend, TensorMetadata, backend_extension,
         ops::{FloatTensorOps, IntTensorOps},
+        tensor::FloatTensor,
     },
     tensor::{Bytes, DType, FloatDType, IntDType},
 };
 use burn_flex::{Flex, FlexTensor};
-use cubequant::{AttentionInput, AttentionLayer, Host, IntegerLayer, Layout, Packed, reference};
+use cubequant::{AttentionInput, AttentionLayer, Host, Layout, Packed, W8A8Layer, reference};
 
 use super::{
-    Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, Gradients, OptionalFloats, PackedOps,
-    Qparams,
+    Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, FusedOps, Gradients, OptionalFloats,
+    PackedOps, Product, Qparams,
 };
+use crate::burn_shims::decoded_weights;
 
 /// Row-major `f32` values, copied only if the tensor is not that already.
 struct Floats(FlexTensor);
@@ -58,7 +60,7 @@ fn output(shape: &[usize], dtype: DType, values: cubequant::Result<Vec<f32>>) ->
 
 impl PackedOps for Flex {
     fn packed_choose_qparams(input: FlexTensor, layout: Layout) -> FlexTensor {
-        from_words(Host::new().fit(Floats::new(input).values(), &layout).expect(CHECKED))
+        from_words(Host::new().choose_qparams(Floats::new(input).values(), &layout).expect(CHECKED))
     }
 
     fn packed_qparams_from_range(min: FlexTensor, max: FlexTensor, layout: Layout) -> FlexTensor {
@@ -149,7 +151,7 @@ impl PackedOps for Flex {
         input: Buffers<Self>,
         weight: Buffers<Self>,
         bias: OptionalFloats<Self>,
-        layer: IntegerLayer,
+        layer: W8A8Layer,
         dtype: DType,
     ) -> FlexTensor {
         let [input_layout, weight_layout] = layer.layouts().map(Layout::clone);
@@ -157,8 +159,7 @@ impl PackedOps for Flex {
             [&borrow(&input, input_layout), &borrow(&weight, weight_layout)],
             bias.values().map(Floats::new),
         );
-        let values =
-            Host::new().integer_layer(&layer, operands, bias.as_ref().map_or(&[], Floats::values));
+        let values = Host::new().w8a8(&layer, operands, bias.as_ref().map_or(&[], Floats::values));
         output(&layer.output_shape(), dtype, values)
     }
 
@@ -184,6 +185,49 @@ impl PackedOps for Flex {
         let rows = shape[..shape.len() - 1].iter().product();
         let (dtype, input, weight) = (input.dtype(), Floats::new(input), borrow(&weight, layout));
         output(&shape, dtype, Host::new().matmul(input.values(), rows, &weight))
+    }
+}
+
+impl FusedOps for Flex {
+    fn packed_fused(
+        input: FlexTensor,
+        weight: Buffers<Self>,
+        gain: OptionalFloats<Self>,
+        bias: OptionalFloats<Self>,
+        residual: OptionalFloats<Self>,
+        product: Product,
+    ) -> FlexTensor {
+        let shape = product.fused_ops.output_shape(&product.layout, &input.shape()).expect(CHECKED);
+        let rows = shape[..shape.len() - 1].iter().product();
+        let floats = [gain, bias, residual].map(|tensor| tensor.values().map(Floats::new));
+        let [gain, bias, residual] =
+            floats.each_ref().map(|floats| floats.as_ref().map(Floats::values));
+        let fused = product.with(gain, bias, residual);
+        let host = if product.rounds_input { Host::new().with_int8_inputs() } else { Host::new() };
+        let (dtype, input, weight) =
+            (input.dtype(), Floats::new(input), borrow(&weight, product.layout));
+        output(&shape, dtype, host.fused_matmul(input.values(), rows, &weight, &fused))
+    }
+}
+
+#[backend_extension(Flex)]
+pub(crate) trait FlexOps: Backend {
+    /// Decodes a model's weight to `f32`, with the outputs of each input side by side. Flex would copy
+    /// a `Linear`'s weight that is laid out in any other way.
+    fn packed_weight_by_inputs(
+        #[extension_type] packed: Buffers<Self>,
+        layout: Layout,
+        token: u64,
+    ) -> FloatTensor<Self>;
+}
+
+impl FlexOps for Flex {
+    fn packed_weight_by_inputs(packed: Buffers<Self>, layout: Layout, token: u64) -> FlexTensor {
+        let (shape, packed) = ([layout.shape()[1], layout.shape()[0]], borrow(&packed, layout));
+        let decode = |floats: &mut [f32]| {
+            Host::new().dequantize_transposed_into(&packed, floats).expect(CHECKED)
+        };
+        decoded_weights::get(token, shape.into(), decode).transpose(0, 1)
     }
 }
 

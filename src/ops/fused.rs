@@ -1,21 +1,37 @@
-//! A packed matmul with the steps around it, as one operation of the backends that launch kernels.
+//! A packed matmul with the steps around it, as one operation. It has no gradient.
 
 use burn::backend::{Backend, backend_extension, tensor::FloatTensor};
 use cubequant::{Fused, Layout};
 
-use super::{Buffers, CHECKED, OptionalFloats};
+use super::{Buffers, OptionalFloats};
 
-#[backend_extension(Cube, Fusion)]
+#[derive(Debug, Clone)]
+pub(crate) struct Product {
+    pub layout: Layout,
+    /// What is done with the operation's optional tensors.
+    pub fused_ops: Fused<()>,
+    /// Whether the input may be rounded to int8. Only Flex does so.
+    #[cfg_attr(not(feature = "flex"), expect(dead_code))]
+    pub rounds_input: bool,
+}
+
+impl Product {
+    pub fn with<T>(&self, gain: Option<T>, bias: Option<T>, residual: Option<T>) -> Fused<T> {
+        let Fused { norm, activation, is_gated, .. } = self.fused_ops;
+        let norm = gain.zip(norm.map(|((), epsilon)| epsilon));
+        Fused { norm, bias, activation, is_gated, residual }
+    }
+}
+
+#[backend_extension(Cube: cfg(feature = "cube"), Flex: cfg(feature = "flex"), Fusion: cfg(feature = "cube"))]
 pub(crate) trait FusedOps: Backend {
-    /// `fused_ops` says what is done with the optional tensors.
-    #[fusion(dtype = input, shape = fused_ops.output_shape(layout, input).expect(CHECKED).into())]
+    #[fusion(dtype = input, shape = product.fused_ops.output_shape(&product.layout, input).expect(super::CHECKED).into())]
     fn packed_fused(
         input: FloatTensor<Self>,
         #[extension_type] weight: Buffers<Self>,
         #[extension_type] gain: OptionalFloats<Self>,
         #[extension_type] bias: OptionalFloats<Self>,
         #[extension_type] residual: OptionalFloats<Self>,
-        layout: Layout,
-        fused_ops: Fused<()>,
+        product: Product,
     ) -> FloatTensor<Self>;
 }

@@ -11,7 +11,6 @@ pub(crate) mod check;
 mod cube;
 #[cfg(feature = "flex")]
 mod flex;
-#[cfg(feature = "cube")]
 mod fused;
 #[cfg(feature = "cube")]
 mod spec;
@@ -25,11 +24,12 @@ use burn::{
     },
     tensor::{DType, Tensor},
 };
-use cubequant::{IntegerLayer, Layout};
+use cubequant::{Layout, W8A8Layer};
 
 pub(crate) use self::attention::{Attended, AttentionOps, CacheBuffers};
-#[cfg(feature = "cube")]
-pub(crate) use self::fused::FusedOps;
+#[cfg(feature = "flex")]
+pub(crate) use self::flex::FlexOps;
+pub(crate) use self::fused::{FusedOps, Product};
 use crate::burn_shims::weight_registry::RegisteredWeight;
 
 const CHECKED: &str = "the operands were checked before the operation";
@@ -174,7 +174,7 @@ pub(crate) trait PackedOps: Backend {
         #[extension_type] input: Buffers<Self>,
         #[extension_type] weight: Buffers<Self>,
         #[extension_type] bias: OptionalFloats<Self>,
-        layer: IntegerLayer,
+        layer: W8A8Layer,
         dtype: DType,
     ) -> FloatTensor<Self>;
 

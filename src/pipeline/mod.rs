@@ -25,7 +25,7 @@ use self::{
 use crate::{
     Error, Recipe, Rejected, Report, Result, Usage,
     burn_shims::state_access::edit_all,
-    layer::{adapters, float_params, merge_adapters, move_packed},
+    layer::{LayerState, adapters, float_params, merge_adapters, move_packed},
     quantizer::Quantizer,
 };
 
@@ -151,6 +151,27 @@ pub trait QuantizeModule: Module {
     #[must_use]
     fn set_observers_frozen(self, frozen: bool) -> Self {
         edit_all(self, |_, quantizer: &mut Quantizer| quantizer.is_frozen = frozen)
+    }
+
+    /// Chooses how the packed weights multiply on Flex, in `qforward` and in fused layers.
+    ///
+    /// By default a layer of 65,536 weights or more rounds its input to int8, with a scale for each
+    /// 32 values, and multiplies in integers. With `true` it multiplies in floats, as the other
+    /// backends and training always do, which is slower. The choice is not saved with the model.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # use burn_cubequant::prelude::*;
+    /// let layer = LinearConfig::new(256, 256).init(&Device::flex());
+    /// let (layer, _) = layer.quantize(&Recipe::new("q4_0".parse()?))?;
+    /// let layer = layer.set_exact_matmul(true);
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
+    #[must_use]
+    fn set_exact_matmul(self, exact: bool) -> Self {
+        edit_all(self, |_, state: &mut LayerState| {
+            state.parts.packed.iter_mut().for_each(|weight| weight.is_exact = exact);
+        })
     }
 
     /// QLoRA: gives each packed `Linear` in the group of `lora` a trainable adapter, and freezes

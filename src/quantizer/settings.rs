@@ -105,7 +105,7 @@ impl ActivationQuant {
 
     pub(super) fn check(&self) -> Result<()> {
         let Some(observer) = self.observer else { return Ok(()) };
-        self.scheme.check_fits_range()?;
+        self.scheme.check_range_suffices()?;
         let expected = match (observer, self.scheme.granularity()) {
             (Observer::MovingAverage(rate), _) if !(rate > 0.0 && rate <= 1.0) => {
                 "a rate above 0 and up to 1"

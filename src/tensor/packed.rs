@@ -6,7 +6,7 @@ use burn::{
     backend::Dispatch,
     tensor::{DType, Device, FloatDType, Int, Tensor, module::linear},
 };
-use cubequant::{IntegerLayer, Layout, Packed, Scheme, Window};
+use cubequant::{Layout, Packed, Scheme, W8A8Layer, Window};
 
 #[cfg(feature = "autodiff")]
 use super::Scales;
@@ -278,7 +278,7 @@ impl PackedTensor<2> {
             let expected = "operands as they were packed";
             return Err(Error::setting("an integer matmul", expected, "a transposed one".into()));
         }
-        let layer = IntegerLayer::convolution(self.layout(), weight.layout(), windows, groups)?;
+        let layer = W8A8Layer::convolution(self.layout(), weight.layout(), windows, groups)?;
         check::same_device("weight", weight.device(), self.device())?;
         let target = self.target()?;
         target.w8a8(&layer)?;

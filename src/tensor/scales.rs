@@ -108,7 +108,7 @@ impl Scales {
         min: Tensor<D>,
         max: Tensor<D>,
     ) -> Result<Self> {
-        scheme.check_fits_range()?;
+        scheme.check_range_suffices()?;
         let layout = Layout::new(scheme, &shape.into())?;
         let target = Target::new(&min.device(), &layout)?;
         check::same_device("max", max.device(), min.device())?;

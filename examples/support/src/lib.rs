@@ -4,3 +4,4 @@ pub mod llama;
 pub mod memory;
 pub mod method;
 pub mod progress;
+pub mod timing;

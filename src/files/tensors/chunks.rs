@@ -108,7 +108,9 @@ fn rows_sharing_extremes(layout: &Layout) -> Option<usize> {
         return None;
     }
     match scheme.granularity() {
-        Granularity::Tensor | Granularity::Axis(1..) => scheme.check_fits_range().ok().map(|()| 1),
+        Granularity::Tensor | Granularity::Axis(1..) => {
+            scheme.check_range_suffices().ok().map(|()| 1)
+        }
         _ => (scheme.scale_type() == Some(ScaleType::E4M3)).then(|| layout.block()[0]),
     }
 }

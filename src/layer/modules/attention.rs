@@ -12,10 +12,8 @@ use burn::{
     },
 };
 
-use super::{
-    private_fields,
-    traits::{PackedAttention, PackedMasked},
-};
+use super::traits::{PackedAttention, PackedMasked};
+use crate::burn_shims::private_fields;
 use crate::layer::{
     matrix::reshaped,
     qforward::{PackedLinear, Sealed},

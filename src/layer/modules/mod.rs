@@ -4,7 +4,6 @@
 
 mod attention;
 mod feed_forward;
-mod private_fields;
 mod recurrent;
 mod sequence;
 mod traits;

@@ -14,9 +14,9 @@ use burn::{
 
 use super::{
     attention::{Heads, Masks},
-    private_fields,
     traits::{PackedAttention, PackedMasked},
 };
+use crate::burn_shims::private_fields;
 use crate::layer::qforward::{PackedLinear, Sealed};
 
 /// The residual stream through one layer.

@@ -8,7 +8,7 @@ use burn::{
     tensor::DType,
 };
 use burn_autodiff::{Autodiff, checkpoint::strategy::CheckpointStrategy};
-use cubequant::{IntegerLayer, Layout};
+use cubequant::{Layout, W8A8Layer};
 
 use super::{Buffers, Gradients, OptionalFloats, PackedOps, Qparams};
 
@@ -114,7 +114,7 @@ impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
         input: Buffers<Self>,
         weight: Buffers<Self>,
         bias: OptionalFloats<Self>,
-        layer: IntegerLayer,
+        layer: W8A8Layer,
         dtype: DType,
     ) -> FloatTensor<Self> {
         let bias = bias

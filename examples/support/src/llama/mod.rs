@@ -3,9 +3,12 @@
 mod decoder;
 mod generate;
 mod model;
+pub mod names;
+mod random;
 
 pub use self::{
     decoder::Decoder,
     generate::{CacheSchemes, Generator},
     model::{Calls, Llama, LlamaConfig},
+    random::random,
 };

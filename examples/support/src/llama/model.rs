@@ -34,6 +34,37 @@ pub struct LlamaConfig {
 }
 
 impl LlamaConfig {
+    /// SmolLM2-135M's shape, for texts of up to `context` tokens.
+    pub fn smollm2_135m(context: usize) -> Self {
+        Self {
+            vocab_size: 49_152,
+            hidden_size: 576,
+            intermediate_size: 1536,
+            num_hidden_layers: 30,
+            num_attention_heads: 9,
+            num_key_value_heads: 3,
+            tie_word_embeddings: true,
+            ..Self::llama3_8b(context)
+        }
+    }
+
+    /// Llama 3 8B's.
+    pub fn llama3_8b(context: usize) -> Self {
+        Self {
+            vocab_size: 128_256,
+            hidden_size: 4096,
+            intermediate_size: 14_336,
+            num_hidden_layers: 32,
+            num_attention_heads: 32,
+            num_key_value_heads: 8,
+            max_position_embeddings: context,
+            rms_norm_eps: 1e-5,
+            rope_theta: 5e5,
+            tie_word_embeddings: false,
+            has_adjacent_pairs: false,
+        }
+    }
+
     pub fn head_size(&self) -> usize {
         self.hidden_size / self.num_attention_heads
     }

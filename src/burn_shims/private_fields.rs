@@ -24,7 +24,7 @@ fn field_names(value: &impl Debug) -> Vec<String> {
 macro_rules! mirror {
     ($module:ident::$name:ident { $($field:ident: $type:ty,)* }) => {
         #[derive(Clone)]
-        pub(super) struct $name {
+        pub(crate) struct $name {
             $(pub $field: $type,)*
         }
 
