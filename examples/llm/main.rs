@@ -56,6 +56,9 @@ struct Options {
     /// How the layers are called in calibrating and evaluating [default: explicit on flex, else stock].
     #[arg(long)]
     calls: Option<Calls>,
+    /// On flex, multiply in floats and do not round the layers' inputs to int8.
+    #[arg(long)]
+    exact: bool,
     /// What to ask the model.
     #[arg(long, default_value = "Explain in a few sentences why the sky is blue.")]
     prompt: String,
@@ -150,7 +153,10 @@ impl Job {
         if let Some(file) = &self.loaded {
             drop(float);
             self.device.memory_cleanup();
-            return self.pretrained.load(file, context, &self.device);
+            return Ok(self
+                .pretrained
+                .load(file, context, &self.device)?
+                .set_exact_matmul(self.options.exact));
         }
         let (model, report) = self.options.methods.quantize(
             float,
@@ -165,7 +171,7 @@ impl Job {
         if let Some(path) = &self.options.save {
             Checkpoint::from_model(&model, &names::hugging_face())?.save(path)?;
         }
-        Ok(model)
+        Ok(model.set_exact_matmul(self.options.exact))
     }
 
     fn measure_quality(&self, text: &str) -> Result<(Value, Vec<TensorInfo>)> {

@@ -18,7 +18,7 @@ use crate::{LayerKind, PackedTensor, burn_shims::placeholder, recipe::WeightRole
 /// The layer's packed weight, if nothing else is attached and it takes its input as it comes.
 pub(super) fn plain_packed_weight(layer: &Linear) -> Option<&PackedWeight> {
     match parts(&layer.weight, true)? {
-        Parts { packed: Some(weight), fake_quant: None, lora: None, input: None, output: None } => {
+        Parts { packed: Some(weight), faked: None, lora: None, input: None, output: None } => {
             weight.takes_plain_inputs().then_some(weight)
         }
         _ => None,

@@ -50,7 +50,8 @@ pub(crate) struct LayerState {
 /// A weight is fake-quantized, packed, or neither. Only one that is or was packed has an adapter.
 #[derive(Module, Debug, Default)]
 pub(crate) struct Parts {
-    pub fake_quant: Option<FakeQuantWeight>,
+    /// Burn's records hold these names, so they cannot change.
+    pub faked: Option<FakeQuantWeight>,
     pub packed: Option<PackedWeight>,
     pub lora: Option<LoraAdapter>,
     pub input: Option<Tied<Quantizer>>,
@@ -73,7 +74,7 @@ pub(crate) struct Watch {
 impl Parts {
     /// Such as `uint4-g32, LoRA of rank 4, input int8`.
     pub fn summary(&self) -> String {
-        let weight = match (&self.packed, &self.fake_quant) {
+        let weight = match (&self.packed, &self.faked) {
             (Some(packed), _) => packed.matrix.layout().scheme().to_string(),
             (_, Some(fake_quant)) => format!("fake-quant {}", fake_quant.scheme()),
             _ => "floats".into(),
@@ -200,7 +201,7 @@ impl Reparameterization for LayerState {
             }
             Parts { packed: Some(packed), .. } => packed.decoded(base, self.role.swapped),
             Parts { lora: Some(adapter), .. } => adapter.apply(base),
-            Parts { fake_quant: Some(faked), .. } => faked
+            Parts { faked: Some(faked), .. } => faked
                 .apply(base, self.role.swapped)
                 .unwrap_or_else(|error| panic!("prepared {}", error.of_weight(&self.watch.name))),
             _ => base,
@@ -267,8 +268,7 @@ impl Reparameterizer for LayerStates {
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<LayerState>) {
         let Some(mut state) = self.0.remove(name) else { return (param, None) };
-        let param =
-            if state.parts.fake_quant.is_some() { load_probe::loadable(param) } else { param };
+        let param = if state.parts.faked.is_some() { load_probe::loadable(param) } else { param };
         state.parts.lora = state.parts.lora.map(lora_scale::into_ids);
         state.watch = Watch { name: name.into(), id: Some(param.id), ..Watch::default() };
         let recipe: Weak<Recipe> = state.recipe.as_ref().map(Arc::downgrade).unwrap_or_default();

@@ -4,7 +4,7 @@ use burn::{
     backend::DispatchDevice,
     tensor::{DType, Device, Int, Tensor},
 };
-use cubequant::{Layout, Scheme, W8A8Layer};
+use cubequant::{Layout, Scheme, W8A8Layer, reference};
 
 use crate::{Error, Result};
 
@@ -140,6 +140,24 @@ pub(crate) fn ensure_fuser(device: &Device) -> Result<()> {
     #[cfg(feature = "cube")]
     if !is_host(device) {
         crate::burn_shims::fuser::ensure_registered()?;
+    }
+    Ok(())
+}
+
+/// Refuses a tensor with this smallest and largest value if its scheme rounds all of it to zero. The
+/// two are a cheap first test, so `is_all_zero` is asked only if they fail it.
+pub(crate) fn underflow(
+    scheme: &Scheme,
+    ends: [f32; 2],
+    is_all_zero: impl FnOnce() -> Result<bool>,
+) -> Result<()> {
+    let peak = ends[0].abs().max(ends[1].abs());
+    // With as many axes as any scheme names.
+    let layout = Layout::new(scheme, &[1, 1, 1, 1, 1, 1, 1, 2])?;
+    let rounded = reference::fake_quantize(&ends, &layout, None)?;
+    if peak > 0.0 && rounded == [0.0; 2] && is_all_zero()? {
+        let actual = format!("none above {peak:e} in size, which `{scheme}` rounds to zero");
+        return Err(Error::setting("its values", "some that its scheme can hold", actual));
     }
     Ok(())
 }

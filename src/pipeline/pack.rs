@@ -36,7 +36,7 @@ impl Editor for Packer {
         for quantizer in [&mut state.parts.input, &mut state.parts.output] {
             *quantizer = settled(quantizer.take());
         }
-        if let Some(fake_quant) = state.parts.fake_quant.take() {
+        if let Some(fake_quant) = state.parts.faked.take() {
             if !self.packed.contains_key(&holder.row) {
                 let matrix = as_matrix(param.val().without_autodiff(), holder.swapped);
                 let weight = PackedWeight::new(fake_quant.quantize(matrix.clone())?);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use burn::tensor::{Bool, Tensor};
-use cubequant::{Layout, Scheme, reference};
+use cubequant::Scheme;
 
 use crate::{
     Error, Layers, QuantizeTensor, Recipe, Report, Result, WeightReport,
@@ -39,7 +39,7 @@ impl Goal<'_> {
     fn choices(self, layers: &[&FloatParam]) -> Result<Vec<Choice>> {
         let (Self::Pack(recipe) | Self::Train(recipe)) = self else {
             let scheme = |param: &FloatParam| {
-                Some(param.state.as_ref()?.parts.fake_quant.as_ref()?.scheme().clone())
+                Some(param.state.as_ref()?.parts.faked.as_ref()?.scheme().clone())
             };
             return Ok(layers
                 .iter()
@@ -200,17 +200,12 @@ fn check_range(matrix: Tensor<2>, scheme: &Scheme, goal: Goal<'_>) -> Result<()>
     let ends = ends.try_into_vec_as::<f32>().map_err(Error::device)?;
     scheme.check_range(ends[0], ends[1])?;
     // Training may yet grow a weight that starts tiny.
-    let peak = ends[0].abs().max(ends[1].abs());
-    if peak == 0.0 || matches!(goal, Goal::Train(_)) {
+    if matches!(goal, Goal::Train(_)) {
         return Ok(());
     }
-    // The two ends alone are a cheap first test, which nearly every weight passes.
-    let rounded = reference::fake_quantize(&ends, &Layout::new(scheme, &[1, 2])?, None)?;
-    if rounded == [0.0; 2] && all(matrix.fake_quantize(scheme)?.equal_elem(0.0))? {
-        let actual = format!("none above {peak:e} in size, which `{scheme}` rounds to zero");
-        return Err(Error::setting("its values", "some that its scheme can hold", actual));
-    }
-    Ok(())
+    check::underflow(scheme, [ends[0], ends[1]], || {
+        all(matrix.fake_quantize(scheme)?.equal_elem(0.0))
+    })
 }
 
 fn all(flags: Tensor<2, Bool>) -> Result<bool> {

@@ -58,10 +58,10 @@ pub(crate) fn layer_states(
                 }
                 (None, _) => None,
             };
-            Ok(Parts { fake_quant, input, output, ..Parts::default() })
+            Ok(Parts { faked: fake_quant, input, output, ..Parts::default() })
         };
         let parts = parts().map_err(|error| error.of_weight(&param.name))?;
-        if parts.fake_quant.is_some() || parts.input.is_some() || parts.output.is_some() {
+        if parts.faked.is_some() || parts.input.is_some() || parts.output.is_some() {
             states.insert(param.name.clone(), LayerState::new(role, Some(shared.clone()), parts));
         }
     }

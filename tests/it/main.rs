@@ -8,6 +8,8 @@ mod conformance;
 mod faults;
 #[cfg(feature = "flex")]
 mod files;
+#[cfg(feature = "flex")]
+mod flex;
 mod formats;
 #[cfg(feature = "cube")]
 mod fusion;

@@ -10,7 +10,7 @@ use burn::{
     },
     prelude::*,
 };
-use burn_cubequant::Checkpoint;
+use burn_cubequant::{Checkpoint, prelude::*};
 use tokenizers::Tokenizer;
 
 use crate::port::{Port, batch, divergence, positions, tied_head};
@@ -25,6 +25,15 @@ pub struct Gpt2 {
     /// Burn's decoder always attends to a memory, so this is its encoder with a mask.
     blocks: TransformerEncoder,
     norm: LayerNorm,
+}
+
+impl Gpt2 {
+    fn embedded(&self, ids: &Tensor<2, Int>) -> TransformerEncoderInput {
+        let (length, device) = (ids.dims()[1], ids.device());
+        let places = self.places.forward(positions(length, &device));
+        TransformerEncoderInput::new(self.words.forward(ids.clone()) + places)
+            .mask_attn(generate_autoregressive_mask(1, length, &device))
+    }
 }
 
 impl Port for Gpt2 {
@@ -69,11 +78,12 @@ impl Port for Gpt2 {
     }
 
     fn run(&self, ids: &Self::Input) -> Tensor<2> {
-        let (length, device) = (ids.dims()[1], ids.device());
-        let places = self.places.forward(positions(length, &device));
-        let input = TransformerEncoderInput::new(self.words.forward(ids.clone()) + places)
-            .mask_attn(generate_autoregressive_mask(1, length, &device));
-        tied_head(&self.words, self.norm.forward(self.blocks.forward(input)))
+        tied_head(&self.words, self.norm.forward(self.blocks.forward(self.embedded(ids))))
+    }
+
+    fn run_packed(&self, ids: &Self::Input) -> Option<Tensor<2>> {
+        let hidden = self.norm.forward(self.blocks.qforward(self.embedded(ids)));
+        Some(self.words.qlogits(hidden.squeeze_dim(0)))
     }
 
     fn quality(&self, ids: &Self::Input, expected: Tensor<2>, actual: Tensor<2>) -> String {

@@ -101,7 +101,10 @@ fn check<M: Port>(options: &Options) -> Result<()> {
 
     let [before, after] =
         [report.float_bytes() as f64, saved.bytes as f64].map(|bytes| bytes / 1e6);
-    let quality = model.quality(&input, expected, actual);
+    let mut quality = model.quality(&input, expected.clone(), actual);
+    if let Some(actual) = model.run_packed(&input) {
+        quality += &format!("; by `qforward`, {}", model.quality(&input, expected, actual));
+    }
     let (name, scheme) = (M::NAME, &options.scheme);
     println!("| {name} | `{scheme}` | `{embeddings}` | {before:.1} | {after:.1} | {quality} |");
     Ok(())

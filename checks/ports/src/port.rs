@@ -20,6 +20,10 @@ pub trait Port: Module {
     fn init(device: &Device) -> Self;
     fn input(file: &[u8], tokenizer: Tokenizer, device: &Device) -> Result<Self::Input>;
     fn run(&self, input: &Self::Input) -> Tensor<2>;
+    /// The same by `qforward`, if the port has that form.
+    fn run_packed(&self, _input: &Self::Input) -> Option<Tensor<2>> {
+        None
+    }
     /// How near this model's output, `actual`, is to the float model's.
     fn quality(&self, input: &Self::Input, expected: Tensor<2>, actual: Tensor<2>) -> String;
 }

@@ -7,7 +7,10 @@ mod runtime;
 mod simd;
 mod w8a8;
 
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::{
+    convert::Infallible,
+    sync::{LazyLock, Mutex, PoisonError},
+};
 
 use pulp::Arch;
 
@@ -20,12 +23,13 @@ use self::{
     },
     matmul::Dot,
     runtime::{
-        memory::zeroed,
+        memory::new_output,
         pool::{self, Disjoint},
     },
 };
 use crate::{
-    AttentionInput, AttentionLayer, Fused, HISTOGRAM_BINS, Layout, Packed, Result, W8A8Layer,
+    AttentionInput, AttentionLayer, Error, Fused, HISTOGRAM_BINS, Layout, Packed, Result,
+    W8A8Layer,
     error::{check_capacity, check_length, check_range},
     layers::attention::append,
     reference,
@@ -36,7 +40,7 @@ use crate::{
 /// time.
 ///
 /// Tensors are row-major slices, and `params` is as in [`reference`](mod@reference). Every
-/// method returns [`Error::Length`](crate::Error::Length) for a slice of the wrong length.
+/// method returns [`Error::Length`] for a slice of the wrong length.
 ///
 /// Setting the environment variable `CUBEQUANT_SIMD` to `avx2` keeps them from using AVX-512 and VNNI.
 #[derive(Debug, Clone, Copy)]
@@ -112,7 +116,7 @@ impl Host {
     ///
     /// # Errors
     ///
-    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
+    /// [`Error::Length`] for a slice that does not match the layout.
     pub fn choose_qparams(self, input: &[f32], layout: &Layout) -> Result<Vec<u32>> {
         self.run(input, layout, None, &Work::Nothing)
     }
@@ -121,7 +125,7 @@ impl Host {
     ///
     /// # Errors
     ///
-    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
+    /// [`Error::Length`] for a slice that does not match the layout.
     pub fn quantize(
         self,
         input: &[f32],
@@ -129,9 +133,10 @@ impl Host {
         params: Option<&[u32]>,
     ) -> Result<Packed> {
         check_length("input", layout.elements(), input.len())?;
-        let mut codes = zeroed(layout.code_words());
-        let chosen =
-            self.run(input, layout, params, &Work::Quantize { codes: Disjoint::new(&mut codes) })?;
+        let fill =
+            |codes: Disjoint<'_, u32>| self.run(input, layout, params, &Work::Quantize { codes });
+        // SAFETY: the tiles cover every word of every row.
+        let (codes, chosen) = unsafe { new_output(layout.code_words(), fill) }?;
         Ok(Packed { layout: layout.clone(), codes, params: params.map_or(chosen, <[_]>::to_vec) })
     }
 
@@ -139,23 +144,25 @@ impl Host {
     ///
     /// # Errors
     ///
-    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
+    /// [`Error::Length`] for a slice that does not match the layout.
     pub fn fake_quantize(
         self,
         input: &[f32],
         layout: &Layout,
         params: Option<&[u32]>,
     ) -> Result<Vec<f32>> {
-        let mut output = zeroed(input.len());
-        self.run(input, layout, params, &Work::FakeQuant { output: Disjoint::new(&mut output) })?;
-        Ok(output)
+        let fill = |output: Disjoint<'_, f32>| {
+            self.run(input, layout, params, &Work::FakeQuant { output })
+        };
+        // SAFETY: `run` fails unless the input has the layout's length, and the tiles cover that.
+        Ok(unsafe { new_output(input.len(), fill) }?.0)
     }
 
     /// [`reference::gradient`], in one pass.
     ///
     /// # Errors
     ///
-    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
+    /// [`Error::Length`] for a slice that does not match the layout.
     pub fn gradient(
         self,
         input: &[f32],
@@ -164,14 +171,11 @@ impl Host {
         params: Option<&[u32]>,
     ) -> Result<Vec<f32>> {
         check_length("upstream", layout.elements(), upstream.len())?;
-        let mut output = zeroed(input.len());
-        self.run(
-            input,
-            layout,
-            params,
-            &Work::Gradient { upstream, output: Disjoint::new(&mut output) },
-        )?;
-        Ok(output)
+        let fill = |output: Disjoint<'_, f32>| {
+            self.run(input, layout, params, &Work::Gradient { upstream, output })
+        };
+        // SAFETY: as in `fake_quantize`.
+        Ok(unsafe { new_output(input.len(), fill) }?.0)
     }
 
     /// [`reference::learned_gradients`], in one pass.
@@ -190,9 +194,12 @@ impl Host {
         layout.param_floats()?;
         check_length("input", layout.elements(), input.len())?;
         check_length("upstream", layout.elements(), upstream.len())?;
-        let (reader, mut passed) = (QParamReader::checked(layout, params)?, zeroed(input.len()));
-        let sums =
-            learned::backward(self.arch, input, upstream, reader, &Disjoint::new(&mut passed));
+        let reader = QParamReader::checked(layout, params)?;
+        let fill = |passed: Disjoint<'_, f32>| {
+            Ok::<_, Error>(learned::backward(self.arch, input, upstream, reader, &passed))
+        };
+        // SAFETY: the tiles cover the input.
+        let (passed, sums) = unsafe { new_output(input.len(), fill) }?;
         Ok([passed, sums.into_iter().map(|sum| sum * factor).collect()])
     }
 
@@ -216,8 +223,12 @@ impl Host {
 
     /// Decodes to a new buffer.
     pub fn dequantize<B: AsRef<[u32]>>(self, packed: &Packed<B>) -> Vec<f32> {
-        let mut output = zeroed(packed.layout.elements());
-        self.decode(&borrowed(packed), &mut output);
+        let fill = |output: Disjoint<'_, f32>| {
+            self.decode(&borrowed(packed), output);
+            Ok::<_, Infallible>(())
+        };
+        // SAFETY: the tiles cover the tensor.
+        let Ok((output, ())) = unsafe { new_output(packed.layout.elements(), fill) };
         output
     }
 
@@ -225,14 +236,14 @@ impl Host {
     ///
     /// # Errors
     ///
-    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout.
+    /// [`Error::Length`] for a slice that does not match the layout.
     pub fn dequantize_into<B: AsRef<[u32]>>(
         self,
         packed: &Packed<B>,
         output: &mut [f32],
     ) -> Result<()> {
         check_length("output", packed.layout.elements(), output.len())?;
-        self.decode(&borrowed(packed), output);
+        self.decode(&borrowed(packed), Disjoint::new(output));
         Ok(())
     }
 
@@ -254,7 +265,7 @@ impl Host {
     ///
     /// # Errors
     ///
-    /// Also [`Error::OutOfRange`](crate::Error::OutOfRange) for a row that it does not have.
+    /// Also [`Error::OutOfRange`] for a row that it does not have.
     pub fn gather<B: AsRef<[u32]>>(self, packed: &Packed<B>, indices: &[i64]) -> Result<Vec<f32>> {
         let [rows, cols] = packed.layout.matrix()?;
         for (at, &index) in indices.iter().enumerate() {
@@ -279,8 +290,8 @@ impl Host {
     ///
     /// # Errors
     ///
-    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout, [`Error::Shape`](crate::Error::Shape) for a weight that is
-    /// no matrix, and [`Error::TooLarge`](crate::Error::TooLarge).
+    /// [`Error::Length`] for a slice that does not match the layout, [`Error::Shape`] for a weight that is
+    /// no matrix, and [`Error::TooLarge`].
     pub fn matmul<B: AsRef<[u32]>>(
         self,
         input: &[f32],
@@ -290,9 +301,16 @@ impl Host {
         let [outputs, inputs] = weight.layout.matrix()?;
         check_length("input", rows.saturating_mul(inputs), input.len())?;
         // With no columns, nothing else bounds the rows.
-        let mut output = vec![0.0; checked_elements(&[rows, outputs])?];
-        matmul::multiply(self.arch, self.dot, input, &borrowed(weight), &mut output);
-        Ok(output)
+        let count = checked_elements(&[rows, outputs])?;
+        if input.is_empty() {
+            return Ok(vec![0.0; count]);
+        }
+        let fill = |output: Disjoint<'_, f32>| {
+            matmul::multiply(self.arch, self.dot, input, &borrowed(weight), &output);
+            Ok(())
+        };
+        // SAFETY: each strategy writes all of its outputs.
+        unsafe { new_output(count, fill) }.map(|(output, ())| output)
     }
 
     /// [`matmul`](Self::matmul) with the steps around it.
@@ -330,8 +348,8 @@ impl Host {
     ///
     /// # Errors
     ///
-    /// [`Error::Length`](crate::Error::Length) for a slice that does not match the layout, [`Error::Shape`](crate::Error::Shape) for a weight that is
-    /// no matrix, and [`Error::TooLarge`](crate::Error::TooLarge).
+    /// [`Error::Length`] for a slice that does not match the layout, [`Error::Shape`] for a weight that is
+    /// no matrix, and [`Error::TooLarge`].
     pub fn matvec_into<B: AsRef<[u32]>>(
         self,
         input: &[f32],
@@ -341,13 +359,9 @@ impl Host {
         let [outputs, inputs] = weight.layout.matrix()?;
         check_capacity("input", inputs, input.len())?;
         check_capacity("output", outputs, output.len())?;
-        matmul::multiply(
-            self.arch,
-            self.dot,
-            &input[..inputs],
-            &borrowed(weight),
-            &mut output[..outputs],
-        );
+        output[..outputs].fill(0.0);
+        let output = &Disjoint::new(&mut output[..outputs]);
+        matmul::multiply(self.arch, self.dot, &input[..inputs], &borrowed(weight), output);
         Ok(())
     }
 
@@ -396,8 +410,8 @@ impl Host {
         Ok(heads)
     }
 
-    fn decode(self, packed: &Packed<&[u32]>, output: &mut [f32]) {
-        let work = Work::Dequantize { codes: packed.codes, output: Disjoint::new(output) };
+    fn decode(self, packed: &Packed<&[u32]>, output: Disjoint<'_, f32>) {
+        let work = Work::Dequantize { codes: packed.codes, output };
         work.with_given(self.arch, &[], packed.qparams(), &[]);
     }
 

@@ -94,7 +94,7 @@ fn entry(name: String, param: &Parameter) -> Result<Entry> {
 }
 
 fn extras(LayerState { parts, .. }: &LayerState) -> Result<Extras> {
-    if parts.fake_quant.is_some() {
+    if parts.faked.is_some() {
         let actual = "one that is prepared; `convert` the model, or save it with Burn to train on";
         return Err(Error::setting("saving", "a packed or a float weight", actual.into()));
     }

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use super::decoder::Decoder;
 use crate::{
     Error, QuantizeTensor, Result,
-    ops::check::{Target, is_host},
+    ops::check::{self, Target, is_host},
 };
 
 /// The values in a chunk on the host, few enough to stay in a core's cache.
@@ -65,23 +65,40 @@ impl<'a> RowChunks<'a> {
 
     /// Calls `work` with each chunk, its index and whether it is the last.
     pub fn for_each(&self, work: impl Fn(Packed, usize, bool) -> Result<()> + Sync) -> Result<()> {
-        let rows = self.layout.shape()[0];
+        let (rows, vanished) = (self.layout.shape()[0], Mutex::new(Vanished::default()));
         for_each_chunk(rows, self.height, is_host(self.device), |index, range| {
-            work(self.quantize(range.clone())?, index, range.end == rows)
-        })
+            work(self.quantize(range.clone(), &vanished)?, index, range.end == rows)
+        })?;
+        Vanished::check(vanished)
     }
 
-    fn quantize(&self, rows: Range<usize>) -> Result<Packed> {
+    fn quantize(&self, rows: Range<usize>, vanished: &Mutex<Vanished>) -> Result<Packed> {
         let Self { source, layout, device, extremes, .. } = self;
-        if extremes.is_empty() {
-            return quantize_rows(source, layout, rows, device);
-        }
         let inner = source.elements() / layout.shape()[0];
         let values = source.read(rows.start * inner..rows.end * inner)?;
-        let packed = quantize(&[&extremes[..], &values[..]].concat(), layout, inner, device)?;
+        if extremes.is_empty() {
+            return quantize(&values, layout, inner, device, vanished);
+        }
+        let packed =
+            quantize(&[&extremes[..], &values[..]].concat(), layout, inner, device, vanished)?;
         let mut ranges: Vec<_> = packed.layout().shape().iter().map(|&size| 0..size).collect();
         ranges[0].start = extremes.len() / inner;
         Ok(packed.slice(&ranges)?)
+    }
+}
+
+/// Whether the scheme has rounded every chunk of a tensor to zeros.
+#[derive(Default)]
+struct Vanished {
+    error: Option<Error>,
+    has_survivor: bool,
+}
+
+impl Vanished {
+    fn check(vanished: Mutex<Self>) -> Result<()> {
+        let Self { error, has_survivor } =
+            vanished.into_inner().unwrap_or_else(PoisonError::into_inner);
+        error.filter(|_| !has_survivor).map_or(Ok(()), Err)
     }
 }
 
@@ -156,19 +173,21 @@ pub fn for_each_chunk(
     }
 }
 
-/// Quantizes these rows as a separate tensor.
-pub fn quantize_rows(
-    source: &Decoder,
-    layout: &Layout,
-    rows: Range<usize>,
-    device: &Device,
-) -> Result<Packed> {
-    let inner = source.elements() / layout.shape()[0];
-    quantize(&source.read(rows.start * inner..rows.end * inner)?, layout, inner, device)
+/// Quantizes a whole tensor at once.
+pub fn quantize_whole(source: &Decoder, layout: &Layout, device: &Device) -> Result<Packed> {
+    let (inner, vanished) = (source.elements() / layout.shape()[0], Mutex::default());
+    let packed = quantize(&source.read(0..source.elements())?, layout, inner, device, &vanished)?;
+    Vanished::check(vanished).map(|()| packed)
 }
 
 /// `values` are whole rows of the tensor that `layout` describes, of `inner` values each.
-fn quantize(values: &[f32], layout: &Layout, inner: usize, device: &Device) -> Result<Packed> {
+fn quantize(
+    values: &[f32],
+    layout: &Layout,
+    inner: usize,
+    device: &Device,
+    vanished: &Mutex<Vanished>,
+) -> Result<Packed> {
     let (scheme, shape) =
         (layout.scheme(), [&[values.len() / inner], &layout.shape()[1..]].concat());
     let (least, most) = finite_range(values).ok_or(Error::NonFinite)?;
@@ -184,10 +203,16 @@ fn quantize(values: &[f32], layout: &Layout, inner: usize, device: &Device) -> R
         // Every backend gives the same codes.
         _ => None,
     };
-    match on_device {
-        Some(quantize) => quantize(TensorData::new(values.to_vec(), shape), scheme, device),
-        None => Ok(Host::new().quantize(values, &chunk, None)?),
-    }
+    let packed = match on_device {
+        Some(quantize) => quantize(TensorData::new(values.to_vec(), shape), scheme, device)?,
+        None => Host::new().quantize(values, &chunk, None)?,
+    };
+    let is_all_zero = || Ok(Host::new().dequantize(&packed).iter().all(|&value| value == 0.0));
+    let underflow = check::underflow(scheme, [least, most], is_all_zero);
+    let mut vanished = vanished.lock().unwrap_or_else(PoisonError::into_inner);
+    vanished.has_survivor |= underflow.is_ok() && [least, most] != [0.0; 2];
+    vanished.error = underflow.err().or(vanished.error.take());
+    Ok(packed)
 }
 
 /// The smallest and the largest value, if all are finite.

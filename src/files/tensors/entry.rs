@@ -7,7 +7,7 @@ use cubequant::{Layout, Packed};
 use safetensors::Dtype;
 
 use super::{
-    chunks::quantize_rows,
+    chunks::quantize_whole,
     decoder::{Decoder, Encoded, dequantize},
     extras::Extras,
     stored::{Stored, TensorInfo, Weight},
@@ -210,8 +210,7 @@ impl Entry {
             Data::Packed { read, .. } => read(),
             Data::Blocks { layout, bytes } => Ok(Packed::from_ggml(layout.clone(), bytes)?.into()),
             Data::Quantized { source, layout, device } => {
-                let rows = 0..layout.shape()[0];
-                Ok(quantize_rows(&source.decoder()?, layout, rows, device)?.into())
+                Ok(quantize_whole(&source.decoder()?, layout, device)?.into())
             }
             _ => Err(self.unreadable()),
         }

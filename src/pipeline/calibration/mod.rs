@@ -67,7 +67,7 @@ pub(crate) fn run<M: Module>(
         plan.report.weights[layer.row].finish(error, layer.transform.bytes());
         for holder in &layer.holders {
             let Some(state) = states.0.get_mut(&holder.name) else { continue };
-            (state.parts.fake_quant, state.parts.packed) = (None, Some(weight.clone()));
+            (state.parts.faked, state.parts.packed) = (None, Some(weight.clone()));
         }
     }
     Ok(job.model)

@@ -250,6 +250,22 @@ fn a_code_times_its_scale_past_the_range_of_floats_is_refused() {
 }
 
 #[test]
+fn a_tensor_that_its_scheme_rounds_to_zeros_is_refused() {
+    // Several chunks of rows. The smallest `f16` is 6e-8.
+    let mut values = vec![1e-9; 1024 * 512];
+    for name in ["f16", "q8_0"] {
+        assert_refused(
+            &quantized(checkpoint(&[("w", &[1024, 512], &values)]), name),
+            &[name, "rounds to zero"],
+        );
+    }
+    values[700 * 512] = 1.0;
+    let file = Scratch::new()
+        .reopened(&quantized(checkpoint(&[("w", &[1024, 512], &values)]), "f16"), "w.safetensors");
+    assert_eq!(floats(&file, "w")[700 * 512], 1.0);
+}
+
+#[test]
 fn a_value_that_a_scheme_cannot_reach_is_refused() {
     // Each reaches its largest code times its largest scale: 65,504 for f16, and 448 for E4M3.
     for (name, held, past) in [

@@ -21,7 +21,7 @@ pub(super) struct BlockSizes {
 
 impl QParamArrays {
     pub fn new(count: usize, format: Format) -> Self {
-        let [scales, mut zero_points] = [count + MAX_LANES; 2].map(Aligned::new);
+        let [scales, mut zero_points] = [count + 2 * MAX_LANES; 2].map(Aligned::new);
         zero_points.fill(format.implied_zero());
         Self { scales, zero_points }
     }
@@ -34,7 +34,7 @@ impl QParamArrays {
     /// Gives the first `count` values their blocks' qparams. It grows as it needs to.
     #[inline(always)]
     pub fn broadcast(&mut self, blocks: &Self, count: usize, sizes: BlockSizes, format: Format) {
-        if self.scales.len() < count + MAX_LANES {
+        if self.scales.len() < count + 2 * MAX_LANES {
             *self = Self::new(count, format);
         }
         repeat(&blocks.scales, count, sizes, &mut self.scales);
@@ -44,11 +44,20 @@ impl QParamArrays {
     }
 }
 
-/// It writes whole vectors, so `values` has room for one more.
+/// It writes whole vectors, so `values` has room for two more.
 #[inline(always)]
 fn repeat(blocks: &[f32], count: usize, sizes: BlockSizes, values: &mut [f32]) {
     if sizes.others == 1 {
         return values[..count].copy_from_slice(&blocks[..count]);
+    }
+    if sizes.first == 32 && sizes.others == 32 {
+        // With a constant length, a block is two stores.
+        for (values, &block) in
+            values.as_chunks_mut::<32>().0.iter_mut().zip(&blocks[..count.div_ceil(32)])
+        {
+            *values = [block; 32];
+        }
+        return;
     }
     let (mut at, mut end, mut block) = (0, sizes.first, 0);
     while at < count {

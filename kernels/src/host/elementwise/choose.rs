@@ -32,7 +32,7 @@ use crate::{
 /// The values that one task searches.
 const SEARCH_TASK: usize = 1 << 12;
 /// The blocks whose qparams are chosen in one vector.
-const BATCH: usize = 8;
+const BATCH: usize = 16;
 
 /// Does `work` with qparams that are chosen from the input, and returns their buffer.
 pub(crate) fn with_chosen(arch: Arch, input: &[f32], layout: &Layout, work: &Work<'_>) -> Vec<u32> {
@@ -60,8 +60,8 @@ pub(crate) fn with_chosen(arch: Arch, input: &[f32], layout: &Layout, work: &Wor
     params
 }
 
-fn peak(extent: &Extent) -> u32 {
-    mean::size(extent.below).max(mean::size(extent.above))
+fn peak(low: f32, high: f32) -> u32 {
+    mean::size(low).max(mean::size(high))
 }
 
 fn across_tiles(arch: Arch, input: &[f32], tiling: Tiling<'_>, outer: u32) -> Vec<Choice> {
@@ -69,7 +69,7 @@ fn across_tiles(arch: Arch, input: &[f32], tiling: Tiling<'_>, outer: u32) -> Ve
     if format.uses_min_max() {
         return extents.into_iter().map(|extent| min_max::choose(extent, outer, format)).collect();
     }
-    let peaks: Vec<_> = extents.iter().map(peak).collect();
+    let peaks: Vec<_> = extents.iter().map(|extent| peak(extent.below, extent.above)).collect();
     mean::choose_all(&peaks, |least| scan::totals(arch, input, tiling, &peaks, least), format)
 }
 
@@ -118,6 +118,13 @@ fn by_tiles(
     params.into_inner().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The extents of a tile's blocks, in whole batches.
+struct Extents {
+    lows: Vec<f32>,
+    highs: Vec<f32>,
+    signs: Vec<u32>,
+}
+
 struct Task<'a> {
     arch: Arch,
     tiling: Tiling<'a>,
@@ -137,21 +144,26 @@ impl WithSimd for Task<'_> {
         let (format, block_size) = (tiling.layout.format(), tiling.layout.block_cols());
         let mut tile = Tile::new(arch, tiling.layout, tiling.cols, work.uses());
         let most = tiling.cols.div_ceil(block_size).next_multiple_of(BATCH);
-        let mut extents = vec![Extent { below: 0.0, above: 0.0, sign: 0 }; most];
+        let mut extents =
+            Extents { lows: vec![0.0; most], highs: vec![0.0; most], signs: vec![0; most] };
         // Zeros lead up to the task's first block from a block that starts a word.
         let first = tiling.first_block(tiling.nth(tiles.start));
         let mut done = first % 32;
         let mut stored = [(); 2].map(|()| vec![0; done + tiles.len() * most]);
         for span in tiles.map(|index| tiling.nth(index)) {
-            let blocks = input[tiling.values(span)].chunks(block_size);
-            for (extent, block) in extents.iter_mut().zip(blocks.clone()) {
-                let (low, high) = scan::range(simd, block, format.extent_floor());
-                let sign = if format.needs_sign() {
-                    min_max::first_sign(block, -low, high, format)
-                } else {
-                    0
-                };
-                *extent = Extent { below: -low, above: high, sign };
+            let values = &input[tiling.values(span)];
+            let blocks = values.chunks(block_size);
+            scan::block_ranges(
+                simd,
+                values,
+                block_size,
+                format.extent_floor(),
+                &mut extents.lows,
+                &mut extents.highs,
+            );
+            for (index, block) in blocks.clone().enumerate().filter(|_| format.needs_sign()) {
+                extents.signs[index] =
+                    min_max::first_sign(block, -extents.lows[index], extents.highs[index], format);
             }
             if format.uses_min_max() {
                 by_min_max(
@@ -162,7 +174,9 @@ impl WithSimd for Task<'_> {
                     format,
                 );
             } else {
-                let peaks: Vec<_> = extents[..blocks.len()].iter().map(peak).collect();
+                let peaks: Vec<_> = (0..blocks.len())
+                    .map(|block| peak(extents.lows[block], extents.highs[block]))
+                    .collect();
                 let totals = |least: &[u32]| {
                     let mut totals = Vec::with_capacity(least.len());
                     simd.vectorize(
@@ -206,7 +220,7 @@ impl WithSimd for Task<'_> {
 
 /// Sets the tile's blocks, and writes their scales and zero points as they are `stored`.
 fn by_min_max(
-    extents: &[Extent],
+    extents: &Extents,
     outer: u32,
     tile: &mut Tile,
     stored: [&mut [u32]; 2],
@@ -216,11 +230,14 @@ fn by_min_max(
     specialize!(
         tile.arch,
         format,
-        for (index, extents) in extents.as_chunks::<BATCH>().0.iter().enumerate() {
+        for index in 0..extents.signs.len() / BATCH {
+            let batch = index * BATCH..(index + 1) * BATCH;
+            let (lows, highs, signs) = (&extents.lows[batch.clone()], &extents.highs[batch.clone()], &extents.signs[batch]);
             // The loop vectorizes only over arrays that nothing else can point to.
             let (mut raw, mut floats) = ([[0; BATCH]; 2], [[[0.0; BATCH]; 2]; 2]);
             for lane in 0..BATCH {
-                let choice = min_max::choose(extents[lane], outer, format);
+                let extent = Extent { below: -lows[lane], above: highs[lane], sign: signs[lane] };
+                let choice = min_max::choose(extent, outer, format);
                 (raw[0][lane], raw[1][lane]) = (choice.stored.scale, choice.stored.zero_point);
                 for (floats, qparams) in floats.iter_mut().zip([qparams::decode(choice.stored, format), choice.inverse]) {
                     (floats[0][lane], floats[1][lane]) = (qparams.scale, qparams.zero_point);

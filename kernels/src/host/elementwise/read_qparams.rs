@@ -3,17 +3,27 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use pulp::Arch;
+use pulp::{Arch, Simd, WithSimd};
 
 use crate::{
     Packed, ScaleType,
-    format::{Format, SUPER_BLOCK, Scale, ZeroKind, bits, packing, qparams},
-    host::{runtime::memory::prefetch_all, simd::specialize::specialize},
+    format::{
+        SUPER_BLOCK, Scale, ZeroKind,
+        bits::{self, mask},
+        scale,
+    },
+    host::{
+        runtime::memory::prefetch_all,
+        simd::{
+            lanes::{MAX_LANES, Vectorize, from_fn, load, permute, store, to_floats, widen_f16},
+            levels::joined,
+        },
+    },
     tensor::params::QParamReader,
 };
 
-/// The narrow codes that are unpacked at a time.
-const PIECE: usize = 512;
+/// The super-blocks whose scales are decoded at a time.
+const OUTERS: usize = 64;
 
 /// The scales and the zero points of each row in turn, and after each of the two `spare` zeros.
 /// Implied zero points are whatever was `held`.
@@ -41,7 +51,7 @@ pub(crate) fn of_rows<'a>(
     [scales, zero_points]
 }
 
-/// Implied zero points are left alone.
+/// Decodes the qparams of the blocks from `first` on. Implied zero points are left alone.
 pub(crate) fn fill(
     arch: Arch,
     reader: QParamReader<'_>,
@@ -49,80 +59,125 @@ pub(crate) fn fill(
     scales: &mut [f32],
     zero_points: &mut [f32],
 ) {
-    use {Scale::*, ScaleType::*};
     let format = reader.layout.format();
-    specialize!(
-        arch,
-        format,
-        {
-            fill_first_level(reader, first, scales, zero_points, format);
-            if format.has_tensor_scale() {
-                multiply::<1>(scales, reader.outer(0).scale);
-            } else if format.has_super_blocks() && format.search_block_size() == 16 {
-                apply_outer::<{ SUPER_BLOCK / 16 }>(reader, first, scales, zero_points);
-            } else if format.has_super_blocks() {
-                apply_outer::<{ SUPER_BLOCK / 32 }>(reader, first, scales, zero_points);
-            }
+    let integers = |words, bits: usize, zero: u32, output: &mut [f32]| {
+        prefetch_next(words, first, output.len(), bits);
+        arch.dispatch(Integers { words, first, bits, zero: zero as f32, output });
+    };
+    let stored_as_scales = |words, output: &mut [f32]| match format.scale {
+        Scale::None => output.fill(1.0),
+        Scale::Float(scale_type) => floats(arch, words, first, scale_type, output),
+        Scale::Multiple { bits, zero } => integers(words, bits as usize, zero, output),
+    };
+    stored_as_scales(reader.scales, scales);
+    match format.zero_point {
+        ZeroKind::Implied => {}
+        ZeroKind::ZeroPoint => integers(reader.zero_points, format.bits(), 0, zero_points),
+        ZeroKind::Offset => stored_as_scales(reader.zero_points, zero_points),
+    }
+    arch.vectorize(
+        #[inline(always)]
+        || match format.search_block_size() {
+            _ if format.has_tensor_scale() => multiply::<1>(scales, reader.outer(0).scale),
+            _ if !format.has_super_blocks() => {}
+            16 => apply_outer::<{ SUPER_BLOCK / 16 }>(reader, first, scales, zero_points),
+            _ => apply_outer::<{ SUPER_BLOCK / 32 }>(reader, first, scales, zero_points),
         },
-        [scale: Multiple { bits, zero }],
-        [scale: Float(F32)],
-        [scale: Float(F16)],
-        [scale: Float(Bf16)],
-        [scale: Float(E8M0)],
-        [scale: Float(E4M3)],
     );
 }
 
+/// Asks memory for the `count` values that follow those from `first` on.
 #[inline(always)]
-fn fill_first_level(
-    reader: QParamReader<'_>,
-    first: usize,
-    scales: &mut [f32],
-    zero_points: &mut [f32],
-    format: Format,
-) {
-    unpack(
-        reader.scales,
-        first,
-        format.scale_bits(),
-        scales,
+fn prefetch_next(words: &[u32], first: usize, count: usize, bits: usize) {
+    let next = words.get((first + count) * bits / 32..).unwrap_or_default();
+    prefetch_all(&next[..next.len().min((count * bits).div_ceil(32))]);
+}
+
+fn floats(arch: Arch, words: &[u32], first: usize, scale_type: ScaleType, output: &mut [f32]) {
+    prefetch_next(words, first, output.len(), scale_type.bits());
+    macro_rules! each {
+        ($stored:ty, $scale_type:ident) => {
+            for (value, &raw) in output.iter_mut().zip(&cast_slice::<_, $stored>(words)[first..]) {
+                *value = scale::decode(raw.into(), ScaleType::$scale_type);
+            }
+        };
+    }
+    arch.vectorize(
         #[inline(always)]
-        |raw| qparams::block_scale(raw, format),
+        || match scale_type {
+            ScaleType::F16 => widen_f16(&cast_slice(words)[first..], output),
+            ScaleType::F32 => each!(u32, F32),
+            ScaleType::Bf16 => each!(u16, Bf16),
+            ScaleType::E8M0 => each!(u8, E8M0),
+            ScaleType::E4M3 | ScaleType::PlainE4M3 => each!(u8, E4M3),
+        },
     );
-    if format.has_offset() {
-        let format = Format { zero_point: ZeroKind::Offset, ..format };
-        unpack(
-            reader.zero_points,
-            first,
-            format.scale_bits(),
-            zero_points,
-            #[inline(always)]
-            |raw| qparams::block_zero_point(raw, format),
-        );
-    } else if format.zero_point == ZeroKind::ZeroPoint {
-        unpack(reader.zero_points, first, format.bits(), zero_points, |raw| raw as i32 as f32);
+}
+
+/// Writes each integer from `first` on, less `zero`.
+struct Integers<'a> {
+    words: &'a [u32],
+    first: usize,
+    bits: usize,
+    zero: f32,
+    output: &'a mut [f32],
+}
+
+impl WithSimd for Integers<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { words, first, bits, zero, output } = self;
+        let (bytes, mut done) = (&cast_slice::<_, u8>(words)[first * bits / 8..], 0);
+        // Eight integers fill whole bytes, so the same shifts serve every vector.
+        let starts: S::u32s = from_fn(|lane| (first * bits % 8 + lane * bits) as u32);
+        let lows = simd.wrapping_dyn_shr_u32s(starts, simd.splat_u32s(5));
+        let highs = simd.add_u32s(lows, simd.splat_u32s(1));
+        let shifts = simd.and_u32s(starts, simd.splat_u32s(31));
+        while S::U32_LANES >= 8
+            && done + S::U32_LANES <= output.len()
+            && done * bits / 8 + 4 * MAX_LANES <= bytes.len()
+        {
+            let words = load(&bytes[done * bits / 8..]);
+            let moved =
+                joined(simd, [permute(simd, words, lows), permute(simd, words, highs)], shifts);
+            let values = to_floats(simd, simd.and_u32s(moved, simd.splat_u32s(mask(bits))));
+            store(simd.sub_f32s(values, simd.splat_f32s(zero)), &mut output[done..]);
+            done += S::U32_LANES;
+        }
+        for (index, value) in (first + done..).zip(&mut output[done..]) {
+            *value = bits::read(words, index, bits) as f32 - zero;
+        }
     }
 }
 
-/// `BLOCKS` make a super-block.
+/// Multiplies by the scales that each `BLOCKS` blocks share. Stored offsets are negated too.
 #[inline(always)]
 fn apply_outer<const BLOCKS: usize>(
     reader: QParamReader<'_>,
     first: usize,
     scales: &mut [f32],
-    zero_points: &mut [f32],
+    offsets: &mut [f32],
 ) {
     let (has_offset, grid_cols) = (reader.layout.format().has_offset(), reader.layout.grid_cols());
-    let (mut at, mut col, mut index) = (0, first % grid_cols, reader.layout.outer_of(first));
-    while at < scales.len() {
-        let count = (BLOCKS - col % BLOCKS).min(grid_cols - col).min(scales.len() - at);
-        let outer = reader.outer(index);
-        multiply::<BLOCKS>(&mut scales[at..][..count], outer.scale);
-        if has_offset {
-            multiply::<BLOCKS>(&mut zero_points[at..][..count], outer.zero_point);
+    let (each, index) = (1 + usize::from(has_offset), reader.layout.outer_of(first));
+    let (mut at, mut col, mut outers) = (0, first % grid_cols, [0.0; 2 * OUTERS]);
+    prefetch_next(reader.outers, index, scales.len() / BLOCKS, 16 * each);
+    for stored in cast_slice(reader.outers)[index * each..].chunks(OUTERS * each) {
+        widen_f16(stored, &mut outers[..stored.len()]);
+        for outer in outers[..stored.len()].chunks(each) {
+            if at == scales.len() {
+                return;
+            }
+            let count = (BLOCKS - col % BLOCKS).min(grid_cols - col).min(scales.len() - at);
+            multiply::<BLOCKS>(&mut scales[at..][..count], outer[0]);
+            if has_offset {
+                multiply::<BLOCKS>(&mut offsets[at..][..count], -outer[1]);
+            }
+            at += count;
+            col = if col + count == grid_cols { 0 } else { col + count };
         }
-        (at, index) = (at + count, index + 1);
-        col = if col + count == grid_cols { 0 } else { col + count };
     }
 }
 
@@ -137,39 +192,5 @@ fn multiply<const USUAL: usize>(values: &mut [f32], factor: f32) {
         for value in values {
             *value *= factor;
         }
-    }
-}
-
-/// Writes `decode` of each code from `first` on, and asks memory for as many after them.
-#[inline(always)]
-fn unpack(
-    words: &[u32],
-    first: usize,
-    bits: usize,
-    output: &mut [f32],
-    decode: impl Fn(u32) -> f32 + Copy,
-) {
-    let next = words.get((first + output.len()) * bits / 32..).unwrap_or_default();
-    prefetch_all(&next[..next.len().min(output.len() * bits / 32)]);
-    match bits {
-        0 => output.fill(decode(0)),
-        32 => each(&words[first..], output, decode),
-        16 => each(&cast_slice::<_, u16>(words)[first..], output, decode),
-        8 => each(&cast_slice::<_, u8>(words)[first..], output, decode),
-        _ => {
-            let (mut unpacked, skipped) = ([0u64; PIECE / 8 + 8], first % 32);
-            for (start, output) in (first..).step_by(PIECE).zip(output.chunks_mut(PIECE)) {
-                let count = bits::words_for(skipped + output.len(), bits);
-                packing::unpack(bits, &words[start / 32 * bits..][..count], &mut unpacked);
-                each(&cast_slice::<_, u8>(&unpacked)[skipped..], output, decode);
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn each<T: Copy + Into<u32>>(codes: &[T], output: &mut [f32], decode: impl Fn(u32) -> f32) {
-    for (value, &code) in output.iter_mut().zip(codes) {
-        *value = decode(code.into());
     }
 }

@@ -10,8 +10,8 @@ use pulp::{Arch, Simd, WithSimd};
 use super::tiling::Tiling;
 use crate::{
     host::{
-        runtime::pool,
-        simd::lanes::{Vectorize, widen_lanes},
+        runtime::{memory::prefetch, pool},
+        simd::lanes::{MAX_LANES, Vectorize, alternate, store, widen_lanes},
     },
     rules::{
         mean::{self, Total},
@@ -19,22 +19,71 @@ use crate::{
     },
 };
 
+/// Two tiles.
+const AHEAD_BYTES: usize = 8192;
+
 /// The range that covers both. Comparisons skip NaN.
 #[inline(always)]
 fn widen(range: (f32, f32), by: (f32, f32)) -> (f32, f32) {
     (if by.0 < range.0 { by.0 } else { range.0 }, if by.1 > range.1 { by.1 } else { range.1 })
 }
 
-/// The smallest of `values` and `-floor`, and the largest of `values` and `floor`.
+/// Each lane's smallest of `-floor` and the whole vectors of `values`, and its largest of `floor` and those.
 #[inline(always)]
-pub(super) fn range<S: Simd>(simd: S, values: &[f32], floor: f32) -> (f32, f32) {
-    let (vectors, rest) = S::as_simd_f32s(values);
+fn lane_ranges<S: Simd>(simd: S, values: &[f32], floor: f32) -> (S::f32s, S::f32s) {
     let mut lanes = (simd.splat_f32s(-floor), simd.splat_f32s(floor));
-    for &vector in vectors {
-        lanes = widen_lanes(simd, lanes, vector);
+    for vector in S::as_simd_f32s(values).0 {
+        prefetch(std::ptr::from_ref(vector).wrapping_byte_add(AHEAD_BYTES));
+        lanes = widen_lanes(simd, lanes, *vector);
     }
-    let range = (simd.reduce_min_f32s(lanes.0), simd.reduce_max_f32s(lanes.1));
-    rest.iter().fold(range, |range, &value| widen(range, (value, value)))
+    lanes
+}
+
+#[inline(always)]
+fn range<S: Simd>(simd: S, values: &[f32], floor: f32) -> (f32, f32) {
+    let (lows, highs) = lane_ranges(simd, values, floor);
+    let mut range = (simd.reduce_min_f32s(lows), simd.reduce_max_f32s(highs));
+    for &value in S::as_simd_f32s(values).1 {
+        range = widen(range, (value, value));
+    }
+    range
+}
+
+/// Writes the range of each block of a tile. `lows` and `highs` have room for whole vectors.
+#[inline(always)]
+pub(super) fn block_ranges<S: Simd>(
+    simd: S,
+    values: &[f32],
+    block_size: usize,
+    floor: f32,
+    lows: &mut [f32],
+    highs: &mut [f32],
+) {
+    let mut done = 0;
+    // Reducing one vector takes longer than reading a block of 32, so those are reduced together.
+    for blocks in values.as_chunks::<32>().0.chunks_exact(S::F32_LANES).filter(|_| block_size == 32)
+    {
+        let mut ranges = [(simd.splat_f32s(0.0), simd.splat_f32s(0.0)); MAX_LANES];
+        for (range, block) in ranges.iter_mut().zip(blocks) {
+            *range = lane_ranges(simd, block, floor);
+        }
+        // Each pair of vectors becomes one, whose lanes join their neighbours'.
+        for at in 0..S::F32_LANES - 1 {
+            let (first, second) =
+                (ranges[2 * at % S::F32_LANES], ranges[(2 * at + 1) % S::F32_LANES]);
+            let [even, odd] = alternate(simd, [first.0, second.0], S::F32_LANES);
+            ranges[at].0 = simd.min_f32s(even, odd);
+            let [even, odd] = alternate(simd, [first.1, second.1], S::F32_LANES);
+            ranges[at].1 = simd.max_f32s(even, odd);
+        }
+        let (low, high) = ranges[S::F32_LANES.saturating_sub(2)];
+        store(low, &mut lows[done..]);
+        store(high, &mut highs[done..]);
+        done += S::F32_LANES;
+    }
+    for (index, block) in (done..).zip(values[done * block_size..].chunks(block_size)) {
+        (lows[index], highs[index]) = range(simd, block, floor);
+    }
 }
 
 /// Scans a tensor whose blocks span tiles. Each task has its own state for every block.

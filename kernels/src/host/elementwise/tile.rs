@@ -4,7 +4,6 @@
 //! over the rules that the reference and the kernels use, which the compiler vectorizes.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use half::{f16, slice::HalfFloatSliceExt};
 use pulp::Arch;
 
 use super::{
@@ -21,7 +20,7 @@ use crate::{
         rounding::Rounding,
     },
     host::simd::{
-        lanes::Vectorize,
+        lanes::{Vectorize, widen_f16},
         specialize::{for_decoders, for_encoders},
     },
     rules::learned,
@@ -225,7 +224,7 @@ impl Tile {
             16 if format.element == Element::Float(Minifloat::F16)
                 && format.scale == Scale::None =>
             {
-                cast_slice::<_, f16>(words)[..output.len()].convert_to_f32_slice(output);
+                widen_f16(cast_slice(words), output);
             }
             16 => self.decode_each(cast_slice::<_, u16>(words), output),
             8 => self.decode_bytes(cast_slice(words), output),

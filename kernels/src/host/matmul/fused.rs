@@ -7,7 +7,7 @@ use pulp::{Arch, Simd, WithSimd};
 use crate::{
     Activation, Fused,
     host::{
-        runtime::{memory::zeroed, pool},
+        runtime::pool,
         simd::lanes::{Vectorize, dot, exp},
     },
 };
@@ -17,7 +17,7 @@ const TASK_VALUES: usize = 1 << 14;
 
 /// The RMS norm of each row.
 pub(crate) fn normalized(arch: Arch, input: &[f32], gain: &[f32], epsilon: f32) -> Vec<f32> {
-    let mut output = zeroed(input.len());
+    let mut output = vec![0.0; input.len()];
     pool::for_rows(&mut output, gain.len(), TASK_VALUES, |row, output| {
         arch.dispatch(Normalize {
             input: &input[row * gain.len()..][..gain.len()],

@@ -9,18 +9,19 @@ mod registers;
 use pulp::Arch;
 
 pub(super) use self::int8::Dot;
+use super::runtime::pool::Disjoint;
 use crate::Packed;
 
-/// With `dot`, it may round the input to int8.
+/// With `dot`, it may round the input to int8. It writes nothing if the input is empty.
 pub(super) fn multiply(
     arch: Arch,
     dot: Option<Dot>,
     input: &[f32],
     weight: &Packed<&[u32]>,
-    output: &mut [f32],
+    output: &Disjoint<'_, f32>,
 ) {
-    if input.is_empty() || output.is_empty() {
-        return output.fill(0.0);
+    if input.is_empty() || weight.layout.rows() == 0 {
+        return;
     }
     if dot.is_some_and(|dot| int8::matmul(arch, dot, input, weight, output)) {
         return;

@@ -2,7 +2,9 @@
 
 use std::ops::{Deref, DerefMut};
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
+
+use super::pool::Disjoint;
 
 const LINE: usize = 64;
 
@@ -72,19 +74,32 @@ impl DerefMut for Aligned {
     }
 }
 
-/// A new output, on huge pages if it is large: faulting in small ones takes longer than filling them.
-pub(crate) fn zeroed<T: Zeroable>(count: usize) -> Vec<T> {
-    let values = bytemuck::zeroed_vec::<T>(count);
+/// A new output, which `fill` shares among tasks. Each part is cleared only as a task takes it, as
+/// clearing all of it first would take as long as filling it.
+///
+/// # Safety
+///
+/// Unless it fails, `fill` must take every part of the output.
+pub(crate) unsafe fn new_output<T: Pod, R, E>(
+    count: usize,
+    fill: impl FnOnce(Disjoint<'_, T>) -> Result<R, E>,
+) -> Result<(Vec<T>, R), E> {
+    let mut values = Vec::with_capacity(count);
+    let place = &mut values.spare_capacity_mut()[..count];
+    // Faulting in small pages, too, takes longer than filling them.
     #[cfg(target_os = "linux")]
     {
         const HUGE_PAGE: usize = 2 << 20;
-        let start = values.as_ptr().cast::<u8>().cast_mut();
+        let start = place.as_mut_ptr().cast::<u8>();
         let skipped = start.align_offset(HUGE_PAGE);
-        let length = size_of_val(&values[..]).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+        let length = size_of_val(place).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
         if length > 0 {
             // SAFETY: the range is inside the buffer, and the advice changes none of its contents.
             unsafe { libc::madvise(start.add(skipped).cast(), length, libc::MADV_HUGEPAGE) };
         }
     }
-    values
+    let result = fill(Disjoint::uninitialized(place))?;
+    // SAFETY: by the caller's promise, every value has been written.
+    unsafe { values.set_len(count) };
+    Ok((values, result))
 }

@@ -7,6 +7,7 @@
 use std::{
     any::Any,
     marker::PhantomData,
+    mem::MaybeUninit,
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{
@@ -15,6 +16,8 @@ use std::{
     },
     time::{Duration, Instant},
 };
+
+use bytemuck::Zeroable;
 
 /// Longer than the gap between two layers of a model.
 const LINGER: Duration = Duration::from_micros(300);
@@ -146,6 +149,8 @@ pub(crate) fn run(count: usize, task: &Task<'_>) {
 pub(crate) struct Disjoint<'a, T> {
     start: *mut T,
     len: usize,
+    /// Whether each part must be zeroed before it is handed out.
+    is_uninitialized: bool,
     borrow: PhantomData<&'a mut [T]>,
 }
 
@@ -154,7 +159,34 @@ unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
     pub fn new(slice: &'a mut [T]) -> Self {
-        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+        Self {
+            start: slice.as_mut_ptr(),
+            len: slice.len(),
+            is_uninitialized: false,
+            borrow: PhantomData,
+        }
+    }
+
+    /// Each time that a part is taken, it starts as zeros.
+    pub fn uninitialized(slice: &'a mut [MaybeUninit<T>]) -> Self
+    where
+        T: Zeroable,
+    {
+        Self {
+            start: slice.as_mut_ptr().cast(),
+            len: slice.len(),
+            is_uninitialized: true,
+            borrow: PhantomData,
+        }
+    }
+
+    /// The same slice from `start` on.
+    pub fn skip(&self, start: usize) -> Disjoint<'_, T> {
+        Disjoint {
+            start: self.start.wrapping_add(start),
+            len: self.len.saturating_sub(start),
+            ..*self
+        }
     }
 
     /// # Safety
@@ -164,8 +196,14 @@ impl<'a, T> Disjoint<'a, T> {
     #[expect(clippy::mut_from_ref, reason = "that is what the caller's promise buys")]
     pub unsafe fn part(&self, start: usize, len: usize) -> &mut [T] {
         assert!(start <= self.len && len <= self.len - start);
-        // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+        // SAFETY: in bounds by the assertion, and exclusive by the caller's promise. Only a type for
+        // which zeros are valid is ever uninitialized.
+        unsafe {
+            if self.is_uninitialized {
+                self.start.add(start).write_bytes(0, len);
+            }
+            std::slice::from_raw_parts_mut(self.start.add(start), len)
+        }
     }
 }
 

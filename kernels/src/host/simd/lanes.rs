@@ -1,6 +1,7 @@
 //! The operations on vectors that `pulp` has no portable form of.
 
 use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
+use half::{f16, slice::HalfFloatSliceExt};
 use pulp::{Arch, Simd, WithSimd};
 
 use crate::format::exact;
@@ -105,15 +106,19 @@ pub(crate) fn look_up<S: Simd, const BITS: usize>(
     from_fn(|index| levels[lane::<_, u32>(&codes, index) as usize % MAX_LANES])
 }
 
-/// The even lanes, and the odd. Each group of four takes those of the same group of the first
+/// The even lanes, and the odd. Each `group` of lanes takes those of the same group of the first
 /// vector, and then of the second.
 #[inline(always)]
-pub(crate) fn alternate<S: Simd>(simd: S, [first, second]: [S::f32s; 2]) -> [S::f32s; 2] {
+pub(crate) fn alternate<S: Simd>(
+    simd: S,
+    [first, second]: [S::f32s; 2],
+    group: usize,
+) -> [S::f32s; 2] {
     let mut both = [first; 2];
     for (parity, taken) in both.iter_mut().enumerate() {
-        let among_both = |lane: usize| lane % 4 * 2 + parity;
-        let indices = from_fn(|lane| (lane / 4 * 4 + among_both(lane) % 4) as u32);
-        let sources = from_fn(|lane| (among_both(lane) / 4) as u32);
+        let among_both = |lane: usize| lane % group * 2 + parity;
+        let indices = from_fn(|lane| (lane / group * group + among_both(lane) % group) as u32);
+        let sources = from_fn(|lane| (among_both(lane) / group) as u32);
         *taken = cast(simd.select_u32s(
             simd.equal_u32s(sources, simd.splat_u32s(0)),
             permute(simd, cast(first), indices),
@@ -167,6 +172,26 @@ pub(crate) fn dot<S: Simd>(simd: S, input: &[f32], weights: &[f32]) -> f32 {
     }
     let sum = simd.add_f32s(simd.add_f32s(sums[0], sums[1]), simd.add_f32s(sums[2], sums[3]));
     simd.reduce_sum_f32s(sum) + input_rest.iter().zip(weight_rest).map(|(x, w)| x * w).sum::<f32>()
+}
+
+/// Converts the bits of as many `f16`s as `output` takes.
+pub(crate) fn widen_f16(bits: &[u16], output: &mut [f32]) {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
+    let mut done = 0;
+    // The `half` crate would make a call for each vector.
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("f16c") {
+        #[target_feature(enable = "f16c")]
+        fn convert(bits: &[[u16; 8]], output: &mut [[f32; 8]]) {
+            for (output, &bits) in output.iter_mut().zip(bits) {
+                *output = cast(std::arch::x86_64::_mm256_cvtph_ps(cast(bits)));
+            }
+        }
+        done = output.len() / 8 * 8;
+        // SAFETY: the processor has the feature.
+        unsafe { convert(bits.as_chunks().0, output.as_chunks_mut().0) };
+    }
+    cast_slice::<_, f16>(&bits[done..output.len()]).convert_to_f32_slice(&mut output[done..]);
 }
 
 /// Each lane's `i32` as a float.

@@ -39,8 +39,8 @@ pub(crate) fn transpose<S: Simd, T: Pod, const VECTORS: usize>(
                     }
                 }
                 for _ in 0..2 {
-                    let low = alternate(simd, [square[0], square[1]]);
-                    let high = alternate(simd, [square[2], square[3]]);
+                    let low = alternate(simd, [square[0], square[1]], VEC4);
+                    let high = alternate(simd, [square[2], square[3]], VEC4);
                     square = [low[0], high[0], low[1], high[1]];
                 }
             }

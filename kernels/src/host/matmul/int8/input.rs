@@ -1,14 +1,15 @@
 //! Rounding the input to int8, with a scale for each 32 values.
 
-use std::array::from_fn;
-
 use bytemuck::{Pod, Zeroable, cast};
 use pulp::Simd;
 
-use super::codes::{Plan, groups};
+use super::{
+    codes::{Plan, groups},
+    isa::Isa,
+};
 use crate::{
     format::exact::{MAGNITUDE, ROUNDER},
-    host::simd::lanes::{load, store},
+    host::simd::lanes::{MAX_LANES, from_fn, lane, load, store},
 };
 
 pub(super) const BLOCK: usize = 32;
@@ -30,15 +31,23 @@ pub(super) struct Block {
 /// The codes of up to [`BLOCK`] values, and their scale, which is not finite if a value is not.
 #[inline(always)]
 pub(super) fn round<S: Simd>(simd: S, values: &[f32]) -> ([i32; BLOCK], f32) {
-    let values = values.as_array::<BLOCK>().copied().unwrap_or_else(|| {
-        let mut padded = [0.0; BLOCK];
-        padded[..values.len()].copy_from_slice(values);
-        padded
-    });
+    let mut padded = [0.0; BLOCK];
+    let values = match values.as_array::<BLOCK>() {
+        Some(whole) => whole,
+        None => {
+            padded[..values.len()].copy_from_slice(values);
+            &padded
+        }
+    };
     // As integers, magnitudes order as they do as floats, and NaN is above them all.
+    let mut peaks = simd.splat_u32s(0);
+    for at in (0..BLOCK).step_by(S::F32_LANES) {
+        peaks =
+            simd.max_u32s(peaks, simd.and_u32s(load(&values[at..]), simd.splat_u32s(MAGNITUDE)));
+    }
     let mut peak = 0;
-    for value in values {
-        peak = peak.max(value.to_bits() & MAGNITUDE);
+    for index in 0..S::F32_LANES {
+        peak = peak.max(lane(&peaks, index));
     }
     let scale = f32::from_bits(peak) / 127.0;
     let inverse =
@@ -53,22 +62,45 @@ pub(super) fn round<S: Simd>(simd: S, values: &[f32]) -> ([i32; BLOCK], f32) {
 
 impl Block {
     #[inline(always)]
-    pub fn new<S: Simd, const BITS: usize>(simd: S, values: &[f32], plan: &Plan) -> Self {
-        let ((codes, scale), groups) = (round(simd, values), groups(BITS));
-        let mut sums = [0i32; 2];
-        for (sum, half) in sums.iter_mut().zip(codes.as_chunks::<{ BLOCK / 2 }>().0) {
-            *sum = half.iter().fold(0, |sum, &code| sum.wrapping_add(code));
+    pub fn new<I: Isa, const BITS: usize>(isa: I, values: &[f32], plan: &Plan) -> Self {
+        let (simd, groups) = (isa.simd(), groups(BITS));
+        let (codes, scale) = round(simd, values);
+        let mut halves = [simd.splat_u32s(0); 2];
+        for at in (0..BLOCK).step_by(I::LANES) {
+            halves[2 * at / BLOCK] = simd.add_u32s(halves[2 * at / BLOCK], load(&codes[at..]));
         }
-        if plan.block_shift > 4 {
-            sums[0] = sums[0].wrapping_add(sums[1]);
+        let sums = match plan.block_shift {
+            4 => [sum(simd, halves[0]), sum(simd, halves[1])],
+            _ => [sum(simd, simd.add_u32s(halves[0], halves[1])), 0],
+        };
+        let mut bytes = [0u8; 4 * MAX_LANES];
+        for at in 0..BLOCK {
+            bytes[at] = codes[at] as u8;
         }
-        let bytes: [i8; BLOCK] = from_fn(|at| codes[at] as i8);
         let column = |at: usize| at / (4 * groups) * 4 * groups + at % 4 * groups + at / 4 % groups;
+        if groups == 8 {
+            let in_order = bytes;
+            (0..BLOCK).for_each(|at| bytes[at] = in_order[column(at)]);
+        } else if groups > 1 {
+            for at in (0..BLOCK).step_by(4 * I::LANES) {
+                let order = from_fn(|byte| column(byte % 16) as u8);
+                store(isa.shuffle_bytes(load(&bytes[at..]), order), &mut bytes[at..]);
+            }
+        }
         Self {
-            words: cast::<[i8; BLOCK], _>(from_fn(|at| bytes[column(at)])),
+            words: load(&bytes),
             scale: scale * plan.unit,
             corrections: [sums[0].wrapping_mul(-plan.middle), sums[1].wrapping_mul(-plan.middle)],
             sums: [sums[0] as f32 * scale, sums[1] as f32 * scale],
         }
     }
+}
+
+#[inline(always)]
+fn sum<S: Simd>(_: S, values: S::u32s) -> i32 {
+    let mut sum = 0i32;
+    for index in 0..S::U32_LANES {
+        sum = sum.wrapping_add(lane(&values, index));
+    }
+    sum
 }

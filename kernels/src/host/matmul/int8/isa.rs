@@ -116,7 +116,7 @@ macro_rules! token_with {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::*;
+    use std::arch::{asm, x86_64::*};
 
     use pulp::x86::{V3, V4};
 
@@ -183,6 +183,15 @@ mod x86 {
         }
     }
 
+    /// Keeps the compiler from reordering a chain of additions, for which it would spill registers.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn in_order(mut sums: __m256i) -> __m256i {
+        // SAFETY: it is no instruction at all.
+        unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
+        sums
+    }
+
     impl Avx2 {
         #[inline(always)]
         fn add_pairs(self, sums: Words<Self>, pairs: __m256i) -> Words<Self> {
@@ -219,10 +228,12 @@ mod x86 {
                 (codes, input) = (avx2._mm256_abs_epi8(codes), avx2._mm256_sign_epi8(input, codes));
             }
             let pairs = avx2._mm256_maddubs_epi16(codes, input);
-            match WIDTH {
-                NARROW => cast(avx2._mm256_add_epi16(cast(sums), pairs)),
-                _ => self.add_pairs(sums, pairs),
-            }
+            let sums = match WIDTH {
+                NARROW => avx2._mm256_add_epi16(cast(sums), pairs),
+                _ => cast(self.add_pairs(sums, pairs)),
+            };
+            // SAFETY: the token shows that the processor has AVX2.
+            cast(unsafe { in_order(sums) })
         }
 
         #[inline(always)]

@@ -30,7 +30,7 @@ pub(super) fn matmul(
     dot: Dot,
     input: &[f32],
     weight: &Packed<&[u32]>,
-    output: &mut [f32],
+    output: &Disjoint<'_, f32>,
 ) -> bool {
     let mut is_done = false;
     if weight.layout.format().bits() <= 8 {
@@ -43,7 +43,7 @@ struct Whole<'a> {
     arch: Arch,
     input: &'a [f32],
     weight: &'a Packed<&'a [u32]>,
-    output: &'a mut [f32],
+    output: &'a Disjoint<'a, f32>,
     is_done: &'a mut bool,
 }
 
@@ -57,12 +57,12 @@ impl WithIsa for Whole<'_> {
         let Some(plan) = &Plan::new::<I>(&weight.layout).or_else(rounded_again) else { return };
         *is_done = true;
         if batch + 1 < tile_rows::<I>() {
-            return plan
-                .dispatch(isa, Rows { arch, plan, input, weight, output: &Disjoint::new(output) });
+            return plan.dispatch(isa, Rows { arch, plan, input, weight, output });
         }
         let rows = batch.div_ceil(batch.div_ceil(MOST_ROWS)).next_multiple_of(tile_rows::<I>());
-        for (input, output) in input.chunks(rows * cols).zip(output.chunks_mut(rows * outputs)) {
-            plan.dispatch(isa, Tiles { arch, plan, input, weight, output: &Disjoint::new(output) });
+        for (index, input) in input.chunks(rows * cols).enumerate() {
+            let output = &output.skip(index * rows * outputs);
+            plan.dispatch(isa, Tiles { arch, plan, input, weight, output });
         }
     }
 }

@@ -126,7 +126,10 @@ impl<'a> Panel<'a> {
             decoder.decode_row(self.weight.codes, row, decoded);
             for (values, (bytes, place)) in decoded.chunks(BLOCK).zip(&mut places) {
                 let (codes, scale) = round(isa.simd(), values);
-                (*bytes, *place) = (std::array::from_fn(|at| codes[at] as u8 ^ 0x80), scale);
+                for at in 0..BLOCK {
+                    bytes[at] = codes[at] as u8 ^ 0x80;
+                }
+                *place = scale;
             }
         }
         transpose::<_, _, VECTORS>(isa.simd(), scales, blocks, blocks, &mut self.scales);

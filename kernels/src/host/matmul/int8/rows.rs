@@ -74,7 +74,7 @@ impl Rows<'_> {
         let padded = (count * groups * I::LANES).next_multiple_of(BLOCK / 4);
         let (mut words, mut scales) = (vec![0; padded], vec![0.0; padded / (BLOCK / 4)]);
         for (index, values) in row.chunks(BLOCK).enumerate() {
-            let block = Block::new::<_, BITS>(simd, values, plan);
+            let block = Block::new::<_, BITS>(isa, values, plan);
             words[index * BLOCK / 4..][..BLOCK / 4].copy_from_slice(&block.words);
             scales[index] = block.scale;
             sums[(index * BLOCK) >> plan.block_shift] += block.sums[0];

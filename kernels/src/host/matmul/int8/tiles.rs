@@ -82,7 +82,7 @@ impl Tiles<'_> {
                                 .chunks(BLOCK)
                                 .zip(places.chunks_mut(tile_rows))
                             {
-                                places[row] = Block::new::<_, BITS>(isa.simd(), values, self.plan);
+                                places[row] = Block::new::<_, BITS>(isa, values, self.plan);
                             }
                         }
                     },

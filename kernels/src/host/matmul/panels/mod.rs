@@ -42,11 +42,17 @@ pub(crate) fn pays(arch: Arch, layout: &Layout, batch: usize) -> bool {
     batch >= fewest_rows && layout.rows() >= FEWEST_OUTPUTS
 }
 
-pub(crate) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
+pub(crate) fn matmul(
+    arch: Arch,
+    input: &[f32],
+    weight: &Packed<&[u32]>,
+    output: &Disjoint<'_, f32>,
+) {
     let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
     let batch = input.len() / cols;
     let rows = batch.div_ceil(batch.div_ceil(MOST_ROWS));
-    for (input, output) in input.chunks(rows * cols).zip(output.chunks_mut(rows * outputs)) {
+    for (index, input) in input.chunks(rows * cols).enumerate() {
+        let output = &output.skip(index * rows * outputs);
         arch.dispatch(Whole { arch, input, weight, output });
     }
 }
@@ -55,7 +61,7 @@ struct Whole<'a> {
     arch: Arch,
     input: &'a [f32],
     weight: &'a Packed<&'a [u32]>,
-    output: &'a mut [f32],
+    output: &'a Disjoint<'a, f32>,
 }
 
 impl WithSimd for Whole<'_> {
@@ -77,7 +83,6 @@ impl Whole<'_> {
         let Self { arch, input, weight, output } = self;
         let (outputs, height) = (weight.layout.rows(), VECTORS * S::F32_LANES);
         let input = &PackedInput::new(input, weight.layout.cols(), PANEL / height);
-        let output = &Disjoint::new(output);
         // A task is many panels, so that what one of them prefetches is the same thread's next.
         let task = outputs.div_ceil(6 * pool::threads()).min(128).next_multiple_of(height);
         pool::for_ranges(outputs, task, |rows| {

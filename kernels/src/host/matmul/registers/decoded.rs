@@ -14,9 +14,13 @@ use crate::{
     },
 };
 
-pub(super) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
+pub(super) fn matmul(
+    arch: Arch,
+    input: &[f32],
+    weight: &Packed<&[u32]>,
+    output: &Disjoint<'_, f32>,
+) {
     let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
-    let output = Disjoint::new(output);
     pool::for_ranges(outputs, outputs.div_ceil(8 * pool::threads()), |rows| {
         let mut tile = GivenTile::decoder(arch, weight.qparams());
         let mut decoded = Aligned::new(cols);

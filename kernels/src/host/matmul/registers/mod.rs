@@ -22,7 +22,12 @@ use crate::{
     },
 };
 
-pub(crate) fn matmul(arch: Arch, input: &[f32], weight: &Packed<&[u32]>, output: &mut [f32]) {
+pub(crate) fn matmul(
+    arch: Arch,
+    input: &[f32],
+    weight: &Packed<&[u32]>,
+    output: &Disjoint<'_, f32>,
+) {
     match Plan::new(arch, &weight.layout) {
         Some(plan) => arch.dispatch(Whole { plan, input, weight, output }),
         None => decoded::matmul(arch, input, weight, output),
@@ -33,7 +38,7 @@ struct Whole<'a> {
     plan: Plan,
     input: &'a [f32],
     weight: &'a Packed<&'a [u32]>,
-    output: &'a mut [f32],
+    output: &'a Disjoint<'a, f32>,
 }
 
 impl WithSimd for Whole<'_> {
@@ -41,7 +46,7 @@ impl WithSimd for Whole<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { plan, input, weight, .. } = self;
+        let Self { plan, input, weight, output } = self;
         let (layout, cols) = (&weight.layout, weight.layout.cols());
         let (batch, codes) = (input.len() / cols, lane_codes(layout.format().bits()));
         let per_row = cols.next_multiple_of(S::F32_LANES * codes);
@@ -57,7 +62,6 @@ impl WithSimd for Whole<'_> {
         let summed = if layout.format().has_offset() { input } else { &[] };
         let blocks = summed.chunks(cols).flat_map(|row| row.chunks(layout.block_cols()));
         let block_sums = &blocks.map(|block| block.iter().sum()).collect::<Vec<f32>>();
-        let output = &Disjoint::new(self.output);
         let dealt = &*dealt;
         for_pieces(layout, 1, |rows, held| {
             simd.vectorize(Rows { plan, dealt, block_sums, weight, rows, held, output });
