@@ -1,6 +1,10 @@
 //! What the matmuls for a few input rows share: they stream the weight a piece at a time.
 
-use std::{cell::Cell, ops::Range};
+use std::{
+    cell::Cell,
+    ops::Range,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use bytemuck::cast;
 use pulp::Simd;
@@ -31,17 +35,27 @@ pub(super) fn for_pieces(
     multiply: impl Fn(Range<usize>, &mut [Vec<f32>; 2]) + Sync,
 ) {
     let piece = (PIECE_WORDS / layout.row_words()).max(1).next_multiple_of(unit);
-    // A task is many pieces, so that what one of them prefetches is the same thread's next.
-    let task =
-        layout.rows().div_ceil(4 * pool::threads()).clamp(piece, 64 * piece).next_multiple_of(unit);
-    pool::for_ranges(layout.rows(), task, |rows| {
+    // Each thread goes through its own share, so that what it prefetches is its own next piece. It
+    // then helps with the others' shares.
+    let shares = pool::threads().min(layout.rows().div_ceil(piece));
+    let share_rows = layout.rows().div_ceil(shares).next_multiple_of(unit);
+    let cursors: Vec<_> = (0..shares).map(|share| Cursor((share * share_rows).into())).collect();
+    pool::run(shares, &|first| {
         let mut held = QPARAMS.take();
-        for start in rows.clone().step_by(piece) {
-            multiply(start..rows.end.min(start + piece), &mut held);
+        for share in (first..shares).chain(0..first) {
+            let end = layout.rows().min((share + 1) * share_rows);
+            let starts = std::iter::repeat_with(|| cursors[share].0.fetch_add(piece, Relaxed));
+            for start in starts.take_while(|&start| start < end) {
+                multiply(start..end.min(start + piece), &mut held);
+            }
         }
         QPARAMS.set(held);
     });
 }
+
+/// The next row of a share, on a cache line of its own.
+#[repr(align(64))]
+struct Cursor(AtomicUsize);
 
 /// The scale or zero point of each lane's block, or without `blocks` the first.
 #[inline(always)]
