@@ -16,6 +16,7 @@ use burn_flex::{FlexTensor, Layout};
 
 /// Two LSTM cells have this many weights.
 const RECENT_READS: usize = 16;
+const LINE: usize = 64;
 const MOST_BYTES: usize = 128 << 20;
 /// Longer than the gap between two layers, or two tokens.
 const IDLE: Duration = Duration::from_millis(100);
@@ -40,18 +41,21 @@ fn cache() -> MutexGuard<'static, Cache> {
     CACHE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The floats of the weight with this token, which `decode` writes unless they are still held.
+/// The floats of the matrix with this token, which `decode` writes unless they are still held.
 pub(crate) fn get(token: u64, shape: Shape, decode: impl FnOnce(&mut [f32])) -> FlexTensor {
-    let (count, layout) = (shape.num_elements(), Layout::contiguous(shape));
+    let count = shape.num_elements();
     let (is_repeated, found) = cache().take(token, count);
     let floats = match found {
         Some(held) if held.token == token => held.floats,
         other => {
             let reused = other.map(|held| held.floats.data_arc());
-            let bytes = reused.unwrap_or_else(|| Bytes::from_elems(vec![0f32; count]).into());
+            let bytes =
+                reused.unwrap_or_else(|| Bytes::from_elems(vec![0f32; count + LINE / 4]).into());
+            // Stores that straddled cache lines would be slower.
+            let start = bytes.as_ptr().addr().wrapping_neg() % LINE / 4;
+            let layout = Layout::new(shape.clone(), vec![shape[1] as isize, 1], start);
             let mut floats = FlexTensor::from_arc(bytes, layout, DType::F32);
-            // Flex would copy the buffer first if a tensor still shared it.
-            decode(floats.storage_mut());
+            decode(&mut floats.storage_mut()[start..][..count]);
             floats
         }
     };

@@ -2,28 +2,23 @@
 
 use std::ops::Range;
 
-use bytemuck::cast_slice;
+use bytemuck::{cast, cast_slice};
+use half::f16;
 use pulp::{Arch, Simd, WithSimd};
 
 use crate::{
     Packed, ScaleType,
     format::{
-        SUPER_BLOCK, Scale, ZeroKind,
+        Scale, ZeroKind,
         bits::{self, mask},
         scale,
     },
-    host::{
-        runtime::memory::prefetch_all,
-        simd::{
-            lanes::{MAX_LANES, Vectorize, from_fn, load, permute, store, to_floats, widen_f16},
-            levels::joined,
-        },
+    host::simd::{
+        lanes::{Vectorize, from_fn, load, load_f16s, permute, store, to_floats, widen_f16s},
+        levels::joined,
     },
     tensor::params::QParamReader,
 };
-
-/// The super-blocks whose scales are decoded at a time.
-const OUTERS: usize = 64;
 
 /// The scales and the zero points of each row in turn, and after each of the two `spare` zeros.
 /// Implied zero points are whatever was `held`.
@@ -51,6 +46,16 @@ pub(crate) fn of_rows<'a>(
     [scales, zero_points]
 }
 
+/// The stored scales, zero points and outer scales of as many rows after these, to prefetch.
+pub(crate) fn following<'a>(packed: &'a Packed<&[u32]>, rows: &Range<usize>) -> [&'a [u32]; 3] {
+    let (reader, total) = (packed.qparams(), packed.layout.rows());
+    let [start, end] = [rows.end, total.min(rows.end + rows.len())];
+    [reader.scales, reader.zero_points, reader.outers].map(|words| {
+        let at = |row: usize| (words.len() as f64 * row as f64 / total as f64) as usize;
+        &words[at(start)..at(end)]
+    })
+}
+
 /// Decodes the qparams of the blocks from `first` on. Implied zero points are left alone.
 pub(crate) fn fill(
     arch: Arch,
@@ -60,41 +65,29 @@ pub(crate) fn fill(
     zero_points: &mut [f32],
 ) {
     let format = reader.layout.format();
-    let integers = |words, bits: usize, zero: u32, output: &mut [f32]| {
-        prefetch_next(words, first, output.len(), bits);
-        arch.dispatch(Integers { words, first, bits, zero: zero as f32, output });
+    let integers = |words, bits: usize, zero: u32, outer: Option<Outer<'_>>, output: &mut [f32]| {
+        arch.dispatch(Integers { words, first, bits, zero: zero as f32, outer, output });
     };
-    let stored_as_scales = |words, output: &mut [f32]| match format.scale {
+    let stored_as_scales = |words, is_offset: bool, output: &mut [f32]| match format.scale {
         Scale::None => output.fill(1.0),
         Scale::Float(scale_type) => floats(arch, words, first, scale_type, output),
-        Scale::Multiple { bits, zero } => integers(words, bits as usize, zero, output),
+        Scale::Multiple { bits, zero } => {
+            integers(words, bits as usize, zero, Some(Outer { reader, is_offset }), output);
+        }
     };
-    stored_as_scales(reader.scales, scales);
+    stored_as_scales(reader.scales, false, scales);
     match format.zero_point {
         ZeroKind::Implied => {}
-        ZeroKind::ZeroPoint => integers(reader.zero_points, format.bits(), 0, zero_points),
-        ZeroKind::Offset => stored_as_scales(reader.zero_points, zero_points),
+        ZeroKind::ZeroPoint => integers(reader.zero_points, format.bits(), 0, None, zero_points),
+        ZeroKind::Offset => stored_as_scales(reader.zero_points, true, zero_points),
     }
-    arch.vectorize(
-        #[inline(always)]
-        || match format.search_block_size() {
-            _ if format.has_tensor_scale() => multiply::<1>(scales, reader.outer(0).scale),
-            _ if !format.has_super_blocks() => {}
-            16 => apply_outer::<{ SUPER_BLOCK / 16 }>(reader, first, scales, zero_points),
-            _ => apply_outer::<{ SUPER_BLOCK / 32 }>(reader, first, scales, zero_points),
-        },
-    );
-}
-
-/// Asks memory for the `count` values that follow those from `first` on.
-#[inline(always)]
-fn prefetch_next(words: &[u32], first: usize, count: usize, bits: usize) {
-    let next = words.get((first + count) * bits / 32..).unwrap_or_default();
-    prefetch_all(&next[..next.len().min((count * bits).div_ceil(32))]);
+    if format.has_tensor_scale() {
+        let outer = reader.outer(0).scale;
+        scales.iter_mut().for_each(|scale| *scale *= outer);
+    }
 }
 
 fn floats(arch: Arch, words: &[u32], first: usize, scale_type: ScaleType, output: &mut [f32]) {
-    prefetch_next(words, first, output.len(), scale_type.bits());
     macro_rules! each {
         ($stored:ty, $scale_type:ident) => {
             for (value, &raw) in output.iter_mut().zip(&cast_slice::<_, $stored>(words)[first..]) {
@@ -105,7 +98,7 @@ fn floats(arch: Arch, words: &[u32], first: usize, scale_type: ScaleType, output
     arch.vectorize(
         #[inline(always)]
         || match scale_type {
-            ScaleType::F16 => widen_f16(&cast_slice(words)[first..], output),
+            ScaleType::F16 => widen_f16s(arch, &cast_slice(words)[first..], output),
             ScaleType::F32 => each!(u32, F32),
             ScaleType::Bf16 => each!(u16, Bf16),
             ScaleType::E8M0 => each!(u8, E8M0),
@@ -114,83 +107,102 @@ fn floats(arch: Arch, words: &[u32], first: usize, scale_type: ScaleType, output
     );
 }
 
-/// Writes each integer from `first` on, less `zero`.
+/// Writes each integer from `first` on, less `zero`, and times its super-block's scale if it has one.
 struct Integers<'a> {
     words: &'a [u32],
     first: usize,
     bits: usize,
     zero: f32,
+    outer: Option<Outer<'a>>,
     output: &'a mut [f32],
+}
+
+#[derive(Clone, Copy)]
+struct Outer<'a> {
+    reader: QParamReader<'a>,
+    /// Offsets take a super-block's second `f16`, negated.
+    is_offset: bool,
 }
 
 impl WithSimd for Integers<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { words, first, bits, zero, output } = self;
-        let (bytes, mut done) = (&cast_slice::<_, u8>(words)[first * bits / 8..], 0);
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        let Some(Outer { reader, is_offset }) = self.outer else {
+            return self.write(simd, 0..self.output.len(), None);
+        };
+        let (layout, format) = (reader.layout, reader.layout.format());
+        let (blocks, stride) = (format.siblings(), 1 + usize::from(format.has_offset()));
+        // Unless rows end in a short super-block, they are all done in one go.
+        let row =
+            if layout.grid_cols().is_multiple_of(blocks) { usize::MAX } else { layout.grid_cols() };
+        let (mut start, mut index, mut col) = (0, layout.outer_of(self.first), self.first % row);
+        while start < self.output.len() {
+            let count = (row - col).min(self.output.len() - start);
+            let halves = &cast_slice(reader.outers)[index * stride + usize::from(is_offset)..];
+            let factors = Factors {
+                halves,
+                stride,
+                shift: blocks.ilog2(),
+                sign: if is_offset { -1.0 } else { 1.0 },
+            };
+            self.write(simd, start..start + count, Some(factors));
+            (start, index, col) = (start + count, index + count.div_ceil(blocks), 0);
+        }
+    }
+}
+
+/// The factor of integer `i` is `sign * halves[(i >> shift) * stride]`.
+#[derive(Clone, Copy)]
+struct Factors<'a> {
+    halves: &'a [u16],
+    stride: usize,
+    shift: u32,
+    sign: f32,
+}
+
+impl Integers<'_> {
+    /// It may write past the part's end.
+    #[inline(always)]
+    fn write<S: Simd>(&mut self, simd: S, part: Range<usize>, factors: Option<Factors<'_>>) {
+        let (words, bits, zero, lanes) = (self.words, self.bits, self.zero, S::U32_LANES);
+        let (first, output) = (self.first + part.start, &mut self.output[part.start..]);
+        let bytes = &cast_slice::<_, u8>(words)[first * bits / 8..];
         // Eight integers fill whole bytes, so the same shifts serve every vector.
         let starts: S::u32s = from_fn(|lane| (first * bits % 8 + lane * bits) as u32);
         let lows = simd.wrapping_dyn_shr_u32s(starts, simd.splat_u32s(5));
         let highs = simd.add_u32s(lows, simd.splat_u32s(1));
         let shifts = simd.and_u32s(starts, simd.splat_u32s(31));
-        while S::U32_LANES >= 8
-            && done + S::U32_LANES <= output.len()
-            && done * bits / 8 + 4 * MAX_LANES <= bytes.len()
-        {
-            let words = load(&bytes[done * bits / 8..]);
+        let places = from_fn(|lane| {
+            factors.map_or(0, |factors| (lane >> factors.shift) * factors.stride) as u32
+        });
+        let mut done = 0;
+        while lanes >= 8 && done < part.len() {
+            let (Some(bytes), Some(output)) = (
+                bytes.get(done * bits / 8..done * bits / 8 + 4 * lanes),
+                output.get_mut(done..done + lanes),
+            ) else {
+                break;
+            };
+            let words = load(bytes);
             let moved =
                 joined(simd, [permute(simd, words, lows), permute(simd, words, highs)], shifts);
-            let values = to_floats(simd, simd.and_u32s(moved, simd.splat_u32s(mask(bits))));
-            store(simd.sub_f32s(values, simd.splat_f32s(zero)), &mut output[done..]);
-            done += S::U32_LANES;
-        }
-        for (index, value) in (first + done..).zip(&mut output[done..]) {
-            *value = bits::read(words, index, bits) as f32 - zero;
-        }
-    }
-}
-
-/// Multiplies by the scales that each `BLOCKS` blocks share. Stored offsets are negated too.
-#[inline(always)]
-fn apply_outer<const BLOCKS: usize>(
-    reader: QParamReader<'_>,
-    first: usize,
-    scales: &mut [f32],
-    offsets: &mut [f32],
-) {
-    let (has_offset, grid_cols) = (reader.layout.format().has_offset(), reader.layout.grid_cols());
-    let (each, index) = (1 + usize::from(has_offset), reader.layout.outer_of(first));
-    let (mut at, mut col, mut outers) = (0, first % grid_cols, [0.0; 2 * OUTERS]);
-    prefetch_next(reader.outers, index, scales.len() / BLOCKS, 16 * each);
-    for stored in cast_slice(reader.outers)[index * each..].chunks(OUTERS * each) {
-        widen_f16(stored, &mut outers[..stored.len()]);
-        for outer in outers[..stored.len()].chunks(each) {
-            if at == scales.len() {
-                return;
+            let integers = to_floats(simd, simd.and_u32s(moved, simd.splat_u32s(mask(bits))));
+            let mut values = simd.sub_f32s(integers, simd.splat_f32s(zero));
+            if let Some(Factors { halves, stride, shift, sign }) = factors {
+                let Some(halves) = halves[(done >> shift) * stride..].get(..lanes) else { break };
+                let outers = cast(permute(simd, cast(load_f16s(simd, halves)), places));
+                values = simd.mul_f32s(values, simd.mul_f32s(outers, simd.splat_f32s(sign)));
             }
-            let count = (BLOCKS - col % BLOCKS).min(grid_cols - col).min(scales.len() - at);
-            multiply::<BLOCKS>(&mut scales[at..][..count], outer[0]);
-            if has_offset {
-                multiply::<BLOCKS>(&mut offsets[at..][..count], -outer[1]);
-            }
-            at += count;
-            col = if col + count == grid_cols { 0 } else { col + count };
+            store(values, output);
+            done += lanes;
         }
-    }
-}
-
-/// The `USUAL` length gets its own loop, with no tail.
-#[inline(always)]
-fn multiply<const USUAL: usize>(values: &mut [f32], factor: f32) {
-    if let Some(whole) = values.as_mut_array::<USUAL>() {
-        for value in whole {
-            *value *= factor;
-        }
-    } else {
-        for value in values {
-            *value *= factor;
+        for index in done..part.len() {
+            let factor = factors.map_or(1.0, |Factors { halves, stride, shift, sign }| {
+                sign * f16::from_bits(halves[(index >> shift) * stride]).to_f32()
+            });
+            output[index] = (bits::read(words, first + index, bits) as f32 - zero) * factor;
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::{
         rounding::Rounding,
     },
     host::simd::{
-        lanes::{Vectorize, widen_f16},
+        lanes::{Vectorize, widen_f16s},
         specialize::{for_decoders, for_encoders},
     },
     rules::learned,
@@ -224,7 +224,7 @@ impl Tile {
             16 if format.element == Element::Float(Minifloat::F16)
                 && format.scale == Scale::None =>
             {
-                widen_f16(cast_slice(words), output);
+                widen_f16s(self.arch, cast_slice(words), output);
             }
             16 => self.decode_each(cast_slice::<_, u16>(words), output),
             8 => self.decode_bytes(cast_slice(words), output),

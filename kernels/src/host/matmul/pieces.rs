@@ -2,7 +2,7 @@
 
 use std::{
     cell::Cell,
-    ops::Range,
+    ops::{Range, RangeInclusive},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
@@ -18,9 +18,9 @@ use crate::{
 };
 
 /// How far ahead of its use memory is asked for the weight.
-pub(super) const AHEAD_BYTES: usize = 3072;
-/// The words of a piece: few enough to stay in cache for the next input row.
-const PIECE_WORDS: usize = 1 << 12;
+pub(super) const AHEAD_BYTES: usize = 6144;
+/// The words of a piece: enough to repay starting it, and few enough to stay in cache for the next input row.
+const PIECE_WORDS: RangeInclusive<usize> = 1 << 11..=1 << 14;
 
 thread_local! {
     /// A piece's scales and zero points. A piece is too short to pay for allocating them.
@@ -34,7 +34,9 @@ pub(super) fn for_pieces(
     unit: usize,
     multiply: impl Fn(Range<usize>, &mut [Vec<f32>; 2]) + Sync,
 ) {
-    let piece = (PIECE_WORDS / layout.row_words()).max(1).next_multiple_of(unit);
+    let words = (layout.code_words() / (16 * pool::threads()))
+        .clamp(*PIECE_WORDS.start(), *PIECE_WORDS.end());
+    let piece = (words / layout.row_words()).max(1).next_multiple_of(unit);
     // Each thread goes through its own share, so that what it prefetches is its own next piece. It
     // then helps with the others' shares.
     let shares = pool::threads().min(layout.rows().div_ceil(piece));

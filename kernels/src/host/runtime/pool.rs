@@ -19,8 +19,8 @@ use std::{
 
 use bytemuck::Zeroable;
 
-/// Longer than the gap between two layers of a model.
-const LINGER: Duration = Duration::from_micros(300);
+/// Longer than the gap between two layers of a model, even where Burn's own matmul is in it.
+const LINGER: Duration = Duration::from_millis(2);
 
 type Task<'a> = dyn Fn(usize) + Sync + 'a;
 

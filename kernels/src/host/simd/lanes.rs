@@ -1,7 +1,7 @@
 //! The operations on vectors that `pulp` has no portable form of.
 
 use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
-use half::{f16, slice::HalfFloatSliceExt};
+use half::f16;
 use pulp::{Arch, Simd, WithSimd};
 
 use crate::format::exact;
@@ -174,24 +174,59 @@ pub(crate) fn dot<S: Simd>(simd: S, input: &[f32], weights: &[f32]) -> f32 {
     simd.reduce_sum_f32s(sum) + input_rest.iter().zip(weight_rest).map(|(x, w)| x * w).sum::<f32>()
 }
 
-/// Converts the bits of as many `f16`s as `output` takes.
-pub(crate) fn widen_f16(bits: &[u16], output: &mut [f32]) {
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
-    let mut done = 0;
-    // The `half` crate would make a call for each vector.
+/// The vector of `f16`s at the start of `bits`.
+#[inline(always)]
+pub(crate) fn load_f16s<S: Simd>(_: S, bits: &[u16]) -> S::f32s {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("f16c") {
-        #[target_feature(enable = "f16c")]
-        fn convert(bits: &[[u16; 8]], output: &mut [[f32; 8]]) {
-            for (output, &bits) in output.iter_mut().zip(bits) {
-                *output = cast(std::arch::x86_64::_mm256_cvtph_ps(cast(bits)));
+    {
+        use std::arch::{
+            asm,
+            x86_64::{__m128i, __m256, _mm512_cvtph_ps},
+        };
+
+        /// The intrinsic needs a feature that `pulp` does not enable, and so would not be inlined.
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn convert(bits: __m128i) -> __m256 {
+            let floats;
+            // SAFETY: every processor with AVX2 has this instruction, which touches only registers.
+            unsafe {
+                asm!("vcvtph2ps {}, {}", lateout(ymm_reg) floats, in(xmm_reg) bits, options(pure, nomem, nostack))
+            };
+            floats
+        }
+        // SAFETY: as in `permute`.
+        unsafe {
+            match S::F32_LANES {
+                8 => return cast(convert(load(bits))),
+                16 => return cast(_mm512_cvtph_ps(load(bits))),
+                _ => {}
             }
         }
-        done = output.len() / 8 * 8;
-        // SAFETY: the processor has the feature.
-        unsafe { convert(bits.as_chunks().0, output.as_chunks_mut().0) };
     }
-    cast_slice::<_, f16>(&bits[done..output.len()]).convert_to_f32_slice(&mut output[done..]);
+    from_fn(|lane| f16::from_bits(bits[lane]).to_f32())
+}
+
+/// Converts as many `f16`s as `output` takes.
+pub(crate) fn widen_f16s(arch: Arch, bits: &[u16], output: &mut [f32]) {
+    struct Widen<'a>(&'a [u16], &'a mut [f32]);
+
+    impl WithSimd for Widen<'_> {
+        type Output = ();
+
+        #[inline(always)]
+        fn with_simd<S: Simd>(self, simd: S) {
+            let (vectors, rest) = S::as_mut_simd_f32s(self.1);
+            for (vector, bits) in vectors.iter_mut().zip(self.0.chunks_exact(S::F32_LANES)) {
+                *vector = load_f16s(simd, bits);
+            }
+            for (value, &bits) in rest.iter_mut().zip(&self.0[vectors.len() * S::F32_LANES..]) {
+                *value = f16::from_bits(bits).to_f32();
+            }
+        }
+    }
+
+    arch.dispatch(Widen(bits, output));
 }
 
 /// Each lane's `i32` as a float.

@@ -102,6 +102,7 @@ impl<'a> Panel<'a> {
                 }
             }
         }
+        read_qparams::following(self.weight, &rows).into_iter().for_each(prefetch_all);
         let spare = (self.height - rows.len()) * grid_cols + VEC4;
         let [scales, offsets] =
             read_qparams::of_rows(self.arch, self.weight, rows, spare, &mut self.qparams_by_rows);

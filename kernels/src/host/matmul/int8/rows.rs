@@ -16,7 +16,7 @@ use crate::{
         elementwise::read_qparams,
         matmul::pieces::{AHEAD_BYTES, for_pieces, of_lanes},
         runtime::{
-            memory::{Aligned, prefetch},
+            memory::{Aligned, prefetch, prefetch_all},
             pool::Disjoint,
         },
         simd::lanes::{MAX_LANES, from_fn, load, to_floats},
@@ -117,16 +117,20 @@ impl Rows<'_> {
         let (count, padded_rows) =
             (layout.cols().div_ceil(vector_cols), rows.len().next_multiple_of(ROWS));
         let spare = (padded_rows - rows.len()) * grid_cols + 2 * MAX_LANES;
+        let bytes = &cast_slice::<_, u8>(self.weight.codes)[rows.start * row_bytes..];
+        // Memory has these to fetch while the qparams are decoded.
+        prefetch_all(&bytes[..bytes.len().min(AHEAD_BYTES / 2)]);
         let [scales, offsets] =
             read_qparams::of_rows(self.arch, self.weight, rows.clone(), spare, held);
         let has_offsets = to_offsets(layout.format(), scales, offsets);
         let lane_blocks = from_fn(|lane| ((lane * 4 * groups) >> shift) as u32);
-        // The last vector of a row reads on into the next, whose weights meet an input of zero.
-        let mut codes =
-            Cow::from(&cast_slice::<_, u8>(self.weight.codes)[rows.start * row_bytes..]);
-        if codes.len() < padded_rows * row_bytes + 4 * I::LANES {
-            codes.to_mut().resize(padded_rows * row_bytes + 4 * I::LANES, 0);
-        }
+        // The next piece's qparams are asked for a little at a time, as a burst would stall the core.
+        let [next_scales, next_zero_points, next_outers] =
+            read_qparams::following(self.weight, &rows);
+        prefetch_all(next_outers);
+        let mut upcoming = [next_scales, next_zero_points].map(|words| {
+            (words.as_ptr().cast::<u8>(), size_of_val(words).div_ceil(count * padded_rows / ROWS))
+        });
         for (index, input) in inputs.iter().enumerate() {
             // SAFETY: each task has its own rows of the weight, and so its own outputs.
             let output =
@@ -134,12 +138,21 @@ impl Rows<'_> {
             let vectors =
                 &input.vectors.vectors::<Words<I>, 1>().as_flattened()[..count * (groups + 2)];
             for (first, output) in (0..).step_by(ROWS).zip(output.chunks_mut(ROWS)) {
-                let (codes, scales) = (&codes[first * row_bytes..], &scales[first * grid_cols..]);
+                let (mut codes, scales) =
+                    (Cow::from(&bytes[first * row_bytes..]), &scales[first * grid_cols..]);
+                // The last vector of a row reads on into the next, whose weights meet an input of zero.
+                if codes.len() < ROWS * row_bytes + 4 * I::LANES {
+                    codes.to_mut().resize(ROWS * row_bytes + 4 * I::LANES, 0);
+                }
                 let mut totals = [simd.splat_f32s(0.0); ROWS];
                 for (at, input) in vectors.chunks_exact(groups + 2).enumerate() {
                     for line in (0..ROWS * vector_bytes).step_by(64) {
                         let ahead = AHEAD_BYTES.max(ROWS * row_bytes) + at * ROWS * vector_bytes;
                         prefetch(codes.as_ptr().wrapping_add(ahead + line));
+                    }
+                    for (next, step) in &mut upcoming {
+                        prefetch(*next);
+                        *next = next.wrapping_add(*step);
                     }
                     for (row, total) in totals.iter_mut().enumerate() {
                         let (byte, block) = (

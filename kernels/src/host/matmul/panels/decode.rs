@@ -9,7 +9,7 @@ use crate::{
     format::{Format, bits::words_for},
     host::{
         elementwise::{read_qparams, tiling::GivenTile},
-        runtime::memory::{Aligned, prefetch},
+        runtime::memory::{Aligned, prefetch, prefetch_all},
         simd::{
             levels::{self, Levels, Plan, WithLevels, lane_codes},
             transpose::{VEC4, transpose},
@@ -76,6 +76,7 @@ impl<'a, const VECTORS: usize> Decoder<'a, VECTORS> {
                 if state.codes.len() < room {
                     state.codes.to_mut().resize(room, 0);
                 }
+                read_qparams::following(self.weight, &rows).into_iter().for_each(prefetch_all);
                 let spare = (self.height - rows.len()) * grid_cols + VEC4;
                 let by_rows = read_qparams::of_rows(
                     state.plan.arch,

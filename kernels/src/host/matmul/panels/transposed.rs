@@ -8,14 +8,13 @@ use super::decode::{Decoder, PANEL};
 use crate::{
     Packed,
     host::runtime::{
-        memory::{Aligned, prefetch},
+        memory::Aligned,
         pool::{self, Disjoint},
     },
 };
 
 /// The vectors of a panel's column, which are written side by side.
 const VECTORS: usize = 4;
-const AHEAD_COLS: usize = 8;
 
 pub(crate) fn dequantize(arch: Arch, weight: &Packed<&[u32]>, output: &mut [f32]) {
     let (rows, output) = (weight.layout.rows(), &Disjoint::new(output));
@@ -49,10 +48,6 @@ impl WithSimd for Task<'_> {
                 for (col, values) in tile.zip(panel.chunks_exact(height)) {
                     // SAFETY: each task has its own rows of the weight, and so its own columns here.
                     let place = unsafe { output.part(col * stride + first, count) };
-                    // No processor's own prefetcher follows so long a stride.
-                    for line in (0..height).step_by(16) {
-                        prefetch(place.as_ptr().wrapping_add(AHEAD_COLS * stride + line));
-                    }
                     if count == height {
                         place[..height].copy_from_slice(values);
                     } else {

@@ -10,7 +10,10 @@ use crate::{
     host::{
         elementwise::read_qparams,
         matmul::pieces::{AHEAD_BYTES, of_lanes},
-        runtime::{memory::prefetch, pool::Disjoint},
+        runtime::{
+            memory::{prefetch, prefetch_all},
+            pool::Disjoint,
+        },
         simd::{
             lanes::{self, MAX_LANES, dot},
             levels::{self, Levels, Plan, WithLevels, lane_codes},
@@ -46,6 +49,7 @@ impl WithLevels for Rows<'_> {
         let (per_lane, shared) = (lane_codes(L::BITS), self.plan.block_lanes_log2);
         let (vectors, vector_bytes) =
             (layout.cols().div_ceil(lanes * per_lane), lanes * per_lane * L::BITS / 8);
+        read_qparams::following(self.weight, &self.rows).into_iter().for_each(prefetch_all);
         let [scales, zero_points] = read_qparams::of_rows(
             self.plan.arch,
             self.weight,
