@@ -33,7 +33,7 @@ fn peak(values: &[f32]) -> f32 {
 fn input_and_rounded(rows: usize, cols: usize) -> (Vec<f32>, Vec<f32>) {
     let (mut input, mut rounded) = (testing::random(2, rows * cols), Vec::new());
     for (index, block) in input.chunks_mut(cols).flat_map(|row| row.chunks_mut(BLOCK)).enumerate() {
-        let (peak, step) = (peak(block), 2f32.powi(index as i32 % 5 - 8));
+        let (peak, step) = (peak(block), 2f32.powi(index as i32 % 3 - 8));
         for value in block {
             let steps = *value / peak * 127.0;
             rounded.push(steps.round() * step);
@@ -55,6 +55,30 @@ fn the_product_is_that_of_the_rounded_input(
         for host in hosts() {
             let output = host.matmul(&input, rows, &weight).unwrap();
             if let Err(error) = testing::compare_matmul(&output, &rounded, &weight, F32) {
+                panic!("{scheme} on {host:?}: {error}");
+            }
+        }
+    }
+}
+
+/// A quarter of a step is lost in a block's first rounding, and is the peak of its remainder.
+#[rstest]
+fn a_block_with_an_outlier_keeps_its_small_values(#[values(1, 3, 13)] rows: usize) {
+    let (cols, outputs) = (1100, 45);
+    let mut input = input_and_rounded(rows, cols).1;
+    let blocks = input.chunks_mut(cols).flat_map(|row| row.chunks_mut(BLOCK));
+    for (index, block) in blocks.enumerate().filter(|(index, _)| [0, 1, 10].contains(&(index % 12)))
+    {
+        for (at, value) in block.iter_mut().enumerate() {
+            *value = (at % 3) as f32 + ((index + 37 * at) % 255) as f32 / 512.0 - 127.0 / 512.0;
+        }
+        block[..2].copy_from_slice(&[-127.0, 127.0 / 512.0]);
+    }
+    for scheme in EXACT.split_whitespace() {
+        let weight = weight(scheme, [outputs, cols]);
+        for host in hosts() {
+            let output = host.matmul(&input, rows, &weight).unwrap();
+            if let Err(error) = testing::compare_matmul(&output, &input, &weight, F32) {
                 panic!("{scheme} on {host:?}: {error}");
             }
         }

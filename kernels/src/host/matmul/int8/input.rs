@@ -13,6 +13,9 @@ use crate::{
 };
 
 pub(super) const BLOCK: usize = 32;
+/// A block has an outlier if its scale is this many times the geometric mean of its row's scales.
+/// Such blocks are few, and cause most of a language model's error.
+const OUTLIER: f32 = 3.5;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -92,6 +95,30 @@ impl Block {
             scale: scale * plan.unit,
             corrections: [sums[0].wrapping_mul(-plan.middle), sums[1].wrapping_mul(-plan.middle)],
             sums: [sums[0] as f32 * scale, sums[1] as f32 * scale],
+        }
+    }
+}
+
+/// Calls `found` with the index and the remainder of each block of `row` that has an outlier.
+#[inline(always)]
+pub(super) fn remainders<I: Isa, const BITS: usize>(
+    isa: I,
+    row: &[f32],
+    scales: &[f32],
+    plan: &Plan,
+    mut found: impl FnMut(usize, Block),
+) {
+    // The bits of a float are close to its logarithm.
+    let total: u64 = scales.iter().map(|scale| u64::from(scale.to_bits() & MAGNITUDE)).sum();
+    let count = scales.iter().filter(|&&scale| scale != 0.0).count().max(1);
+    let limit = OUTLIER * f32::from_bits((total / count as u64) as u32);
+    for (index, (values, &scale)) in row.chunks(BLOCK).zip(scales).enumerate() {
+        if scale > limit {
+            let ((codes, scale), mut left) = (round(isa.simd(), values), [0.0; BLOCK]);
+            for ((left, &value), code) in left.iter_mut().zip(values).zip(codes) {
+                *left = (code as f32).mul_add(-scale, value);
+            }
+            found(index, Block::new::<_, BITS>(isa, &left, plan));
         }
     }
 }

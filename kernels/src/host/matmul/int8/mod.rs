@@ -1,5 +1,6 @@
 //! The matmul by integer dot products. The input is rounded to int8 in blocks of 32, each block is
-//! summed exactly in integers, and the blocks are scaled and added in `f32`.
+//! summed exactly in integers, and the blocks are scaled and added in `f32`. A block that has an outlier
+//! is multiplied twice: as it was rounded, and for what the rounding left.
 
 mod codes;
 mod input;

@@ -7,7 +7,7 @@ use pulp::{Arch, Simd};
 
 use super::{
     codes::{Plan, Unpacker, WithUnpacker, to_offsets},
-    input::{BLOCK, Block},
+    input::{BLOCK, Block, remainders},
     isa::{Floats, Isa, Words},
 };
 use crate::{
@@ -35,8 +35,9 @@ pub(super) struct Rows<'a> {
 }
 
 struct InputRow {
-    /// For each vector of the weight's words: the codes of each group, the lanes' corrections, and
-    /// their scales.
+    /// The vectors of a weight row to multiply: all of them, and again those that meet a remainder.
+    positions: Vec<usize>,
+    /// For each position: the codes of each group, the lanes' corrections, and their scales.
     vectors: Aligned,
     /// The sum over each of the weight's blocks.
     sums: Aligned,
@@ -69,24 +70,37 @@ impl Rows<'_> {
     ) -> InputRow {
         let (isa, simd, plan) = (unpacker.isa, unpacker.isa.simd(), self.plan);
         let groups = Unpacker::<I, BITS, WIDTH>::GROUPS;
-        let count = row.len().div_ceil(4 * groups * I::LANES);
+        let vector_cols = 4 * groups * I::LANES;
+        let count = row.len().div_ceil(vector_cols);
         let mut sums = Aligned::new(self.weight.layout.grid_cols() + 1);
+        // The remainders follow the rounded values, at this many words from them.
         let padded = (count * groups * I::LANES).next_multiple_of(BLOCK / 4);
-        let (mut words, mut scales) = (vec![0; padded], vec![0.0; padded / (BLOCK / 4)]);
-        for (index, values) in row.chunks(BLOCK).enumerate() {
-            let block = Block::new::<_, BITS>(isa, values, plan);
-            words[index * BLOCK / 4..][..BLOCK / 4].copy_from_slice(&block.words);
-            scales[index] = block.scale;
+        let (mut words, mut scales) = (vec![0; 2 * padded], vec![0.0; 2 * padded / (BLOCK / 4)]);
+        let mut put = |start: usize, index: usize, block: Block| {
+            words[start + index * BLOCK / 4..][..BLOCK / 4].copy_from_slice(&block.words);
             sums[(index * BLOCK) >> plan.block_shift] += block.sums[0];
             if plan.block_shift == 4 {
-                sums[2 * index + 1] = block.sums[1];
+                sums[2 * index + 1] += block.sums[1];
             }
+            block.scale
+        };
+        let (first_scales, second_scales) = scales.split_at_mut(padded / (BLOCK / 4));
+        for (index, values) in row.chunks(BLOCK).enumerate() {
+            first_scales[index] = put(0, index, Block::new::<_, BITS>(isa, values, plan));
         }
-        let mut vectors = Aligned::new(count * (groups + 2) * I::LANES);
+        let mut again = Vec::new();
+        remainders::<_, BITS>(isa, row, first_scales, plan, |index, block| {
+            second_scales[index] = put(padded, index, block);
+            let end = ((index + 1) * BLOCK).div_ceil(vector_cols);
+            again.extend(index * BLOCK / vector_cols..end.min(count));
+        });
+        again.dedup();
+        let positions: Vec<_> = (0..count).chain(again).collect();
+        let mut vectors = Aligned::new(positions.len() * (groups + 2) * I::LANES);
         let places =
             vectors.vectors_mut::<Words<I>, 1>().as_flattened_mut().chunks_exact_mut(groups + 2);
-        for (index, place) in places.take(count).enumerate() {
-            let first = index * groups * I::LANES;
+        for (index, (place, at)) in places.zip(&positions).enumerate() {
+            let first = at * groups * I::LANES + if index < count { 0 } else { padded };
             let (words, zero) = (&words[first..][..groups * I::LANES], simd.splat_u32s(0));
             let mut sum = isa.begin::<WIDTH>(zero);
             for (group, place) in place[..groups].iter_mut().enumerate() {
@@ -98,7 +112,7 @@ impl Rows<'_> {
             place[groups + 1] =
                 from_fn(|lane| scales[first / (BLOCK / 4) + lane * groups / (BLOCK / 4)]);
         }
-        InputRow { vectors, sums }
+        InputRow { positions, vectors, sums }
     }
 
     #[inline(always)]
@@ -114,8 +128,7 @@ impl Rows<'_> {
             (Unpacker::<I, BITS, WIDTH>::GROUPS, Unpacker::<I, BITS, WIDTH>::BYTES);
         let (row_bytes, grid_cols) = (4 * layout.row_words(), layout.grid_cols());
         let (vector_cols, shift) = (4 * groups * I::LANES, self.plan.block_shift);
-        let (count, padded_rows) =
-            (layout.cols().div_ceil(vector_cols), rows.len().next_multiple_of(ROWS));
+        let (count, padded_rows) = (inputs[0].positions.len(), rows.len().next_multiple_of(ROWS));
         let spare = (padded_rows - rows.len()) * grid_cols + 2 * MAX_LANES;
         let bytes = &cast_slice::<_, u8>(self.weight.codes)[rows.start * row_bytes..];
         // Memory has these to fetch while the qparams are decoded.
@@ -135,8 +148,7 @@ impl Rows<'_> {
             // SAFETY: each task has its own rows of the weight, and so its own outputs.
             let output =
                 unsafe { self.output.part(index * layout.rows() + rows.start, rows.len()) };
-            let vectors =
-                &input.vectors.vectors::<Words<I>, 1>().as_flattened()[..count * (groups + 2)];
+            let vectors = input.vectors.vectors::<Words<I>, 1>().as_flattened();
             for (first, output) in (0..).step_by(ROWS).zip(output.chunks_mut(ROWS)) {
                 let (mut codes, scales) =
                     (Cow::from(&bytes[first * row_bytes..]), &scales[first * grid_cols..]);
@@ -145,7 +157,7 @@ impl Rows<'_> {
                     codes.to_mut().resize(ROWS * row_bytes + 4 * I::LANES, 0);
                 }
                 let mut totals = [simd.splat_f32s(0.0); ROWS];
-                for (at, input) in vectors.chunks_exact(groups + 2).enumerate() {
+                for (at, input) in input.positions.iter().zip(vectors.chunks_exact(groups + 2)) {
                     for line in (0..ROWS * vector_bytes).step_by(64) {
                         let ahead = AHEAD_BYTES.max(ROWS * row_bytes) + at * ROWS * vector_bytes;
                         prefetch(codes.as_ptr().wrapping_add(ahead + line));

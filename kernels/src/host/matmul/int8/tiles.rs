@@ -1,12 +1,17 @@
 //! For many input rows: one kernel multiplies a panel of bytes, whatever format they came from.
 
-use std::ops::Range;
+use std::{
+    array,
+    ops::Range,
+    slice,
+    sync::{Mutex, PoisonError},
+};
 
 use pulp::{Arch, Simd};
 
 use super::{
     codes::{Plan, Unpacker, WithUnpacker},
-    input::{BLOCK, Block},
+    input::{BLOCK, Block, remainders},
     isa::{FULL, Floats, Isa, Words},
     panel::{K_TILE, Panel, VECTORS},
 };
@@ -38,6 +43,19 @@ pub(super) struct Tiles<'a> {
     pub output: &'a Disjoint<'a, f32>,
 }
 
+struct Input {
+    /// In the order in which they are read: by K-tile, by tile of rows, by block and by row.
+    blocks: Vec<Block>,
+    /// In the order of their blocks.
+    remainders: Vec<Remainder>,
+}
+
+struct Remainder {
+    index: usize,
+    row: usize,
+    block: Block,
+}
+
 impl<I: Isa> WithUnpacker<I> for Tiles<'_> {
     fn with<const BITS: usize, const WIDTH: u8>(self, unpacker: Unpacker<I, BITS, WIDTH>) {
         let (outputs, height) = (self.weight.layout.rows(), VECTORS * I::LANES);
@@ -58,45 +76,46 @@ impl Tiles<'_> {
         self.input.len() / self.weight.layout.cols()
     }
 
-    /// The input in the order in which it is read: by K-tile, by tile of rows, by block and by row.
-    fn rounded<I: Isa, const BITS: usize>(&self, isa: I) -> Vec<Block> {
+    fn rounded<I: Isa, const BITS: usize>(&self, isa: I) -> Input {
         let (cols, tile_rows) = (self.weight.layout.cols(), tile_rows::<I>());
         let (blocks, tiles) = (cols.div_ceil(BLOCK), self.batch().div_ceil(tile_rows));
         let mut rounded = bytemuck::zeroed_vec(blocks * tiles * tile_rows);
-        let shared = Disjoint::new(&mut rounded);
+        let (shared, all_left) = (Disjoint::new(&mut rounded), Mutex::new(Vec::new()));
         pool::for_ranges(tiles, TASK_VALUES / (cols * tile_rows), |task| {
-            for (tile, first) in task
-                .flat_map(|tile| (0..blocks).step_by(TILE_BLOCKS).map(move |first| (tile, first)))
-            {
-                let count = TILE_BLOCKS.min(blocks - first);
-                // SAFETY: each task has its own tiles of rows.
-                let places = unsafe {
-                    shared.part((first * tiles + tile * count) * tile_rows, count * tile_rows)
-                };
-                let rows = self.input.chunks(cols).skip(tile * tile_rows).take(tile_rows);
-                isa.vectorize(
-                    #[inline(always)]
-                    || {
-                        for (row, values) in rows.enumerate() {
-                            for (values, places) in values[first * BLOCK..]
-                                .chunks(BLOCK)
-                                .zip(places.chunks_mut(tile_rows))
-                            {
-                                places[row] = Block::new::<_, BITS>(isa, values, self.plan);
-                            }
+            let (mut scales, mut left) = (vec![0.0; blocks], Vec::new());
+            let rows = self.input.chunks(cols).enumerate().take(task.end * tile_rows);
+            isa.vectorize(
+                #[inline(always)]
+                || {
+                    for (row, values) in rows.skip(task.start * tile_rows) {
+                        for (index, values) in values.chunks(BLOCK).enumerate() {
+                            let block = Block::new::<_, BITS>(isa, values, self.plan);
+                            let first = index / TILE_BLOCKS * TILE_BLOCKS;
+                            let tile =
+                                first * tiles + row / tile_rows * TILE_BLOCKS.min(blocks - first);
+                            let place = (tile + index - first) * tile_rows + row % tile_rows;
+                            // SAFETY: each task has its own rows.
+                            unsafe { shared.part(place, 1)[0] = block };
+                            scales[index] = block.scale;
                         }
-                    },
-                );
-            }
+                        remainders::<_, BITS>(isa, values, &scales, self.plan, |index, block| {
+                            left.push(Remainder { index, row, block });
+                        });
+                    }
+                },
+            );
+            all_left.lock().unwrap_or_else(PoisonError::into_inner).append(&mut left);
         });
-        rounded
+        let mut remainders = all_left.into_inner().unwrap_or_else(PoisonError::into_inner);
+        remainders.sort_unstable_by_key(|remainder| remainder.index);
+        Input { blocks: rounded, remainders }
     }
 
     #[inline(always)]
     fn multiply<I: Isa, const BITS: usize, const WIDTH: u8>(
         &self,
         unpacker: Unpacker<I, BITS, WIDTH>,
-        input: &[Block],
+        input: &Input,
         rows: Range<usize>,
     ) {
         let (layout, height) = (&self.weight.layout, VECTORS * I::LANES);
@@ -108,13 +127,22 @@ impl Tiles<'_> {
             let count = height.min(rows.end - first);
             panel.begin(unpacker, first..first + count);
             sums.fill(0.0);
+            let mut later = &input.remainders[..];
             for (block, input) in
-                (0..).step_by(TILE_BLOCKS).zip(input.chunks(TILE_BLOCKS * padded_batch))
+                (0..).step_by(TILE_BLOCKS).zip(input.blocks.chunks(TILE_BLOCKS * padded_batch))
             {
+                let remainders;
+                (remainders, later) =
+                    later.split_at(later.partition_point(|left| left.index < block + TILE_BLOCKS));
                 let cols = block * BLOCK..blocks.min(block + TILE_BLOCKS) * BLOCK;
                 panel.unpack(unpacker, cols.clone());
-                let product =
-                    Product { panel: &panel, cols, block_shift: self.plan.block_shift, input };
+                let product = Product {
+                    panel: &panel,
+                    cols,
+                    block_shift: self.plan.block_shift,
+                    input,
+                    remainders,
+                };
                 // With VNNI every width has the same instructions, and so shares one copy of the loop.
                 match I::SIGNS_FULL_CODES {
                     true => product.add_to::<I, WIDTH>(unpacker.isa, &mut sums),
@@ -136,6 +164,7 @@ struct Product<'a> {
     cols: Range<usize>,
     block_shift: u32,
     input: &'a [Block],
+    remainders: &'a [Remainder],
 }
 
 impl Product<'_> {
@@ -159,66 +188,78 @@ impl Product<'_> {
         isa: I,
         sums: &mut Aligned,
     ) {
+        let sums = sums.vectors_mut::<Floats<I>, VECTORS>();
+        let tiles = self.input.as_chunks::<ROWS>().0.chunks(self.cols.len() / BLOCK);
+        for (input, totals) in tiles.zip(sums.as_chunks_mut::<ROWS>().0) {
+            self.add_blocks::<I, WIDTH, ROWS, PARTS>(isa, 0, input, totals);
+        }
+        for Remainder { index, row, block } in self.remainders {
+            let (input, totals) =
+                (slice::from_ref(array::from_ref(block)), array::from_mut(&mut sums[*row]));
+            self.add_blocks::<I, WIDTH, 1, PARTS>(isa, index % TILE_BLOCKS, input, totals);
+        }
+    }
+
+    /// `input` starts at the K-tile's block `first`.
+    #[inline(always)]
+    fn add_blocks<I: Isa, const WIDTH: u8, const ROWS: usize, const PARTS: usize>(
+        &self,
+        isa: I,
+        first: usize,
+        input: &[[Block; ROWS]],
+        stored: &mut [[Floats<I>; VECTORS]; ROWS],
+    ) {
         let simd = isa.simd();
         let bytes = self.panel.bytes.vectors::<Words<I>, VECTORS>().as_chunks::<{ BLOCK / 4 }>().0;
         let scales = self.panel.scales.vectors::<Floats<I>, VECTORS>();
         let block_of = |index: usize, part: usize| {
-            (self.cols.start + index * BLOCK + part * BLOCK / PARTS) >> self.block_shift
+            (self.cols.start + (first + index) * BLOCK + part * BLOCK / PARTS) >> self.block_shift
         };
-        let tiles = self.input.as_chunks::<ROWS>().0.chunks(self.cols.len() / BLOCK);
-        for (input, stored) in
-            tiles.zip(sums.vectors_mut::<Floats<I>, VECTORS>().as_chunks_mut::<ROWS>().0)
-        {
-            let mut totals = *stored;
-            for (index, (input, bytes)) in input.iter().zip(bytes).enumerate() {
-                for part in 0..PARTS {
-                    let mut sums = [[simd.splat_u32s(0); VECTORS]; ROWS];
+        let mut totals = *stored;
+        for (index, (input, bytes)) in input.iter().zip(&bytes[first..]).enumerate() {
+            for part in 0..PARTS {
+                let mut sums = [[simd.splat_u32s(0); VECTORS]; ROWS];
+                for (sums, input) in sums.iter_mut().zip(input) {
+                    *sums = [isa.begin::<WIDTH>(simd.splat_u32s(input.corrections[part] as u32));
+                        VECTORS];
+                }
+                for word in 0..BLOCK / 4 / PARTS {
+                    let word = part * BLOCK / 4 / PARTS + word;
                     for (sums, input) in sums.iter_mut().zip(input) {
-                        *sums = [isa
-                            .begin::<WIDTH>(simd.splat_u32s(input.corrections[part] as u32));
-                            VECTORS];
-                    }
-                    for word in 0..BLOCK / 4 / PARTS {
-                        let word = part * BLOCK / 4 / PARTS + word;
-                        for (sums, input) in sums.iter_mut().zip(input) {
-                            for (sum, &codes) in sums.iter_mut().zip(&bytes[word]) {
-                                *sum = isa.add::<WIDTH>(
-                                    *sum,
-                                    codes,
-                                    simd.splat_u32s(input.words[word]),
-                                );
-                            }
-                        }
-                    }
-                    let scales = scales[block_of(index, part)];
-                    for ((totals, sums), input) in totals.iter_mut().zip(sums).zip(input) {
-                        for ((total, sum), scale) in totals.iter_mut().zip(sums).zip(scales) {
-                            let sum = isa
-                                .end::<WIDTH>(sum, simd.splat_u32s(input.corrections[part] as u32));
-                            let scale = simd.mul_f32s(scale, simd.splat_f32s(input.scale));
-                            *total = simd.mul_add_e_f32s(to_floats(simd, sum), scale, *total);
+                        for (sum, &codes) in sums.iter_mut().zip(&bytes[word]) {
+                            *sum =
+                                isa.add::<WIDTH>(*sum, codes, simd.splat_u32s(input.words[word]));
                         }
                     }
                 }
-            }
-            if let Some(offsets) = &self.panel.offsets {
-                let offsets = offsets.vectors::<Floats<I>, VECTORS>();
-                for (index, input) in input.iter().enumerate() {
-                    for part in 0..PARTS {
-                        let offsets = offsets[block_of(index, part)];
-                        for (totals, input) in totals.iter_mut().zip(input) {
-                            for (total, offset) in totals.iter_mut().zip(offsets) {
-                                *total = simd.mul_add_e_f32s(
-                                    offset,
-                                    simd.splat_f32s(input.sums[part]),
-                                    *total,
-                                );
-                            }
-                        }
+                let scales = scales[block_of(index, part)];
+                for ((totals, sums), input) in totals.iter_mut().zip(sums).zip(input) {
+                    for ((total, sum), scale) in totals.iter_mut().zip(sums).zip(scales) {
+                        let sum =
+                            isa.end::<WIDTH>(sum, simd.splat_u32s(input.corrections[part] as u32));
+                        let scale = simd.mul_f32s(scale, simd.splat_f32s(input.scale));
+                        *total = simd.mul_add_e_f32s(to_floats(simd, sum), scale, *total);
                     }
                 }
             }
-            *stored = totals;
         }
+        if let Some(offsets) = &self.panel.offsets {
+            let offsets = offsets.vectors::<Floats<I>, VECTORS>();
+            for (index, input) in input.iter().enumerate() {
+                for part in 0..PARTS {
+                    let offsets = offsets[block_of(index, part)];
+                    for (totals, input) in totals.iter_mut().zip(input) {
+                        for (total, offset) in totals.iter_mut().zip(offsets) {
+                            *total = simd.mul_add_e_f32s(
+                                offset,
+                                simd.splat_f32s(input.sums[part]),
+                                *total,
+                            );
+                        }
+                    }
+                }
+            }
+        }
+        *stored = totals;
     }
 }
