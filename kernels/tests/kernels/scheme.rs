@@ -57,7 +57,7 @@ fn every_format_has_its_own_name() {
 #[case("int0", "1 to 8 or 16 bits, got 0")]
 #[case("int9", "1 to 8 or 16 bits, got 9")]
 #[case("int1", "one bit")]
-#[case("int4-g0", "block sides of 1 or more")]
+#[case("int4-g0", "block sizes of 1 or more")]
 #[case("int4-32", "got `32`")]
 #[case("int4-g32-channel", "one granularity")]
 #[case("int4-min=0", "finite, positive")]
