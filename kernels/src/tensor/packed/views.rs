@@ -38,7 +38,7 @@ impl<B: AsRef<[u32]>> Packed<B> {
     ///
     /// # Errors
     ///
-    /// [`Error::View`] if a range is out of bounds, or starts inside a block and runs past it.
+    /// [`Error::View`](crate::Error::View) if a range is out of bounds, or starts inside a block and runs past it.
     pub fn slice(&self, ranges: &[Range<usize>]) -> Result<Packed> {
         let old = &self.layout;
         let fits =

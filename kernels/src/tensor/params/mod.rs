@@ -75,7 +75,7 @@ impl Params {
     ///
     /// # Errors
     ///
-    /// [`Error::Length`], [`Error::Scale`] or [`Error::OutOfRange`].
+    /// [`Error::Length`](crate::Error::Length), [`Error::Scale`](crate::Error::Scale) or [`Error::OutOfRange`](crate::Error::OutOfRange).
     pub fn pack(&self, layout: &Layout) -> Result<Vec<u32>> {
         let (format, blocks) = (layout.format(), layout.blocks());
         let if_offset = |count| if format.has_offset() { count } else { 0 };
@@ -117,7 +117,7 @@ impl Params {
     ///
     /// # Errors
     ///
-    /// [`Error::Length`] if the buffer is short.
+    /// [`Error::Length`](crate::Error::Length) if the buffer is short.
     pub fn unpack(layout: &Layout, words: &[u32]) -> Result<Self> {
         Ok(QParamReader::checked(layout, words)?.params())
     }
