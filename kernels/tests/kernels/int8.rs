@@ -43,22 +43,26 @@ fn input_and_rounded(rows: usize, cols: usize) -> (Vec<f32>, Vec<f32>) {
     (input, rounded)
 }
 
+/// With each scheme and on each host, `input` gives the exact product of `rounded`.
+fn check(schemes: &str, [rows, cols, outputs]: [usize; 3], input: &[f32], rounded: &[f32]) {
+    for scheme in schemes.split_whitespace() {
+        let weight = weight(scheme, [outputs, cols]);
+        for host in hosts() {
+            let output = host.matmul(input, rows, &weight).unwrap();
+            if let Err(error) = testing::compare_matmul(&output, rounded, &weight, F32) {
+                panic!("{scheme} on {host:?}: {error}");
+            }
+        }
+    }
+}
+
 #[rstest]
 fn the_product_is_that_of_the_rounded_input(
     #[values([1, 1100, 45], [2, 576, 70], [3, 37, 5], [5, 1100, 45], [13, 544, 131])] shape: [usize;
         3],
 ) {
-    let [rows, cols, outputs] = shape;
-    let (input, rounded) = input_and_rounded(rows, cols);
-    for scheme in EXACT.split_whitespace() {
-        let weight = weight(scheme, [outputs, cols]);
-        for host in hosts() {
-            let output = host.matmul(&input, rows, &weight).unwrap();
-            if let Err(error) = testing::compare_matmul(&output, &rounded, &weight, F32) {
-                panic!("{scheme} on {host:?}: {error}");
-            }
-        }
-    }
+    let (input, rounded) = input_and_rounded(shape[0], shape[1]);
+    check(EXACT, shape, &input, &rounded);
 }
 
 /// A quarter of a step is lost in a block's first rounding, and is the peak of its remainder.
@@ -74,33 +78,15 @@ fn a_block_with_an_outlier_keeps_its_small_values(#[values(1, 3, 13)] rows: usiz
         }
         block[..2].copy_from_slice(&[-127.0, 127.0 / 512.0]);
     }
-    for scheme in EXACT.split_whitespace() {
-        let weight = weight(scheme, [outputs, cols]);
-        for host in hosts() {
-            let output = host.matmul(&input, rows, &weight).unwrap();
-            if let Err(error) = testing::compare_matmul(&output, &input, &weight, F32) {
-                panic!("{scheme} on {host:?}: {error}");
-            }
-        }
-    }
+    check(EXACT, [rows, cols, outputs], &input, &input);
 }
 
 #[rstest]
 fn many_rows_and_many_outputs_are_all_multiplied(
     #[values([601, 96, 40], [1, 160, 9001], [7, 64, 4100], [1, 40_000, 9])] shape: [usize; 3],
 ) {
-    let [rows, cols, outputs] = shape;
-    let ((input, rounded), weight) =
-        (input_and_rounded(rows, cols), weight("uint4-g32", [outputs, cols]));
-    for host in hosts() {
-        testing::compare_matmul(
-            &host.matmul(&input, rows, &weight).unwrap(),
-            &rounded,
-            &weight,
-            F32,
-        )
-        .unwrap();
-    }
+    let (input, rounded) = input_and_rounded(shape[0], shape[1]);
+    check("uint4-g32", shape, &input, &rounded);
 }
 
 /// Where it rounds a weight too, that moves it by up to 1/254 of the largest of its block.
@@ -170,11 +156,8 @@ fn inputs_of_any_size_keep_their_precision(
     #[values(-100, 100)] power: i32,
     #[values(1, 6)] rows: usize,
 ) {
-    let (input, weight) = (input_and_rounded(rows, 96).1, weight("uint4-g32", [9, 96]));
+    let input = input_and_rounded(rows, 96).1;
     let mut input: Vec<_> = input.into_iter().map(|value| value * 2f32.powi(power)).collect();
     input[BLOCK..2 * BLOCK].fill(0.0);
-    for host in hosts() {
-        testing::compare_matmul(&host.matmul(&input, rows, &weight).unwrap(), &input, &weight, F32)
-            .unwrap();
-    }
+    check("uint4-g32", [rows, 96, 9], &input, &input);
 }
