@@ -42,6 +42,7 @@ pub use format::{
 pub use host::Host;
 pub use layers::{
     attention::{AttentionInput, AttentionLayer, KvLayout, RotaryPairs, RotaryShape},
+    experts::ExpertsLayer,
     fused::{Activation, Fused},
     w8a8::{W8A8Layer, Window},
 };

@@ -6,11 +6,11 @@ use burn::{
 };
 use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use cubecl::{Device, client::Client, ir::ElemType, server::Handle, std::tensor::TensorHandle};
-use cubequant::{AttentionInput, AttentionLayer, Layout, Packed, W8A8Layer, device};
+use cubequant::{AttentionInput, AttentionLayer, ExpertsLayer, Layout, Packed, W8A8Layer, device};
 
 use super::{
-    Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, FusedOps, Gradients, OptionalFloats,
-    PackedOps, Product, Qparams,
+    Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, ExpertsOps, FusedOps, Gradients,
+    OptionalFloats, PackedOps, Product, Qparams,
 };
 use crate::burn_shims::fuser::PackedKernels;
 
@@ -222,6 +222,35 @@ impl FusedOps for CubeBackend {
         let fused =
             product.with(gain.values(), bias.values(), residual.values()).map(TensorHandle::from);
         out.tensor(device::fused_matmul(&out.client, &input.into(), &weight, &fused))
+    }
+}
+
+impl ExpertsOps for CubeBackend {
+    fn packed_experts(
+        input: CubeTensor,
+        ids: CubeTensor,
+        weight: Buffers<Self>,
+        layer: ExpertsLayer,
+        _: bool,
+    ) -> CubeTensor {
+        let (out, weight) = into_packed(weight, layer.layout().clone());
+        out.tensor(device::matmul_experts(&out.client, &layer, &input.into(), &ids.into(), &weight))
+    }
+
+    fn packed_experts_gradient(
+        upstream: CubeTensor,
+        ids: CubeTensor,
+        weight: Buffers<Self>,
+        layer: ExpertsLayer,
+    ) -> CubeTensor {
+        let (out, weight) = into_packed(weight, layer.layout().clone());
+        out.tensor(device::experts_gradient(
+            &out.client,
+            &layer,
+            &upstream.into(),
+            &ids.into(),
+            &weight,
+        ))
     }
 }
 

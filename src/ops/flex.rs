@@ -9,11 +9,13 @@ use burn::{
     tensor::{Bytes, DType, FloatDType, IntDType},
 };
 use burn_flex::{Flex, FlexTensor};
-use cubequant::{AttentionInput, AttentionLayer, Host, Layout, Packed, W8A8Layer, reference};
+use cubequant::{
+    AttentionInput, AttentionLayer, ExpertsLayer, Host, Layout, Packed, W8A8Layer, reference,
+};
 
 use super::{
-    Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, FusedOps, Gradients, OptionalFloats,
-    PackedOps, Product, Qparams,
+    Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, ExpertsOps, FusedOps, Gradients,
+    OptionalFloats, PackedOps, Product, Qparams,
 };
 use crate::burn_shims::decoded_weights;
 
@@ -29,6 +31,14 @@ impl Floats {
     fn values(&self) -> &[f32] {
         self.0.as_slice().unwrap_or_default()
     }
+}
+
+fn integers(tensor: FlexTensor) -> Vec<i64> {
+    Flex::int_cast(tensor, IntDType::I64).to_contiguous().as_slice().unwrap_or_default().to_vec()
+}
+
+fn matmul_host(rounds_input: bool) -> Host {
+    if rounds_input { Host::new().with_int8_inputs() } else { Host::new() }
 }
 
 fn words(tensor: &FlexTensor) -> &[u32] {
@@ -175,9 +185,7 @@ impl PackedOps for Flex {
         dtype: DType,
     ) -> FlexTensor {
         let shape = layout.gather_shape(&indices.shape()).expect(CHECKED);
-        let indices = Self::int_cast(indices, IntDType::I64).to_contiguous();
-        let (packed, indices) = (borrow(&packed, layout), indices.as_slice().unwrap_or_default());
-        output(&shape, dtype, Host::new().gather(&packed, indices))
+        output(&shape, dtype, Host::new().gather(&borrow(&packed, layout), &integers(indices)))
     }
 
     fn packed_matmul(input: FlexTensor, weight: Buffers<Self>, layout: Layout) -> FlexTensor {
@@ -203,10 +211,54 @@ impl FusedOps for Flex {
         let [gain, bias, residual] =
             floats.each_ref().map(|floats| floats.as_ref().map(Floats::values));
         let fused = product.with(gain, bias, residual);
-        let host = if product.rounds_input { Host::new().with_int8_inputs() } else { Host::new() };
+        let host = matmul_host(product.rounds_input);
         let (dtype, input, weight) =
             (input.dtype(), Floats::new(input), borrow(&weight, product.layout));
         output(&shape, dtype, host.fused_matmul(input.values(), rows, &weight, &fused))
+    }
+}
+
+impl ExpertsOps for Flex {
+    fn packed_experts(
+        input: FlexTensor,
+        ids: FlexTensor,
+        weight: Buffers<Self>,
+        layer: ExpertsLayer,
+        rounds_input: bool,
+    ) -> FlexTensor {
+        let (dtype, input, weight) =
+            (input.dtype(), Floats::new(input), borrow(&weight, layer.layout().clone()));
+        let products = matmul_host(rounds_input).matmul_experts(
+            &layer,
+            input.values(),
+            &integers(ids),
+            &weight,
+        );
+        output(&layer.output_shape(), dtype, products)
+    }
+
+    fn packed_experts_gradient(
+        upstream: FlexTensor,
+        ids: FlexTensor,
+        weight: Buffers<Self>,
+        layer: ExpertsLayer,
+    ) -> FlexTensor {
+        let (dtype, upstream, weight) =
+            (upstream.dtype(), Floats::new(upstream), borrow(&weight, layer.layout().clone()));
+        let ([.., outputs], [.., inputs]) = (layer.output_shape(), layer.gradient_shape());
+        let multiply = |upstream: Vec<f32>, expert| {
+            let upstream = output(&[upstream.len() / outputs, outputs], DType::F32, Ok(upstream));
+            let expert = output(&[outputs, inputs], DType::F32, Ok(expert));
+            Floats::new(Self::float_matmul(upstream, expert)).values().to_vec()
+        };
+        let gradient = Host::new().experts_gradient(
+            &layer,
+            upstream.values(),
+            &integers(ids),
+            &weight,
+            multiply,
+        );
+        output(&layer.gradient_shape(), dtype, gradient)
     }
 }
 

@@ -9,6 +9,7 @@ mod autodiff;
 pub(crate) mod check;
 #[cfg(feature = "cube")]
 mod cube;
+mod experts;
 #[cfg(feature = "flex")]
 mod flex;
 mod fused;
@@ -29,7 +30,10 @@ use cubequant::{Layout, W8A8Layer};
 pub(crate) use self::attention::{Attended, AttentionOps, CacheBuffers};
 #[cfg(feature = "flex")]
 pub(crate) use self::flex::FlexOps;
-pub(crate) use self::fused::{FusedOps, Product};
+pub(crate) use self::{
+    experts::ExpertsOps,
+    fused::{FusedOps, Product},
+};
 use crate::burn_shims::weight_registry::RegisteredWeight;
 
 const CHECKED: &str = "the operands were checked before the operation";

@@ -1,5 +1,6 @@
 //! Quantizing single tensors.
 
+mod experts;
 mod native;
 mod packed;
 mod scales;

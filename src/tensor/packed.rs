@@ -167,6 +167,10 @@ impl<const D: usize> PackedTensor<D> {
         Ok(PackedTensor { dtype: self.dtype, ..packed })
     }
 
+    pub(super) fn is_transposed(&self) -> bool {
+        self.transposed
+    }
+
     fn axes(&self) -> [usize; D] {
         let mut axes = std::array::from_fn(|axis| axis);
         if self.transposed {

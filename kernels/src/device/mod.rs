@@ -15,6 +15,7 @@
 
 mod attention;
 mod elementwise;
+mod experts;
 mod hopper;
 mod io;
 mod launch;
@@ -22,15 +23,11 @@ mod matmul;
 mod training;
 mod w8a8;
 
-use cubecl::{
-    ir::{IntKind, UIntKind},
-    prelude::*,
-    server::Handle,
-    std::tensor::TensorHandle,
-};
+use cubecl::{ir::UIntKind, prelude::*, server::Handle, std::tensor::TensorHandle};
 
 pub use self::{
     attention::attend,
+    experts::{experts_gradient, matmul_experts},
     io::{
         codec::Codec,
         view::{PackedView, PackedViewLaunch, view},
@@ -46,7 +43,7 @@ use self::{
         quantize::{Emit, Encoding},
     },
     launch::operand::{
-        check_bounds, check_input, check_operand, check_size, check_type, dense, new_output,
+        check_indices, check_input, check_operand, check_size, check_type, dense, new_output,
         new_rows, new_tensor, vec4_width,
     },
 };
@@ -205,21 +202,8 @@ pub fn gather(
     indices: &TensorHandle,
     dtype: ElemType,
 ) -> Result<TensorHandle> {
-    use ElemType::{Int, UInt};
-    let is_index = matches!(
-        indices.dtype,
-        Int(IntKind::I32 | IntKind::I64) | UInt(UIntKind::U32 | UIntKind::U64)
-    );
-    if !is_index || !client.features().supports_type(indices.dtype) {
-        let expected = "an integer type of 32 or 64 bits that the device has".into();
-        return Err(Error::UnsupportedType {
-            tensor: "indices",
-            expected,
-            actual: indices.dtype.to_string(),
-        });
-    }
+    check_indices(client, "indices", indices, indices.shape())?;
     check_layout(client, &packed.layout)?;
-    check_bounds("indices", indices)?;
     let output = new_output(client, &packed.layout.gather_shape(indices.shape())?, dtype)?;
     if output.shape().num_elements() > 0 {
         dequantize::launch_gather(client, packed, &dense(client, indices), &output);

@@ -2,6 +2,7 @@
 
 mod attention;
 mod elementwise;
+mod experts;
 mod matmul;
 mod runtime;
 mod simd;
@@ -21,7 +22,7 @@ use self::{
         tiling::{GivenTile, Tiling},
         work::Work,
     },
-    matmul::Dot,
+    matmul::{Dot, Operands},
     runtime::{
         memory::new_output,
         pool::{self, Disjoint},
@@ -306,7 +307,11 @@ impl Host {
             return Ok(vec![0.0; count]);
         }
         let fill = |output: Disjoint<'_, f32>| {
-            matmul::multiply(self.arch, self.dot, input, &borrowed(weight), &output);
+            matmul::multiply(
+                self.arch,
+                self.dot,
+                &Operands::new(input, &borrowed(weight), &output),
+            );
             Ok(())
         };
         // SAFETY: each strategy writes all of its outputs.
@@ -361,7 +366,11 @@ impl Host {
         check_capacity("output", outputs, output.len())?;
         output[..outputs].fill(0.0);
         let output = &Disjoint::new(&mut output[..outputs]);
-        matmul::multiply(self.arch, self.dot, &input[..inputs], &borrowed(weight), output);
+        matmul::multiply(
+            self.arch,
+            self.dot,
+            &Operands::new(&input[..inputs], &borrowed(weight), output),
+        );
         Ok(())
     }
 

@@ -136,6 +136,22 @@ fn the_largest_products_do_not_saturate(
     }
 }
 
+/// Codes with an offset do not lie about zero, so their sums would pass 16 bits.
+#[rstest]
+fn the_largest_products_with_offsets_do_not_wrap(
+    #[values(4, 5, 6)] bits: u32,
+    #[values(1, 6)] rows: usize,
+) {
+    let top = ((1 << bits) - 1) as f32;
+    let values = [[top; 31].as_slice(), &[0.0]].concat().repeat(4);
+    let layout = layout(&format!("uint{bits}-g32-offset"), &[1, values.len()]);
+    let weight = Host::new().quantize(&values, &layout, None).unwrap();
+    for (host, value) in hosts().into_iter().flat_map(|host| [(host, 127.0), (host, -127.0)]) {
+        let output = host.matmul(&vec![value; rows * values.len()], rows, &weight).unwrap();
+        assert_eq!(output, vec![4.0 * 31.0 * top * value; rows], "{host:?}");
+    }
+}
+
 #[rstest]
 fn a_value_that_is_not_finite_spoils_its_own_row_alone(
     #[values(f32::NAN, f32::INFINITY, f32::NEG_INFINITY)] value: f32,

@@ -8,6 +8,7 @@ mod bad_input;
 mod cooperative;
 mod data;
 mod elementwise;
+mod experts;
 mod formats;
 mod fused;
 mod ggml;

@@ -1,5 +1,6 @@
 //! The operations under autodiff. Codes and given scales are constants.
 
+mod experts;
 mod fake_quant;
 mod weight;
 

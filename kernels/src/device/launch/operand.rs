@@ -4,7 +4,7 @@
 
 use cubecl::{
     features::TypeUsage,
-    ir::{FloatKind, UIntKind},
+    ir::{FloatKind, IntKind, UIntKind},
     prelude::*,
     server::Handle,
     std::tensor::{TensorHandle, copy_into, into_contiguous},
@@ -97,12 +97,35 @@ pub(crate) fn check_operand(
     tensor: &TensorHandle,
     shape: &[usize],
 ) -> Result<()> {
-    if tensor.shape()[..] != *shape {
-        let (expected, actual) = (format!("{shape:?}"), tensor.shape().to_vec());
-        return Err(Error::Shape { tensor: name, expected, actual });
-    }
+    check_shape(name, tensor, shape)?;
     check_floats(client, name, shape, tensor.dtype)?;
     check_bounds(name, tensor)
+}
+
+pub(crate) fn check_indices(
+    client: &Client,
+    name: &'static str,
+    tensor: &TensorHandle,
+    shape: &[usize],
+) -> Result<()> {
+    use ElemType::{Int, UInt};
+    check_shape(name, tensor, shape)?;
+    let is_index = matches!(
+        tensor.dtype,
+        Int(IntKind::I32 | IntKind::I64) | UInt(UIntKind::U32 | UIntKind::U64)
+    );
+    if !is_index || !client.features().supports_type(tensor.dtype) {
+        let expected = "an integer type of 32 or 64 bits that the device has";
+        return Err(Error::unsupported_type(name, expected, &tensor.dtype.to_string()));
+    }
+    check_bounds(name, tensor)
+}
+
+fn check_shape(name: &'static str, tensor: &TensorHandle, shape: &[usize]) -> Result<()> {
+    match tensor.shape()[..] == *shape {
+        true => Ok(()),
+        false => Err(Error::shape(name, format!("{shape:?}"), tensor.shape())),
+    }
 }
 
 pub(crate) fn check_type(name: &'static str, tensor: &TensorHandle, dtype: ElemType) -> Result<()> {

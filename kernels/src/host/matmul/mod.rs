@@ -2,33 +2,26 @@
 
 pub(super) mod fused;
 mod int8;
+mod operands;
 pub(super) mod panels;
 mod pieces;
 mod registers;
 
 use pulp::Arch;
 
-pub(super) use self::int8::Dot;
-use super::runtime::pool::Disjoint;
-use crate::Packed;
+pub(super) use self::{int8::Dot, operands::Operands};
 
 /// With `dot`, it may round the input to int8. It writes nothing if the input is empty.
-pub(super) fn multiply(
-    arch: Arch,
-    dot: Option<Dot>,
-    input: &[f32],
-    weight: &Packed<&[u32]>,
-    output: &Disjoint<'_, f32>,
-) {
-    if input.is_empty() || weight.layout.rows() == 0 {
+pub(super) fn multiply(arch: Arch, dot: Option<Dot>, operands: &Operands<'_>) {
+    if operands.input.is_empty() || operands.rows.is_empty() {
         return;
     }
-    if dot.is_some_and(|dot| int8::matmul(arch, dot, input, weight, output)) {
+    if dot.is_some_and(|dot| int8::matmul(arch, dot, operands)) {
         return;
     }
-    if panels::pays(arch, &weight.layout, input.len() / weight.layout.cols()) {
-        panels::matmul(arch, input, weight, output);
+    if panels::pays(arch, operands) {
+        panels::matmul(arch, operands);
     } else {
-        registers::matmul(arch, input, weight, output);
+        registers::matmul(arch, operands);
     }
 }

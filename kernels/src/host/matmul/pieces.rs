@@ -9,12 +9,10 @@ use std::{
 use bytemuck::cast;
 use pulp::Simd;
 
-use crate::{
-    Layout,
-    host::{
-        runtime::pool,
-        simd::lanes::{load, permute},
-    },
+use super::Operands;
+use crate::host::{
+    runtime::pool,
+    simd::lanes::{load, permute},
 };
 
 /// How far ahead of its use memory is asked for the weight.
@@ -30,22 +28,24 @@ thread_local! {
 /// Calls `multiply` on all threads with each piece of rows, and with room for its qparams. All but the
 /// last have a multiple of `unit` rows.
 pub(super) fn for_pieces(
-    layout: &Layout,
+    Operands { weight, rows, .. }: &Operands<'_>,
     unit: usize,
     multiply: impl Fn(Range<usize>, &mut [Vec<f32>; 2]) + Sync,
 ) {
-    let words = (layout.code_words() / (16 * pool::threads()))
+    let row_words = weight.layout.row_words();
+    let words = (rows.len() * row_words / (16 * pool::threads()))
         .clamp(*PIECE_WORDS.start(), *PIECE_WORDS.end());
-    let piece = (words / layout.row_words()).max(1).next_multiple_of(unit);
+    let piece = (words / row_words).max(1).next_multiple_of(unit);
     // Each thread goes through its own share, so that what it prefetches is its own next piece. It
     // then helps with the others' shares.
-    let shares = pool::threads().min(layout.rows().div_ceil(piece));
-    let share_rows = layout.rows().div_ceil(shares).next_multiple_of(unit);
-    let cursors: Vec<_> = (0..shares).map(|share| Cursor((share * share_rows).into())).collect();
+    let shares = pool::threads().min(rows.len().div_ceil(piece));
+    let share_rows = rows.len().div_ceil(shares).next_multiple_of(unit);
+    let start_of = |share: usize| rows.start + share * share_rows;
+    let cursors: Vec<_> = (0..shares).map(|share| Cursor(start_of(share).into())).collect();
     pool::run(shares, &|first| {
         let mut held = QPARAMS.take();
         for share in (first..shares).chain(0..first) {
-            let end = layout.rows().min((share + 1) * share_rows);
+            let end = rows.end.min(start_of(share + 1));
             let starts = std::iter::repeat_with(|| cursors[share].0.fetch_add(piece, Relaxed));
             for start in starts.take_while(|&start| start < end) {
                 multiply(start..end.min(start + piece), &mut held);

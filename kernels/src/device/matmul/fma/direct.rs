@@ -19,6 +19,7 @@ use crate::device::{
     matmul::{
         epilogue::Epilogue,
         norm::{Norm, add_squares},
+        routes::Routes,
         weight::{Chunks, Weight},
     },
 };
@@ -29,6 +30,7 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
     input: &Input<F, N>,
     norm: &ComptimeOption<Norm<F, N>>,
     weight: &Weight<W, S>,
+    routes: &Routes,
     epilogue: &Epilogue<F>,
     output: &mut [F],
     spread: Spread,
@@ -44,9 +46,12 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
     for round in 0..spread.rounds() {
         let (weight_tile, input_tile) =
             input_tiles.div_mod(spread.item(round, 0usize) / tile.lanes);
-        let (first_weight, first_input) =
-            (weight_tile * tile.weight_rows, input_tile * tile.input_rows);
-        let rows = weight.rows_from(first_weight, tile.weight_rows, 1usize);
+        let first_weight = weight_tile * tile.weight_rows;
+        let rows = weight.rows_from(
+            routes.first_weight(input_tile) + first_weight,
+            tile.weight_rows,
+            1usize,
+        );
         let mut sums = zeroed(comptime![tile.weight_rows * tile.input_rows]);
         let mut squares = zeroed(tile.input_rows);
         for pass in 0..passes {
@@ -68,7 +73,8 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
                     let mut inputs = Sequence::<Vec4>::new();
                     #[unroll]
                     for row in 0..tile.input_rows {
-                        let values = input.floats(first_input + row, index * vec4s + vec4);
+                        let values =
+                            input.floats(routes.input_row(input_tile, row), index * vec4s + vec4);
                         #[comptime]
                         match norm {
                             ComptimeOption::Some(norm) => {
@@ -99,6 +105,6 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
             }
             ComptimeOption::None => {}
         }
-        store(output, epilogue, &sums, first_weight, first_input, input.rows, tile);
+        store(output, epilogue, &sums, first_weight, routes, input_tile, tile);
     }
 }

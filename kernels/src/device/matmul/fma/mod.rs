@@ -15,6 +15,7 @@ use cubecl::{
 use self::{direct::matmul_direct, staged::matmul_staged, sums::Tile};
 use super::{
     epilogue, norm,
+    routes::Batch,
     weight::{self, ChunkShape},
 };
 use crate::{
@@ -42,8 +43,8 @@ fn chunk_shape(layout: &Layout, most: usize) -> (ChunkShape, bool) {
 }
 
 /// Longer chunks share a scale among more weights, but unroll into more code for each input row.
-fn longest_chunk(input: &Matrix) -> usize {
-    if input.rows <= 2 { 32 } else { 16 }
+fn longest_chunk(batch: Batch<'_>) -> usize {
+    if batch.rows <= 2 { 32 } else { 16 }
 }
 
 /// On a GPU, the largest weight that [`launch_direct`] takes, and its longest rows.
@@ -54,26 +55,27 @@ const DIRECT_DEPTH: usize = 8;
 
 pub(super) fn is_direct(
     client: &Client,
-    input: &Matrix,
+    batch: Batch<'_>,
     layout: &Layout,
     fused: &Fused<TensorHandle>,
 ) -> bool {
     let is_small = layout.elements() <= DIRECT_ELEMENTS && layout.cols() <= DIRECT_COLS;
     let is_fused = fused.norm.is_some() || fused.has_epilogue();
     client.properties().hardware.num_cpu_cores.is_some()
-        || (input.rows == 1 && is_small && is_fused && widest_team(client) > 1)
+        || (batch.rows == 1 && is_small && is_fused && widest_team(client) > 1)
 }
 
 pub(super) fn launch_direct(
     client: &Client,
     input: &Matrix,
     weight: &Packed<Handle>,
+    batch: Batch<'_>,
     fused: &Fused<TensorHandle>,
     output: &TensorHandle,
 ) {
     let (layout, on_cpu) = (&weight.layout, client.properties().hardware.num_cpu_cores.is_some());
-    let (chunk, uniform) = chunk_shape(layout, if on_cpu { longest_chunk(input) } else { 8 });
-    let mut tile = Tile::new(input, chunk, uniform, fused);
+    let (chunk, uniform) = chunk_shape(layout, if on_cpu { longest_chunk(batch) } else { 8 });
+    let mut tile = Tile::new(batch.rows, chunk, uniform, fused);
     if !on_cpu {
         // A small weight leaves most of the device idle, so each lane gets as little as it can.
         tile = Tile { lanes: widest_team(client), weight_rows: fused.sums_per_output(), ..tile };
@@ -84,8 +86,8 @@ pub(super) fn launch_direct(
     let reach = passes * depth * tile.lanes * chunk.cols;
     let gain = fused.norm.as_ref().map(|(gain, epsilon)| (Matrix::new(client, gain), *epsilon));
     let width = gain.as_ref().map_or(input.width(4), |(gain, _)| norm::width(input, gain));
-    let input_tiles = input.rows.div_ceil(tile.input_rows);
-    let teams = input_tiles * layout.rows().div_ceil(tile.weight_rows);
+    let input_tiles = batch.tiles(tile.input_rows);
+    let teams = input_tiles * batch.outputs.div_ceil(tile.weight_rows);
     let Dispatch { cubes, units, spread } = dispatch_in(client, teams * tile.lanes, 1, 128);
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
     unsafe {
@@ -98,7 +100,8 @@ pub(super) fn launch_direct(
             input.bind(width, reach),
             gain.map(|(gain, epsilon)| norm::bind(&gain, epsilon, width, reach)).into(),
             weight::bind(client, weight, chunk, fused.is_gated),
-            epilogue::bind(fused, layout.rows()),
+            batch.routes(client, tile.input_rows),
+            epilogue::bind(fused, batch.outputs),
             bind_tensor(output),
             spread,
             divisor(input_tiles),
@@ -115,26 +118,27 @@ pub(super) fn launch(
     client: &Client,
     input: &Matrix,
     weight: &Packed<Handle>,
+    batch: Batch<'_>,
     fused: &Fused<TensorHandle>,
     output: &TensorHandle,
 ) {
     let layout = &weight.layout;
-    let (chunk, uniform) = chunk_shape(layout, longest_chunk(input));
-    if let Some(plan) = resident::Plan::new(client, input, layout, chunk).filter(|_| uniform) {
-        return resident::launch(client, input, weight, fused, output, plan);
+    let (chunk, uniform) = chunk_shape(layout, longest_chunk(batch));
+    if let Some(plan) = resident::Plan::new(client, batch, layout, chunk).filter(|_| uniform) {
+        return resident::launch(client, input, weight, batch, fused, output, plan);
     }
     // Eight lanes already read whole memory sectors. More are for filling the device.
-    let (lanes, units) = match input.rows {
+    let (lanes, units) = match batch.rows {
         ..=2 => (32, 256),
         3..=8 => (16, 128),
         _ => (8, 128),
     };
     let lanes = widest_team(client).min(lanes);
     let units = units.min(client.properties().hardware.max_units_per_cube as usize);
-    let tile = Tile { lanes, ..Tile::new(input, chunk, uniform, fused) };
+    let tile = Tile { lanes, ..Tile::new(batch.rows, chunk, uniform, fused) };
 
-    let input_tiles = input.rows.div_ceil(tile.input_rows);
-    let teams = layout.rows().div_ceil(tile.weight_rows);
+    let input_tiles = batch.tiles(tile.input_rows);
+    let teams = batch.outputs.div_ceil(tile.weight_rows);
     let passes = layout.cols().div_ceil(lanes * chunk.cols);
     let (width, dim) = (input.width(4), CubeDim::new_1d(units as u32));
     let count = input_tiles * (teams * lanes).next_multiple_of(units);
@@ -148,7 +152,8 @@ pub(super) fn launch(
             chunk.word_width(weight),
             input.bind(width, passes * lanes * chunk.cols),
             weight::bind(client, weight, chunk, fused.is_gated),
-            epilogue::bind(fused, layout.rows()),
+            batch.routes(client, tile.input_rows),
+            epilogue::bind(fused, batch.outputs),
             bind_tensor(output),
             divisor(input_tiles),
             passes,

@@ -13,6 +13,7 @@ use crate::device::{
     launch::geometry::Divisor,
     matmul::{
         epilogue::Epilogue,
+        routes::Routes,
         weight::{Chunks, Weight},
     },
 };
@@ -33,6 +34,7 @@ fn staged_vec4(
 pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
     input: &Input<F, N>,
     weight: &Weight<W, S>,
+    routes: &Routes,
     epilogue: &Epilogue<F>,
     output: &mut [F],
     input_tiles: Divisor,
@@ -49,17 +51,20 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
     let (team, lane) = (UNIT_POS_X as usize / tile.lanes, UNIT_POS_X as usize % tile.lanes);
     let (weight_cube, input_tile) = input_tiles.div_mod(CUBE_POS);
     let first_weight = (weight_cube * comptime![units / tile.lanes] + team) * tile.weight_rows;
-    let first_input = input_tile * tile.input_rows;
-    let rows = weight.rows_from(first_weight, tile.weight_rows, 1usize);
+    routes.end_if_empty(input_tile);
+    let rows =
+        weight.rows_from(routes.first_weight(input_tile) + first_weight, tile.weight_rows, 1usize);
 
     let mut shared = Shared::<[Vec4]>::new_slice(comptime![tile.input_rows * vec4s * pitch]);
     let mut next_input = Array::<Vector<F, Const<4>>>::new(turns);
     let mut next = Chunks::new(weight, tile.weight_rows);
     next.load(weight, &rows, lane);
+    let mut input_rows = Sequence::<usize>::new();
     #[unroll]
     for turn in 0..turns {
         let (row, vec4) = staged_vec4(turn, vec4s, units, tile);
-        next_input[turn] = input.vec4(first_input + row, vec4);
+        input_rows.push(routes.input_row(input_tile, row));
+        next_input[turn] = input.vec4(input_rows[turn], vec4);
     }
     let mut sums = zeroed(comptime![tile.weight_rows * tile.input_rows]);
     for pass in 0..passes {
@@ -76,9 +81,9 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
         next.load(weight, &rows, coming * tile.lanes + lane);
         #[unroll]
         for turn in 0..turns {
-            let (row, vec4) = staged_vec4(turn, vec4s, units, tile);
+            let (_, vec4) = staged_vec4(turn, vec4s, units, tile);
             next_input[turn] =
-                input.vec4(first_input + row, coming * comptime![tile.lanes * vec4s] + vec4);
+                input.vec4(input_rows[turn], coming * comptime![tile.lanes * vec4s] + vec4);
         }
         sync_cube();
         let mut chunk_sums = ChunkSums::new(weight, index, tile);
@@ -94,5 +99,5 @@ pub(super) fn matmul_staged<F: Float, N: Size, W: Size, S: Int>(
         chunk_sums.add_to(weight, &chunks, &mut sums);
         sync_cube();
     }
-    store(output, epilogue, &sums, first_weight, first_input, input.rows, tile);
+    store(output, epilogue, &sums, first_weight, routes, input_tile, tile);
 }

@@ -8,12 +8,12 @@ use crate::{
         io::{
             codec::Codec,
             floats::narrowed_one,
-            input::Matrix,
             registers::{Vec4, zeroed},
         },
         launch::teams::team_sum,
         matmul::{
             epilogue::Epilogue,
+            routes::Routes,
             weight::{ChunkShape, ReadyChunks, Row, Weight, level, value},
         },
     },
@@ -32,7 +32,7 @@ pub(super) struct Tile {
 impl Tile {
     /// For a team of one lane.
     pub fn new(
-        input: &Matrix,
+        input_rows: usize,
         chunk: ChunkShape,
         uniform: bool,
         fused: &Fused<TensorHandle>,
@@ -40,7 +40,7 @@ impl Tile {
         Self {
             lanes: 1,
             weight_rows: if uniform { 4 } else { fused.sums_per_output() },
-            input_rows: input.rows.next_power_of_two().min(if chunk.cols > 16 { 2 } else { 8 }),
+            input_rows: input_rows.next_power_of_two().min(if chunk.cols > 16 { 2 } else { 8 }),
             uniform,
         }
     }
@@ -137,8 +137,8 @@ pub(super) fn store<F: Float>(
     epilogue: &Epilogue<F>,
     sums: &Array<f32>,
     first_weight: usize,
-    first_input: usize,
-    input_rows: usize,
+    routes: &Routes,
+    input_tile: usize,
     #[comptime] tile: Tile,
 ) {
     let each = comptime![epilogue.sums];
@@ -152,12 +152,13 @@ pub(super) fn store<F: Float>(
             sum
         };
         let col = first_weight / each + comptime![i / tile.input_rows];
-        let row = first_input + comptime![i % tile.input_rows];
+        let row = routes.output_row(input_tile, comptime![i % tile.input_rows]);
         // Outside the branch, the epilogue's loads need not wait for the sums.
-        let value = epilogue.apply(sum, up, row.min(input_rows - 1), col.min(epilogue.cols - 1));
+        let value = epilogue.apply(sum, up, row.min(routes.rows - 1), col.min(epilogue.cols - 1));
         let is_writer = UNIT_POS_X as usize % tile.lanes == comptime![i % tile.lanes];
-        if is_writer && col < epilogue.cols && row < input_rows {
-            output[row * epilogue.cols + col] = narrowed_one::<F>(value);
+        if is_writer && col < epilogue.cols && row < routes.rows {
+            output[row * epilogue.cols + col] =
+                narrowed_one::<F>(routes.checked(input_tile, value));
         }
     }
 }

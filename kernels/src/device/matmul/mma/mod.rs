@@ -23,6 +23,7 @@ use self::{
 };
 use super::{
     epilogue::{self, Epilogue},
+    routes::{Batch, Routes},
     weight::{self, Chunks, ReadyChunks, Weight},
 };
 use crate::{
@@ -45,6 +46,7 @@ use crate::{
 fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
     input: &Input<F, N>,
     weight: &Weight<W, S>,
+    routes: &Routes,
     epilogue: &Epilogue<F>,
     output: &mut [O],
     input_tiles: Divisor,
@@ -56,15 +58,19 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
     let (lane, plane) = (UNIT_POS_X as usize, UNIT_POS_Y as usize);
     let (weight_tile, input_tile) = input_tiles.div_mod(CUBE_POS_X as usize);
     let first_weight = weight_tile * comptime![tile.weight_rows()];
-    let first_input = input_tile * comptime![tile.input_rows()];
+    routes.end_if_empty(input_tile);
     let lane_row = first_weight + plane % tile.across * comptime![16 * tile.weights] + lane / 4;
-    let rows = weight.rows_from(lane_row, comptime![2 * tile.weights], 8usize);
+    let rows = weight.rows_from(
+        routes.first_weight(input_tile) + lane_row,
+        comptime![2 * tile.weights],
+        8usize,
+    );
 
     let first_step = CUBE_POS_Y as usize * steps;
     let step_chunks = comptime![4 * tile.k_tiles()];
     let lane_chunk = plane / tile.across * 4 + lane % 4;
-    let mut stage = Stage::<F, N>::new(kernel);
-    stage.load(input, first_input, first_step);
+    let mut stage = Stage::<F, N>::new(routes, input_tile, kernel);
+    stage.load(input, first_step);
     let mut next = Sequence::<Chunks>::new();
     #[unroll]
     for slot in 0..tile.depth {
@@ -95,7 +101,7 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
                 let index = first_chunk + comptime![step_chunks + 4 * tile.along * slot];
                 next.index_mut(slot).load(weight, &rows, index);
             }
-            stage.load(input, first_input, step + 1);
+            stage.load(input, step + 1);
         }
         prescales.admit(&current, &mut sums);
         sync_cube();
@@ -106,26 +112,31 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
         }
     }
     prescales.remove_from(&mut sums);
-    store_sums(output, epilogue, &sums, first_weight, first_input, input.rows, kernel);
+    store_sums(output, epilogue, &sums, first_weight, routes, input_tile, kernel);
 }
 
 pub(super) fn launch(
     client: &Client,
     input: &Matrix,
     weight: &Packed<Handle>,
+    batch: Batch<'_>,
     fused: &Fused<TensorHandle>,
     output: &TensorHandle,
     Plan { kernel, splits, steps }: Plan,
 ) {
-    let (tile, rows) = (kernel.tile, weight.layout.rows());
+    let (tile, rows) = (kernel.tile, batch.outputs);
     let layers = match splits {
         1 => output.clone(),
-        _ => new_tensor(client, &[splits, input.rows, rows], ElemType::Float(FloatKind::F32)),
+        _ => new_tensor(
+            client,
+            &[splits, batch.output_rows(), rows],
+            ElemType::Float(FloatKind::F32),
+        ),
     };
     let plain = Fused::default();
     let in_kernel = if splits == 1 { fused } else { &plain };
-    let input_tiles = input.rows.div_ceil(tile.input_rows());
-    let cubes = tile.cubes(input.rows, rows);
+    let input_tiles = batch.tiles(tile.input_rows());
+    let cubes = input_tiles * rows.div_ceil(tile.weight_rows());
     let width = input.width(8);
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
     unsafe {
@@ -137,6 +148,7 @@ pub(super) fn launch(
             kernel.chunk.word_width(weight),
             input.bind(width, splits * steps * tile.k_tiles() * 4 * kernel.chunk.cols),
             weight::bind(client, weight, kernel.chunk, in_kernel.is_gated),
+            batch.routes(client, tile.input_rows()),
             epilogue::bind(in_kernel, rows),
             bind_tensor(&layers),
             divisor(input_tiles),

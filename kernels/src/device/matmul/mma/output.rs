@@ -3,7 +3,11 @@
 use cubecl::prelude::*;
 
 use super::{kernel::Kernel, tile::Tile};
-use crate::device::{io::registers::Sums, launch::teams::team_sum, matmul::epilogue::Epilogue};
+use crate::device::{
+    io::registers::Sums,
+    launch::teams::team_sum,
+    matmul::{epilogue::Epilogue, routes::Routes},
+};
 
 /// Passes the sums through shared memory, a tile of inputs at a time, and writes whole lines.
 #[cube]
@@ -12,8 +16,8 @@ pub(super) fn store_sums<F: Float, O: Float>(
     epilogue: &Epilogue<F>,
     sums: &Sums<f32>,
     first_weight: usize,
-    first_input: usize,
-    input_rows: usize,
+    routes: &Routes,
+    input_tile: usize,
     #[comptime] kernel: Kernel,
 ) {
     let tile = comptime![kernel.tile];
@@ -25,7 +29,7 @@ pub(super) fn store_sums<F: Float, O: Float>(
     let lane_row = plane / tile.across * 8 + 2 * (lane % 4);
     let lane_offset =
         lane_row * pitch + plane % tile.across * comptime![16 * tile.weights] + lane / 4;
-    let layer = CUBE_POS_Y as usize * input_rows;
+    let layer = CUBE_POS_Y as usize * routes.rows;
     let each = comptime![epilogue.sums];
     let outputs = comptime![width / each];
     #[unroll]
@@ -47,14 +51,15 @@ pub(super) fn store_sums<F: Float, O: Float>(
         for turn in 0..comptime![(8 * outputs).div_ceil(units)] {
             let index = UNIT_POS as usize + comptime![turn * units];
             let (row, in_tile) = (index / outputs, index % outputs);
-            let input_row = first_input + comptime![8 * inputs] + row;
+            let output_row = routes.output_row(input_tile, comptime![8 * inputs] + row % 8);
             let col = first_weight / each + in_tile;
-            if row < 8 && input_row < input_rows && col < epilogue.cols {
+            if row < 8 && output_row < routes.rows && col < epilogue.cols {
                 let at = row * pitch + in_tile * each;
                 let sum = planes_sum(&shared, at, tile);
                 let up = if comptime![each == 2] { planes_sum(&shared, at + 1, tile) } else { sum };
-                output[(layer + input_row) * epilogue.cols + col] =
-                    O::cast_from(epilogue.apply(sum, up, input_row, col));
+                output[(layer + output_row) * epilogue.cols + col] = O::cast_from(
+                    routes.checked(input_tile, epilogue.apply(sum, up, output_row, col)),
+                );
             }
         }
     }

@@ -9,7 +9,12 @@ use super::{
 };
 use crate::{
     Layout, ScaleType,
-    device::{hopper, io::input::Matrix, launch::teams::processors, matmul::weight::ChunkShape},
+    device::{
+        hopper,
+        io::input::Matrix,
+        launch::teams::processors,
+        matmul::{routes::Batch, weight::ChunkShape},
+    },
     format::element::Minifloat,
 };
 
@@ -24,7 +29,7 @@ pub(in crate::device::matmul) struct Plan {
 }
 
 impl Plan {
-    pub fn new(client: &Client, input: &Matrix, layout: &Layout) -> Option<Self> {
+    pub fn new(client: &Client, input: &Matrix, layout: &Layout, batch: Batch<'_>) -> Option<Self> {
         let (format, dtype) = (layout.format(), input.tensor.dtype);
         let is_f16 = dtype == ElemType::Float(FloatKind::F16);
         let levels = Pairing::new(format, if is_f16 { Minifloat::F16 } else { Minifloat::BF16 });
@@ -38,28 +43,28 @@ impl Plan {
             Some(ScaleType::F16) => is_f16,
             _ => false,
         };
-        let scales_levels = input.rows > 2 && is_exact && !format.has_offset();
+        let scales_levels = batch.rows > 2 && is_exact && !format.has_offset();
         // Warpgroups stage four pieces at a time, and narrow loads leave too few registers for
         // that.
         let has_warpgroups =
-            hopper::is_present(client) && input.rows > 32 && input.has_widest_vectors();
+            hopper::is_present(client) && batch.rows > 32 && input.has_widest_vectors();
         // Small blocks make short K-tiles, and then warpgroups are faster with weights rounded to
         // bf16.
         let prefers_values =
             has_warpgroups && dtype == FloatKind::BF16.into() && !layout.keeps_together(64);
         let options = [
             (
-                Scaling::Chunks { rows: input.rows },
+                Scaling::Chunks { rows: batch.rows },
                 levels,
-                input.rows <= 2 && (is_exact || is_close),
+                batch.rows <= 2 && (is_exact || is_close),
             ),
             (Scaling::Weights, levels, scales_levels && has_short_scales && parts(levels) == 1),
             (Scaling::KTiles, levels, scales_levels && !prefers_values),
-            (Scaling::Decoded, Pairing::scaled(format), input.rows > 2),
+            (Scaling::Decoded, Pairing::scaled(format), batch.rows > 2),
         ];
         let (scaling, pairing, chunk) =
             options.into_iter().filter(|option| option.2).find_map(|(scaling, pairing, _)| {
-                Some((scaling, pairing, longest_chunk(input, layout, scaling, pairing)?))
+                Some((scaling, pairing, longest_chunk(input, layout, batch, scaling, pairing)?))
             })?;
         let (a_type, cd_type) = (pairing.dtype(), ElemType::Float(FloatKind::F32));
         let config = MmaConfig { a_type, b_type: a_type, cd_type, m: 16, n: 8, k: 16 };
@@ -72,9 +77,9 @@ impl Plan {
         let hardware = &client.properties().hardware;
         let processors = processors(client);
         let mut kernel = Kernel { pairing, scaling, tile: Tile::default(), chunk, parts };
-        let by_warpgroups = warpgroup_tile(kernel, input.rows, layout, processors);
+        let by_warpgroups = warpgroup_tile(kernel, batch, layout, processors);
         kernel.tile = (by_warpgroups.filter(|_| has_warpgroups))
-            .unwrap_or_else(|| plane_tile(kernel, input.rows, layout.rows(), processors));
+            .unwrap_or_else(|| plane_tile(kernel, batch, processors));
         while 2 * 16 * kernel.buffer_size() + 4 * (kernel.tile.sums_size() + table)
             > hardware.max_shared_memory_size
         {
@@ -85,9 +90,7 @@ impl Plan {
         let tile = kernel.tile;
         let steps = tile.steps(chunk, layout);
         let splits = match tile.along {
-            1 => {
-                (processors / tile.cubes(input.rows, layout.rows())).min(steps / SPLIT_STEPS).max(1)
-            }
+            1 => (processors / tile.cubes(batch)).min(steps / SPLIT_STEPS).max(1),
             _ => 1,
         };
         let steps_each = steps.div_ceil(splits);
@@ -108,6 +111,7 @@ pub(in crate::device::matmul) fn repays_padding(
 fn longest_chunk(
     input: &Matrix,
     layout: &Layout,
+    batch: Batch<'_>,
     scaling: Scaling,
     pairing: Pairing,
 ) -> Option<ChunkShape> {
@@ -115,9 +119,9 @@ fn longest_chunk(
     // Long chunks take registers, which a batch lacks if its codes are wide or its input is read
     // value by value.
     let is_cramped =
-        (input.rows > 2 && format.bits() >= 8) || (input.rows > 32 && input.width(8) == 1);
+        (batch.rows > 2 && format.bits() >= 8) || (batch.rows > 32 && input.width(8) == 1);
     // One long row is bound by the number of loads, which long chunks make fewer.
-    let is_long = input.rows <= 2 && layout.cols() >= 2048 && format.bits() < 7;
+    let is_long = batch.rows <= 2 && layout.cols() >= 2048 && format.bits() < 7;
     let longest = match (is_long, is_cramped) {
         (true, _) => (128 / format.bits()).max(64),
         (_, true) => format.chunk_cols().max(16),
@@ -134,18 +138,14 @@ fn longest_chunk(
 
 /// The tile that was fastest on an H100. Few input rows are bound by memory, so their planes
 /// split the columns to have more loads in flight. A batch shares its input among more weights.
-fn plane_tile(kernel: Kernel, input_rows: usize, weight_rows: usize, processors: usize) -> Tile {
+fn plane_tile(kernel: Kernel, batch: Batch<'_>, processors: usize) -> Tile {
     let Kernel { scaling, parts, pairing, chunk, .. } = kernel;
-    let inputs = input_rows.div_ceil(8).next_power_of_two().min(8);
+    let inputs = batch.rows.div_ceil(8).next_power_of_two().min(8);
     let tile =
         |weights, across, along, depth| Tile { weights, inputs, depth, across, along, batch: 0 };
     // `first` if it gives each multiprocessor at least `quarters / 4` cubes, else `second`.
     let if_fills = |first: Tile, quarters: usize, second: Tile| {
-        if 4 * first.cubes(input_rows, weight_rows) >= quarters * processors {
-            first
-        } else {
-            second
-        }
+        if 4 * first.cubes(batch) >= quarters * processors { first } else { second }
     };
     // A lookup table of pairs, or the input's sums for many segments, pay off over more weights.
     let shares = pairing.listed() > 0 || (pairing.format.has_offset() && chunk.segments > 2);
@@ -167,7 +167,7 @@ fn plane_tile(kernel: Kernel, input_rows: usize, weight_rows: usize, processors:
 /// The same for Hopper's warpgroups, where they were faster than single planes.
 fn warpgroup_tile(
     kernel: Kernel,
-    input_rows: usize,
+    batch: Batch<'_>,
     layout: &Layout,
     processors: usize,
 ) -> Option<Tile> {
@@ -182,9 +182,9 @@ fn warpgroup_tile(
     };
     let fills = |tile: &Tile| {
         let splits = (tile.steps(chunk, layout) / SPLIT_STEPS).max(1);
-        4 * splits * tile.cubes(input_rows, layout.rows()) >= 3 * processors
+        4 * splits * tile.cubes(batch) >= 3 * processors
     };
-    let wide = |tile: Tile| Some(tile).filter(|tile| input_rows > 64 && fills(tile));
+    let wide = |tile: Tile| Some(tile).filter(|tile| batch.rows > 64 && fills(tile));
     let deep = Some(tile(4, 1, 8, 2, 1)).filter(fills);
     // A second set of sums, a second part or a longer piece takes registers, so fewer warpgroups
     // fit.

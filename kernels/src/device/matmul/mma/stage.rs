@@ -21,11 +21,14 @@ use super::{
 use crate::device::{
     hopper,
     io::{input::Input, registers::UVec4},
+    matmul::routes::Routes,
 };
 
 #[derive(CubeType)]
 pub(super) struct Stage<F: Float, N: Size> {
     loaded: Array<Vector<F, N>>,
+    /// The input's row for each turn.
+    rows: Sequence<usize>,
     shared: Shared<[UVec4]>,
     /// The address of the first panel, for warpgroups.
     start: usize,
@@ -71,7 +74,7 @@ fn slice_col(
 
 #[cube]
 impl<F: Float, N: Size> Stage<F, N> {
-    pub fn new(#[comptime] kernel: Kernel) -> Stage<F, N> {
+    pub fn new(routes: &Routes, input_tile: usize, #[comptime] kernel: Kernel) -> Stage<F, N> {
         let width = N::value().comptime();
         let size = comptime![2 * kernel.buffer_size()];
         let mut shared = if comptime![kernel.tile.uses_warpgroups()] {
@@ -95,21 +98,27 @@ impl<F: Float, N: Size> Stage<F, N> {
             }
         }
         let loaded = Array::new(comptime![kernel.turns() * kernel.piece_cols() / width]);
-        Stage::<F, N> { loaded, shared, start, kernel }
+        let mut rows = Sequence::<usize>::new();
+        #[unroll]
+        for turn in 0..comptime![kernel.turns()] {
+            let (row, _) = staged_piece(turn, kernel);
+            rows.push(routes.input_row(input_tile, row));
+        }
+        Stage::<F, N> { loaded, rows, shared, start, kernel }
     }
 
-    pub fn load(&mut self, input: &Input<F, N>, first_row: usize, step: usize) {
+    pub fn load(&mut self, input: &Input<F, N>, step: usize) {
         let kernel = comptime![self.kernel];
         let width = N::value().comptime();
         let vectors = comptime![kernel.piece_cols() / width];
         #[unroll]
         for turn in 0..comptime![kernel.turns()] {
-            let (row, piece) = staged_piece(turn, kernel);
+            let (_, piece) = staged_piece(turn, kernel);
             let first = (step * comptime![kernel.row_pieces()] + piece) * vectors;
             #[unroll]
             for i in 0..vectors {
                 self.loaded[comptime![turn * vectors + i]] =
-                    input.vector(first_row + row, first + i);
+                    input.vector(self.rows[turn], first + i);
             }
         }
     }

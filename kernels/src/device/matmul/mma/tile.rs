@@ -1,6 +1,9 @@
 //! How a cube divides its work.
 
-use crate::{Layout, device::matmul::weight::ChunkShape};
+use crate::{
+    Layout,
+    device::matmul::{routes::Batch, weight::ChunkShape},
+};
 
 /// The work of a plane, and how the planes of a cube are arranged. Each is a power of two.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -24,8 +27,9 @@ impl Tile {
         layout.cols().div_ceil(4 * chunk.cols * self.k_tiles())
     }
 
-    pub fn cubes(self, input_rows: usize, weight_rows: usize) -> usize {
-        input_rows.div_ceil(self.input_rows()) * weight_rows.div_ceil(self.weight_rows())
+    /// Those that have work.
+    pub fn cubes(self, batch: Batch<'_>) -> usize {
+        batch.busy_tiles(self.input_rows()) * batch.outputs.div_ceil(self.weight_rows())
     }
 
     pub fn uses_warpgroups(self) -> bool {

@@ -3,7 +3,7 @@
 use bytemuck::cast;
 use pulp::Simd;
 
-use super::isa::{FULL, Isa, MEDIUM, NARROW, Words};
+use super::isa::{Isa, Words};
 use crate::{
     Layout,
     format::{Format, ZeroKind, bits::mask, element::Element, encoding},
@@ -17,13 +17,18 @@ use crate::{
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
     pub bits: usize,
-    pub width: u8,
+    is_full: bool,
     pub middle: i32,
+    /// How far `middle` is above the format's own. The offsets make up for it.
+    lift: i32,
     pub unit: f32,
     /// Each code's byte, if the levels are not the codes themselves.
     table: Option<[u8; 16]>,
     /// From a column to its block.
     pub block_shift: u32,
+    /// In how many parts a block of the input is summed: two for weight blocks of 16, and where a whole
+    /// block would not fit in a short sum.
+    pub parts: usize,
 }
 
 impl Plan {
@@ -45,18 +50,18 @@ impl Plan {
             }
             _ => return None,
         };
-        Some(Self { block_shift, ..plan })
+        Some(Self { block_shift, parts: if block_shift == 4 { 2 } else { plan.parts }, ..plan })
     }
 
     /// For unsigned codes in blocks of 32.
     pub fn integers<I: Isa>(bits: usize, middle: i32) -> Self {
-        let width = match bits {
-            ..=4 => NARROW,
-            5..=7 => MEDIUM,
-            _ => FULL,
-        };
-        let middle = if width == FULL && I::SIGNS_FULL_CODES { middle - 128 } else { middle };
-        Self { bits, width, middle, unit: 1.0, table: None, block_shift: 5 }
+        let is_full = bits == 8;
+        // In short sums, such codes' products fit only about their centre.
+        let lift =
+            if matches!(bits, 5 | 6) && I::HAS_SHORT_SUMS { (1 << (bits - 1)) - middle } else { 0 };
+        let middle = if is_full && I::SIGNS_FULL_CODES { middle - 128 } else { middle + lift };
+        let parts = if bits == 6 && I::HAS_SHORT_SUMS { 2 } else { 1 };
+        Self { bits, is_full, middle, lift, unit: 1.0, table: None, block_shift: 5, parts }
     }
 
     /// Levels that are whole or halves stay exact. Others are rounded to 1/127 of the largest.
@@ -78,30 +83,31 @@ impl Plan {
     /// Runs `work` with the unpacker of these codes.
     #[inline(always)]
     pub fn dispatch<I: Isa>(&self, isa: I, work: impl WithUnpacker<I>) {
-        match (self.bits, self.width) {
-            (1, _) => work.with(Unpacker::<I, 1, NARROW>::new(isa, self)),
-            (2, _) => work.with(Unpacker::<I, 2, NARROW>::new(isa, self)),
-            (3, _) => work.with(Unpacker::<I, 3, NARROW>::new(isa, self)),
-            (4, NARROW) => work.with(Unpacker::<I, 4, NARROW>::new(isa, self)),
-            (4, _) => work.with(Unpacker::<I, 4, FULL>::new(isa, self)),
-            (5, _) => work.with(Unpacker::<I, 5, MEDIUM>::new(isa, self)),
-            (6, _) => work.with(Unpacker::<I, 6, MEDIUM>::new(isa, self)),
-            _ => work.with(Unpacker::<I, 8, FULL>::new(isa, self)),
+        match (self.bits, self.is_full) {
+            (1, _) => work.with(Unpacker::<I, 1, false>::new(isa, self)),
+            (2, _) => work.with(Unpacker::<I, 2, false>::new(isa, self)),
+            (3, _) => work.with(Unpacker::<I, 3, false>::new(isa, self)),
+            (4, false) => work.with(Unpacker::<I, 4, false>::new(isa, self)),
+            (4, true) => work.with(Unpacker::<I, 4, true>::new(isa, self)),
+            (5, _) => work.with(Unpacker::<I, 5, false>::new(isa, self)),
+            (6, _) => work.with(Unpacker::<I, 6, false>::new(isa, self)),
+            _ => work.with(Unpacker::<I, 8, true>::new(isa, self)),
         }
     }
-}
 
-/// Turns stored zero points into offsets that are added after scaling, as offsets already are.
-/// Says whether there are any.
-#[inline(always)]
-pub(super) fn to_offsets(format: Format, scales: &[f32], zero_points: &mut [f32]) -> bool {
-    if format.zero_point == ZeroKind::ZeroPoint {
-        let middle = format.implied_zero();
-        for (zero_point, scale) in zero_points.iter_mut().zip(scales) {
-            *zero_point = (middle - *zero_point) * scale;
+    /// Turns stored zero points into offsets that are added after scaling, as offsets already are.
+    /// Says whether there are any.
+    #[inline(always)]
+    pub fn to_offsets(self, format: Format, scales: &[f32], zero_points: &mut [f32]) -> bool {
+        let pairs = zero_points.iter_mut().zip(scales);
+        if format.zero_point == ZeroKind::ZeroPoint {
+            let middle = format.implied_zero();
+            pairs.for_each(|(zero_point, scale)| *zero_point = (middle - *zero_point) * scale);
+        } else if self.lift != 0 {
+            pairs.for_each(|(offset, scale)| *offset += self.lift as f32 * scale);
         }
+        format.zero_point != ZeroKind::Implied
     }
-    format.zero_point != ZeroKind::Implied
 }
 
 /// How many vectors of bytes one vector of words gives. Byte `b` of group `g` is the word's code
@@ -111,23 +117,23 @@ pub(super) const fn groups(bits: usize) -> usize {
 }
 
 pub(super) trait WithUnpacker<I: Isa> {
-    fn with<const BITS: usize, const WIDTH: u8>(self, unpacker: Unpacker<I, BITS, WIDTH>);
+    fn with<const BITS: usize, const FULL: bool>(self, unpacker: Unpacker<I, BITS, FULL>);
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Unpacker<I: Isa, const BITS: usize, const WIDTH: u8> {
+pub(super) struct Unpacker<I: Isa, const BITS: usize, const FULL: bool> {
     pub isa: I,
     table: Option<Words<I>>,
 }
 
-impl<I: Isa, const BITS: usize, const WIDTH: u8> Unpacker<I, BITS, WIDTH> {
+impl<I: Isa, const BITS: usize, const FULL: bool> Unpacker<I, BITS, FULL> {
     pub const GROUPS: usize = groups(BITS);
     /// The packed bytes that give one vector of words.
     pub const BYTES: usize = I::LANES * 4 * Self::GROUPS * BITS / 8;
 
     #[inline(always)]
     fn new(isa: I, plan: &Plan) -> Self {
-        let table = plan.table.filter(|_| BITS < 4 || (BITS == 4 && WIDTH == FULL));
+        let table = plan.table.filter(|_| BITS < 4 || (BITS == 4 && FULL));
         Self { isa, table: table.map(|table| from_fn(|byte| table[byte % 16])) }
     }
 

@@ -24,9 +24,8 @@ pub(super) struct Block {
     pub words: [u32; BLOCK / 4],
     /// It includes the weight's unit.
     pub scale: f32,
-    /// What takes the weight's middle byte back out of a sum. Against weight blocks of 16 each half
-    /// has its own; otherwise the first is the whole block's.
-    pub corrections: [i32; 2],
+    /// An [`Isa::correction`] for each of the plan's parts.
+    pub corrections: [u32; 2],
     /// The sums of the rounded values, likewise, which multiply the weight's offsets.
     pub sums: [f32; 2],
 }
@@ -65,17 +64,13 @@ pub(super) fn round<S: Simd>(simd: S, values: &[f32]) -> ([i32; BLOCK], f32) {
 
 impl Block {
     #[inline(always)]
-    pub fn new<I: Isa, const BITS: usize>(isa: I, values: &[f32], plan: &Plan) -> Self {
+    pub fn new<I: Isa, const BITS: usize, const FULL: bool>(
+        isa: I,
+        values: &[f32],
+        plan: &Plan,
+    ) -> Self {
         let (simd, groups) = (isa.simd(), groups(BITS));
         let (codes, scale) = round(simd, values);
-        let mut halves = [simd.splat_u32s(0); 2];
-        for at in (0..BLOCK).step_by(I::LANES) {
-            halves[2 * at / BLOCK] = simd.add_u32s(halves[2 * at / BLOCK], load(&codes[at..]));
-        }
-        let sums = match plan.block_shift {
-            4 => [sum(simd, halves[0]), sum(simd, halves[1])],
-            _ => [sum(simd, simd.add_u32s(halves[0], halves[1])), 0],
-        };
         let mut bytes = [0u8; 4 * MAX_LANES];
         for at in 0..BLOCK {
             bytes[at] = codes[at] as u8;
@@ -90,18 +85,28 @@ impl Block {
                 store(isa.shuffle_bytes(load(&bytes[at..]), order), &mut bytes[at..]);
             }
         }
-        Self {
-            words: load(&bytes),
-            scale: scale * plan.unit,
-            corrections: [sums[0].wrapping_mul(-plan.middle), sums[1].wrapping_mul(-plan.middle)],
-            sums: [sums[0] as f32 * scale, sums[1] as f32 * scale],
+        let words: [u32; BLOCK / 4] = load(&bytes);
+        let mut block = Self { words, scale: scale * plan.unit, ..Self::zeroed() };
+        let mut inputs = simd.splat_u32s(0);
+        for (half, words) in words.chunks(BLOCK / 8).enumerate() {
+            for &word in words {
+                inputs =
+                    isa.add::<FULL>(inputs, simd.splat_u32s(0x0101_0101), simd.splat_u32s(word));
+            }
+            if half == 1 || plan.parts == 2 {
+                let (part, sum): (_, i32) =
+                    (half * (plan.parts - 1), lane(&isa.end::<FULL>(inputs), 0));
+                block.corrections[part] = lane(&isa.correction::<FULL>(inputs, plan.middle), 0);
+                (block.sums[part], inputs) = (sum as f32 * scale, simd.splat_u32s(0));
+            }
         }
+        block
     }
 }
 
 /// Calls `found` with the index and the remainder of each block of `row` that has an outlier.
 #[inline(always)]
-pub(super) fn remainders<I: Isa, const BITS: usize>(
+pub(super) fn remainders<I: Isa, const BITS: usize, const FULL: bool>(
     isa: I,
     row: &[f32],
     scales: &[f32],
@@ -118,16 +123,7 @@ pub(super) fn remainders<I: Isa, const BITS: usize>(
             for ((left, &value), code) in left.iter_mut().zip(values).zip(codes) {
                 *left = (code as f32).mul_add(-scale, value);
             }
-            found(index, Block::new::<_, BITS>(isa, &left, plan));
+            found(index, Block::new::<_, BITS, FULL>(isa, &left, plan));
         }
     }
-}
-
-#[inline(always)]
-fn sum<S: Simd>(_: S, values: S::u32s) -> i32 {
-    let mut sum = 0i32;
-    for index in 0..S::U32_LANES {
-        sum = sum.wrapping_add(lane(&values, index));
-    }
-    sum
 }

@@ -3,21 +3,18 @@
 use bytemuck::cast;
 use pulp::{Arch, Simd};
 
-/// Codes below 16. AVX2 can sum a whole block of their products in 16 bits.
-pub(super) const NARROW: u8 = 0;
-/// Codes below 128. AVX2 can sum a pair of their products in 16 bits.
-pub(super) const MEDIUM: u8 = 1;
-/// Codes of 8 bits, which are signed if [`Isa::SIGNS_FULL_CODES`].
-pub(super) const FULL: u8 = 2;
-
 pub(super) type Words<I> = <<I as Isa>::Simd as Simd>::u32s;
 pub(super) type Floats<I> = <<I as Isa>::Simd as Simd>::f32s;
 
-/// A sum is made by one `begin`, up to eight `add`s and one `end`, all with the codes' `WIDTH`.
+/// A sum starts at a `correction`, takes up to eight `add`s, and is read by `end`. `FULL` says that the
+/// codes take all 8 bits of their bytes. They are then signed if [`Isa::SIGNS_FULL_CODES`].
 pub(super) trait Isa: Copy + Send + Sync {
     type Simd: Simd;
     const LANES: usize = Self::Simd::F32_LANES;
     const SIGNS_FULL_CODES: bool;
+    /// Codes that are not full are summed in the 16-bit halves of each lane. A sum may wrap on its way,
+    /// but must fit at its end.
+    const HAS_SHORT_SUMS: bool = false;
 
     fn simd(self) -> Self::Simd;
 
@@ -28,21 +25,22 @@ pub(super) trait Isa: Copy + Send + Sync {
     fn shuffle_bytes(self, bytes: Words<Self>, indices: Words<Self>) -> Words<Self>;
 
     /// Adds to each lane the products of its four codes and its four inputs, of -127 to 127.
-    fn add<const WIDTH: u8>(
+    fn add<const FULL: bool>(
         self,
         sums: Words<Self>,
         codes: Words<Self>,
         input: Words<Self>,
     ) -> Words<Self>;
 
+    /// What takes the codes' `middle` back out of a sum. `inputs` is that sum for codes of one.
     #[inline(always)]
-    fn begin<const WIDTH: u8>(self, start: Words<Self>) -> Words<Self> {
-        start
+    fn correction<const FULL: bool>(self, inputs: Words<Self>, middle: i32) -> Words<Self> {
+        self.simd().mul_u32s(inputs, self.simd().splat_u32s(-middle as u32))
     }
 
-    /// The products plus the `start` that `begin` was given too, as `i32`s.
+    /// The sums as `i32`s.
     #[inline(always)]
-    fn end<const WIDTH: u8>(self, sums: Words<Self>, _start: Words<Self>) -> Words<Self> {
+    fn end<const FULL: bool>(self, sums: Words<Self>) -> Words<Self> {
         sums
     }
 }
@@ -120,7 +118,7 @@ mod x86 {
 
     use pulp::x86::{V3, V4};
 
-    use super::{Dot, FULL, Isa, NARROW, Words, cast};
+    use super::{Dot, Isa, Words, cast};
 
     #[derive(Debug, Clone, Copy)]
     pub(crate) struct Avx512Vnni(V4);
@@ -151,7 +149,7 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn add<const WIDTH: u8>(
+        fn add<const FULL: bool>(
             self,
             sums: Words<Self>,
             codes: Words<Self>,
@@ -172,7 +170,7 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn add<const WIDTH: u8>(
+        fn add<const FULL: bool>(
             self,
             sums: Words<Self>,
             codes: Words<Self>,
@@ -194,9 +192,8 @@ mod x86 {
 
     impl Avx2 {
         #[inline(always)]
-        fn add_pairs(self, sums: Words<Self>, pairs: __m256i) -> Words<Self> {
-            let widened = self.0.avx2._mm256_madd_epi16(pairs, self.0.avx._mm256_set1_epi16(1));
-            cast(self.0.avx2._mm256_add_epi32(cast(sums), widened))
+        fn add_pairs(self, pairs: __m256i) -> __m256i {
+            self.0.avx2._mm256_madd_epi16(pairs, self.0.avx._mm256_set1_epi16(1))
         }
     }
 
@@ -204,6 +201,7 @@ mod x86 {
     /// pass that, so full codes are signed and give their sign to the input.
     impl Isa for Avx2 {
         const SIGNS_FULL_CODES: bool = true;
+        const HAS_SHORT_SUMS: bool = true;
         token_with!(V3, "avx2,fma,bmi1,bmi2,lzcnt,popcnt");
 
         #[inline(always)]
@@ -212,33 +210,37 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn begin<const WIDTH: u8>(self, start: Words<Self>) -> Words<Self> {
-            if WIDTH == NARROW { cast([0u32; 8]) } else { start }
-        }
-
-        #[inline(always)]
-        fn add<const WIDTH: u8>(
+        fn add<const FULL: bool>(
             self,
             sums: Words<Self>,
             codes: Words<Self>,
             input: Words<Self>,
         ) -> Words<Self> {
             let (avx2, mut codes, mut input) = (self.0.avx2, cast(codes), cast(input));
-            if WIDTH == FULL {
+            if FULL {
                 (codes, input) = (avx2._mm256_abs_epi8(codes), avx2._mm256_sign_epi8(input, codes));
             }
             let pairs = avx2._mm256_maddubs_epi16(codes, input);
-            let sums = match WIDTH {
-                NARROW => avx2._mm256_add_epi16(cast(sums), pairs),
-                _ => cast(self.add_pairs(sums, pairs)),
+            let sums = match FULL {
+                true => avx2._mm256_add_epi32(cast(sums), self.add_pairs(pairs)),
+                false => avx2._mm256_add_epi16(cast(sums), pairs),
             };
             // SAFETY: the token shows that the processor has AVX2.
             cast(unsafe { in_order(sums) })
         }
 
         #[inline(always)]
-        fn end<const WIDTH: u8>(self, sums: Words<Self>, start: Words<Self>) -> Words<Self> {
-            if WIDTH == NARROW { self.add_pairs(start, cast(sums)) } else { sums }
+        fn correction<const FULL: bool>(self, inputs: Words<Self>, middle: i32) -> Words<Self> {
+            let (avx, avx2, inputs) = (self.0.avx, self.0.avx2, cast(inputs));
+            cast(match FULL {
+                true => avx2._mm256_mullo_epi32(inputs, avx._mm256_set1_epi32(-middle)),
+                false => avx2._mm256_mullo_epi16(inputs, avx._mm256_set1_epi16(-middle as i16)),
+            })
+        }
+
+        #[inline(always)]
+        fn end<const FULL: bool>(self, sums: Words<Self>) -> Words<Self> {
+            if FULL { sums } else { cast(self.add_pairs(cast(sums))) }
         }
     }
 }
@@ -280,7 +282,7 @@ mod arm {
         }
 
         #[inline(always)]
-        fn add<const WIDTH: u8>(
+        fn add<const FULL: bool>(
             self,
             sums: Words<Self>,
             codes: Words<Self>,

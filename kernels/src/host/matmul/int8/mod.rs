@@ -18,7 +18,7 @@ use self::{
     rows::Rows,
     tiles::{Tiles, tile_rows},
 };
-use crate::{Packed, host::runtime::pool::Disjoint};
+use super::Operands;
 
 /// The input rows that are rounded at a time, which bounds the memory for them and for their sums.
 const MOST_ROWS: usize = 264;
@@ -26,44 +26,34 @@ const MOST_ROWS: usize = 264;
 const FEWEST_TO_ROUND_AGAIN: usize = 16;
 
 /// Says whether it has multiplied. It leaves to floats what it would not make faster.
-pub(super) fn matmul(
-    arch: Arch,
-    dot: Dot,
-    input: &[f32],
-    weight: &Packed<&[u32]>,
-    output: &Disjoint<'_, f32>,
-) -> bool {
+pub(super) fn matmul(arch: Arch, dot: Dot, operands: &Operands<'_>) -> bool {
     let mut is_done = false;
-    if weight.layout.format().bits() <= 8 {
-        dot.dispatch(Whole { arch, input, weight, output, is_done: &mut is_done });
+    if operands.weight.layout.format().bits() <= 8 {
+        dot.dispatch(Whole { arch, operands, is_done: &mut is_done });
     }
     is_done
 }
 
 struct Whole<'a> {
     arch: Arch,
-    input: &'a [f32],
-    weight: &'a Packed<&'a [u32]>,
-    output: &'a Disjoint<'a, f32>,
+    operands: &'a Operands<'a>,
     is_done: &'a mut bool,
 }
 
 impl WithIsa for Whole<'_> {
     fn with_isa<I: Isa>(self, isa: I) {
-        let Self { arch, input, weight, output, is_done } = self;
-        let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
-        let batch = input.len() / cols;
+        let Self { arch, operands, is_done } = self;
+        let batch = operands.batch();
         let rounded_again =
             || (batch >= FEWEST_TO_ROUND_AGAIN).then(|| Plan::integers::<I>(8, 128));
-        let Some(plan) = &Plan::new::<I>(&weight.layout).or_else(rounded_again) else { return };
+        let Some(plan) = &Plan::new::<I>(&operands.weight.layout).or_else(rounded_again) else {
+            return;
+        };
         *is_done = true;
         if batch + 1 < tile_rows::<I>() {
-            return plan.dispatch(isa, Rows { arch, plan, input, weight, output });
+            return plan.dispatch(isa, Rows { arch, plan, operands });
         }
-        let rows = batch.div_ceil(batch.div_ceil(MOST_ROWS)).next_multiple_of(tile_rows::<I>());
-        for (index, input) in input.chunks(rows * cols).enumerate() {
-            let output = &output.skip(index * rows * outputs);
-            plan.dispatch(isa, Tiles { arch, plan, input, weight, output });
-        }
+        let size = batch.div_ceil(batch.div_ceil(MOST_ROWS)).next_multiple_of(tile_rows::<I>());
+        operands.for_batches(size, |operands| plan.dispatch(isa, Tiles { arch, plan, operands }));
     }
 }

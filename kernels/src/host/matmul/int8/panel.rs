@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use pulp::Arch;
 
 use super::{
-    codes::{Plan, Unpacker, to_offsets},
+    codes::{Plan, Unpacker},
     input::{BLOCK, round},
     isa::{Isa, Words},
 };
@@ -73,9 +73,10 @@ impl<'a> Panel<'a> {
 
     /// Turns to these rows. The lanes that they do not fill may hold anything.
     #[inline(always)]
-    pub fn begin<I: Isa, const BITS: usize, const WIDTH: u8>(
+    pub fn begin<I: Isa, const BITS: usize, const FULL: bool>(
         &mut self,
-        unpacker: Unpacker<I, BITS, WIDTH>,
+        unpacker: Unpacker<I, BITS, FULL>,
+        plan: &Plan,
         rows: Range<usize>,
     ) {
         let (simd, layout) = (unpacker.isa.simd(), &self.weight.layout);
@@ -92,7 +93,7 @@ impl<'a> Panel<'a> {
         if BITS.is_power_of_two() {
             (self.words, self.stride) = (packed, row_words);
         } else {
-            let (vector_bytes, cols) = (Unpacker::<I, BITS, WIDTH>::BYTES, layout.cols());
+            let (vector_bytes, cols) = (Unpacker::<I, BITS, FULL>::BYTES, layout.cols());
             self.stride = cols.div_ceil(4).next_multiple_of(I::LANES.max(BLOCK / 4));
             self.words.to_mut().resize(self.height * self.stride, 0);
             for (row, words) in self.words.to_mut().chunks_mut(self.stride).enumerate() {
@@ -108,7 +109,7 @@ impl<'a> Panel<'a> {
             read_qparams::of_rows(self.arch, self.weight, rows, spare, &mut self.qparams_by_rows);
         transpose::<_, _, VECTORS>(simd, scales, grid_cols, grid_cols, &mut self.scales);
         if let Some(columns) = &mut self.offsets {
-            to_offsets(layout.format(), scales, offsets);
+            plan.to_offsets(layout.format(), scales, offsets);
             transpose::<_, _, VECTORS>(simd, offsets, grid_cols, grid_cols, columns);
         }
     }
@@ -138,12 +139,12 @@ impl<'a> Panel<'a> {
 
     /// Fills `bytes` for whole blocks of columns.
     #[inline(always)]
-    pub fn unpack<I: Isa, const BITS: usize, const WIDTH: u8>(
+    pub fn unpack<I: Isa, const BITS: usize, const FULL: bool>(
         &mut self,
-        unpacker: Unpacker<I, BITS, WIDTH>,
+        unpacker: Unpacker<I, BITS, FULL>,
         cols: Range<usize>,
     ) {
-        let groups = Unpacker::<I, BITS, WIDTH>::GROUPS;
+        let groups = Unpacker::<I, BITS, FULL>::GROUPS;
         let [first, count] = [cols.start, cols.len()].map(|cols| cols / 4 / groups);
         // The same share of the next panel's words.
         let next = self.words.get(self.height * (self.stride + first)..).unwrap_or_default();

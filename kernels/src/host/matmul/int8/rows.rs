@@ -6,21 +6,18 @@ use bytemuck::{cast, cast_slice};
 use pulp::{Arch, Simd};
 
 use super::{
-    codes::{Plan, Unpacker, WithUnpacker, to_offsets},
+    codes::{Plan, Unpacker, WithUnpacker},
     input::{BLOCK, Block, remainders},
     isa::{Floats, Isa, Words},
 };
-use crate::{
-    Packed,
-    host::{
-        elementwise::read_qparams,
-        matmul::pieces::{AHEAD_BYTES, for_pieces, of_lanes},
-        runtime::{
-            memory::{Aligned, prefetch, prefetch_all},
-            pool::Disjoint,
-        },
-        simd::lanes::{MAX_LANES, from_fn, load, to_floats},
+use crate::host::{
+    elementwise::read_qparams,
+    matmul::{
+        Operands,
+        pieces::{AHEAD_BYTES, for_pieces, of_lanes},
     },
+    runtime::memory::{Aligned, prefetch, prefetch_all},
+    simd::lanes::{MAX_LANES, from_fn, load, to_floats},
 };
 
 /// The weight rows that share each load of the input.
@@ -29,9 +26,7 @@ const ROWS: usize = 4;
 pub(super) struct Rows<'a> {
     pub arch: Arch,
     pub plan: &'a Plan,
-    pub input: &'a [f32],
-    pub weight: &'a Packed<&'a [u32]>,
-    pub output: &'a Disjoint<'a, f32>,
+    pub operands: &'a Operands<'a>,
 }
 
 struct InputRow {
@@ -44,15 +39,15 @@ struct InputRow {
 }
 
 impl<I: Isa> WithUnpacker<I> for Rows<'_> {
-    fn with<const BITS: usize, const WIDTH: u8>(self, unpacker: Unpacker<I, BITS, WIDTH>) {
-        let inputs = self.input.chunks(self.weight.layout.cols()).map(|row| {
+    fn with<const BITS: usize, const FULL: bool>(self, unpacker: Unpacker<I, BITS, FULL>) {
+        let inputs = self.operands.input.chunks(self.operands.weight.layout.cols()).map(|row| {
             unpacker.isa.vectorize(
                 #[inline(always)]
                 || self.rounded(unpacker, row),
             )
         });
         let inputs: Vec<_> = inputs.collect();
-        for_pieces(&self.weight.layout, ROWS, |rows, held| {
+        for_pieces(self.operands, ROWS, |rows, held| {
             unpacker.isa.vectorize(
                 #[inline(always)]
                 || self.multiply(unpacker, &inputs, rows, held),
@@ -63,33 +58,32 @@ impl<I: Isa> WithUnpacker<I> for Rows<'_> {
 
 impl Rows<'_> {
     #[inline(always)]
-    fn rounded<I: Isa, const BITS: usize, const WIDTH: u8>(
+    fn rounded<I: Isa, const BITS: usize, const FULL: bool>(
         &self,
-        unpacker: Unpacker<I, BITS, WIDTH>,
+        unpacker: Unpacker<I, BITS, FULL>,
         row: &[f32],
     ) -> InputRow {
         let (isa, simd, plan) = (unpacker.isa, unpacker.isa.simd(), self.plan);
-        let groups = Unpacker::<I, BITS, WIDTH>::GROUPS;
+        let groups = Unpacker::<I, BITS, FULL>::GROUPS;
         let vector_cols = 4 * groups * I::LANES;
         let count = row.len().div_ceil(vector_cols);
-        let mut sums = Aligned::new(self.weight.layout.grid_cols() + 1);
+        let mut sums = Aligned::new(self.operands.weight.layout.grid_cols() + 1);
         // The remainders follow the rounded values, at this many words from them.
         let padded = (count * groups * I::LANES).next_multiple_of(BLOCK / 4);
         let (mut words, mut scales) = (vec![0; 2 * padded], vec![0.0; 2 * padded / (BLOCK / 4)]);
         let mut put = |start: usize, index: usize, block: Block| {
             words[start + index * BLOCK / 4..][..BLOCK / 4].copy_from_slice(&block.words);
-            sums[(index * BLOCK) >> plan.block_shift] += block.sums[0];
-            if plan.block_shift == 4 {
-                sums[2 * index + 1] += block.sums[1];
+            for (part, sum) in block.sums[..plan.parts].iter().enumerate() {
+                sums[(index * BLOCK + part * BLOCK / 2) >> plan.block_shift] += sum;
             }
             block.scale
         };
         let (first_scales, second_scales) = scales.split_at_mut(padded / (BLOCK / 4));
         for (index, values) in row.chunks(BLOCK).enumerate() {
-            first_scales[index] = put(0, index, Block::new::<_, BITS>(isa, values, plan));
+            first_scales[index] = put(0, index, Block::new::<_, BITS, FULL>(isa, values, plan));
         }
         let mut again = Vec::new();
-        remainders::<_, BITS>(isa, row, first_scales, plan, |index, block| {
+        remainders::<_, BITS, FULL>(isa, row, first_scales, plan, |index, block| {
             second_scales[index] = put(padded, index, block);
             let end = ((index + 1) * BLOCK).div_ceil(vector_cols);
             again.extend(index * BLOCK / vector_cols..end.min(count));
@@ -101,14 +95,12 @@ impl Rows<'_> {
             vectors.vectors_mut::<Words<I>, 1>().as_flattened_mut().chunks_exact_mut(groups + 2);
         for (index, (place, at)) in places.zip(&positions).enumerate() {
             let first = at * groups * I::LANES + if index < count { 0 } else { padded };
-            let (words, zero) = (&words[first..][..groups * I::LANES], simd.splat_u32s(0));
-            let mut sum = isa.begin::<WIDTH>(zero);
+            let (words, mut sum) = (&words[first..][..groups * I::LANES], simd.splat_u32s(0));
             for (group, place) in place[..groups].iter_mut().enumerate() {
                 *place = from_fn(|lane| words[lane * groups + group]);
-                sum = isa.add::<WIDTH>(sum, simd.splat_u32s(0x0101_0101), *place);
+                sum = isa.add::<FULL>(sum, simd.splat_u32s(0x0101_0101), *place);
             }
-            place[groups] =
-                simd.mul_u32s(isa.end::<WIDTH>(sum, zero), simd.splat_u32s(-plan.middle as u32));
+            place[groups] = isa.correction::<FULL>(sum, plan.middle);
             place[groups + 1] =
                 from_fn(|lane| scales[first / (BLOCK / 4) + lane * groups / (BLOCK / 4)]);
         }
@@ -116,38 +108,37 @@ impl Rows<'_> {
     }
 
     #[inline(always)]
-    fn multiply<I: Isa, const BITS: usize, const WIDTH: u8>(
+    fn multiply<I: Isa, const BITS: usize, const FULL: bool>(
         &self,
-        unpacker: Unpacker<I, BITS, WIDTH>,
+        unpacker: Unpacker<I, BITS, FULL>,
         inputs: &[InputRow],
         rows: Range<usize>,
         held: &mut [Vec<f32>; 2],
     ) {
-        let (isa, simd, layout) = (unpacker.isa, unpacker.isa.simd(), &self.weight.layout);
+        let (isa, simd, layout) = (unpacker.isa, unpacker.isa.simd(), &self.operands.weight.layout);
         let (groups, vector_bytes) =
-            (Unpacker::<I, BITS, WIDTH>::GROUPS, Unpacker::<I, BITS, WIDTH>::BYTES);
+            (Unpacker::<I, BITS, FULL>::GROUPS, Unpacker::<I, BITS, FULL>::BYTES);
         let (row_bytes, grid_cols) = (4 * layout.row_words(), layout.grid_cols());
         let (vector_cols, shift) = (4 * groups * I::LANES, self.plan.block_shift);
         let (count, padded_rows) = (inputs[0].positions.len(), rows.len().next_multiple_of(ROWS));
         let spare = (padded_rows - rows.len()) * grid_cols + 2 * MAX_LANES;
-        let bytes = &cast_slice::<_, u8>(self.weight.codes)[rows.start * row_bytes..];
+        let bytes = &cast_slice::<_, u8>(self.operands.weight.codes)[rows.start * row_bytes..];
         // Memory has these to fetch while the qparams are decoded.
         prefetch_all(&bytes[..bytes.len().min(AHEAD_BYTES / 2)]);
         let [scales, offsets] =
-            read_qparams::of_rows(self.arch, self.weight, rows.clone(), spare, held);
-        let has_offsets = to_offsets(layout.format(), scales, offsets);
+            read_qparams::of_rows(self.arch, self.operands.weight, rows.clone(), spare, held);
+        let has_offsets = self.plan.to_offsets(layout.format(), scales, offsets);
         let lane_blocks = from_fn(|lane| ((lane * 4 * groups) >> shift) as u32);
         // The next piece's qparams are asked for a little at a time, as a burst would stall the core.
         let [next_scales, next_zero_points, next_outers] =
-            read_qparams::following(self.weight, &rows);
+            read_qparams::following(self.operands.weight, &rows);
         prefetch_all(next_outers);
         let mut upcoming = [next_scales, next_zero_points].map(|words| {
             (words.as_ptr().cast::<u8>(), size_of_val(words).div_ceil(count * padded_rows / ROWS))
         });
         for (index, input) in inputs.iter().enumerate() {
             // SAFETY: each task has its own rows of the weight, and so its own outputs.
-            let output =
-                unsafe { self.output.part(index * layout.rows() + rows.start, rows.len()) };
+            let output = unsafe { self.operands.outputs(index, &rows) };
             let vectors = input.vectors.vectors::<Words<I>, 1>().as_flattened();
             for (first, output) in (0..).step_by(ROWS).zip(output.chunks_mut(ROWS)) {
                 let (mut codes, scales) =
@@ -178,12 +169,11 @@ impl Rows<'_> {
                                 scales.get_unchecked(block..block + I::LANES),
                             )
                         };
-                        let (words, mut sums) =
-                            (unpacker.load(bytes), isa.begin::<WIDTH>(input[groups]));
+                        let (words, mut sums) = (unpacker.load(bytes), input[groups]);
                         for (group, &input) in input[..groups].iter().enumerate() {
-                            sums = isa.add::<WIDTH>(sums, unpacker.group(words, group), input);
+                            sums = isa.add::<FULL>(sums, unpacker.group(words, group), input);
                         }
-                        let sums = to_floats(simd, isa.end::<WIDTH>(sums, input[groups]));
+                        let sums = to_floats(simd, isa.end::<FULL>(sums));
                         let scales = simd.mul_f32s(
                             of_lanes(simd, scales, Some(lane_blocks)),
                             cast(input[groups + 1]),

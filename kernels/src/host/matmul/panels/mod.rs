@@ -15,15 +15,10 @@ use self::{
     decode::{Decoder, PANEL},
     input::PackedInput,
 };
-use crate::{
-    Layout, Packed,
-    host::{
-        runtime::{
-            memory::Aligned,
-            pool::{self, Disjoint},
-        },
-        simd::levels::Plan,
-    },
+use super::Operands;
+use crate::host::{
+    runtime::{memory::Aligned, pool},
+    simd::levels::Plan,
 };
 
 /// Fewer outputs than this would leave most of a panel, and of the memory for its rows, unused.
@@ -32,36 +27,25 @@ const FEWEST_OUTPUTS: usize = 4;
 const MOST_ROWS: usize = 240;
 
 /// Whether storing the decoded weights is faster than decoding them for each input row.
-pub(crate) fn pays(arch: Arch, layout: &Layout, batch: usize) -> bool {
-    let fewest_rows = match Plan::new(arch, layout).map(|plan| plan.arch) {
+pub(crate) fn pays(arch: Arch, operands: &Operands<'_>) -> bool {
+    let fewest_rows = match Plan::new(arch, &operands.weight.layout).map(|plan| plan.arch) {
         // Measured: decoding in its registers is cheap enough to repeat four times.
         #[cfg(target_arch = "x86_64")]
         Some(Arch::V4(_)) => 5,
         _ => 3,
     };
-    batch >= fewest_rows && layout.rows() >= FEWEST_OUTPUTS
+    operands.batch() >= fewest_rows && operands.rows.len() >= FEWEST_OUTPUTS
 }
 
-pub(crate) fn matmul(
-    arch: Arch,
-    input: &[f32],
-    weight: &Packed<&[u32]>,
-    output: &Disjoint<'_, f32>,
-) {
-    let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
-    let batch = input.len() / cols;
-    let rows = batch.div_ceil(batch.div_ceil(MOST_ROWS));
-    for (index, input) in input.chunks(rows * cols).enumerate() {
-        let output = &output.skip(index * rows * outputs);
-        arch.dispatch(Whole { arch, input, weight, output });
-    }
+pub(crate) fn matmul(arch: Arch, operands: &Operands<'_>) {
+    let batch = operands.batch();
+    let size = batch.div_ceil(batch.div_ceil(MOST_ROWS));
+    operands.for_batches(size, |operands| arch.dispatch(Whole { arch, operands }));
 }
 
 struct Whole<'a> {
     arch: Arch,
-    input: &'a [f32],
-    weight: &'a Packed<&'a [u32]>,
-    output: &'a Disjoint<'a, f32>,
+    operands: &'a Operands<'a>,
 }
 
 impl WithSimd for Whole<'_> {
@@ -80,13 +64,13 @@ impl Whole<'_> {
     /// A panel is `VECTORS` high.
     #[inline(always)]
     fn run<S: Simd, const VECTORS: usize>(self, simd: S) {
-        let Self { arch, input, weight, output } = self;
-        let (outputs, height) = (weight.layout.rows(), VECTORS * S::F32_LANES);
+        let Self { arch, operands: operands @ Operands { input, weight, .. } } = self;
+        let (outputs, height) = (operands.rows.len(), VECTORS * S::F32_LANES);
         let input = &PackedInput::new(input, weight.layout.cols(), PANEL / height);
         // A task is many panels, so that what one of them prefetches is the same thread's next.
         let task = outputs.div_ceil(6 * pool::threads()).min(128).next_multiple_of(height);
-        pool::for_ranges(outputs, task, |rows| {
-            simd.vectorize(Task::<VECTORS> { arch, input, weight, rows, output });
+        operands.for_rows(task, |rows| {
+            simd.vectorize(Task::<VECTORS> { arch, input, operands, rows });
         });
     }
 }
@@ -94,9 +78,8 @@ impl Whole<'_> {
 struct Task<'a, const VECTORS: usize> {
     arch: Arch,
     input: &'a PackedInput,
-    weight: &'a Packed<&'a [u32]>,
+    operands: &'a Operands<'a>,
     rows: Range<usize>,
-    output: &'a Disjoint<'a, f32>,
 }
 
 impl<const VECTORS: usize> WithSimd for Task<'_, VECTORS> {
@@ -104,8 +87,8 @@ impl<const VECTORS: usize> WithSimd for Task<'_, VECTORS> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { arch, input, weight, rows, output } = self;
-        let (outputs, cols) = (weight.layout.rows(), weight.layout.cols());
+        let Self { arch, input, operands, rows } = self;
+        let (weight, cols) = (operands.weight, operands.weight.layout.cols());
         let height = VECTORS * S::F32_LANES;
         let [mut panel, mut sums] = [PANEL, input.rows() * height].map(Aligned::new);
         let mut decoder = Decoder::<VECTORS>::new(arch, weight, height);
@@ -119,7 +102,7 @@ impl<const VECTORS: usize> WithSimd for Task<'_, VECTORS> {
             }
             for (row, sums) in sums.chunks(height).take(input.rows()).enumerate() {
                 // SAFETY: each task has its own rows of the weight, and so its own outputs.
-                let output = unsafe { output.part(row * outputs + first, count) };
+                let output = unsafe { operands.outputs(row, &(first..first + count)) };
                 output.copy_from_slice(&sums[..count]);
             }
         }

@@ -10,35 +10,25 @@ mod rows;
 use pulp::{Arch, Simd, WithSimd};
 
 use self::rows::Rows;
-use super::pieces::for_pieces;
-use crate::{
-    Packed,
-    host::{
-        runtime::{memory::Aligned, pool::Disjoint},
-        simd::{
-            lanes::MAX_LANES,
-            levels::{Plan, lane_codes},
-        },
+use super::{Operands, pieces::for_pieces};
+use crate::host::{
+    runtime::memory::Aligned,
+    simd::{
+        lanes::MAX_LANES,
+        levels::{Plan, lane_codes},
     },
 };
 
-pub(crate) fn matmul(
-    arch: Arch,
-    input: &[f32],
-    weight: &Packed<&[u32]>,
-    output: &Disjoint<'_, f32>,
-) {
-    match Plan::new(arch, &weight.layout) {
-        Some(plan) => arch.dispatch(Whole { plan, input, weight, output }),
-        None => decoded::matmul(arch, input, weight, output),
+pub(crate) fn matmul(arch: Arch, operands: &Operands<'_>) {
+    match Plan::new(arch, &operands.weight.layout) {
+        Some(plan) => arch.dispatch(Whole { plan, operands }),
+        None => decoded::matmul(arch, operands),
     }
 }
 
 struct Whole<'a> {
     plan: Plan,
-    input: &'a [f32],
-    weight: &'a Packed<&'a [u32]>,
-    output: &'a Disjoint<'a, f32>,
+    operands: &'a Operands<'a>,
 }
 
 impl WithSimd for Whole<'_> {
@@ -46,7 +36,7 @@ impl WithSimd for Whole<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { plan, input, weight, output } = self;
+        let Self { plan, operands: operands @ &Operands { input, weight, .. } } = self;
         let (layout, cols) = (&weight.layout, weight.layout.cols());
         let (batch, codes) = (input.len() / cols, lane_codes(layout.format().bits()));
         let per_row = cols.next_multiple_of(S::F32_LANES * codes);
@@ -63,8 +53,8 @@ impl WithSimd for Whole<'_> {
         let blocks = summed.chunks(cols).flat_map(|row| row.chunks(layout.block_cols()));
         let block_sums = &blocks.map(|block| block.iter().sum()).collect::<Vec<f32>>();
         let dealt = &*dealt;
-        for_pieces(layout, 1, |rows, held| {
-            simd.vectorize(Rows { plan, dealt, block_sums, weight, rows, held, output });
+        for_pieces(operands, 1, |rows, held| {
+            simd.vectorize(Rows { plan, dealt, block_sums, operands, rows, held });
         });
     }
 }

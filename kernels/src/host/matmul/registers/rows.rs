@@ -5,19 +5,16 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use pulp::{Simd, WithSimd};
 
-use crate::{
-    Packed,
-    host::{
-        elementwise::read_qparams,
-        matmul::pieces::{AHEAD_BYTES, of_lanes},
-        runtime::{
-            memory::{prefetch, prefetch_all},
-            pool::Disjoint,
-        },
-        simd::{
-            lanes::{self, MAX_LANES, dot},
-            levels::{self, Levels, Plan, WithLevels, lane_codes},
-        },
+use crate::host::{
+    elementwise::read_qparams,
+    matmul::{
+        Operands,
+        pieces::{AHEAD_BYTES, of_lanes},
+    },
+    runtime::memory::{prefetch, prefetch_all},
+    simd::{
+        lanes::{self, MAX_LANES, dot},
+        levels::{self, Levels, Plan, WithLevels, lane_codes},
     },
 };
 
@@ -26,10 +23,9 @@ pub(super) struct Rows<'a> {
     pub dealt: &'a [f32],
     /// The input summed over each block's columns, if there are offsets to multiply it by.
     pub block_sums: &'a [f32],
-    pub weight: &'a Packed<&'a [u32]>,
+    pub operands: &'a Operands<'a>,
     pub rows: Range<usize>,
     pub held: &'a mut [Vec<f32>; 2],
-    pub output: &'a Disjoint<'a, f32>,
 }
 
 impl WithSimd for Rows<'_> {
@@ -37,22 +33,24 @@ impl WithSimd for Rows<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        levels::dispatch(simd, self.weight.layout.format(), self);
+        levels::dispatch(simd, self.operands.weight.layout.format(), self);
     }
 }
 
 impl WithLevels for Rows<'_> {
     #[inline(always)]
     fn with_levels<S: Simd, L: Levels>(self, simd: S, levels: L) {
-        let layout = &self.weight.layout;
+        let layout = &self.operands.weight.layout;
         let (lanes, row_words, grid_cols) = (S::F32_LANES, layout.row_words(), layout.grid_cols());
         let (per_lane, shared) = (lane_codes(L::BITS), self.plan.block_lanes_log2);
         let (vectors, vector_bytes) =
             (layout.cols().div_ceil(lanes * per_lane), lanes * per_lane * L::BITS / 8);
-        read_qparams::following(self.weight, &self.rows).into_iter().for_each(prefetch_all);
+        read_qparams::following(self.operands.weight, &self.rows)
+            .into_iter()
+            .for_each(prefetch_all);
         let [scales, zero_points] = read_qparams::of_rows(
             self.plan.arch,
-            self.weight,
+            self.operands.weight,
             self.rows.clone(),
             MAX_LANES,
             self.held,
@@ -61,7 +59,7 @@ impl WithLevels for Rows<'_> {
         let lane_blocks =
             ((lanes - 1) >> shared > 0).then_some(lanes::from_fn(|lane| (lane >> shared) as u32));
         // The last vector of a row reads on into the next, whose weights meet an input of zero.
-        let codes = &self.weight.codes[self.rows.start * row_words..];
+        let codes = &self.operands.weight.codes[self.rows.start * row_words..];
         let padded;
         let codes = match codes.len() < self.rows.len() * row_words + lanes {
             true => {
@@ -75,9 +73,7 @@ impl WithLevels for Rows<'_> {
             cast_slice::<_, S::f32s>(self.dealt).chunks(vectors * per_lane).enumerate()
         {
             // SAFETY: each task has its own rows of the weight, and so its own outputs.
-            let output = unsafe {
-                self.output.part(index * layout.rows() + self.rows.start, self.rows.len())
-            };
+            let output = unsafe { self.operands.outputs(index, &self.rows) };
             for (row, output) in output.iter_mut().enumerate() {
                 let bytes: &[u8] = cast_slice(&codes[row * row_words..]);
                 let (scales, zero_points) =

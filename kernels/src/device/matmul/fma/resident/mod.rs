@@ -21,9 +21,13 @@ use crate::{
             input::{Input, Matrix},
             registers::zeroed,
         },
-        launch::operand::bind_tensor,
+        launch::{
+            geometry::{Divisor, divisor},
+            operand::bind_tensor,
+        },
         matmul::{
             epilogue::{self, Epilogue},
+            routes::{Batch, Routes},
             weight::{self, Chunks, Weight},
         },
     },
@@ -35,16 +39,21 @@ use crate::{
 fn matmul_resident<F: Float, N: Size, W: Size, S: Int>(
     input: &Input<F, N>,
     weight: &Weight<W, S>,
+    routes: &Routes,
     epilogue: &Epilogue<F>,
     output: &mut [F],
+    input_tiles: Divisor,
     pairs: usize,
     #[comptime] plan: Plan,
     #[define(F, S)] _types: [ElemType; 2],
 ) {
     let (tile, shape) = (comptime![plan.tile], comptime![plan.window]);
     let (team, lane) = (UNIT_POS_X as usize / tile.lanes, UNIT_POS_X as usize % tile.lanes);
-    let first_weight = (CUBE_POS * comptime![shape.units / tile.lanes] + team) * tile.weight_rows;
-    let rows = weight.rows_from(first_weight, tile.weight_rows, 1usize);
+    let (weight_cube, input_tile) = input_tiles.div_mod(CUBE_POS);
+    let first_weight =
+        (weight_cube * comptime![shape.units / tile.lanes] + team) * tile.weight_rows;
+    let rows =
+        weight.rows_from(routes.first_weight(input_tile) + first_weight, tile.weight_rows, 1usize);
     let mut window = Window::new(shape);
     let codec = Codec::new(weight.format);
     let mut sums = zeroed(tile.weight_rows);
@@ -55,7 +64,7 @@ fn matmul_resident<F: Float, N: Size, W: Size, S: Int>(
         let first = if plan.is_whole { 0usize.runtime() } else { turn * window_pairs };
         let end = if plan.is_whole { pairs } else { (first + window_pairs).min(pairs) };
         let col = first * comptime![pair_chunks * shape.chunk.cols];
-        let loaded = window.load(input, col);
+        let loaded = window.load(input, routes.input_row(input_tile, 0usize), col);
         let mut even = Chunks::new(weight, tile.weight_rows);
         let mut odd = Chunks::new(weight, tile.weight_rows);
         even.load(weight, &rows, first * pair_chunks + lane);
@@ -75,13 +84,14 @@ fn matmul_resident<F: Float, N: Size, W: Size, S: Int>(
             sync_cube();
         }
     }
-    store(output, epilogue, &sums, first_weight, 0usize, 1usize, tile);
+    store(output, epilogue, &sums, first_weight, routes, input_tile, tile);
 }
 
 pub(super) fn launch(
     client: &Client,
     input: &Matrix,
     weight: &Packed<Handle>,
+    batch: Batch<'_>,
     fused: &Fused<TensorHandle>,
     output: &TensorHandle,
     plan: Plan,
@@ -90,16 +100,19 @@ pub(super) fn launch(
     let (width, words) = (input.width(4), window.chunk.word_width(weight));
     let types = [output.dtype, window.chunk.scale_unit(client, layout.format())];
     let dim = CubeDim::new_1d(window.units as u32);
-    let count = layout.rows().div_ceil(tile.weight_rows) * tile.lanes;
+    let count = batch.tiles(1)
+        * (batch.outputs.div_ceil(tile.weight_rows) * tile.lanes).next_multiple_of(window.units);
     let cubes = calculate_cube_count_elemwise(client, count, dim);
     let pairs = layout.cols().div_ceil(2 * tile.lanes * window.chunk.cols);
     let input = input.bind(width, layout.cols().next_multiple_of(window.cols));
     let weight = weight::bind(client, weight, window.chunk, fused.is_gated);
-    let (epilogue, output) = (epilogue::bind(fused, layout.rows()), bind_tensor(output));
+    let (epilogue, output) = (epilogue::bind(fused, batch.outputs), bind_tensor(output));
+    let (routes, tiles) = (batch.routes(client, 1), divisor(batch.tiles(1)));
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
     unsafe {
         matmul_resident::launch_unchecked(
-            client, cubes, dim, width, words, input, weight, epilogue, output, pairs, plan, types,
+            client, cubes, dim, width, words, input, weight, routes, epilogue, output, tiles,
+            pairs, plan, types,
         );
     }
 }

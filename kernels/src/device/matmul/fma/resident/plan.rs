@@ -6,9 +6,8 @@ use super::{fixed::Fixed, held_qparams::GROUP_COLS, window::WindowShape};
 use crate::{
     Layout,
     device::{
-        io::input::Matrix,
         launch::teams::widest_team,
-        matmul::{fma::sums::Tile, weight::ChunkShape},
+        matmul::{fma::sums::Tile, routes::Batch, weight::ChunkShape},
     },
 };
 
@@ -43,14 +42,15 @@ impl Plan {
     /// Each segment of `chunk` must lie in one block.
     pub fn new(
         client: &Client,
-        input: &Matrix,
+        batch: Batch<'_>,
         layout: &Layout,
         chunk: ChunkShape,
     ) -> Option<Self> {
         let (hardware, format) = (&client.properties().hardware, layout.format());
         // Devices with `mma` use it for the usual formats, and this kernel is not timed on them.
-        let suits = input.rows == 1
-            && layout.rows().min(layout.cols()) >= SMALLEST_DIMENSION
+        let weight_rows = batch.tiles(1) * batch.outputs;
+        let suits = batch.rows == 1
+            && weight_rows.min(layout.cols()) >= SMALLEST_DIMENSION
             && hardware.num_cpu_cores.is_none()
             && client.features().matmul.mma.is_empty();
         if !suits {
@@ -58,7 +58,7 @@ impl Plan {
         }
         let lanes = widest_team(client);
         let tile = Tile { lanes, weight_rows: 2, input_rows: 1, uniform: true };
-        let wanted = layout.rows().div_ceil(tile.weight_rows * PROCESSORS) * lanes;
+        let wanted = weight_rows.div_ceil(tile.weight_rows * PROCESSORS) * lanes;
         let fixed = Fixed::new(client, format, chunk);
         let shape = |CubeSize { cols, most_units }: CubeSize| {
             let units = wanted.next_power_of_two().clamp(256, most_units);

@@ -83,6 +83,7 @@ impl Window {
     pub fn load<F: Float, N: Size>(
         &self,
         input: &Input<F, N>,
+        row: usize,
         first: usize,
     ) -> Sequence<Vector<F, Const<4>>> {
         let vec4s = comptime![self.shape.share_vec4s()];
@@ -90,7 +91,7 @@ impl Window {
         #[unroll]
         for i in 0..comptime![self.shape.turns() * vec4s] {
             let index = self.share(comptime![i / vec4s]) + comptime![i % vec4s];
-            loaded.push(input.vec4(0usize, first / 4 + index));
+            loaded.push(input.vec4(row, first / 4 + index));
         }
         loaded
     }
