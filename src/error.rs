@@ -85,6 +85,19 @@ pub enum Error {
     #[non_exhaustive]
     UnmatchedRule { rule: String, nearest: Vec<String> },
 
+    /// A rule of a recipe matches only parameters whose axes are not known.
+    #[error(
+        "the rule for {rule} matches `{name}`, but no layer says which of its axes holds the inputs; {DECLARE}"
+    )]
+    #[non_exhaustive]
+    Undeclared { rule: String, name: String },
+
+    /// A recipe would leave the whole model as it is. `undeclared` has its bare parameters of two
+    /// axes or more, largest first.
+    #[error("the recipe quantizes nothing in this model{}", undeclared_names(undeclared))]
+    #[non_exhaustive]
+    NothingQuantized { undeclared: Vec<String> },
+
     /// A [`KvCache`](crate::KvCache) has no room for a sequence's new tokens. It is unchanged.
     #[error(
         "the cache is full: sequence {sequence} has {length} tokens of {capacity}, and {tokens} more came"
@@ -158,6 +171,15 @@ pub enum Error {
     #[error("expected a manifest of version {newest} or less, got {found}; update burn-cubequant")]
     #[non_exhaustive]
     NewerVersion { found: u64, newest: u32 },
+}
+
+const DECLARE: &str = "declare its role with `Recipe::weight`, or make the field a `Weight`";
+
+fn undeclared_names(names: &[String]) -> String {
+    match names {
+        [] => String::new(),
+        _ => format!("{}; for each, {DECLARE}", listed(", as no known layer holds", names)),
+    }
 }
 
 fn nearest_names(names: &[String]) -> String {

@@ -47,14 +47,18 @@ pub use files::{
 };
 pub use layer::{
     Attention, FoldBatchNorm, FusedLinear, KvCache, KvCacheConfig, KvStep, PackedAttention,
-    PackedConv, PackedEmbedding, PackedLinear, PackedMasked, PackedRecurrent, Rotary,
+    PackedConv, PackedEmbedding, PackedExperts, PackedLinear, PackedMasked, PackedParam,
+    PackedRecurrent, Rotary, Weight,
 };
-pub use pipeline::{BlockCall, Budget, Calibration, QuantizeModule, StepProgress};
+pub use pipeline::{
+    BlockCall, Budget, Calibration, Comparison, LayerCost, NormReport, QuantizeModule, StepProgress,
+};
 pub use quantizer::{ActivationQuant, FakeQuant, Learned, Observer};
 pub use recipe::{
     Awq, ClipSearch, Descent, Fold, Gptq, Hadamard, Hqq, IntoStep, LayerKind, Layers, Recipe,
-    Report, SmoothQuant, Step, WeightReport,
+    Report, Role, SmoothQuant, Step, WeightReport,
 };
+pub use recipe::{Calibrated, DataSource, FloatReport};
 pub use replay::{Replay, Replayable};
 pub use tensor::{PackedTensor, QuantizeTensor, Scales};
 
@@ -62,8 +66,9 @@ pub use tensor::{PackedTensor, QuantizeTensor, Scales};
 pub mod prelude {
     pub use crate::{
         ActivationQuant, Calibration, FakeQuant, FoldBatchNorm, LayerKind, Learned, Observer,
-        PackedAttention, PackedConv, PackedEmbedding, PackedLinear, PackedMasked, PackedRecurrent,
-        PackedTensor, QuantizeModule, QuantizeTensor, QuantizedFile, Recipe, Scheme, Step,
+        PackedAttention, PackedConv, PackedEmbedding, PackedExperts, PackedLinear, PackedMasked,
+        PackedParam, PackedRecurrent, PackedTensor, QuantizeModule, QuantizeTensor, QuantizedFile,
+        Recipe, Role, Scheme, Step, Weight,
     };
 }
 
@@ -86,6 +91,7 @@ pub mod manual {
         getting_started "getting-started" "Getting started",
         models "models" "Models",
         recipes "recipes" "Recipes",
+        custom_layers "custom-layers" "Custom layers",
         calibration "calibration" "Calibration",
         generation "generation" "Fast inference",
         activations "activations" "Activations",

@@ -1,16 +1,25 @@
 //! LoRA adapters over packed weights.
 
-use burn::module::{Lora, Module, Reparameterizer};
+use burn::module::{Lora, Module, Param, Reparameterizer};
 
 use super::{
     edit::{Edited, Editor, edit_layers},
     params::{FloatParam, float_params},
     state::LayerState,
 };
-use crate::{Error, LayerKind, Rejected, Result, burn_shims::lora_scale};
+use crate::{
+    Error, LayerKind, Rejected, Result,
+    burn_shims::{lora_scale, placeholder},
+    recipe::WeightRole,
+};
 
 fn takes_adapter(state: &LayerState) -> bool {
-    state.parts.packed.is_some() && state.role.kind == LayerKind::Linear && state.role.swapped
+    state.parts.packed.is_some() && is_adaptable(state.role)
+}
+
+/// A table that is tied to a `Linear` has that kind, but is looked up.
+pub(crate) fn is_adaptable(role: WeightRole) -> bool {
+    role.kind == LayerKind::Linear && (role.swapped || role.has_qforward)
 }
 
 fn check(params: &[FloatParam], lora: &Lora) -> Result<()> {
@@ -45,7 +54,12 @@ pub(crate) fn add<M: Module>(model: M, lora: &Lora) -> Result<M, Rejected<M>> {
 impl Editor for Lora {
     fn edit<const D: usize>(&mut self, Edited { name, param, state }: Edited<'_, D>) -> Result<()> {
         if takes_adapter(state) {
-            state.parts.lora = self.reparameterize(name, param.clone()).1.map(lora_scale::into_ids);
+            // Burn reads only its shape, and takes that to have the inputs first.
+            let [outputs, inputs] = state.role.matrix_shape(&param.dims());
+            let empty =
+                placeholder::shape_only::<2>(&[inputs, outputs], &param.device(), param.dtype());
+            let (_, adapter) = self.reparameterize(name, Param::initialized(param.id, empty));
+            state.parts.lora = adapter.map(lora_scale::into_ids);
         }
         Ok(())
     }

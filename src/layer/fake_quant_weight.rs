@@ -55,7 +55,7 @@ impl FakeQuantWeight {
         if D == 2 && swapped == self.is_transposed {
             return Ok(reshaped(forward(reshaped(base, [shape[0], shape[1]]))?, shape));
         }
-        let matrix = as_matrix(base, swapped);
+        let matrix = as_matrix(base, [0, 1].map(|axis| self.layout.shape()[axis]), swapped);
         let rounded = if self.is_transposed {
             forward(matrix.transpose())?.transpose()
         } else {

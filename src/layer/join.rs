@@ -8,10 +8,10 @@ use burn::{
 
 use super::{
     matrix::leaf_like,
-    packed_param::with_placeholder,
+    packed_param::packed_param,
     packed_weight::PackedWeight,
     qforward::parts,
-    state::{LayerState, LayerStates, Parts},
+    state::{LayerState, Parts},
 };
 use crate::{LayerKind, PackedTensor, burn_shims::placeholder, recipe::WeightRole};
 
@@ -90,9 +90,7 @@ fn packed_linear(
 ) -> Linear {
     let [outputs, inputs] = weight.matrix.dims();
     let empty = placeholder::shape_only(&[inputs, outputs], &like.device(), like.dtype());
-    let param = with_placeholder("weight", param_like(empty, like), &weight, true);
     let role = WeightRole { kind: LayerKind::Linear, swapped: true, has_qforward: true };
     let recipe = like.reparameterization::<LayerState>().and_then(|state| state.recipe.clone());
-    let state = LayerState::new(role, recipe, Parts { packed: Some(weight), ..Parts::default() });
-    LayerStates([("weight".into(), state)].into()).attach(Linear { weight: param, bias })
+    Linear { weight: packed_param(param_like(empty, like), weight, role, recipe), bias }
 }

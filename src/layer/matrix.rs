@@ -25,13 +25,12 @@ pub(crate) fn as_rows<const D: usize>(values: Tensor<D>, split: usize) -> Tensor
     reshaped(values, [shape[..split].iter().product(), shape[split..].iter().product()])
 }
 
-pub(crate) fn matrix_shape(shape: &[usize], swapped: bool) -> [usize; 2] {
-    let (outputs, inputs) = if swapped { (shape[1], shape[0]) } else { (shape[0], shape[1]) };
-    [outputs, inputs * shape[2..].iter().product::<usize>()]
-}
-
-pub(crate) fn as_matrix<const D: usize>(values: Tensor<D>, swapped: bool) -> Tensor<2> {
-    let shape = matrix_shape(&values.dims(), swapped);
+/// `shape` is that of [`WeightRole::matrix_shape`](crate::recipe::WeightRole::matrix_shape).
+pub(crate) fn as_matrix<const D: usize>(
+    values: Tensor<D>,
+    shape: [usize; 2],
+    swapped: bool,
+) -> Tensor<2> {
     reshaped(if swapped { values.swap_dims(0, 1) } else { values }, shape)
 }
 

@@ -79,10 +79,12 @@ impl Editor for Merger {
         let [down, up] =
             [adapter.a, adapter.b].map(|factor| factor.val().without_autodiff().cast(DType::F32));
         let change = up.transpose().matmul(down.transpose()) * adapter.scale;
+        let swapped = state.role.swapped;
         let merged = change.clone()
             + match &state.parts.packed {
                 Some(weight) => weight.decode(DType::F32),
-                None => as_matrix(param.val().without_autodiff(), true).cast(DType::F32),
+                None => as_matrix(param.val().without_autodiff(), change.dims(), swapped)
+                    .cast(DType::F32),
             };
         let change = total(change.square())?;
         let packed = state.parts.packed.as_ref().map(|old| self.pack(old, &merged, change));
@@ -90,7 +92,7 @@ impl Editor for Merger {
             (state.parts, state.recipe) = (state.parts.unpacked()?, None);
             self.losses.insert(name.into(), 0.0);
             *param =
-                param.clone().map(|old| leaf_like(from_matrix(merged, old.dims(), true), &old));
+                param.clone().map(|old| leaf_like(from_matrix(merged, old.dims(), swapped), &old));
             return Ok(());
         };
         self.losses.insert(name.into(), loss);
@@ -99,7 +101,7 @@ impl Editor for Merger {
             state.recipe = None;
         }
         state.watch.moves = 0;
-        *param = with_placeholder(name, param.clone(), &weight, true);
+        *param = with_placeholder(name, param.clone(), &weight, swapped);
         Ok(())
     }
 }

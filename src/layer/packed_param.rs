@@ -1,5 +1,7 @@
 //! The parameter of a packed weight: a placeholder that survives Burn's saving, loading and moving.
 
+use std::sync::Arc;
+
 use burn::{
     module::{Module, Param},
     tensor::{Device, Tensor},
@@ -9,8 +11,9 @@ use super::{
     edit::{Edited, Editor, edit_layers},
     matrix::{from_matrix, leaf_like},
     packed_weight::PackedWeight,
+    state::{LayerState, LayerStates, Parts},
 };
-use crate::{Result, burn_shims::placeholder::Base};
+use crate::{Recipe, Result, burn_shims::placeholder::Base, recipe::WeightRole};
 
 /// A placeholder that requires a gradient if `like` does, so that a materialized weight trains
 /// again.
@@ -61,6 +64,18 @@ pub(crate) fn with_placeholder<const D: usize>(
                 None => values,
             }
         })
+}
+
+/// A parameter on its own, with `weight` in the place of its values.
+pub(super) fn packed_param<const D: usize>(
+    param: Param<Tensor<D>>,
+    weight: PackedWeight,
+    role: WeightRole,
+    recipe: Option<Arc<Recipe>>,
+) -> Param<Tensor<D>> {
+    let param = with_placeholder("weight", param, &weight, role.swapped);
+    let state = LayerState::new(role, recipe, Parts { packed: Some(weight), ..Parts::default() });
+    LayerStates([(String::new(), state)].into()).attach(param)
 }
 
 /// Moves each packed weight, and gives it a placeholder there, which Burn then has no need to move.

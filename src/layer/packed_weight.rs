@@ -152,7 +152,7 @@ impl PackedWeight {
         constant_like(from_matrix(matrix, placeholder.dims(), swapped), &placeholder)
     }
 
-    /// The same for a `Linear`, with an adapter's product added.
+    /// The same for a matrix, with its inputs first and an adapter's product added.
     pub fn adapted<const D: usize>(
         &self,
         adapter: &LoraAdapter,
@@ -203,6 +203,20 @@ impl PackedWeight {
             residual,
             product,
         ))
+    }
+
+    /// Each token's product with its chosen experts, whose rows follow one another in the matrix.
+    pub fn multiply_experts(
+        &self,
+        experts: usize,
+        input: Tensor<3>,
+        chosen: Tensor<2, Int>,
+        is_exact: bool,
+    ) -> Result<Tensor<3>> {
+        let rounds_input = !is_exact && self.rounds_inputs() && !input.is_autodiff();
+        let output = self.matrix.matmul_experts(experts, input, chosen, rounds_input)?;
+        self.registered.count_packed();
+        Ok(output)
     }
 
     fn rounds_inputs(&self) -> bool {

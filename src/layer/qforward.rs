@@ -1,9 +1,12 @@
-//! Calls on stock layers that use a packed weight directly, and quantize activations.
+//! Calls on stock layers and on parameters that use a packed weight directly, and quantize activations.
 
 use burn::{
     module::Param,
     nn::{Embedding, Linear},
-    tensor::{Int, Tensor, module::linear},
+    tensor::{
+        Int, Tensor,
+        module::{embedding, linear},
+    },
 };
 use cubequant::{Granularity, Window};
 
@@ -69,8 +72,47 @@ pub trait PackedEmbedding: Sealed {
     fn qlogits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D>;
 }
 
+/// The explicit calls on a custom layer's matrix, be it float, prepared or packed. Each is to a
+/// parameter what `qforward` is to a stock layer. A call that does not suit the parameter's
+/// [`Role`](crate::Role) is still right, but decodes it, and quantizes no activations.
+///
+/// ```
+/// # use burn::{module::Param, prelude::*};
+/// # use burn_cubequant::prelude::*;
+/// let device = Device::flex();
+/// let table = Weight::new(Param::from_tensor(Tensor::ones([100, 64], &device)), Role::Table);
+/// let (table, _) = table.quantize(&Recipe::new("int8-g32".parse()?))?;
+/// let hidden = table.qlookup(Tensor::from_data([[3, 7]], &device));
+/// assert_eq!(table.qmatmul_transposed(hidden).dims(), [1, 2, 100]);
+/// # Ok::<(), burn_cubequant::Error>(())
+/// ```
+pub trait PackedParam: Sealed {
+    /// `input · self`, for a parameter of `[inputs, outputs]`.
+    ///
+    /// # Panics
+    ///
+    /// Where a `Linear`'s [`qforward`](PackedLinear::qforward) would.
+    fn qmatmul<const D: usize>(&self, input: Tensor<D>) -> Tensor<D>;
+
+    /// `input · selfᵀ`, for a parameter of `[outputs, inputs]`, or a table that is also a head.
+    ///
+    /// # Panics
+    ///
+    /// Where a `Linear`'s [`qforward`](PackedLinear::qforward) would.
+    fn qmatmul_transposed<const D: usize>(&self, input: Tensor<D>) -> Tensor<D>;
+
+    /// A table's rows for `[batch, length]` ids. Off Flex, an id out of range gives a row of NaN if
+    /// the table is packed.
+    ///
+    /// # Panics
+    ///
+    /// Where an `Embedding` would.
+    fn qlookup(&self, ids: Tensor<2, Int>) -> Tensor<3>;
+}
+
 pub trait Sealed {}
 
+impl<const D: usize> Sealed for Param<Tensor<D>> {}
 impl Sealed for Linear {}
 impl Sealed for Embedding {}
 
@@ -81,10 +123,6 @@ pub(crate) fn parts<const D: usize>(param: &Param<Tensor<D>>, swapped: bool) -> 
     (state.role.swapped == swapped).then(|| state.parts_for(param))
 }
 
-fn packed(param: &Param<Tensor<2>>) -> Option<&PackedWeight> {
-    parts(param, false)?.packed.as_ref()
-}
-
 /// Fake-quantizes activations, as a matrix with a row for each index of the axes before `split`.
 pub(super) fn fake_quantized<const D: usize>(
     quantizer: Option<&Tied<Quantizer>>,
@@ -93,12 +131,14 @@ pub(super) fn fake_quantized<const D: usize>(
 ) -> Tensor<D> {
     let shape = values.dims();
     let Some(quantizer) = quantizer.filter(|_| !shape.contains(&0)) else { return values };
-    reshaped(
-        quantizer
-            .forward_activations(as_rows(values, split))
-            .unwrap_or_else(|error| panic!("qforward: {error}")),
-        shape,
-    )
+    let rows = |values| as_rows(values, split);
+    let quantized = || -> crate::Result<_> {
+        if quantizer.observes_unpadded(&values, split, rows)? {
+            return Ok(values);
+        }
+        Ok(reshaped(quantizer.forward_activations(rows(values))?, shape))
+    };
+    quantized().unwrap_or_else(|error| panic!("qforward: {error}"))
 }
 
 /// The layer's output in integer arithmetic, if its weight and input are both 8-bit integers and no
@@ -142,31 +182,74 @@ pub(super) fn w8a8<const D: usize, const E: usize>(
 
 impl PackedLinear for Linear {
     fn qforward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let (mut shape, [inputs, outputs]) = (input.dims(), self.weight.dims());
-        let is_sound = std::mem::replace(&mut shape[D - 1], outputs) == inputs;
-        let Some(parts) = parts(&self.weight, true) else {
-            if !is_sound || shape.contains(&0) {
-                return self.forward(input);
-            }
+        multiply(&self.weight, true, self.bias.as_ref(), input)
+    }
+}
+
+impl PackedEmbedding for Embedding {
+    fn qforward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
+        self.weight.qlookup(ids)
+    }
+
+    fn qlogits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D> {
+        self.weight.qmatmul_transposed(hidden)
+    }
+}
+
+impl PackedParam for Param<Tensor<2>> {
+    fn qmatmul<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        multiply(self, true, None, input)
+    }
+
+    fn qmatmul_transposed<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        multiply(self, false, None, input)
+    }
+
+    fn qlookup(&self, ids: Tensor<2, Int>) -> Tensor<3> {
+        let [batch, length] = ids.dims();
+        let packed = parts(self, false).filter(|parts| parts.lora.is_none());
+        let gathered = packed.and_then(|parts| parts.packed.as_ref()).and_then(|weight| {
+            let rows = weight.gather(ids.clone().flatten(0, 1), self.dtype()).ok()?;
+            Some(reshaped(rows, [batch, length, weight.matrix.dims()[1]]))
+        });
+        gathered.unwrap_or_else(|| embedding(self.val(), ids))
+    }
+}
+
+/// `input · param + bias` if `swapped`, and else with the parameter's transpose.
+fn multiply<const D: usize>(
+    param: &Param<Tensor<2>>,
+    swapped: bool,
+    bias: Option<&Param<Tensor<1>>>,
+    input: Tensor<D>,
+) -> Tensor<D> {
+    let [inputs, outputs] = [!swapped, swapped].map(|axis| param.dims()[usize::from(axis)]);
+    let mut shape = input.dims();
+    let is_sound = std::mem::replace(&mut shape[D - 1], outputs) == inputs && !shape.contains(&0);
+    let plainly = |input: Tensor<D>| {
+        let weight = if swapped { param.val() } else { param.val().transpose() };
+        match is_sound {
             // As a matrix, because Flex would copy a transposed weight to give it more axes.
-            let rows = as_rows(input, D - 1);
-            let output =
-                input_capture::offer(self.weight.id, &rows).map(|product| with_bias(self, product));
-            return reshaped(output.unwrap_or_else(|| self.forward(rows)), shape);
-        };
-        let weight =
-            parts.packed.as_ref().filter(|weight| weight.matrix.check_matmul(&input).is_ok());
-        let output = match weight {
+            true => reshaped(linear(as_rows(input, D - 1), weight, bias.map(Param::val)), shape),
+            false => linear(input, weight, bias.map(Param::val)),
+        }
+    };
+    let Some(parts) = parts(param, swapped) else {
+        let offered = is_sound.then(|| input_capture::offer(param.id, &input, swapped)).flatten();
+        return offered
+            .map_or_else(|| plainly(input), |rows| reshaped(with_bias(bias, rows), shape));
+    };
+    let output =
+        match parts.packed.as_ref().filter(|weight| weight.matrix.check_matmul(&input).is_ok()) {
             Some(weight) => {
                 let input = weight.input(input);
-                let in_integers = w8a8::<D, 2>(parts, &input, self.bias.as_ref(), &[], 1);
-                let in_floats = || with_bias(self, in_floats(weight, parts, input));
+                let in_integers = w8a8::<D, 2>(parts, &input, bias, &[], 1);
+                let in_floats = || with_bias(bias, in_floats(weight, parts, input));
                 in_integers.map_or_else(in_floats, |rows| reshaped(rows, shape))
             }
-            None => self.forward(fake_quantized(parts.input.as_ref(), input, D - 1)),
+            None => plainly(fake_quantized(parts.input.as_ref(), input, D - 1)),
         };
-        fake_quantized(parts.output.as_ref(), output, D - 1)
-    }
+    fake_quantized(parts.output.as_ref(), output, D - 1)
 }
 
 fn in_floats<const D: usize>(weight: &PackedWeight, parts: &Parts, input: Tensor<D>) -> Tensor<D> {
@@ -184,29 +267,6 @@ fn in_floats<const D: usize>(weight: &PackedWeight, parts: &Parts, input: Tensor
     output
 }
 
-fn with_bias<const D: usize>(layer: &Linear, output: Tensor<D>) -> Tensor<D> {
-    layer.bias.iter().fold(output, |output, bias| output + bias.val().unsqueeze())
-}
-
-impl PackedEmbedding for Embedding {
-    fn qforward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
-        let [batch, length] = ids.dims();
-        let gathered = packed(&self.weight).and_then(|weight| {
-            let rows = weight.gather(ids.clone().flatten(0, 1), self.weight.dtype()).ok()?;
-            Some(reshaped(rows, [batch, length, weight.matrix.dims()[1]]))
-        });
-        gathered.unwrap_or_else(|| self.forward(ids))
-    }
-
-    fn qlogits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D> {
-        match packed(&self.weight).filter(|weight| weight.matrix.check_matmul(&hidden).is_ok()) {
-            Some(weight) => weight.multiply(weight.input(hidden)),
-            None => {
-                // As a matrix, because Flex would copy the transposed weight to give it more axes.
-                let (mut shape, weight) = (hidden.dims(), self.weight.val());
-                shape[D - 1] = weight.dims()[0];
-                reshaped(as_rows(hidden, D - 1).matmul(weight.transpose()), shape)
-            }
-        }
-    }
+fn with_bias<const D: usize>(bias: Option<&Param<Tensor<1>>>, output: Tensor<D>) -> Tensor<D> {
+    bias.iter().fold(output, |output, bias| output + bias.val().unsqueeze())
 }

@@ -18,9 +18,7 @@ use burn::{
 };
 use cubequant::{Granularity, Layout};
 
-use super::{
-    fake_quant_weight::FakeQuantWeight, matrix::matrix_shape, packed_weight::PackedWeight,
-};
+use super::{fake_quant_weight::FakeQuantWeight, packed_weight::PackedWeight};
 use crate::{
     ActivationQuant, Error, LayerKind, Recipe, Result,
     burn_shims::{
@@ -126,8 +124,7 @@ impl LayerState {
                 || match placeholders.inspect(base) {
                     Base::Placeholder => true,
                     Base::Values => {
-                        let shape = matrix_shape(&base.dims(), self.role.swapped);
-                        shape == weight.matrix.dims()
+                        self.role.matrix_shape(&base.dims()) == weight.matrix.dims()
                             && weight.decodes_to(base, base.dims(), self.role.swapped)
                     }
                     Base::Unreadable(reason) => panic!("a mapper has changed `{name}`: {reason}"),
@@ -172,7 +169,7 @@ impl LayerState {
         let device = self.parts.packed.as_ref().map(|weight| weight.matrix.device());
         let device = device.or_else(|| self.parts.devices().pop()).filter(|_| !is_known);
         if let (Some(device), Some(id)) = (device.map(with_autodiff), *id) {
-            let takes_lora = self.role.kind != LayerKind::Conv;
+            let takes_lora = !matches!(self.role.kind, LayerKind::Conv | LayerKind::Experts);
             MapperProbe { name, id, device, state_name: Self::NAME, takes_lora }.check(mapper);
         }
     }
@@ -195,12 +192,15 @@ impl Reparameterization for LayerState {
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
         self.note_read(&base);
+        // An adapter's product has its inputs first, as a `Linear` has.
+        let turned =
+            |values: Tensor<D>| if self.role.swapped { values } else { values.transpose() };
         match self.parts_for(&base) {
             Parts { packed: Some(packed), lora: Some(adapter), .. } => {
-                packed.adapted(adapter, base)
+                turned(packed.adapted(adapter, base))
             }
             Parts { packed: Some(packed), .. } => packed.decoded(base, self.role.swapped),
-            Parts { lora: Some(adapter), .. } => adapter.apply(base),
+            Parts { lora: Some(adapter), .. } => turned(adapter.apply(turned(base))),
             Parts { faked: Some(faked), .. } => faked
                 .apply(base, self.role.swapped)
                 .unwrap_or_else(|error| panic!("prepared {}", error.of_weight(&self.watch.name))),
@@ -270,6 +270,8 @@ impl Reparameterizer for LayerStates {
         let Some(mut state) = self.0.remove(name) else { return (param, None) };
         let param = if state.parts.faked.is_some() { load_probe::loadable(param) } else { param };
         state.parts.lora = state.parts.lora.map(lora_scale::into_ids);
+        // A parameter on its own has no path.
+        let name = if name.is_empty() { "weight" } else { name };
         state.watch = Watch { name: name.into(), id: Some(param.id), ..Watch::default() };
         let recipe: Weak<Recipe> = state.recipe.as_ref().map(Arc::downgrade).unwrap_or_default();
         (load_probe::tagged(param, recipe), Some(state))

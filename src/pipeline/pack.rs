@@ -38,7 +38,8 @@ impl Editor for Packer {
         }
         if let Some(fake_quant) = state.parts.faked.take() {
             if !self.packed.contains_key(&holder.row) {
-                let matrix = as_matrix(param.val().without_autodiff(), holder.swapped);
+                let shape = state.role.matrix_shape(&param.dims());
+                let matrix = as_matrix(param.val().without_autodiff(), shape, holder.swapped);
                 let weight = PackedWeight::new(fake_quant.quantize(matrix.clone())?);
                 self.plan.report.weights[holder.row].finish(weight.relative_error(matrix)?, 0);
                 self.packed.insert(holder.row, weight);

@@ -6,15 +6,18 @@ use burn::tensor::{Bool, Tensor};
 use cubequant::Scheme;
 
 use crate::{
-    Error, Layers, QuantizeTensor, Recipe, Report, Result, WeightReport,
+    Error, FloatReport, Layers, QuantizeTensor, Recipe, Report, Result, WeightReport,
     algorithms::check_finite,
-    layer::{FloatParam, matrix_shape},
+    layer::{FloatParam, check_roles},
     ops::check,
     recipe::{
-        Candidate, Choice, WeightRole, bits_per_weight, choose_schemes, scheme_or_none,
+        Candidate, Choice, Effect, WeightRole, bits_per_weight, choose_schemes, scheme_or_none,
         short_block_note,
     },
 };
+
+/// The report names an undeclared parameter of this many values.
+const LARGE: usize = 4096;
 
 /// A parameter that holds one of the report's weights. Tied parameters hold the same.
 #[derive(Clone)]
@@ -36,7 +39,7 @@ pub(crate) enum Goal<'a> {
 
 impl Goal<'_> {
     /// One for each layer's weight.
-    fn choices(self, layers: &[&FloatParam]) -> Result<Vec<Choice>> {
+    fn choices(self, layers: &[&FloatParam], params: &[FloatParam]) -> Result<Vec<Choice>> {
         let (Self::Pack(recipe) | Self::Train(recipe)) = self else {
             let scheme = |param: &FloatParam| {
                 Some(param.state.as_ref()?.parts.faked.as_ref()?.scheme().clone())
@@ -46,13 +49,14 @@ impl Goal<'_> {
                 .map(|param| Choice { scheme: scheme(param), spared: None })
                 .collect());
         };
-        recipe
-            .selections()
-            .try_for_each(|(rule, needs_qforward)| check_rule(&rule, needs_qforward, layers))?;
+        let matrices = params.iter().filter(|param| param.shape.len() > 1);
+        recipe.check_declarations(matrices.map(|param| &param.name[..]))?;
+        check_roles(params)?;
+        recipe.selections().try_for_each(|(rule, effect)| check_rule(&rule, effect, params))?;
         let candidates = layers.iter().filter_map(|param| {
             let role = param.role?;
-            let shape = matrix_shape(&param.shape, role.swapped);
-            Some(Candidate { name: &param.name, kind: role.kind, shape, tie: param.id })
+            let (shape, experts) = (role.matrix_shape(&param.shape), param.shape[0]);
+            Some(Candidate { name: &param.name, kind: role.kind, shape, experts, tie: param.id })
         });
         choose_schemes(recipe, &Vec::from_iter(candidates))
     }
@@ -71,7 +75,7 @@ impl Plan {
         // Layers come first, so that a tie from any other module finds its layer.
         let (layers, others): (Vec<_>, Vec<_>) =
             params.iter().partition(|param| param.role.is_some());
-        let mut choices = goal.choices(&layers)?.into_iter();
+        let mut choices = goal.choices(&layers, params)?.into_iter();
         let mut owners: HashMap<_, Vec<(&FloatParam, Holder)>> = HashMap::new();
         for param in layers.into_iter().chain(others) {
             let owners = owners.entry(param.id).or_default();
@@ -121,7 +125,11 @@ impl Plan {
             }
         }
         let Some(role) = param.role else {
-            self.report.other_bytes += (param.bytes)();
+            let (name, shape, bytes) = (param.name.clone(), param.shape.clone(), (param.bytes)());
+            self.report.other_bytes += bytes;
+            if param.is_bare() && shape.iter().product::<usize>() >= LARGE {
+                self.report.left_in_floats.push(FloatReport { name, shape, bytes });
+            }
             return Ok(None);
         };
         let holder = Holder {
@@ -144,7 +152,7 @@ fn row(
     let mut bytes = (param.bytes)();
     let (float_bytes, mut note) = (bytes, None);
     if let Some(scheme) = &scheme {
-        let matrix = (param.matrix)(role.swapped);
+        let matrix = param.matrix_as(role);
         bytes = check::layout(&matrix, scheme)?.bytes();
         note = short_block_note(scheme, &matrix.dims());
         check::ensure_fuser(&matrix.device())?;
@@ -163,6 +171,7 @@ fn row(
         error: 0.0,
         note,
         spared: spared.map(String::from),
+        calibrated: Default::default(),
     })
 }
 
@@ -174,13 +183,13 @@ fn orientation(
     owner: &FloatParam,
     owner_swapped: bool,
 ) -> Result<Option<bool>> {
-    if param.shape.len() != owner.shape.len() {
+    let Some(role) = owner.role.filter(|_| param.shape.len() == owner.shape.len()) else {
         return Ok(None);
-    }
-    let expected = (owner.matrix)(owner_swapped);
+    };
+    let expected = owner.matrix(owner_swapped);
     let usual = param.role.is_some_and(|role| role.swapped);
     for swapped in [usual, !usual] {
-        let matrix = (param.matrix)(swapped);
+        let matrix = param.matrix_as(WeightRole { swapped, ..role });
         let is_alike = (matrix.dims(), matrix.dtype(), matrix.device())
             == (expected.dims(), expected.dtype(), expected.device());
         if is_alike && all(matrix.equal(expected.clone()))? {
@@ -212,7 +221,18 @@ fn all(flags: Tensor<2, Bool>) -> Result<bool> {
     flags.all().try_into_scalar().map_err(Error::device)
 }
 
-fn check_rule(rule: &Layers, needs_qforward: bool, params: &[&FloatParam]) -> Result<()> {
-    let role = |param: &FloatParam| param.role.filter(|role| role.has_qforward || !needs_qforward);
-    rule.check_matches(params.iter().filter_map(|param| Some((&param.name[..], role(param)?.kind))))
+fn check_rule(rule: &Layers, effect: Effect, params: &[FloatParam]) -> Result<()> {
+    let weights = params.iter().filter_map(|param| {
+        let role = param.role.filter(|role| role.has_qforward || effect != Effect::Activations)?;
+        Some((&param.name[..], role.kind))
+    });
+    let Err(unmatched) = rule.check_matches(weights) else { return Ok(()) };
+    let is_named =
+        |param: &&FloatParam| param.is_bare() && rule.pattern.is_some() && rule.names(&param.name);
+    match params.iter().find(is_named) {
+        None => Err(unmatched),
+        // It stays in floats, as the rule asks.
+        Some(_) if effect == Effect::Skips => Ok(()),
+        Some(param) => Err(Error::Undeclared { rule: rule.to_string(), name: param.name.clone() }),
+    }
 }

@@ -1,16 +1,16 @@
 //! Giving layers their quantizers.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
 use burn::module::Module;
 
 use super::plan::{Goal, Plan};
 use crate::{
     ActivationQuant, Error, Recipe, Result,
-    burn_shims::tied::Tied,
+    burn_shims::{state_access::edit_all, tied::Tied},
     layer::{
         FakeQuantWeight, FloatParam, LayerState, LayerStates, Parts, activation_quantizer,
-        float_params, matrix_shape,
+        declared_params,
     },
     quantizer::Quantizer,
     recipe::WeightRole,
@@ -22,7 +22,7 @@ pub(crate) fn layer_states(
     recipe: &Recipe,
     trains: bool,
 ) -> Result<(LayerStates, Plan)> {
-    let params = float_params(model);
+    let params = declared_params(model, recipe);
     let plan = Plan::new(&params, if trains { Goal::Train(recipe) } else { Goal::Pack(recipe) })?;
     let (mut states, mut owners) = (HashMap::new(), HashMap::<usize, FakeQuantWeight>::new());
     let shared = Arc::new(recipe.clone());
@@ -50,7 +50,7 @@ pub(crate) fn layer_states(
                     let prefers_transposed = role.swapped && param.shape.len() == 2;
                     let fake_quant = FakeQuantWeight::new(
                         settings,
-                        matrix_shape(&param.shape, role.swapped),
+                        role.matrix_shape(&param.shape),
                         prefers_transposed,
                         &param.device,
                     )?;
@@ -65,7 +65,20 @@ pub(crate) fn layer_states(
             states.insert(param.name.clone(), LayerState::new(role, Some(shared.clone()), parts));
         }
     }
+    if states.is_empty() && !has_other_work(model, recipe) {
+        let mut bare = Vec::from_iter(params.iter().filter(|param| param.is_bare()));
+        bare.sort_by_key(|param| Reverse(param.shape.iter().product::<usize>()));
+        let undeclared = bare.into_iter().map(|param| param.name.clone()).collect();
+        return Err(Error::NothingQuantized { undeclared });
+    }
     Ok((LayerStates(states), plan))
+}
+
+/// A recipe with no scheme may be there for its steps' folds, or for the model's `FakeQuant` layers.
+fn has_other_work(model: &impl Module, recipe: &Recipe) -> bool {
+    let mut has_quantizers = false;
+    edit_all(model.clone(), |_, _: &mut Quantizer| has_quantizers = true);
+    !recipe.has_scheme() && (has_quantizers || !recipe.steps.is_empty())
 }
 
 fn activations(
@@ -83,8 +96,9 @@ fn activations(
 pub(super) fn check_none_lost(params: &[FloatParam]) -> Result<()> {
     let recipes = || params.iter().filter_map(|param| param.state.as_ref()?.recipe.as_ref());
     let is_lost = |param: &&FloatParam| {
-        let last =
-            (param.role.is_some() && param.state.is_none()).then(&param.last_recipe).flatten();
+        let is_weight =
+            param.role.is_some() || recipes().any(|recipe| recipe.role_for(&param.name).is_some());
+        let last = (is_weight && param.state.is_none()).then(&param.last_recipe).flatten();
         last.is_some_and(|last| recipes().any(|recipe| Arc::ptr_eq(recipe, &last)))
     };
     params.iter().find(is_lost).map_or(Ok(()), |param| {

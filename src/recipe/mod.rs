@@ -2,9 +2,11 @@
 
 mod defaults;
 mod report;
+mod role;
 mod selection;
 mod serialization;
 mod steps;
+pub(crate) mod table;
 
 use cubequant::Scheme;
 use serde::{Deserialize, Serialize};
@@ -13,12 +15,13 @@ use self::serialization::read_steps;
 pub(crate) use self::{
     defaults::{Candidate, Choice, choose_schemes, spared_notes},
     report::{bits_per_weight, short_block_note},
-    selection::WeightRole,
+    role::WeightRole,
     serialization::scheme_or_none,
     steps::LARGEST_ROTATION,
 };
 pub use self::{
-    report::{Report, WeightReport},
+    report::{Calibrated, DataSource, FloatReport, Report, WeightReport},
+    role::Role,
     selection::{LayerKind, Layers},
     steps::{Awq, ClipSearch, Descent, Fold, Gptq, Hadamard, Hqq, IntoStep, SmoothQuant, Step},
 };
@@ -55,6 +58,8 @@ pub struct Recipe {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     uniform: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    weights: Vec<Declaration>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     rules: Vec<Rule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     inputs: Vec<ActivationRule>,
@@ -70,6 +75,13 @@ pub struct Recipe {
     pub(crate) folds: Vec<Fold>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) folded_only: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Declaration {
+    pattern: String,
+    role: Role,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -93,6 +105,13 @@ struct Rule {
     scheme: Option<Scheme>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Effect {
+    Packs,
+    Skips,
+    Activations,
+}
+
 /// Declares a method for each variant, which gives its options if the recipe has that step.
 macro_rules! step_options {
     ($($method:ident: $variant:ident($options:ty),)*) => {$(
@@ -106,8 +125,8 @@ macro_rules! step_options {
 }
 
 impl Recipe {
-    /// Gives every layer this scheme, but for embeddings, output heads and thin convolutions, which
-    /// get 8-bit integers if it is coarser than those. The [`Report`](crate::Report) names them.
+    /// Gives every layer this scheme, but for embeddings, output heads, routers and thin
+    /// convolutions, which get 8-bit integers if it is coarser than those. The [`Report`](crate::Report) names them.
     pub fn new(default: Scheme) -> Self {
         Self { default: Some(default), ..Self::none() }
     }
@@ -122,6 +141,7 @@ impl Recipe {
         Self {
             default: None,
             uniform: false,
+            weights: Vec::new(),
             rules: Vec::new(),
             inputs: Vec::new(),
             outputs: Vec::new(),
@@ -131,6 +151,28 @@ impl Recipe {
             folds: Vec::new(),
             folded_only: false,
         }
+    }
+
+    /// Declares bare parameters to be weights, so that the default and the rules apply to them.
+    /// It takes those of two axes or more that match the [pattern](Layers) and have no role yet, from
+    /// a layer of Burn's or a [`Weight`](crate::Weight). The last declaration that matches wins.
+    ///
+    /// ```
+    /// # use burn::{module::Param, prelude::*};
+    /// # use burn_cubequant::prelude::*;
+    /// #[derive(Module, Debug)]
+    /// struct Head {
+    ///     classes: Param<Tensor<2>>,
+    /// }
+    ///
+    /// let head = Head { classes: Param::from_tensor(Tensor::ones([10, 64], &Device::flex())) };
+    /// let recipe = Recipe::new("int4-g32".parse()?).weight("classes", Role::OutputsFirst);
+    /// assert_eq!(head.quantize(&recipe)?.1.bits_per_weight(), 4.5);
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
+    pub fn weight(mut self, pattern: impl Into<String>, role: Role) -> Self {
+        self.weights.push(Declaration { pattern: pattern.into(), role });
+        self
     }
 
     /// Gives these layers another scheme.
@@ -143,8 +185,8 @@ impl Recipe {
         self.rule(layers.into(), None)
     }
 
-    /// Quantizes the inputs of these `Linear` and convolution layers in `qforward`, or with `None`
-    /// leaves them. An input is a matrix with a row for each token or each sample, so a
+    /// Quantizes the inputs of these layers in `qforward` and the other explicit calls, or with
+    /// `None` leaves them. An input is a matrix with a row for each token or each sample, so a
     /// `channel` scheme is per token.
     pub fn inputs(
         mut self,
@@ -230,6 +272,27 @@ impl Recipe {
         Some(rule.scheme.as_ref().map(Scheme::for_weights))
     }
 
+    /// The role of the last declaration that matches.
+    pub(crate) fn role_for(&self, name: &str) -> Option<Role> {
+        let matches = |declared: &&Declaration| Layers::from(&declared.pattern[..]).names(name);
+        self.weights.iter().rev().find(matches).map(|declared| declared.role)
+    }
+
+    /// A declaration that matches none of these parameters is probably mistyped.
+    pub(crate) fn check_declarations<'a>(
+        &self,
+        names: impl Iterator<Item = &'a str> + Clone,
+    ) -> Result<()> {
+        let params = names.map(|name| (name, LayerKind::Linear));
+        let check = |pattern: &str| Layers::from(pattern).check_matches(params.clone());
+        self.weights.iter().try_for_each(|declared| check(&declared.pattern))
+    }
+
+    /// Whether it has a scheme for any weight.
+    pub(crate) fn has_scheme(&self) -> bool {
+        self.default.is_some() || self.rules.iter().any(|rule| rule.scheme.is_some())
+    }
+
     pub(crate) fn default_scheme(&self) -> Option<Scheme> {
         self.default.as_ref().map(Scheme::for_weights)
     }
@@ -286,10 +349,13 @@ impl Recipe {
         })
     }
 
-    /// The layers of each rule, and whether it is for their activations.
-    pub(crate) fn selections(&self) -> impl Iterator<Item = (Layers, bool)> {
-        let activations = self.inputs.iter().chain(&self.outputs).map(|rule| (rule.layers(), true));
-        self.rules.iter().map(|rule| (rule.layers(), false)).chain(activations)
+    /// The layers of each rule, and what it does to them.
+    pub(crate) fn selections(&self) -> impl Iterator<Item = (Layers, Effect)> {
+        let weights = self.rules.iter().map(|rule| {
+            (rule.layers(), if rule.scheme.is_some() { Effect::Packs } else { Effect::Skips })
+        });
+        let activations = self.inputs.iter().chain(&self.outputs);
+        weights.chain(activations.map(|rule| (rule.layers(), Effect::Activations)))
     }
 }
 

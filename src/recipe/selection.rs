@@ -12,12 +12,14 @@ use crate::{Error, Result, error::nearest};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum LayerKind {
-    /// `Linear`.
+    /// `Linear`, or a matrix that is declared with its inputs or its outputs first.
     Linear,
-    /// `Embedding`.
+    /// `Embedding`, or a declared table.
     Embedding,
     /// Every convolution: plain, transposed and deformable.
     Conv,
+    /// A mixture's experts, as one parameter of `[experts, outputs, inputs]`.
+    Experts,
 }
 
 /// The layers that a rule is for: a pattern, a [`LayerKind`], or a pair of both.
@@ -57,10 +59,14 @@ impl From<(&str, LayerKind)> for Layers {
 
 impl Layers {
     pub(crate) fn matches(&self, name: &str, kind: LayerKind) -> bool {
-        let fits = |pattern| {
+        self.kind.is_none_or(|wanted| wanted == kind) && self.names(name)
+    }
+
+    /// Whether its pattern matches, whatever its kind.
+    pub(crate) fn names(&self, name: &str) -> bool {
+        self.pattern.as_ref().is_none_or(|pattern| {
             WildMatch::new_case_insensitive(&format!("*.{pattern}.*")).matches(&format!(".{name}."))
-        };
-        self.kind.is_none_or(|wanted| wanted == kind) && self.pattern.as_ref().is_none_or(fits)
+        })
     }
 
     /// A rule that matches none of these weights is probably mistyped.
@@ -85,34 +91,5 @@ impl fmt::Display for Layers {
             (None, Some(kind)) => write!(f, "{kind:?} layers"),
             (None, None) => write!(f, "all layers"),
         }
-    }
-}
-
-/// What a layer's weight is to the kernels: a matrix with a row for each output.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct WeightRole {
-    pub kind: LayerKind,
-    /// Whether the outputs are on axis 1 of the parameter.
-    pub swapped: bool,
-    /// Whether the layer has a `qforward` that quantizes activations.
-    pub has_qforward: bool,
-}
-
-impl WeightRole {
-    pub fn of(container: &str, field: &str, rank: usize) -> Option<Self> {
-        let layer = container.strip_prefix("Struct:")?;
-        let (kind, swapped) = match (layer, rank) {
-            ("Linear", 2) => (LayerKind::Linear, true),
-            ("Embedding", 2) => (LayerKind::Embedding, false),
-            ("Conv1d", 3) | ("Conv2d" | "DeformConv2d", 4) | ("Conv3d", 5) => {
-                (LayerKind::Conv, false)
-            }
-            ("ConvTranspose1d", 3) | ("ConvTranspose2d", 4) | ("ConvTranspose3d", 5) => {
-                (LayerKind::Conv, true)
-            }
-            _ => return None,
-        };
-        let has_qforward = kind != LayerKind::Embedding;
-        (field == "weight").then_some(Self { kind, swapped, has_qforward })
     }
 }

@@ -5,6 +5,8 @@ mod common;
 mod bad_input;
 #[cfg(feature = "autodiff")]
 mod conformance;
+#[cfg(all(feature = "autodiff", feature = "flex"))]
+mod custom;
 mod faults;
 #[cfg(feature = "flex")]
 mod files;

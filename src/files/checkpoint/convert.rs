@@ -6,7 +6,7 @@ use burn::tensor::{Device, FloatDType};
 use cubequant::Scheme;
 use safetensors::Dtype;
 
-use super::merge::merge_adapters;
+use super::{merge::merge_adapters, roles::declare};
 use crate::{
     Error, Recipe, Result,
     files::{
@@ -18,6 +18,7 @@ use crate::{
 
 pub fn quantize(contents: &mut Contents, recipe: &Recipe, device: &Device) -> Result<()> {
     recipe.check_weights_alone()?;
+    declare(contents, recipe, is_weight)?;
     let weights = || contents.entries.iter().filter(|entry| entry.shape.len() > 1);
     for (layers, _) in recipe.selections() {
         layers.check_matches(weights().map(|entry| (&entry.name[..], entry.layer_kind())))?;
@@ -27,7 +28,13 @@ pub fn quantize(contents: &mut Contents, recipe: &Recipe, device: &Device) -> Re
         let shape = packed_shape(entry);
         let inputs = shape[shape.len() - 1];
         let shape = [entry.elements() / inputs, inputs];
-        Candidate { name: &entry.name, kind: entry.layer_kind(), shape, tie: entry.owner() }
+        Candidate {
+            name: &entry.name,
+            kind: entry.layer_kind(),
+            shape,
+            experts: entry.shape[0],
+            tie: entry.owner(),
+        }
     });
     let candidates = Vec::from_iter(candidates);
     let choices = choose_schemes(recipe, &candidates)?;

@@ -5,6 +5,7 @@ mod inputs;
 mod merge;
 mod open;
 mod rearrange;
+mod roles;
 mod save;
 
 use std::{fmt, path::Path};
@@ -84,7 +85,8 @@ impl Checkpoint {
     }
 
     /// Fills a model that is fresh from its `init`, on the model's device. A packed tensor goes into
-    /// its layer packed, one at a time. Any other parameter gets floats.
+    /// its layer or its [`Weight`](crate::Weight) packed, one at a time. So does one that was saved
+    /// packed from a bare parameter, and a stack of experts. Any other parameter gets floats.
     ///
     /// A `Linear` takes a tensor of `[outputs, inputs]`. A norm's `gamma` and `beta` may also be named
     /// `weight` and `bias`.
@@ -174,7 +176,9 @@ impl Checkpoint {
     /// a convolution's, whose inputs are all axes but the first. Other tensors stay as they are.
     ///
     /// For a rule's [`LayerKind`](crate::LayerKind), a matrix is an embedding if its name says so, as
-    /// `embed_tokens`, `token_embd` and `wte` do, and else linear. More axes make a convolution.
+    /// `embed_tokens`, `token_embd` and `wte` do, and else linear. Three axes make experts if the
+    /// name has `experts` or `_exps`, and other tensors are convolutions. A [`Role`](crate::Role) from
+    /// the recipe or from a saved model overrides all of this.
     ///
     /// # Errors
     ///
@@ -235,6 +239,30 @@ impl Checkpoint {
     /// that is taken, or a packed tensor that is reordered or transformed.
     pub fn split(mut self, layer: &str, parts: &[&str]) -> Result<Self> {
         rearrange::split(&mut self.0, layer, parts).map(|()| self)
+    }
+
+    /// Joins the tensors of a numbered list along a new first axis, as for a Hugging Face model's
+    /// experts. `list` is the part of a dotted name before the number, which is dropped. Packed
+    /// matrices stay packed.
+    ///
+    /// ```
+    /// use burn_cubequant::{Checkpoint, Stored};
+    ///
+    /// let mut file = Checkpoint::new();
+    /// file.insert("experts.0.up.weight", Stored::Plain([[1f32, 2.]].into()))?;
+    /// file.insert("experts.1.up.weight", Stored::Plain([[3f32, 4.]].into()))?;
+    /// assert_eq!(file.stacked("experts")?.info("experts.up.weight")?.shape, [2, 1, 2]);
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnmatchedRule`], [`Error::MissingTensor`] for a gap in the numbers, and
+    /// [`Error::Tensor`] for a name that is taken, or a tensor whose shape or type differs from the
+    /// first one's. That is also for packed ones that cannot share a matrix: act-order, transformed
+    /// and NVFP4 ones, and those with blocks that would span two experts.
+    pub fn stacked(mut self, list: &str) -> Result<Self> {
+        rearrange::stack(&mut self.0, list).map(|()| self)
     }
 
     /// Writes our own file if `path` ends in `.safetensors`, GGUF version 3 if in `.gguf`, and a

@@ -1,10 +1,11 @@
 //! Fitting a checkpoint's tensors to the layers that a model has.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::{
     Error, Layers, Result,
-    files::tensors::{Contents, Entry, some_rows, swapped_axes},
+    error::nearest,
+    files::tensors::{Contents, Entry, some_rows, stacked, swapped_axes},
 };
 
 pub fn without(contents: &mut Contents, pattern: &str) -> Result<()> {
@@ -38,6 +39,46 @@ pub fn split(contents: &mut Contents, layer: &str, parts: &[&str]) -> Result<()>
             Ok(Entry { name, ..some_rows(entry, at * each..(at + 1) * each)? })
         };
         parts.iter().enumerate().map(part).collect()
+    })
+}
+
+pub fn stack(contents: &mut Contents, list: &str) -> Result<()> {
+    let mut lists = HashMap::<_, BTreeMap<_, _>>::new();
+    for entry in &contents.entries {
+        if let Some((place, number)) = numbered(&entry.name, list) {
+            lists.entry(place).or_default().insert(number, entry.clone());
+        }
+    }
+    if lists.is_empty() {
+        let nearest = nearest(list, contents.entries.iter().map(|entry| &entry.name[..]));
+        return Err(Error::UnmatchedRule { rule: format!("`{list}.NUMBER`"), nearest });
+    }
+    for mut entry in contents.take_entries() {
+        let Some((place, _)) = numbered(&entry.name, list) else {
+            entry.tied_to.take_if(|owner| numbered(owner, list).is_some());
+            contents.push(entry)?;
+            continue;
+        };
+        // The stack takes the place of its first tensor.
+        let Some(parts) = lists.remove(&place) else { continue };
+        let (before, after) = place;
+        if let Some(gap) = (0..parts.len()).find(|number| !parts.contains_key(number)) {
+            let name = format!("{before}.{gap}{after}");
+            return Err(Error::MissingTensor { name, nearest: Vec::new() });
+        }
+        contents.push(stacked(&(before + &after), parts.into_values().collect())?)?;
+    }
+    contents.recipe = None;
+    Ok(())
+}
+
+/// The text before and after `.NUMBER` in a name that has `list.NUMBER`, and that number.
+fn numbered(name: &str, list: &str) -> Option<((String, String), usize)> {
+    let parts = Vec::from_iter(name.split('.'));
+    parts.windows(2).zip(1..).find_map(|(pair, at)| {
+        let number: usize = pair[1].parse().ok().filter(|_| pair[0].eq_ignore_ascii_case(list))?;
+        let after = parts[at + 1..].iter().flat_map(|part| [".", part]).collect();
+        (number.to_string() == pair[1]).then(|| ((parts[..at].join("."), after), number))
     })
 }
 

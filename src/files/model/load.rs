@@ -1,16 +1,12 @@
 //! Loading a model: first each layer gets its state, then each parameter its values.
 
-use std::{
-    any::Any,
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::{any::Any, collections::HashMap, sync::Arc};
 
 use burn::{
     module::{LoraAdapter, Module, ModuleMapper, Param, ParamId},
     tensor::{Bool, DType, Device, Int, Tensor, TensorData},
 };
-use cubequant::{Layout, Scheme};
+use cubequant::{Layout, Packed, Scheme};
 
 use super::{
     name_map::NameMap,
@@ -18,7 +14,7 @@ use super::{
     sources::{Source, Sources, check_all_used, sources},
 };
 use crate::{
-    Error, LayerKind, PackedTensor, Result,
+    Error, LayerKind, PackedTensor, Result, Role,
     burn_shims::{
         placeholder,
         state_access::{self, edit_all},
@@ -27,7 +23,10 @@ use crate::{
         plain,
         tensors::{Adapter, Contents, Entry, Weight},
     },
-    layer::{LayerState, LayerStates, PackedWeight, Parts, activation_quantizer, with_placeholder},
+    layer::{
+        LayerState, LayerStates, PackedWeight, Parts, activation_quantizer, adapters::is_adaptable,
+        with_placeholder,
+    },
     ops::check::{Target, ensure_fuser, is_host},
     quantizer::Quantizer,
     recipe::WeightRole,
@@ -43,11 +42,11 @@ pub fn load_model<M: Module>(contents: &Contents, model: M, names: &NameMap) -> 
     if !names.allows_unused {
         check_all_used(contents, &sources)?;
     }
-    let is_packed = |param: &&Parameter| {
-        let has_state = param.float.as_ref().is_some_and(|float| float.state.is_some());
-        has_state && sources.get(&param.name).is_some_and(|source| matrix(source.entry).is_some())
+    let layout = |param: &Parameter| {
+        let role = param.float.as_ref()?.state.as_ref()?.role;
+        Some((param.name.clone(), matrix(sources.get(&param.name)?.entry, role)?))
     };
-    let packed = parameters.iter().filter(is_packed).map(|param| param.name.clone()).collect();
+    let packed = parameters.iter().filter_map(layout).collect();
     let shapes = parameters.into_iter().map(|param| (param.name, param.shape)).collect();
     let mut loader = Loader {
         keeps_types: contents.keeps_types,
@@ -89,14 +88,17 @@ fn layer_states(
     for (param, float) in floats() {
         let Some(&Source { entry, swapped }) = sources.get(&param.name) else { continue };
         let extras = &entry.extras;
+        let known = float.role.or_else(|| role_in_file(entry));
         // `extras.dtype` marks a parameter that was saved packed, even outside a known layer.
-        let is_packed = matrix(entry).is_some() && (float.role.is_some() || extras.dtype.is_some());
+        let kind = if entry.shape.len() > 2 { LayerKind::Conv } else { LayerKind::Embedding };
+        let other = WeightRole { kind, swapped, has_qforward: false };
+        let role = WeightRole { swapped, ..known.unwrap_or(other) };
+        let is_packed =
+            matrix(entry, role).is_some() && (known.is_some() || extras.dtype.is_some());
         if !is_packed && extras.input.is_none() && extras.output.is_none() {
             continue;
         }
         float.reparameterized.iter().try_for_each(|name| Err(taken(param, name)))?;
-        let other = WeightRole { kind: LayerKind::Embedding, swapped, has_qforward: false };
-        let role = WeightRole { swapped, ..float.role.unwrap_or(other) };
         let [input, output] = [&extras.input, &extras.output].map(|settings| {
             let made =
                 settings.clone().map(|settings| activation_quantizer(settings, &param.device));
@@ -104,28 +106,51 @@ fn layer_states(
         });
         let lora = extras
             .adapter
-            .filter(|_| is_packed && param.is_linear && swapped)
-            .map(|config| adapter(config, param));
+            .filter(|_| is_packed && is_adaptable(role) && param.shape.len() == 2)
+            .map(|config| adapter(config, role.matrix_shape(&param.shape), &param.device));
         let parts = Parts { input: input?, output: output?, lora, ..Parts::default() };
         states.insert(param.name.clone(), LayerState::new(role, recipe.clone(), parts));
     }
     Ok(states)
 }
 
+/// What the file says of a bare parameter. Experts would take too much memory in floats, so their
+/// name is enough.
+fn role_in_file(entry: &Entry) -> Option<WeightRole> {
+    let experts = (entry.layer_kind() == LayerKind::Experts).then_some(Role::Experts);
+    entry.extras.role.or(experts)?.of_rank(entry.shape.len())
+}
+
 /// The layout of a packed tensor as a matrix with a row for each output, if it can be that.
-fn matrix(entry: &Entry) -> Option<Layout> {
-    let (&rows, rest) = entry.shape.split_first().filter(|(_, rest)| !rest.is_empty())?;
-    let (layout, shape) = (entry.layout()?, [rows, rest.iter().product()]);
+fn matrix(entry: &Entry, role: WeightRole) -> Option<Layout> {
+    let layout = entry.layout().filter(|_| entry.shape.len() > 1)?;
+    let shape = WeightRole { swapped: false, ..role }.matrix_shape(&entry.shape);
     // A column order or a transform belongs to the stored columns, so it rules out a reshape.
     let is_fixed = entry.is_reordered() || entry.transform().is_some();
-    layout.reshape(&shape).ok().filter(|_| !is_fixed || layout.shape() == entry.shape)
+    layout.reshape(&shape).ok().filter(|_| !is_fixed || layout.shape() == shape)
+}
+
+/// Keeps the words if it can, as for a stack of experts: `Packed::reshape` moves each code.
+fn reshaped(packed: Packed, layout: &Layout) -> Result<Packed> {
+    if packed.layout().shape() == layout.shape() {
+        return Ok(packed);
+    }
+    if !packed.layout().shares_words_with(layout) {
+        return Ok(packed.reshape(layout.shape())?);
+    }
+    let (codes, params) = packed.into_words();
+    Ok(Packed::from_words(layout.clone(), codes, params)?)
 }
 
 /// Its factors are lazy, because the file's rank has not been checked yet.
-fn adapter(Adapter { rank, scale }: Adapter, param: &Parameter) -> LoraAdapter {
-    let [a, b] = [[param.shape[0], rank], [rank, param.shape[1]]].map(|shape| {
+fn adapter(
+    Adapter { rank, scale }: Adapter,
+    [outputs, inputs]: [usize; 2],
+    device: &Device,
+) -> LoraAdapter {
+    let [a, b] = [[inputs, rank], [rank, outputs]].map(|shape| {
         let init = move |device: &Device, _| Tensor::zeros(shape, device);
-        Param::uninitialized(ParamId::new(), init, param.device.clone(), true, shape.into())
+        Param::uninitialized(ParamId::new(), init, device.clone(), true, shape.into())
     });
     LoraAdapter { a, b, scale }
 }
@@ -136,7 +161,8 @@ struct Loader<'a> {
     is_adapted: bool,
     sources: Sources<'a>,
     shapes: HashMap<String, Vec<usize>>,
-    packed: HashSet<String>,
+    /// The matrix of each parameter that is loaded packed.
+    packed: HashMap<String, Layout>,
     path: Vec<String>,
     /// What was loaded, so that ties stay one tensor.
     weights: HashMap<&'a str, PackedWeight>,
@@ -183,20 +209,16 @@ impl<'a> Loader<'a> {
         source: Source<'a>,
     ) -> Result<Param<Tensor<D>>> {
         let (Source { entry, swapped }, device) = (source, param.lazy_device());
-        let (dtype, layout) =
-            (self.float_type(&param, entry), matrix(entry).ok_or_else(|| entry.unreadable())?);
+        let (dtype, layout) = (self.float_type(&param, entry), self.packed[name].clone());
         Target::new(&device, &layout)?.floats("its type", &[1], dtype)?;
         ensure_fuser(&device)?;
         let weight = match self.weights.get(entry.owner()) {
             Some(weight) => weight.clone().to_device(&device),
             None => {
-                let Weight { mut packed, columns } = entry.weight()?.checked()?;
-                if packed.layout().shape() != layout.shape() {
-                    packed = packed.reshape(layout.shape())?;
-                }
+                let Weight { packed, columns } = entry.weight()?.checked()?;
                 let transform = entry.transform().map(|transform| transform.to_device(&device));
                 PackedWeight::reordered(
-                    PackedTensor::from_host(packed, &device)?,
+                    PackedTensor::from_host(reshaped(packed, &layout)?, &device)?,
                     columns.as_deref(),
                 )
                 .transformed(transform.unwrap_or_default())
@@ -285,7 +307,7 @@ impl ModuleMapper for Loader<'_> {
     }
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        self.load(param, |loader, param, name, source| match loader.packed.contains(name) {
+        self.load(param, |loader, param, name, source| match loader.packed.contains_key(name) {
             true => loader.packed(param, name, source),
             false => loader.floats(param, name, source),
         })

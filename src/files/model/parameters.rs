@@ -29,6 +29,8 @@ pub struct Parameter {
     pub float: Option<FloatParam>,
     /// Whether it is the weight of a `Linear`, which files have as `[outputs, inputs]`.
     pub is_linear: bool,
+    /// Whether it is the weight of one of Burn's layers.
+    pub is_in_stock_layer: bool,
     /// Whether Burn's store also has it as `[outputs, inputs]`.
     pub saves_transposed: Box<dyn Fn() -> bool>,
     /// Whether it is a `gamma` that `BurnToPyTorchAdapter` renames.
@@ -80,6 +82,7 @@ macro_rules! parameter {
             device: $param.lazy_device(),
             float: None,
             is_linear: false,
+            is_in_stock_layer: false,
             saves_transposed: Box::new(|| false),
             is_norm_gamma: false,
             open,
@@ -104,10 +107,13 @@ impl ModuleVisitor for Lister {
             field == "gamma" && NORMS.contains(&container.trim_start_matches("Struct:"))
         });
         let float = self.floats.remove(&parameter.name);
+        // A custom layer may have the name of one of Burn's.
+        let role = role.filter(|_| float.as_ref().is_none_or(|float| float.declared.is_none()));
         self.parameters.push(Parameter {
             shape: float.as_ref().map_or(parameter.shape.clone(), |found| found.shape.clone()),
             float,
             is_linear: role.is_some_and(|role| role.kind == LayerKind::Linear),
+            is_in_stock_layer: role.is_some(),
             saves_transposed: Box::new(move || saves_transposed(&weight)),
             is_norm_gamma,
             ..parameter

@@ -9,7 +9,7 @@ use super::{
     parameters::{Parameter, parameters},
 };
 use crate::{
-    Error, Result,
+    Error, Result, Role,
     files::{
         disk::Region,
         plain,
@@ -65,6 +65,7 @@ fn entry(name: String, param: &Parameter) -> Result<Entry> {
     let dtype = plain::from_burn(dtype)?;
     let mut extras = state(param).map(extras).transpose()?.unwrap_or_default();
     extras.swapped = (swapped != param.is_linear).then_some(swapped);
+    extras.role = declared_role(param);
     let data = match packed(param).cloned() {
         Some(weight) => {
             extras.dtype = Some(dtype);
@@ -91,6 +92,12 @@ fn entry(name: String, param: &Parameter) -> Result<Entry> {
         }
     };
     Ok(Entry { extras, ..Entry::new(name, &param.stored_shape(swapped), data) })
+}
+
+/// The role of a weight that is not in one of Burn's layers.
+fn declared_role(param: &Parameter) -> Option<Role> {
+    let role = param.float.as_ref()?.role.filter(|_| !param.is_in_stock_layer)?;
+    Some(role.declared())
 }
 
 fn extras(LayerState { parts, .. }: &LayerState) -> Result<Extras> {

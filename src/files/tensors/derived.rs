@@ -7,16 +7,17 @@ use cubequant::{Granularity, Layout, Scheme};
 use rayon::prelude::*;
 
 use super::{
-    entry::{Data, Entry},
+    entry::{Data, Entry, LEAST_ROW},
     stored::Stored,
 };
-use crate::{Error, Result, files::disk::Region};
-
-/// A shorter last axis is taken for a convolution's kernel: each of its rows would need a scale.
-const LEAST_ROW: usize = 32;
+use crate::{Error, Result, files::disk::Region, recipe::WeightRole};
 
 /// A convolution is a matrix, as in a model. A stack of matrices, such as experts, keeps its rows.
 pub fn packed_shape(entry: &Entry) -> Vec<usize> {
+    // The entry has its outputs first, whichever way round its parameter has them.
+    if let Some(role) = entry.extras.role.and_then(|role| role.of_rank(entry.shape.len())) {
+        return WeightRole { swapped: false, ..role }.matrix_shape(&entry.shape).into();
+    }
     match entry.shape[..] {
         [rows, _, .., last] if last < LEAST_ROW => vec![rows, entry.elements() / rows],
         _ => entry.shape.clone(),

@@ -18,6 +18,9 @@ use crate::{
     files::{disk::Region, names::last_part, plain},
 };
 
+/// A shorter last axis is taken for a convolution's kernel: each of its rows would need a scale.
+pub const LEAST_ROW: usize = 32;
+
 pub type Lazy<T> = Arc<dyn Fn() -> Result<T> + Send + Sync>;
 
 #[derive(Clone)]
@@ -121,13 +124,18 @@ impl Entry {
         if let Data::Quantized { source, .. } = &self.data { Some(source) } else { None }
     }
 
-    /// The kind of layer that it seems to belong to, by its name and its number of axes.
+    /// The kind of layer that it belongs to: by its role, or else its name and its number of axes.
     pub fn layer_kind(&self) -> LayerKind {
+        if let Some(role) = self.extras.role.and_then(|role| role.of_rank(self.shape.len())) {
+            return role.kind;
+        }
         let name = self.name.to_lowercase();
         let layer = last_part(name.strip_suffix(".weight").unwrap_or(&name));
         let is_table = layer.contains("emb") || ["wte", "wpe", "shared"].contains(&layer);
-        match self.shape.len() {
-            3.. => LayerKind::Conv,
+        let is_experts = name.contains("experts") || layer.ends_with("_exps");
+        match self.shape[..] {
+            [_, _, inputs] if is_experts && inputs >= LEAST_ROW => LayerKind::Experts,
+            [_, _, _, ..] => LayerKind::Conv,
             _ if is_table => LayerKind::Embedding,
             _ => LayerKind::Linear,
         }

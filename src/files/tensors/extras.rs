@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use crate::ActivationQuant;
+use crate::{ActivationQuant, Role};
 
 /// Separates a weight's name from those of its adapter's and its quantizers' tensors.
 pub const STATE: &str = ".quantized.";
@@ -21,6 +21,9 @@ pub struct Extras {
     /// Whether the file has its first two axes swapped. By default only a `Linear`'s weight does.
     #[serde(skip_serializing_if = "is_default")]
     pub swapped: Option<bool>,
+    /// The role that it was declared to have, if it is not the weight of one of Burn's layers.
+    #[serde(skip_serializing_if = "is_default")]
+    pub role: Option<Role>,
     /// Whether it came from Burn's store, so that only the model can tell the order of its axes.
     #[serde(skip_serializing_if = "is_default")]
     pub from_burn: bool,

@@ -6,6 +6,7 @@ mod decoder;
 mod derived;
 mod entry;
 mod extras;
+mod stacked;
 mod stored;
 
 pub use self::{
@@ -15,5 +16,6 @@ pub use self::{
     derived::{packed_shape, quantized, some_rows, swapped_axes},
     entry::{Data, Entry},
     extras::{Adapter, Extras, STATE, is_default},
+    stacked::stacked,
     stored::{Stored, TensorInfo, Weight, word_bytes},
 };

@@ -22,7 +22,7 @@ use crate::{
         check_finite, dense,
         transform::Transform,
     },
-    layer::{as_rows, float_params},
+    layer::{as_rows, declared_params},
     ops::check,
 };
 
@@ -131,7 +131,7 @@ impl Budget {
         base: &Recipe,
         calibration: Option<&Calibration<'_, M>>,
     ) -> Result<Recipe> {
-        let plan = Plan::new(&float_params(model), Goal::Pack(base))?;
+        let plan = Plan::new(&declared_params(model, base), Goal::Pack(base))?;
         Step::check_all(&base.steps)?;
         let trial = base.with_steps(base.steps.iter().filter_map(for_trial).collect());
         let mut job = Job::new(model.clone(), &trial, &plan, calibration)?;
@@ -169,7 +169,7 @@ impl Budget {
             round(&mut job)?;
         }
         let clip_search = base.importance().or(base.mse()).filter(|_| calibration.is_some());
-        let mut measured = Vec::new();
+        let (mut measured, mut stage) = (Vec::new(), job.progress.stage("schemes", shapes.len()));
         let mut visit = |at: usize, sensitivity: Option<Sensitivity>| {
             let layer = &job.layers[at];
             let (weight, transform) = (job.weight(layer), &layer.transform);
@@ -183,7 +183,7 @@ impl Budget {
                 None => rounding.measure(None, &schemes),
             };
             measured.push(result.map_err(|error| error.of_weight(layer.name()))?);
-            job.report("schemes", at + 1, shapes.len());
+            stage.advance();
             Ok(())
         };
         match calibration {
