@@ -95,7 +95,7 @@ fn a_replay_follows_each_call_s_choice_of_experts(backend: &str) {
 }
 
 #[apply(tuning_backends)]
-fn an_id_out_of_range_is_an_error_on_flex_and_nan_elsewhere(backend: &str) {
+fn an_id_out_of_range_is_an_error_on_the_host_and_nan_on_a_device(backend: &str) {
     let device = &device(backend);
     for weight in [param(0, SHAPE, device), packed(device).into_param()] {
         let chosen = ids(&[4, 0, -1, 2, 0, EXPERTS as i32, 0, 0], 2, device);
