@@ -18,7 +18,7 @@ use burn::{
 };
 use burn_cubequant::{BackendKind, Budget, Checkpoint, Error, NameMap, prelude::*};
 use clap::Parser;
-use example_support::method::{Method, show_progress};
+use example_support::method::Method;
 use tokenizers::Tokenizer;
 
 const MODEL: &str = "distilbert/distilbert-base-uncased";
@@ -156,7 +156,7 @@ fn main() -> Result<()> {
     let float = Bert::load(&folder, &device)?;
     let batches =
         windows(&options.calibration, &tokenizer, &device)?.into_iter().map(|window| window.ids);
-    let calibration = Calibration::new(batches, Bert::logits).on_progress(show_progress());
+    let calibration = Calibration::new(batches, Bert::logits);
     let texts = options.texts.iter().map(|path| {
         windows(path, &tokenizer, &device)
             .map(|windows| (path, predictions(&float, &windows), windows))

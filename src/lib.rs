@@ -43,7 +43,7 @@ pub use cubequant::{
 };
 pub use error::{Error, Rejected, Result};
 pub use files::{
-    Checkpoint, Decoder, Metadata, NameMap, QuantizedFile, SaveProgress, Saved, Stored, TensorInfo,
+    Checkpoint, Decoder, Metadata, Mix, NameMap, OutputFormat, QuantizedFile, SaveProgress, Saved, Stored, TensorInfo,
 };
 pub use layer::{
     Attention, FoldBatchNorm, FusedLinear, KvCache, KvCacheConfig, KvStep, PackedAttention,
@@ -55,10 +55,9 @@ pub use pipeline::{
 };
 pub use quantizer::{ActivationQuant, FakeQuant, Learned, Observer};
 pub use recipe::{
-    Awq, ClipSearch, Descent, Fold, Gptq, Hadamard, Hqq, IntoStep, LayerKind, Layers, Recipe,
-    Report, Role, SmoothQuant, Step, WeightReport,
+    Awq, Calibrated, ClipSearch, DataSource, Descent, FloatReport, Fold, Gptq, Hadamard, Hqq,
+    IntoStep, LayerKind, Layers, Recipe, Report, Role, SmoothQuant, Step, WeightReport,
 };
-pub use recipe::{Calibrated, DataSource, FloatReport};
 pub use replay::{Replay, Replayable};
 pub use tensor::{PackedTensor, QuantizeTensor, Scales};
 

@@ -8,7 +8,7 @@ use burn_cubequant::{BlockCall, Budget, Error, Fold, Report, prelude::*};
 use clap::builder::RangedU64ValueParser;
 use example_support::{
     llama::{Calls, Llama},
-    method::{Method, show_progress},
+    method::Method,
 };
 
 use crate::{
@@ -128,7 +128,7 @@ impl Methods {
 
 fn calibration(windows: &[Tensor<2, Int>], calls: Calls) -> Calibration<'static, Llama> {
     let run = move |model: &Llama, window| model.logits(model.forward(window, calls), calls);
-    Calibration::new(windows.to_vec(), run).on_progress(show_progress())
+    Calibration::new(windows.to_vec(), run)
 }
 
 fn by_blocks(
@@ -138,5 +138,5 @@ fn by_blocks(
 ) -> Calibration<'static, Llama> {
     let inputs = windows.iter().map(|window| model.embed(window.clone(), calls));
     let run = move |model: &Llama, call: BlockCall, hidden| model.block(call.block, hidden, calls);
-    Calibration::by_blocks(model.block_names(), inputs, run).on_progress(show_progress())
+    Calibration::by_blocks(model.block_names(), inputs, run)
 }

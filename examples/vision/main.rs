@@ -30,6 +30,9 @@ struct Options {
     /// flex, wgpu, cuda or cpu [default: a real GPU if there is one, else flex].
     #[arg(long)]
     backend: Option<BackendKind>,
+    /// Also print the KL divergence, and the layers that cost most.
+    #[arg(long)]
+    compare: bool,
     /// End with a line of JSON.
     #[arg(long)]
     json: bool,
@@ -94,6 +97,9 @@ fn main() -> Result<()> {
         "{} layer calls ran in integers, and {} decoded their weight",
         usage.integer, usage.decoded
     );
+    if options.compare {
+        print!("{}", packed.compare(&float, &Calibration::new(unseen.chunks(BATCH), run))?);
+    }
     if options.json {
         let figures = json!({
             "agreement": agreement,

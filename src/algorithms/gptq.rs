@@ -27,6 +27,26 @@ pub(crate) fn targets(
     inputs: &Statistics,
     options: &Gptq,
 ) -> Result<Tensor<2>> {
+    let round = weight.clone().quantize_with(scales)?.to_host()?.rounder();
+    if inputs.experts.is_empty() {
+        return corrected(weight, round, inputs, options);
+    }
+    let height = weight.dims()[0] / inputs.experts.len();
+    let experts = inputs.experts.iter().zip((0..).step_by(height)).map(|(inputs, first)| {
+        let weight = weight.clone().slice_dim(0, first..first + height);
+        let Some(inputs) = inputs else { return Ok(weight) };
+        corrected(&weight, |row, col, value| round(first + row, col, value), inputs, options)
+    });
+    Ok(Tensor::cat(experts.collect::<Result<_>>()?, 0))
+}
+
+/// For rows that all have the same inputs. `round` takes a row, a column and a value.
+fn corrected(
+    weight: &Tensor<2>,
+    round: impl Fn(usize, usize, f32) -> f32 + Sync,
+    inputs: &Statistics,
+    options: &Gptq,
+) -> Result<Tensor<2>> {
     let ([rows, cols], device) = (weight.dims(), weight.device());
     let squares = download(inputs.squares.clone())?;
     let mean = (squares.iter().map(|&square| f64::from(square)).sum::<f64>() / cols as f64) as f32;
@@ -52,7 +72,6 @@ pub(crate) fn targets(
         cholesky::divide(product.select(1, sorted.clone()), &panels)
     });
 
-    let round = weight.clone().quantize_with(scales)?.to_host()?.rounder();
     let weight = weight.clone().select(1, sorted);
     let (mut errors, mut targets) = (Vec::<Tensor<2>>::new(), Vec::new());
     for Panel { columns, top, below, .. } in panels.into_iter().rev() {

@@ -13,4 +13,6 @@ pub(crate) mod search;
 pub(crate) mod statistics;
 pub(crate) mod transform;
 
-pub(crate) use self::floats::{check_finite, dense, download, total, upload};
+pub(crate) use self::floats::{
+    check_finite, dense, download, kl_terms, select_rows, total, upload,
+};

@@ -1,9 +1,10 @@
 //! Choosing qparams by the error that they leave.
 
 use burn::tensor::Tensor;
+use cubequant::Scheme;
 
 use super::{grid::Grid, total};
-use crate::{ClipSearch, Hqq, QuantizeTensor, Result, Scales};
+use crate::{ClipSearch, Error, Hqq, QuantizeTensor, Result, Scales};
 
 /// Factors for wider ranges. The last is for scales that are powers of two.
 const WIDER: [f32; 4] = [1.03, 1.07, 1.15, 2.0];
@@ -24,18 +25,16 @@ impl<E: Fn(&Scales) -> Result<Tensor<2>>> Search<E> {
     }
 }
 
-/// Searches for the qparams with the least squared error. `importance` weights each column's.
+/// Searches for the qparams with the least squared error. `importance` weights each value's.
 pub(crate) fn least_error(
     weight: &Tensor<2>,
     start: Scales,
-    importance: Option<Tensor<1>>,
+    importance: Option<Tensor<2>>,
     &ClipSearch { candidates, max_shrink }: &ClipSearch,
 ) -> Result<Scales> {
     let errors = |scales: &Scales| -> Result<Tensor<2>> {
         let squares = (weight.clone().fake_quantize_with(scales)? - weight.clone()).square();
-        Ok(importance
-            .iter()
-            .fold(squares, |squares, weights| squares * weights.clone().unsqueeze()))
+        Ok(importance.iter().fold(squares, |squares, weights| squares * weights.clone()))
     };
     let (first, first_errors) = (Grid::of(&start)?, errors(&start)?);
     let mut search =
@@ -63,6 +62,20 @@ pub(crate) fn least_error(
     // Blocks that share an outer scale cannot all have what they chose.
     let found = search.best.rounded()?;
     Ok(if total((search.errors)(&found)?)? < total(first_errors)? { found } else { start })
+}
+
+/// Whether it has the zero points or the offsets that [`half_quadratic`] moves.
+pub(crate) fn is_asymmetric(scheme: &Scheme) -> bool {
+    scheme.has_offsets() || scheme.has_zero_points()
+}
+
+/// Refuses half-quadratic quantization where it would do nothing.
+pub(crate) fn check_any_is_asymmetric<'a>(
+    mut schemes: impl Iterator<Item = &'a Scheme>,
+) -> Result<()> {
+    let expected = "a scheme with offsets or zero points, such as `uint4-g64-offset`";
+    let error = || Error::setting("hqq", expected, "none".into());
+    schemes.any(is_asymmetric).then_some(()).ok_or_else(error)
 }
 
 /// Half-quadratic quantization (Badri and Shaji, 2023): moves the zero points or offsets to lower a

@@ -15,6 +15,7 @@ pub(crate) struct Needs {
 
 pub(crate) struct Statistics {
     needs: Needs,
+    rows: usize,
     /// Each column's sum of squares.
     pub squares: Tensor<1>,
     /// Each column's largest magnitude.
@@ -23,6 +24,8 @@ pub(crate) struct Statistics {
     pub hessian: Option<Tensor<2>>,
     /// `(F - X)ᵀ · X`, where `F` are the rows that the float model has in the place of `X`.
     pub drift: Option<Tensor<2>>,
+    /// In a weight of experts, those of each one's own rows, if it had any.
+    pub experts: Vec<Option<Statistics>>,
 }
 
 pub(crate) fn add_to(sum: &mut Option<Tensor<2>>, term: Tensor<2>) {
@@ -52,14 +55,32 @@ impl Statistics {
         let squares = Tensor::zeros([cols], (device, DType::F32));
         Self {
             needs,
+            rows: 0,
             peaks: needs.peaks.then(|| squares.clone()),
             squares,
             hessian: None,
             drift: None,
+            experts: Vec::new(),
         }
     }
 
+    /// The sums over all the experts, with each one's own beside them.
+    pub fn of_experts(mut self, experts: Vec<Option<Self>>) -> Self {
+        for expert in experts.iter().flatten() {
+            self.rows += expert.rows;
+            self.squares = self.squares + expert.squares.clone();
+            self.peaks = self.peaks.zip(expert.peaks.clone()).map(|(a, b)| a.max_pair(b));
+            expert.hessian.iter().for_each(|hessian| add_to(&mut self.hessian, hessian.clone()));
+        }
+        Self { experts, ..self }
+    }
+
+    pub fn unreached_experts(&self) -> Vec<usize> {
+        (0..self.experts.len()).filter(|&expert| self.experts[expert].is_none()).collect()
+    }
+
     pub fn add(&mut self, rows: Tensor<2>, float_rows: Option<Tensor<2>>) {
+        self.rows += rows.dims()[0];
         self.squares = self.squares.clone() + rows.clone().square().sum_dim(0).flatten::<1>(0, 1);
         self.peaks = self
             .peaks
@@ -73,16 +94,24 @@ impl Statistics {
         }
     }
 
-    /// For rows that only estimate the inputs: the fewer they are, the more the Hessian is shrunk
-    /// toward its diagonal. Their peaks say nothing of the inputs'.
-    #[cfg(feature = "autodiff")]
-    pub fn estimated(mut self, rows: usize) -> Self {
-        let cols = self.squares.dims()[0];
-        let trust = rows as f32 / (rows + cols) as f32;
+    /// The fewer the rows are, the more this shrinks the Hessian toward its diagonal.
+    fn shrunk(mut self) -> Self {
+        let trust = self.rows as f32 / (self.rows + self.squares.dims()[0]) as f32;
         self.hessian = self
             .hessian
             .map(|hessian| hessian.clone() * trust + diagonal_part(hessian) * (1.0 - trust));
-        Self { peaks: None, ..self }
+        self
+    }
+
+    /// For an expert, which may get so few tokens that GPTQ would fit those and harm all others.
+    pub fn shrunk_if_few(self) -> Self {
+        if self.rows < 2 * self.squares.dims()[0] { self.shrunk() } else { self }
+    }
+
+    /// For rows that only estimate the inputs. Their peaks say nothing of the inputs'.
+    #[cfg(feature = "autodiff")]
+    pub fn estimated(self) -> Self {
+        Self { peaks: None, ..self.shrunk() }
     }
 
     /// Those of the same rows after `transform`, less the peaks. A rotation needs the Hessian.
@@ -96,7 +125,9 @@ impl Statistics {
                 scales.fold(self.squares.clone(), |squares, scales| squares / scales.square())
             }
         };
-        Self { needs: self.needs, squares, peaks: None, hessian, drift }
+        let experts =
+            self.experts.iter().map(|expert| Some(expert.as_ref()?.transformed(transform)));
+        Self { squares, peaks: None, hessian, drift, experts: experts.collect(), ..*self }
     }
 
     pub fn check_finite(&self) -> Result<()> {
@@ -108,5 +139,19 @@ impl Statistics {
     /// The squares over their mean, and above zero where no input ever was.
     pub fn importance(&self) -> Tensor<1> {
         self.squares.clone() / self.squares.clone().mean().clamp_min(f32::MIN_POSITIVE) + 1e-6
+    }
+
+    /// The importance of each value in a matrix of this many rows, or one row that serves for all.
+    /// An expert with no inputs gets zeros, by which no search finds anything better.
+    pub fn importance_of_values(&self, rows: usize) -> Tensor<2> {
+        if self.experts.is_empty() {
+            return self.importance().unsqueeze();
+        }
+        let (count, cols) = (self.experts.len(), self.squares.dims()[0]);
+        let of_expert = |expert: &Option<Self>| {
+            expert.as_ref().map_or_else(|| self.squares.zeros_like(), Self::importance)
+        };
+        let each = Tensor::cat(self.experts.iter().map(of_expert).collect(), 0);
+        each.reshape([count, 1, cols]).expand([count, rows / count, cols]).reshape([rows, cols])
     }
 }

@@ -1,12 +1,28 @@
-//! A forward hook for `Linear::qforward`, as Burn has none: calibration sees each input on this
+//! A forward hook for the explicit calls, as Burn has none: calibration sees each input on this
 //! thread, and may supply the product.
 
 use std::{cell::Cell, ptr::NonNull};
 
-use burn::{module::ParamId, tensor::Tensor};
+use burn::{
+    module::ParamId,
+    tensor::{Int, Tensor},
+};
 
-/// Gets a weight's id and the input's rows. With `None`, the layer computes their product itself.
-type Hook<'a> = dyn FnMut(ParamId, Tensor<2>) -> Option<Tensor<2>> + 'a;
+/// An input that is about to be multiplied by a float weight.
+pub(crate) struct Call {
+    pub weight: ParamId,
+    /// Whether the call takes the parameter as `[inputs, outputs]`.
+    pub swapped: bool,
+    /// The input, with its last axis as the columns.
+    pub rows: Tensor<2>,
+    /// The input's own shape.
+    pub shape: Vec<usize>,
+    /// Each token's experts, if the weight has some.
+    pub chosen: Option<Tensor<2, Int>>,
+}
+
+/// Gives the product's rows. With `None`, the layer computes them itself.
+type Hook<'a> = dyn FnMut(Call) -> Option<Tensor<2>> + 'a;
 
 thread_local! {
     /// It is empty while a hook runs, so a hook may switch to a coroutine that has another.
@@ -30,10 +46,40 @@ pub(crate) fn with(hook: &mut Hook<'_>, work: impl FnOnce()) {
     work();
 }
 
-pub(crate) fn offer(weight: ParamId, rows: &Tensor<2>) -> Option<Tensor<2>> {
+/// `input` is not empty, and has the weight's inputs on its last axis. The product has a row for
+/// each of its rows.
+pub(crate) fn offer<const D: usize>(
+    weight: ParamId,
+    input: &Tensor<D>,
+    swapped: bool,
+) -> Option<Tensor<2>> {
+    call(weight, input, swapped, None)
+}
+
+/// `input` is `[tokens, 1 or k, inputs]`, `chosen` is `[tokens, k]`, and neither is empty. The
+/// product is `[tokens, k, outputs]`.
+pub(crate) fn offer_experts(
+    weight: ParamId,
+    input: &Tensor<3>,
+    chosen: &Tensor<2, Int>,
+) -> Option<Tensor<3>> {
+    let (product, [tokens, count]) = (call(weight, input, false, Some(chosen))?, chosen.dims());
+    let outputs = product.dims()[1];
+    Some(product.reshape([tokens, count, outputs]))
+}
+
+fn call<const D: usize>(
+    weight: ParamId,
+    input: &Tensor<D>,
+    swapped: bool,
+    chosen: Option<&Tensor<2, Int>>,
+) -> Option<Tensor<2>> {
     let mut hook = HOOK.take()?;
+    let shape = input.dims().to_vec();
+    let rows = input.clone().reshape([shape[..D - 1].iter().product(), shape[D - 1]]);
+    let call = Call { weight, swapped, rows, shape, chosen: chosen.cloned() };
     // SAFETY: `with` still borrows it, and it was taken, so nothing else calls it.
-    let product = unsafe { hook.as_mut() }(weight, rows.clone());
+    let product = unsafe { hook.as_mut() }(call);
     HOOK.set(Some(hook));
     product
 }

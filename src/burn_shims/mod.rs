@@ -15,6 +15,7 @@ pub(crate) mod input_capture;
 pub(crate) mod load_probe;
 pub(crate) mod lora_scale;
 pub(crate) mod mapper_probe;
+pub(crate) mod norm_epsilon;
 pub(crate) mod placeholder;
 pub(crate) mod private_fields;
 pub(crate) mod state_access;

@@ -1,4 +1,4 @@
-//! Folding a batch norm into the layer before it.
+//! Folding a batch norm into the layer before it, and running one that was folded.
 
 use burn::{
     module::{Module, Param},
@@ -9,10 +9,15 @@ use burn::{
     tensor::{DType, Tensor},
 };
 
-use super::{matrix::leaf_like, params::float_params, qforward::Sealed};
+use super::{
+    matrix::{as_rows, leaf_like, reshaped},
+    params::float_params,
+    qforward::{PackedLinear, Sealed},
+};
 use crate::{Error, Rejected, Result, ops::check};
 
-/// A layer that can take in the batch norm that follows it. Fold before quantizing.
+/// A layer that can take in the batch norm that follows it. Fold before quantizing. For a whole
+/// model, see [`fold_batch_norms`](crate::QuantizeModule::fold_batch_norms).
 ///
 /// ```
 /// # use burn::{nn::{BatchNormConfig, conv::Conv2dConfig}, prelude::*};
@@ -90,3 +95,44 @@ macro_rules! folds {
 }
 
 folds!(Linear: 1, Conv1d: 0, Conv2d: 0, Conv3d: 0);
+
+impl Sealed for BatchNorm {}
+
+/// On Flex, a norm that [`fold_batch_norms`](crate::QuantizeModule::fold_batch_norms) has folded
+/// does only what is left of it. Other backends fuse `forward` into one kernel anyway.
+impl PackedLinear for BatchNorm {
+    fn qforward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let [channels] = self.gamma.dims();
+        let is_plain = check::is_host(&input.device()) && !input.is_autodiff();
+        let fits = input.dims().get(1) == Some(&channels) && !input.dims().contains(&0);
+        let Some([negates, shifts]) = (is_plain && fits).then(|| remainder(self)).flatten() else {
+            return self.forward(input);
+        };
+        if !negates && !shifts {
+            return input;
+        }
+        // Flex vectorizes a broadcast only if it is one row, or one value for each row.
+        let shape = input.dims();
+        let spread = |values: Tensor<1>| match D {
+            2 => values.unsqueeze::<2>(),
+            _ => values.repeat_dim(0, shape[0]).unsqueeze_dim(1),
+        };
+        let rows = as_rows(input, if D == 2 { 1 } else { 2 });
+        let rows = if negates { rows * spread(self.gamma.val().sign()) } else { rows };
+        reshaped(if shifts { rows + spread(self.beta.val()) } else { rows }, shape)
+    }
+}
+
+/// Whether a folded norm still negates a channel, and whether it adds to one. It is told by its
+/// values, so that a loaded model needs no mark.
+fn remainder(norm: &BatchNorm) -> Option<[bool; 2]> {
+    let read = |values: Tensor<1>| values.try_into_vec_as::<f32>().ok();
+    let is_all = |values, wanted| Some(read(values)?.iter().all(|&value| value == wanted));
+    if !is_all(norm.running_mean.value(), 0.0)? || !is_all(norm.running_var.value(), 1.0)? {
+        return None;
+    }
+    let precision = norm.gamma.dtype().finfo()?.epsilon.max(f32::EPSILON.into());
+    let (gamma, unit) = (read(norm.gamma.val())?, (1.0 + norm.epsilon).sqrt());
+    let is_folded = gamma.iter().all(|&gamma| (f64::from(gamma.abs()) - unit).abs() <= precision);
+    is_folded.then_some([gamma.iter().any(|&gamma| gamma < 0.0), !is_all(norm.beta.val(), 0.0)?])
+}

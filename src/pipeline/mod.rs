@@ -1,7 +1,9 @@
 //! Quantizing whole models: plan, prepare, calibrate and pack.
 
+mod batch_norms;
 mod budget;
 mod calibration;
+mod comparison;
 mod observers;
 mod pack;
 mod plan;
@@ -15,8 +17,10 @@ use burn::{
 };
 
 pub use self::{
+    batch_norms::NormReport,
     budget::Budget,
     calibration::{BlockCall, Calibration, StepProgress},
+    comparison::{Comparison, LayerCost},
 };
 use self::{
     pack::{pack, settled},
@@ -31,8 +35,9 @@ use crate::{
 
 /// Quantization as methods of every Burn module.
 pub trait QuantizeModule: Module {
-    /// Packs the weights of the model's `Linear`, `Embedding` and convolution layers, and frees
-    /// their floats one by one. The result has the same type and the same `forward`.
+    /// Packs the weights of the model's `Linear`, `Embedding` and convolution layers, and any that
+    /// are declared with a [`Role`](crate::Role), and frees their floats one by one.
+    /// The result has the same type and the same `forward`.
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, prelude::*};
@@ -74,6 +79,64 @@ pub trait QuantizeModule: Module {
         calibration: &Calibration<'_, Self>,
     ) -> Result<(Self, Report), Rejected<Self>> {
         quantize(self, recipe, Some(calibration))
+    }
+
+    /// Measures what this quantized or prepared model has lost against `float`, on the batches of
+    /// `data`, and which layers cost most. Use other batches than those that it was calibrated on.
+    ///
+    /// It runs both models on each batch, and then the float model about once for each quantized
+    /// layer, and up to 80 times more.
+    ///
+    /// ```
+    /// # use burn::{nn::{Linear, LinearConfig}, prelude::*, tensor::Distribution};
+    /// # use burn_cubequant::prelude::*;
+    /// let float = LinearConfig::new(64, 8).init(&Device::flex());
+    /// let (layer, _) = float.clone().quantize(&Recipe::new("int8-channel".parse()?))?;
+    /// let batch = Tensor::<2>::random([100, 64], Distribution::Normal(0.0, 1.0), &Device::flex());
+    /// let comparison = layer.compare(&float, &Calibration::new([batch], Linear::qforward))?;
+    /// println!("{comparison}");
+    /// assert!(comparison.kl < Some(1e-3) && !comparison.is_ruined());
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Setting`] for no batches, over 2,048, masks that do not fit, or logits of one class;
+    /// [`Error::Weight`] for a weight that `float` lacks; and [`Error::NonFiniteActivations`] if the
+    /// float model's output is not finite. A quantized model's that is not finite is ruined.
+    fn compare(&self, float: &Self, data: &Calibration<'_, Self>) -> Result<Comparison> {
+        comparison::compare(self, float, data)
+    }
+
+    /// Folds each `BatchNorm` into the convolution or `Linear` before it, float or packed. The pairs
+    /// are found by running the model on the first batch, and the result is checked on all of them,
+    /// so one small batch is usually enough. The model comes back in evaluation mode.
+    ///
+    /// A folded norm stays in the model, which therefore saves and loads as before. Its `qforward`
+    /// does nothing, or adds the bias if its layer has none.
+    ///
+    /// ```
+    /// # use burn::{nn::{BatchNorm, BatchNormConfig, conv::*}, prelude::*};
+    /// # use burn_cubequant::prelude::*;
+    /// let device = Device::flex();
+    /// let model = (Conv2dConfig::new([3, 8], [3, 3]).init(&device), BatchNormConfig::new(8).init(&device));
+    /// let run = |(conv, norm): &(Conv2d, BatchNorm), images| norm.qforward(conv.qforward(images));
+    /// let data = Calibration::new([Tensor::<4>::ones([1, 3, 8, 8], &device)], run);
+    /// let (model, report) = model.fold_batch_norms(&data)?;
+    /// assert_eq!(report.folded["1"], "0.weight");
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Weight`] for a prepared model, which needs [`convert`](Self::convert) first;
+    /// [`Error::Setting`] for no batches, or one whose output the folds change; and
+    /// [`Error::NonFiniteActivations`]. A norm that cannot fold is no error, and the report names it.
+    fn fold_batch_norms(
+        self,
+        data: &Calibration<'_, Self>,
+    ) -> Result<(Self, NormReport), Rejected<Self>> {
+        batch_norms::fold(&self, data).map_err(|error| Rejected::new(error, self))
     }
 
     /// Readies the model for training through quantization. Its weights stay floats, and are

@@ -15,7 +15,7 @@ pub(super) fn observe<M: Module>(model: &M, calibration: &Calibration<'_, M>) ->
         can_move.extend(quantizer.is_observing());
     });
     if can_move.contains(&true) {
-        calibration.run_all(&observing.valid());
+        calibration.run_observers(&observing.valid())?;
     }
     Ok(can_move)
 }

@@ -68,6 +68,12 @@ impl FakeQuant {
     ///
     /// Those of [`QuantizeTensor`](crate::QuantizeTensor).
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
+        // Channels come last, or second as in a convolution.
+        for channels in [D - 1].into_iter().chain((D > 2).then_some(1)) {
+            if self.quantizer.observes_unpadded(&input, channels, |values| values)? {
+                return Ok(input);
+            }
+        }
         self.quantizer.forward_activations(input)
     }
 

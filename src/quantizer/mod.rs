@@ -6,7 +6,7 @@ mod layer;
 mod learning;
 mod module;
 mod observer;
-
+mod padding;
 mod settings;
 
 use std::{
@@ -21,7 +21,7 @@ use burn::{
 use cubequant::{Layout, Scheme};
 
 use self::observer::Observed;
-pub(crate) use self::{finite::non_finite, module::with_autodiff};
+pub(crate) use self::{finite::non_finite, module::with_autodiff, padding::Padding};
 pub use self::{
     layer::FakeQuant,
     settings::{ActivationQuant, Learned, Observer},
@@ -128,6 +128,22 @@ impl Quantizer {
                 let finite = input.clone().mask_fill(marks.clone(), 0.0);
                 Ok(self.forward(finite, Values::Activations)?.mask_where(marks, input))
             }
+        }
+    }
+
+    /// Observes all but the padding, if it is calibrating on a batch whose mask fits `values`, which
+    /// then pass through. `channels` is an axis, and `view` gives the shape that it quantizes in.
+    pub fn observes_unpadded<const D: usize, const E: usize>(
+        &self,
+        values: &Tensor<D>,
+        channels: usize,
+        view: impl FnOnce(Tensor<D>) -> Tensor<E>,
+    ) -> Result<bool> {
+        let is_observing = self.is_calibrating && self.settings.observer.is_some();
+        let applies = is_observing && values.dtype().is_float() && !values.dims().contains(&0);
+        match applies.then(|| padding::hidden(values, channels)).flatten() {
+            Some(unpadded) => self.step(&view(unpadded), Values::Activations).map(|_| true),
+            None => Ok(false),
         }
     }
 

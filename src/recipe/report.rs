@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, fmt};
 use cubequant::{Granularity, Scheme};
 use serde::{Deserialize, Serialize};
 
-use super::{defaults::spared_notes, selection::LayerKind, serialization::scheme_or_none};
+use super::{
+    defaults::spared_notes, selection::LayerKind, serialization::scheme_or_none, table::write_table,
+};
+use crate::error::listed;
 
 /// One weight. Sizes count scales, zero points and padding.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -36,6 +39,50 @@ pub struct WeightReport {
     /// Why it got more bits than the recipe's default, if that would have ruined it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub spared: Option<String>,
+    /// What the recipe's steps did for it.
+    #[serde(default, skip_serializing_if = "Calibrated::is_empty")]
+    pub calibrated: Calibrated,
+}
+
+/// How one weight was calibrated. With no steps, it was rounded to nearest.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Calibrated {
+    /// The names of the [steps](crate::Step) that it went through, in order.
+    pub steps: Vec<String>,
+    /// The recipe's other steps, which do not apply to it.
+    pub skipped: Vec<String>,
+    /// What those steps knew of the calibration data.
+    pub source: DataSource,
+    /// The experts that no token was routed to, which were rounded to nearest.
+    pub unreached_experts: Vec<usize>,
+}
+
+/// Where the steps got what they know about a layer's inputs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum DataSource {
+    /// They used no data.
+    #[default]
+    NoData,
+    /// From the real inputs, which an explicit call such as `qforward` hands over.
+    Inputs,
+    /// From the weight's gradient: the inputs' statistics were estimated, or the steps only train.
+    Gradients,
+}
+
+/// A large parameter that is not a layer's weight, and so stayed in floats.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FloatReport {
+    /// The dotted path of the parameter.
+    pub name: String,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// Its size.
+    pub bytes: usize,
 }
 
 /// The weights of a quantized model. It prints as a table.
@@ -51,14 +98,35 @@ pub struct WeightReport {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// Each weight of a linear, embedding or convolution layer; tied ones once.
+    /// Each weight of a layer; tied ones once.
     pub weights: Vec<WeightReport>,
     /// The size of all other float parameters, such as biases and norms.
     pub other_bytes: usize,
+    /// The large ones among those.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_in_floats: Vec<FloatReport>,
 }
 
 pub(crate) fn bits_per_weight(bytes: usize, parameters: usize) -> f64 {
     8.0 * bytes as f64 / parameters.max(1) as f64
+}
+
+impl Calibrated {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl fmt::Display for Calibrated {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let steps = if self.steps.is_empty() { "nearest".into() } else { self.steps.join(", ") };
+        let source = match self.source {
+            DataSource::NoData => "no data",
+            DataSource::Inputs => "real inputs",
+            DataSource::Gradients => "from gradients",
+        };
+        write!(f, "{steps} ({source})")
+    }
 }
 
 impl WeightReport {
@@ -105,13 +173,15 @@ impl Report {
     }
 }
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Report {
+    fn write_weights(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let has_steps = self.weights.iter().any(|row| !row.calibrated.is_empty());
         let header =
             ["weight", "scheme", "parameters", "bytes before", "bytes after", "bits", "error"];
-        let mut lines = vec![header.map(String::from)];
+        let header = header.into_iter().chain(has_steps.then_some("calibration"));
+        let mut lines = vec![Vec::from_iter(header.map(String::from))];
         lines.extend(self.weights.iter().map(|row| {
-            [
+            let mut cells = vec![
                 [std::slice::from_ref(&row.name), &row.tied].concat().join(" = "),
                 scheme_or_none::name(row.scheme.as_ref()),
                 row.parameters.to_string(),
@@ -119,25 +189,55 @@ impl fmt::Display for Report {
                 row.bytes.to_string(),
                 format!("{:.2}", row.bits_per_weight),
                 format!("{:.2}%", 100.0 * row.error),
-            ]
+            ];
+            cells.extend((has_steps && row.scheme.is_some()).then(|| row.calibrated.to_string()));
+            cells
         }));
         for (name, before, after) in [
             ("other parameters", self.other_bytes, self.other_bytes),
             ("total", self.float_bytes(), self.bytes()),
         ] {
-            lines.push(
-                [name, "", "", &before.to_string(), &after.to_string(), "", ""].map(String::from),
-            );
+            let cells = [name, "", "", &before.to_string(), &after.to_string()];
+            lines.push(cells.map(String::from).into());
         }
-        let widths: [usize; 7] = std::array::from_fn(|column| {
-            lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0)
+        write_table(f, &lines, |column| !(2..7).contains(&column))
+    }
+
+    fn write_calibration_notes(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut skipped = BTreeMap::<_, Vec<_>>::new();
+        for WeightReport { name, calibrated, .. } in &self.weights {
+            for step in &calibrated.skipped {
+                skipped.entry(step).or_default().push(name.clone());
+            }
+            let experts = Vec::from_iter(calibrated.unreached_experts.iter().map(usize::to_string));
+            if !experts.is_empty() {
+                let experts = experts.join(", ");
+                writeln!(
+                    f,
+                    "Rounded to nearest, as no token reached them: experts {experts} of `{name}`."
+                )?;
+            }
+        }
+        skipped.into_iter().try_for_each(|(step, names)| {
+            writeln!(f, "The step `{step}` {}.", listed("does not apply to", &names))
+        })
+    }
+
+    fn write_floats(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.left_in_floats.is_empty() {
+            return Ok(());
+        }
+        writeln!(f, "Left in floats, as no layer or rule declares them as weights:")?;
+        let lines = self.left_in_floats.iter().map(|FloatReport { name, shape, bytes }| {
+            vec![format!("  {name}"), format!("{shape:?}"), format!("{bytes} bytes")]
         });
-        for line in lines {
-            let cells = line.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
-                if column < 2 { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
-            });
-            writeln!(f, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
-        }
+        write_table(f, &Vec::from_iter(lines), |column| column < 2)
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write_weights(f)?;
         let spared = (self.weights.iter())
             .filter_map(|row| Some((&row.name[..], row.scheme.as_ref()?, row.spared.as_deref()?)));
         spared_notes(spared).iter().try_for_each(|note| writeln!(f, "Spared: {note}."))?;
@@ -145,8 +245,10 @@ impl fmt::Display for Report {
         for note in self.weights.iter().filter_map(|row| row.note.as_ref()) {
             *notes.entry(note).or_default() += 1;
         }
-        notes.into_iter().try_for_each(|(note, count)| {
-            writeln!(f, "In {count} of {} weights, {note}.", self.weights.len())
-        })
+        for (note, count) in notes {
+            writeln!(f, "In {count} of {} weights, {note}.", self.weights.len())?;
+        }
+        self.write_calibration_notes(f)?;
+        self.write_floats(f)
     }
 }

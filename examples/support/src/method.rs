@@ -1,8 +1,6 @@
 //! The ways to quantize that the examples offer.
 
-use std::{cell::Cell, time::Instant};
-
-use burn_cubequant::{Descent, Gptq, StepProgress, prelude::*};
+use burn_cubequant::{Descent, Gptq, prelude::*};
 
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
 pub enum Method {
@@ -34,17 +32,6 @@ impl Method {
                 .step(Step::Importance)
                 .step(Step::Gptq(Gptq::default().correction(0.5)))
                 .step(Step::Distill(Descent::default().steps(32).batches(2).rate(3.0))),
-        }
-    }
-}
-
-/// Keeps a line for each stage.
-pub fn show_progress() -> impl Fn(StepProgress<'_>) {
-    let start = Cell::new(Instant::now());
-    move |StepProgress { stage, done, total, .. }| {
-        eprint!("\r{stage}: {done} of {total}");
-        if done == total {
-            eprintln!(", {:.0} s", start.replace(Instant::now()).elapsed().as_secs_f64());
         }
     }
 }

@@ -4,11 +4,8 @@ use std::sync::Arc;
 
 use burn::tensor::Tensor;
 
-use crate::{
-    Error, Layers, Result,
-    algorithms::total,
-    layer::{as_rows, reshaped},
-};
+use super::run::Hidden;
+use crate::{Error, Layers, Result, algorithms::total, quantizer::Padding};
 
 /// What the closure of [`Calibration::by_blocks`](crate::Calibration::by_blocks) is to run.
 #[derive(Debug, Clone, Copy)]
@@ -18,27 +15,6 @@ pub struct BlockCall {
     pub block: usize,
     /// The index of the batch, by which to find its mask or its positions.
     pub batch: usize,
-}
-
-/// The hidden state between two blocks, of any rank.
-#[derive(Clone)]
-pub(crate) struct Hidden {
-    rows: Tensor<2>,
-    shape: Vec<usize>,
-}
-
-impl Hidden {
-    fn of<const D: usize>(values: Tensor<D>) -> Self {
-        Self { shape: values.dims().into(), rows: as_rows(values.dequantize(), D - 1) }
-    }
-
-    fn tensor<const D: usize>(self) -> Tensor<D> {
-        reshaped(self.rows, std::array::from_fn(|axis| self.shape[axis]))
-    }
-
-    fn untracked(self) -> Self {
-        Self { rows: self.rows.without_autodiff(), ..self }
-    }
 }
 
 type RunBlock<'a, M> = Box<dyn Fn(&M, BlockCall, Hidden) -> Hidden + Send + Sync + 'a>;
@@ -64,23 +40,30 @@ impl<'a, M: 'a> Blocks<'a, M> {
     }
 
     /// All the blocks in turn.
-    pub fn output(&self, model: &M, batch: usize) -> Tensor<2> {
+    pub fn output(&self, model: &M, batch: usize) -> Hidden {
         let run = |hidden, block| (self.run)(model, BlockCall { block, batch }, hidden);
-        (0..self.layers.len()).fold(self.inputs[batch].clone(), run).rows
+        (0..self.layers.len()).fold(self.inputs[batch].clone(), run)
     }
 
     /// One block's output for one batch.
-    pub fn block_output(&self, model: &M, call: BlockCall, inputs: &[Hidden]) -> Tensor<2> {
-        (self.run)(model, call, inputs[call.batch].clone()).rows
+    pub fn block_output(&self, model: &M, call: BlockCall, inputs: &[Hidden]) -> Hidden {
+        (self.run)(model, call, inputs[call.batch].clone())
     }
 
     /// Puts the block's outputs in the place of its inputs.
-    pub fn advance(&self, model: &M, block: usize, hidden: &mut [Hidden]) -> Result<()> {
+    pub fn advance(
+        &self,
+        model: &M,
+        block: usize,
+        hidden: &mut [Hidden],
+        padding: &[Padding],
+    ) -> Result<()> {
         hidden.iter_mut().enumerate().try_for_each(|(batch, state)| {
             *state = (self.run)(model, BlockCall { block, batch }, state.clone()).untracked();
+            let rows = state.clone().unpadded(padding.get(batch))?;
             // Only NaN and infinities survive a product with zero, and a plain 16-bit sum could
             // overflow.
-            let is_finite = state.shape.contains(&0) || total(state.rows.clone() * 0.0)? == 0.0;
+            let is_finite = rows.dims().contains(&0) || total(rows * 0.0)? == 0.0;
             is_finite.then_some(()).ok_or(Error::NonFiniteActivations)
         })
     }

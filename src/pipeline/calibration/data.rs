@@ -2,17 +2,22 @@
 
 use std::{fmt, sync::Arc};
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{Bool, Tensor};
 
-use super::blocks::{BlockCall, Blocks, Hidden};
-use crate::{Error, Layers, Result, layer::as_rows};
+use super::{
+    blocks::{BlockCall, Blocks},
+    progress::{Progress, StepProgress},
+    run::{Hidden, Run},
+};
+use crate::{Error, Layers, Result, quantizer::Padding};
 
 /// Each batch takes a coroutine's stack, and two under
 /// [`Gptq::correction`](crate::Gptq::correction).
 const MOST_BATCHES: usize = 2048;
 
 /// Batches, and a closure that runs a model of type `M` on one. It is the data for a recipe's
-/// steps, for observers and for a [`Budget`](crate::Budget).
+/// steps, for observers, for a [`Budget`](crate::Budget) and for a
+/// [`Comparison`](crate::Comparison).
 ///
 /// ```
 /// # use burn::{nn::{Linear, LinearConfig}, prelude::*};
@@ -34,22 +39,9 @@ pub struct Calibration<'a, M> {
     run_floats: Option<Run<'a, M>>,
     pub(crate) blocks: Option<Arc<Blocks<'a, M>>>,
     pub(crate) has_logits: bool,
-    on_progress: Box<dyn Fn(StepProgress<'_>) + 'a>,
-}
-
-/// Gives the output for the batch of this index, as a matrix.
-pub(crate) type Run<'a, M> = Box<dyn Fn(&M, usize) -> Tensor<2> + Sync + 'a>;
-
-/// How far one stage of calibration has come.
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub struct StepProgress<'a> {
-    /// Such as `gptq` or `distill`.
-    pub stage: &'a str,
-    /// The layers, the batches or the blocks so far.
-    pub done: usize,
-    /// All that there will be.
-    pub total: usize,
+    pub(crate) progress: Progress<'a>,
+    /// What was wrong with the masks, which [`Self::check`] returns.
+    bad_masks: Option<Error>,
 }
 
 impl<'a, M> Calibration<'a, M> {
@@ -65,8 +57,8 @@ impl<'a, M> Calibration<'a, M> {
     ) -> Self {
         let batches = Vec::from_iter(batches.into_iter().take(MOST_BATCHES + 1));
         let count = batches.len();
-        let run = move |model: &M, index: usize| run(model, batches[index].clone());
-        Self::of(count, Self::in_floats(run))
+        let run = move |model: &M, index: usize| Hidden::of(run(model, batches[index].clone()));
+        Self::of(count, Run::new(run))
     }
 
     /// Takes one block of the model through all the steps before the next, so that what they hold
@@ -88,34 +80,38 @@ impl<'a, M> Calibration<'a, M> {
         let count = batches.len();
         let blocks = Blocks::new(blocks.into_iter().map(Into::into).collect(), batches, run);
         let all = blocks.clone();
-        let run = Self::in_floats(move |model, batch| all.output(model, batch));
+        let run = Run::new(move |model, batch| all.output(model, batch));
         Self { blocks: Some(blocks), ..Self::of(count, run).features() }
     }
 
     /// For one block, on the outputs of the `packed` blocks before it, and of the `floats` ones.
     pub(super) fn of_block(
+        &self,
         blocks: &'a Blocks<'_, M>,
         block: usize,
         packed: &'a [Hidden],
         floats: &'a [Hidden],
     ) -> Self {
-        let [run, run_floats] = [packed, floats].map(|inputs| {
-            Self::in_floats(move |model, batch| {
+        let [run, run_floats] = [packed, floats].map(|inputs| Run {
+            padding: self.run.padding.clone(),
+            ..Run::new(move |model, batch| {
                 blocks.block_output(model, BlockCall { block, batch }, inputs)
             })
         });
-        Self { run_floats: Some(run_floats), ..Self::of(packed.len(), run).features() }
+        let progress = self.progress.nested();
+        Self { run_floats: Some(run_floats), progress, ..Self::of(packed.len(), run).features() }
     }
 
     fn of(batches: usize, run: Run<'a, M>) -> Self {
-        let on_progress = Box::new(|_: StepProgress<'_>| {});
-        Self { batches, run, run_floats: None, blocks: None, has_logits: true, on_progress }
-    }
-
-    fn in_floats<const D: usize>(run: impl Fn(&M, usize) -> Tensor<D> + Sync + 'a) -> Run<'a, M> {
-        Box::new(move |model, batch| {
-            as_rows(run(model, batch).dequantize().cast(DType::F32), D - 1)
-        })
+        Self {
+            batches,
+            run,
+            run_floats: None,
+            blocks: None,
+            has_logits: true,
+            progress: Progress::Terminal,
+            bad_masks: None,
+        }
     }
 
     /// Gives the float model's output.
@@ -129,30 +125,67 @@ impl<'a, M> Calibration<'a, M> {
         Self { has_logits: false, ..self }
     }
 
-    /// Calls `callback` after each layer, batch or block.
-    pub fn on_progress(self, callback: impl Fn(StepProgress<'_>) + 'a) -> Self {
-        Self { on_progress: Box::new(callback), ..self }
+    /// Keeps padding out of every statistic, loss and observer. There is a mask for each batch, such
+    /// as `[batch, tokens]`, which is true at the padding, as Burn's `mask_pad` is. The closure must
+    /// still give the model its own attention mask.
+    ///
+    /// The closure's output needs a row for each position of the mask, or for each sample.
+    ///
+    /// ```
+    /// # use burn::{nn::{Linear, LinearConfig}, prelude::*};
+    /// # use burn_cubequant::prelude::*;
+    /// let device = Device::flex();
+    /// let mask = Tensor::<2, Bool>::from_data([[false, false, true], [false, true, true]], &device);
+    /// let batch = Tensor::<3>::ones([2, 3, 64], &device);
+    /// let data = Calibration::new([batch], Linear::qforward).features().mask_pad([mask]);
+    /// let recipe = Recipe::new("uint4-g32".parse()?).step(Step::Gptq);
+    /// let (layer, _) = LinearConfig::new(64, 8).init(&device).quantize_calibrated(&recipe, &data)?;
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
+    pub fn mask_pad<const D: usize>(
+        mut self,
+        masks: impl IntoIterator<Item = Tensor<D, Bool>>,
+    ) -> Self {
+        let masks = masks.into_iter().take(self.batches + 1).map(Padding::new);
+        let checked = masks.collect::<Result<Arc<[_]>>>().and_then(|masks| {
+            let (expected, actual) = match masks.iter().position(Padding::is_all) {
+                _ if masks.len() > self.batches => ("a mask for each batch", "more".into()),
+                _ if masks.len() < self.batches => {
+                    ("a mask for each batch", format!("{} for {}", masks.len(), self.batches))
+                }
+                Some(batch) => ("true at the padding only", format!("all true in batch {batch}")),
+                None => return Ok(masks),
+            };
+            Err(Error::setting("mask_pad", expected, actual))
+        });
+        self.bad_masks = checked.map(|masks| self.run.padding = masks).err();
+        self
     }
 
-    pub(crate) fn report(&self, stage: &str, done: usize, total: usize) {
-        (self.on_progress)(StepProgress { stage, done, total });
+    /// Calls `callback` after each layer, batch or block. It replaces the default, which is a bar
+    /// with the time left, on stderr if that is a terminal.
+    pub fn on_progress(self, callback: impl Fn(StepProgress<'_>) + 'a) -> Self {
+        Self { progress: Progress::Callback(Box::new(callback)), ..self }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
         let actual = match self.batches {
             0 => "none",
-            1..=MOST_BATCHES => return Ok(()),
+            1..=MOST_BATCHES => return self.bad_masks.clone().map_or(Ok(()), Err),
             _ => "more; make each larger",
         };
         Err(Error::setting("calibration", "from 1 to 2048 batches", actual.into()))
     }
 
-    /// Runs every batch.
-    pub(crate) fn run_all(&self, model: &M) {
+    /// Shows every batch to the model's observers.
+    pub(crate) fn run_observers(&self, model: &M) -> Result<()> {
+        let mut stage = self.progress.stage("observers", self.batches);
         for batch in 0..self.batches {
-            drop((self.run)(model, batch));
-            self.report("observers", batch + 1, self.batches);
+            // The output is not needed, but it shows whether the mask is this batch's.
+            Padding::observing(self.run.padding.get(batch), || self.run.output(model, batch))?;
+            stage.advance();
         }
+        Ok(())
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
     sweep,
 };
 use crate::{
-    Result,
+    DataSource, Result,
     algorithms::statistics::{Needs, Statistics},
 };
 
@@ -16,7 +16,7 @@ use crate::{
 /// A layer that `visit` packs then runs packed for the later ones.
 pub(super) fn for_each_layer<'a, M: Module>(
     job: &mut Job<'a, M>,
-    stage: &str,
+    stage: &'static str,
     layers: &[usize],
     needs: Needs,
     visit: Visit<'a, '_, M>,
@@ -24,15 +24,17 @@ pub(super) fn for_each_layer<'a, M: Module>(
     if layers.is_empty() {
         return Ok(());
     }
-    let (mut done, total) = (0, layers.len());
-    let mut visit = |job: &mut Job<'a, M>, layer: usize, inputs: &Statistics| {
-        let visited = inputs.check_finite().and_then(|()| visit(job, layer, inputs));
-        done += 1;
-        job.report(stage, done, total);
-        visited.map_err(|error| error.of_weight(job.layers[layer].name()))
-    };
     let captured = sweep::order(job, layers)?;
     let hidden = Vec::from_iter(layers.iter().copied().filter(|layer| !captured.contains(layer)));
+    let mut stage = job.progress.stage(stage, layers.len());
+    let mut visit = |job: &mut Job<'a, M>, layer: usize, inputs: &Statistics| {
+        job.layers[layer].source =
+            if hidden.contains(&layer) { DataSource::Gradients } else { DataSource::Inputs };
+        job.layers[layer].note_unreached(inputs.unreached_experts());
+        let visited = inputs.check_finite().and_then(|()| visit(job, layer, inputs));
+        stage.advance();
+        visited.map_err(|error| error.of_weight(job.layers[layer].name()))
+    };
     gradients::for_inputs(job, &hidden, needs, &mut visit)?;
     sweep::for_inputs(job, &captured, needs, &mut visit)
 }

@@ -8,11 +8,11 @@ use burn::{
 };
 use cubequant::{Layout, Scheme};
 
-use super::data::Calibration;
+use super::{data::Calibration, progress::Progress};
 use crate::{
-    Error, LayerKind, PackedTensor, Recipe, Result, Step,
+    Calibrated, DataSource, Error, LayerKind, PackedTensor, Recipe, Result, Step,
     algorithms::{dense, statistics::Statistics, transform::Transform},
-    layer::{FloatParam, float_params, matrix_shape},
+    layer::{FloatParam, declared_params},
     pipeline::plan::{Holder, Plan},
 };
 
@@ -24,16 +24,38 @@ pub(crate) struct Layer {
     pub holders: Vec<Holder>,
     pub kind: LayerKind,
     pub layout: Layout,
-    /// The id of a `Linear`'s weight, if no other parameter has it.
+    /// How many experts its rows are divided among, if it has any.
+    pub experts: Option<usize>,
+    /// The id of a `Linear`'s or some experts' weight, if no other parameter has it.
     pub linear_id: Option<ParamId>,
     /// What is done to its inputs at run time.
     pub transform: Transform,
     pub packed: Option<PackedTensor<2>>,
     /// The floats that were rounded to `packed`, if learned rounding is to move them.
     pub targets: Option<Tensor<2>>,
+    /// The names of the steps that it has been through.
+    pub steps: Vec<&'static str>,
+    pub source: DataSource,
+    /// The experts that no step's data has reached, once a step has used data.
+    unreached: Option<Vec<usize>>,
 }
 
 impl Layer {
+    pub fn note_unreached(&mut self, mut experts: Vec<usize>) {
+        experts.retain(|expert| self.unreached.iter().all(|before| before.contains(expert)));
+        self.unreached = Some(experts);
+    }
+
+    pub fn calibrated(&self, recipe: &Recipe) -> Calibrated {
+        let skipped = recipe.steps.iter().map(Step::name).filter(|step| !self.steps.contains(step));
+        Calibrated {
+            steps: self.steps.iter().map(|&step| step.into()).collect(),
+            skipped: skipped.map(String::from).collect(),
+            source: self.source,
+            unreached_experts: self.unreached.clone().unwrap_or_default(),
+        }
+    }
+
     pub fn name(&self) -> &str {
         &self.holders[0].name
     }
@@ -59,14 +81,15 @@ pub(crate) struct Job<'a, M> {
     pub layers: Vec<Layer>,
     pub recipe: &'a Recipe,
     pub calibration: Option<&'a Calibration<'a, M>>,
+    pub progress: &'a Progress<'a>,
 }
 
 /// Is given a layer's index and its inputs' statistics.
 pub(crate) type Visit<'a, 'b, M> =
     &'b mut dyn FnMut(&mut Job<'a, M>, usize, &Statistics) -> Result<()>;
 
-pub(super) fn by_name(model: &impl Module) -> HashMap<String, FloatParam> {
-    float_params(model).into_iter().map(|found| (found.name.clone(), found)).collect()
+pub(crate) fn by_name(model: &impl Module, recipe: &Recipe) -> HashMap<String, FloatParam> {
+    declared_params(model, recipe).into_iter().map(|found| (found.name.clone(), found)).collect()
 }
 
 impl<'a, M: Module> Job<'a, M> {
@@ -78,7 +101,7 @@ impl<'a, M: Module> Job<'a, M> {
     ) -> Result<Self> {
         Step::check_all(&recipe.steps)?;
         calibration.map(Calibration::check).transpose()?;
-        let params = by_name(&model);
+        let params = by_name(&model, recipe);
         let mut uses = HashMap::<_, usize>::new();
         params.values().for_each(|param| *uses.entry(param.id).or_default() += 1);
         let mut layers = Vec::new();
@@ -89,38 +112,38 @@ impl<'a, M: Module> Job<'a, M> {
             let names = [&weight.name].into_iter().chain(&weight.tied);
             let holders = Vec::from_iter(names.map(|name| plan.holders[name].clone()));
             let param = &params[&weight.name];
-            let layout = Layout::new(scheme, &matrix_shape(&param.shape, holders[0].swapped))?;
-            let linear_id =
-                (weight.kind == LayerKind::Linear && uses[&param.id] == 1).then_some(param.id);
-            let (kind, transform, packed, targets) =
-                (weight.kind, Transform::default(), None, None);
+            let layout = Layout::new(scheme, &param.matrix_shape(holders[0].swapped))?;
+            let experts = (weight.kind == LayerKind::Experts).then(|| param.shape[0]);
+            let multiplies = weight.kind == LayerKind::Linear || experts.is_some();
+            let linear_id = (multiplies && uses[&param.id] == 1).then_some(param.id);
             // 16-bit floats have no scales to choose.
             if layout.param_floats().is_ok() {
                 layers.push(Layer {
                     row,
                     holders,
-                    kind,
+                    kind: weight.kind,
                     layout,
+                    experts,
                     linear_id,
-                    transform,
-                    packed,
-                    targets,
+                    transform: Transform::default(),
+                    packed: None,
+                    targets: None,
+                    steps: Vec::new(),
+                    source: DataSource::NoData,
+                    unreached: None,
                 });
             }
         }
-        Ok(Self { model, params, layers, recipe, calibration })
+        let progress = calibration.map_or(&Progress::Terminal, |data| &data.progress);
+        Ok(Self { model, params, layers, recipe, calibration, progress })
     }
 
     pub fn weight(&self, layer: &Layer) -> Tensor<2> {
-        dense((self.params[layer.name()].matrix)(layer.holders[0].swapped))
+        dense(self.params[layer.name()].matrix(layer.holders[0].swapped))
     }
 
     pub fn data(&self) -> Result<&'a Calibration<'a, M>> {
         self.calibration.ok_or_else(|| Error::setting("calibration", "batches", "none".into()))
-    }
-
-    pub fn report(&self, stage: &str, done: usize, total: usize) {
-        self.calibration.iter().for_each(|data| data.report(stage, done, total));
     }
 }
 

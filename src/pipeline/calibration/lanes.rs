@@ -15,17 +15,13 @@ use burn::{module::ParamId, tensor::Tensor};
 use corosensei::{Coroutine, CoroutineResult, Yielder, stack::DefaultStack};
 
 use super::threads::{STACK_BYTES, cores, receive, spawn};
-use crate::{Result, burn_shims::input_capture};
+use crate::{
+    Result,
+    burn_shims::input_capture::{self, Call},
+};
 
 /// The lanes that run at a time, and whose rows are then multiplied as one matrix.
 pub(super) const ABREAST: usize = 4;
-
-/// A `qforward` that waits.
-pub(crate) struct Call {
-    pub weight: ParamId,
-    /// The input that it is about to multiply.
-    pub rows: Tensor<2>,
-}
 
 /// The product, or `None` to leave it to the layer.
 type Answer = Option<Tensor<2>>;
@@ -80,10 +76,7 @@ fn carry(messages: Receiver<Message<'_>>) {
             Order::Resume(answer) => answer,
             Order::Start(work) => {
                 let body = move |yielder: &Yielder<Answer, Call>, _| {
-                    input_capture::with(
-                        &mut |weight, rows| yielder.suspend(Call { weight, rows }),
-                        work,
-                    );
+                    input_capture::with(&mut |call| yielder.suspend(call), work);
                 };
                 match DefaultStack::new(STACK_BYTES) {
                     Ok(stack) => {

@@ -2,7 +2,7 @@
 
 mod blocks;
 mod data;
-mod folds;
+pub(super) mod folds;
 #[cfg(feature = "autodiff")]
 pub(super) mod gradients;
 mod inputs;
@@ -10,22 +10,21 @@ pub(super) mod job;
 mod lanes;
 #[cfg(not(feature = "autodiff"))]
 pub(super) mod no_gradients;
+mod progress;
 pub(super) mod rounding;
+mod run;
 mod schedule;
 mod sweep;
 mod threads;
 pub(super) mod transforms;
-mod updates;
+pub(super) mod updates;
 
 use burn::module::Module;
 
 use self::job::Job;
 #[cfg(not(feature = "autodiff"))]
 pub(super) use self::no_gradients as gradients;
-pub use self::{
-    blocks::BlockCall,
-    data::{Calibration, StepProgress},
-};
+pub use self::{blocks::BlockCall, data::Calibration, progress::StepProgress};
 use super::plan::Plan;
 use crate::{
     Error, Recipe, Result, Step,
@@ -65,6 +64,7 @@ pub(crate) fn run<M: Module>(
         let weight = PackedWeight::new(packed).transformed(layer.transform.clone());
         let error = weight.relative_error(job.weight(layer))?;
         plan.report.weights[layer.row].finish(error, layer.transform.bytes());
+        plan.report.weights[layer.row].calibrated = layer.calibrated(recipe);
         for holder in &layer.holders {
             let Some(state) = states.0.get_mut(&holder.name) else { continue };
             (state.parts.faked, state.parts.packed) = (None, Some(weight.clone()));

@@ -15,7 +15,9 @@ pub(super) fn for_inputs<'a, M: Module>(
     _: Needs,
     _: Visit<'a, '_, M>,
 ) -> Result<()> {
-    let error = lacking("a layer that is not called once by `Linear::qforward`");
+    let error = lacking(
+        "a layer that is not called once by `qforward` or `qmatmul`, in the shape of any mask",
+    );
     layers.first().map_or(Ok(()), |&index| Err(error.of_weight(job.layers[index].name())))
 }
 

@@ -3,31 +3,24 @@
 use std::collections::HashSet;
 
 use burn::module::Module;
-use cubequant::Scheme;
 
 use super::{
     inputs,
-    job::Job,
+    job::{Job, Layer},
     transforms::{input_scales, scaled_at_run_time, scaling_needs},
 };
 use crate::{
-    Error, LayerKind, QuantizeTensor, Result, Step,
+    LayerKind, QuantizeTensor, Result, Step,
     algorithms::{
-        gptq, search,
+        gptq,
+        search::{self, is_asymmetric},
         statistics::{Needs, Statistics},
     },
 };
 
-fn is_asymmetric(scheme: &Scheme) -> bool {
-    scheme.has_offsets() || scheme.has_zero_points()
-}
-
 pub(super) fn check_hqq<M: Module>(job: &Job<'_, M>) -> Result<()> {
-    if job.recipe.hqq().is_some() && !job.layers.iter().any(|layer| is_asymmetric(layer.scheme())) {
-        let expected = "a scheme with offsets or zero points, such as `uint4-g64-offset`";
-        return Err(Error::setting("hqq", expected, "none".into()));
-    }
-    Ok(())
+    let check = |_| search::check_any_is_asymmetric(job.layers.iter().map(Layer::scheme));
+    job.recipe.hqq().map_or(Ok(()), check)
 }
 
 pub(crate) fn round<M: Module>(job: &mut Job<'_, M>) -> Result<()> {
@@ -38,11 +31,13 @@ pub(crate) fn round<M: Module>(job: &mut Job<'_, M>) -> Result<()> {
     let (calibrated, plain): (Vec<_>, Vec<_>) = (0..job.layers.len()).partition(|index| {
         scaled.contains(index) || (weighs_inputs && job.layers[*index].kind != LayerKind::Embedding)
     });
-    for (&index, done) in plain.iter().zip(1..) {
+    let mut stage = job.progress.stage("rounding", plain.len());
+    for &index in &plain {
         let rounded = round_layer(job, index, None);
         rounded.map_err(|error| error.of_weight(job.layers[index].name()))?;
-        job.report("rounding", done, plain.len());
+        stage.advance();
     }
+    drop(stage);
 
     let is_rotated = job.layers.iter().any(|layer| layer.transform.rotation.is_some());
     let for_scaling = scaling.map(scaling_needs).unwrap_or_default();
@@ -57,6 +52,7 @@ pub(crate) fn round<M: Module>(job: &mut Job<'_, M>) -> Result<()> {
     inputs::for_each_layer(job, stage, &calibrated, needs, &mut |job, index, inputs| {
         if let Some(step) = scaling.filter(|_| scaled.contains(&index)) {
             job.layers[index].transform.scales = Some(input_scales(job, step, &[index], inputs)?);
+            job.layers[index].steps.push(step.name());
         }
         let inputs = weighs_inputs.then(|| inputs.transformed(&job.layers[index].transform));
         round_layer(job, index, inputs.as_ref())
@@ -70,19 +66,24 @@ fn round_layer<M: Module>(
 ) -> Result<()> {
     let layer = &job.layers[index];
     let weight = layer.transform.store(job.weight(layer), 1);
-    let mut scales = None;
+    let (mut scales, mut steps) = (None, Vec::new());
     let start =
         |found: Option<_>| found.map_or_else(|| weight.clone().fit_scales(layer.scheme()), Ok);
     let importance = job.recipe.importance().zip(inputs);
     if let Some(options) = importance.map(|(options, _)| options).or(job.recipe.mse()) {
-        let importance = importance.map(|(_, inputs)| inputs.importance());
+        steps.extend(job.recipe.mse().and(Some("mse")));
+        steps.extend(importance.and(Some("importance")));
+        let importance =
+            importance.map(|(_, inputs)| inputs.importance_of_values(weight.dims()[0]));
         scales = Some(search::least_error(&weight, start(scales)?, importance, options)?);
     }
     if let Some(options) = job.recipe.hqq().filter(|_| is_asymmetric(layer.scheme())) {
+        steps.push("hqq");
         scales = Some(search::half_quadratic(&weight, start(scales)?, options)?);
     }
     let mut targets = weight.clone();
     if let Some((options, inputs)) = job.recipe.gptq().zip(inputs) {
+        steps.push("gptq");
         let chosen = start(scales)?;
         (targets, scales) = (gptq::targets(&weight, &chosen, inputs, options)?, Some(chosen));
     }
@@ -92,6 +93,7 @@ fn round_layer<M: Module>(
     };
     let learns = job.recipe.learned_rounding().is_some();
     let layer = &mut job.layers[index];
+    layer.steps.extend(steps);
     (layer.packed, layer.targets) = (Some(packed), learns.then_some(targets));
     Ok(())
 }

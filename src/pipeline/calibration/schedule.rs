@@ -6,7 +6,6 @@ use burn::module::Module;
 
 use super::{
     blocks::Blocks,
-    data::Calibration,
     gradients,
     job::{Job, Layer},
     rounding, transforms,
@@ -30,36 +29,38 @@ pub(super) fn by_blocks<'a, M: Module>(
     blocks: &Blocks<'_, M>,
 ) -> Result<Job<'a, M>> {
     check_blocks(&job, &blocks.layers)?;
-    let (recipe, calibration) = (job.recipe, job.calibration);
+    let (recipe, calibration, progress) = (job.recipe, job.calibration, job.progress);
+    let (whole, mut stage) = (job.data()?, progress.stage("blocks", blocks.layers.len()));
     let needs_floats = recipe.steps.iter().any(Step::needs_float_model);
     let mut packed = blocks.inputs.clone();
     let mut floats = if needs_floats { packed.clone() } else { Vec::new() };
     let (mut waiting, mut done) = (take(&mut job.layers), Vec::new());
     for (block, selection) in blocks.layers.iter().enumerate() {
-        let data = Calibration::of_block(blocks, block, &packed, &floats);
+        let data = whole.of_block(blocks, block, &packed, &floats);
         let layers = waiting.extract_if(.., |layer| holds(selection, layer)).collect();
         let Job { model, params, layers, .. } =
-            all_at_once(Job { layers, calibration: Some(&data), ..job })?;
+            all_at_once(Job { layers, calibration: Some(&data), progress: &data.progress, ..job })?;
         drop(data);
         done.extend(layers);
-        job = Job { model, params, layers: Vec::new(), recipe, calibration };
+        job = Job { model, params, layers: Vec::new(), recipe, calibration, progress };
         if block + 1 < blocks.layers.len() {
             let layers = done.iter().filter(|layer| holds(selection, layer));
             let weights = layers.filter_map(|layer| Some((layer, layer.packed.as_ref()?)));
             let weights = weights.map(|(layer, weight)| Ok((layer, layer.decoded(weight)?)));
             let model = job.model.valid();
-            blocks.advance(&model, block, &mut floats)?;
+            blocks.advance(&model, block, &mut floats, &whole.run.padding)?;
             let model = with_weights(model, weights.collect::<Result<Vec<_>>>()?);
-            blocks.advance(&model, block, &mut packed)?;
+            blocks.advance(&model, block, &mut packed, &whole.run.padding)?;
         }
-        job.report("blocks", block + 1, blocks.layers.len());
+        stage.advance();
     }
+    drop(stage);
     let steps = recipe.steps.iter().filter(|step| !step.needs_data());
     let without_data = recipe.with_steps(steps.cloned().collect());
     let rest = Job { layers: waiting, recipe: &without_data, calibration: None, ..job };
     let Job { model, params, layers, .. } = all_at_once(rest)?;
     done.extend(layers);
-    Ok(Job { model, params, layers: done, recipe, calibration })
+    Ok(Job { model, params, layers: done, recipe, calibration, progress })
 }
 
 fn holds(block: &Layers, layer: &Layer) -> bool {

@@ -15,13 +15,18 @@ use burn::{
 };
 
 use super::{
-    data::Run,
     job::{Job, Layer, Visit},
-    lanes::{ABREAST, Call, Carriers, Lane, advance},
+    lanes::{ABREAST, Carriers, Lane, advance},
+    run::{Run, kept_rows},
 };
 use crate::{
     Error, QuantizeTensor, Result,
-    algorithms::statistics::{Needs, Statistics},
+    algorithms::{
+        select_rows,
+        statistics::{Needs, Statistics},
+    },
+    burn_shims::input_capture::Call,
+    quantizer::Padding,
 };
 
 fn start<'scope, M: Module + 'scope>(
@@ -30,24 +35,46 @@ fn start<'scope, M: Module + 'scope>(
     run: &'scope Run<'_, M>,
     batch: usize,
 ) -> Result<Lane<'scope>> {
-    carriers.start(move || drop(run(&model, batch)))
+    carriers.start(move || drop((run.forward)(&model, batch)))
 }
 
-fn rows_for(lane: &Lane<'_>, id: ParamId) -> Option<Tensor<2>> {
-    let call = lane.call.as_ref().filter(|call| call.weight == id)?;
-    Some(call.rows.clone().without_autodiff().cast(DType::F32))
+/// The lane's call, if it waits at this layer.
+fn call_of<'a>(lane: &'a Lane<'_>, layer: &Layer) -> Option<&'a Call> {
+    lane.call.as_ref().filter(|call| Some(call.weight) == layer.linear_id && suits(call, layer))
+}
+
+/// A weight may also be multiplied the other way round.
+fn suits(call: &Call, layer: &Layer) -> bool {
+    call.swapped == layer.holders[0].swapped && call.chosen.is_some() == layer.experts.is_some()
+}
+
+fn all_rows(call: &Call) -> Tensor<2> {
+    call.rows.clone().without_autodiff().cast(DType::F32)
+}
+
+/// The indices of a call's rows that are not padding.
+fn kept(call: &Call, padding: Option<&Padding>) -> Result<Vec<usize>> {
+    let Some(padding) = padding else { return Ok((0..call.rows.dims()[0]).collect()) };
+    kept_rows(padding, &call.shape).ok_or_else(|| {
+        let actual = format!("{:?} for a mask of {:?}", call.shape, padding.shape);
+        Error::setting("mask_pad", "a mask that fits the inputs, as the first one does", actual)
+    })
 }
 
 fn by_id(layers: &[Layer]) -> HashMap<ParamId, usize> {
     layers.iter().enumerate().filter_map(|(index, layer)| Some((layer.linear_id?, index))).collect()
 }
 
-/// Those of `layers` that the first batch calls exactly once by `qforward`, in that order.
+/// Those of `layers` that the first batch calls exactly once by an explicit call, in that order.
+/// Its mask must fit their inputs: the padding of any others shows only in gradients.
 pub(crate) fn order<M: Module>(job: &Job<'_, M>, layers: &[usize]) -> Result<Vec<usize>> {
     let (run, indices, mut called) = (&job.data()?.run, by_id(&job.layers), Vec::new());
     thread::scope(|scope| -> Result<()> {
         let note = |call: Call| {
-            called.extend(indices.get(&call.weight).copied());
+            called.extend(indices.get(&call.weight).map(|&layer| {
+                let fits = kept(&call, run.padding.first()).is_ok();
+                (layer, fits && suits(&call, &job.layers[layer]))
+            }));
             None
         };
         let lane = start(&mut Carriers::new(scope)?, job.model.valid(), run, 0)?;
@@ -55,9 +82,10 @@ pub(crate) fn order<M: Module>(job: &Job<'_, M>, layers: &[usize]) -> Result<Vec
         Ok(())
     })?;
     let mut counts = vec![0; job.layers.len()];
-    called.iter().for_each(|&layer| counts[layer] += 1);
+    called.iter().for_each(|&(layer, _)| counts[layer] += 1);
     let wanted: HashSet<_> = layers.iter().collect();
-    Ok(called.into_iter().filter(|layer| counts[*layer] == 1 && wanted.contains(layer)).collect())
+    called.retain(|(layer, is_usable)| *is_usable && counts[*layer] == 1 && wanted.contains(layer));
+    Ok(called.into_iter().map(|(layer, _)| layer).collect())
 }
 
 /// `layers` come from [`order`].
@@ -85,24 +113,43 @@ pub(super) fn for_inputs<'a, M: Module>(
         let mut last = None::<(Vec<_>, _)>;
         for (place, &(index, id)) in ids.iter().enumerate() {
             let stops = |id: &ParamId| waiting.contains(id);
-            let answer = |call: Call| product(&job.layers[*indices.get(&call.weight)?], call.rows);
+            let answer = |call: Call| product(&job.layers[*indices.get(&call.weight)?], call);
             lanes.chunks_mut(ABREAST).for_each(|lanes| advance(lanes, stops, answer));
             floats.chunks_mut(ABREAST).for_each(|lanes| advance(lanes, stops, |_| None));
-            let rows = Vec::from_iter(lanes.iter().chain(&floats).map(|lane| rows_for(lane, id)));
             let (layer, cols) = (&job.layers[index], job.layers[index].inputs());
-            // A query, a key and a value have the same inputs.
-            let inputs = match last.take() {
-                Some((before, inputs)) if are_equal(&before, &rows)? => inputs,
-                _ => {
-                    let device = job.params[layer.name()].device.clone().without_autodiff();
-                    let (packed, floats) = rows.split_at(lanes.len());
-                    gather(packed, floats, cols, needs, &device)
-                }
-            };
-            visit(job, index, &inputs)?;
+            let device = job.params[layer.name()].device.clone().without_autodiff();
+            let calls = lanes.iter().enumerate().chain(floats.iter().enumerate());
+            let calls = calls.map(|(batch, lane)| {
+                let padding = data.run.padding.get(batch);
+                call_of(lane, layer).map(|call| Ok((call, kept(call, padding)?))).transpose()
+            });
+            let calls = calls.collect::<Result<Vec<_>>>();
+            let calls = calls.map_err(|error| error.of_weight(layer.name()))?;
+            if let Some(experts) = layer.experts {
+                let calls = calls[..lanes.len()].iter().flatten();
+                let inputs = Statistics::new(cols, needs, &device)
+                    .of_experts(gather_by_expert(calls, experts, needs)?);
+                visit(job, index, &inputs)?;
+            } else {
+                let rows = Vec::from_iter(
+                    calls
+                        .into_iter()
+                        .map(|call| call.map(|(call, kept)| select_rows(all_rows(call), &kept))),
+                );
+                // A query, a key and a value have the same inputs.
+                let inputs = match last.take() {
+                    Some((before, inputs)) if are_equal(&before, &rows)? => inputs,
+                    _ => {
+                        let (packed, floats) = rows.split_at(lanes.len());
+                        gather(packed, floats, cols, needs, &device)
+                    }
+                };
+                visit(job, index, &inputs)?;
+                let next = ids.get(place + 1).map(|&(next, _)| &job.layers[next]);
+                let next = next.filter(|next| next.inputs() == cols && next.experts.is_none());
+                last = next.map(|_| (rows, inputs));
+            }
             waiting.remove(&id);
-            let next = ids.get(place + 1).filter(|&&(next, _)| job.layers[next].inputs() == cols);
-            last = next.map(|_| (rows, inputs));
         }
         Ok(())
     })
@@ -141,7 +188,44 @@ fn gather(rows: &Rows, floats: &Rows, cols: usize, needs: Needs, device: &Device
     inputs
 }
 
-fn product(layer: &Layer, rows: Tensor<2>) -> Option<Tensor<2>> {
-    let packed = layer.packed.as_ref()?;
-    layer.transform.input(rows, 1).matmul_packed(packed).ok()
+/// Each expert's statistics, from the rows that are routed to it. Each call comes with its rows that
+/// are not padding.
+fn gather_by_expert<'a>(
+    calls: impl Iterator<Item = &'a (&'a Call, Vec<usize>)>,
+    experts: usize,
+    needs: Needs,
+) -> Result<Vec<Option<Statistics>>> {
+    let (mut routed, mut rows, mut first) = (vec![Vec::new(); experts], Vec::new(), 0);
+    for (call, kept) in calls {
+        let Some(chosen) = call.chosen.clone() else { continue };
+        let chosen = chosen.try_into_vec_as::<i64>().map_err(Error::device)?;
+        // A row goes to all its token's experts, or each of those has its own.
+        let choices = chosen.len() / call.rows.dims()[0];
+        for &row in kept {
+            let experts = chosen[row * choices..][..choices].iter();
+            for expert in experts.filter_map(|&expert| usize::try_from(expert).ok()) {
+                routed.get_mut(expert).into_iter().for_each(|rows| rows.push(first + row));
+            }
+        }
+        first += call.rows.dims()[0];
+        rows.push(all_rows(call));
+    }
+    let rows = (!rows.is_empty()).then(|| Tensor::cat(rows, 0));
+    let of_expert = |routed: &Vec<usize>| {
+        let rows = select_rows(rows.clone().filter(|_| !routed.is_empty())?, routed);
+        let mut inputs = Statistics::new(rows.dims()[1], needs, &rows.device());
+        inputs.add(rows, None);
+        Some(inputs.shrunk_if_few())
+    };
+    Ok(routed.iter().map(of_expert).collect())
+}
+
+fn product(layer: &Layer, call: Call) -> Option<Tensor<2>> {
+    let packed = layer.packed.as_ref().filter(|_| suits(&call, layer))?;
+    let rows = layer.transform.input(call.rows, 1);
+    let Some((chosen, experts)) = call.chosen.zip(layer.experts) else {
+        return rows.matmul_packed(packed).ok();
+    };
+    let input = rows.reshape([call.shape[0], call.shape[1], call.shape[2]]);
+    Some(packed.matmul_experts(experts, input, chosen, false).ok()?.flatten(0, 1))
 }

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use burn::{module::Module, tensor::Tensor};
 
 use super::{
-    folds::{Group, apply_folds, check_rotates, find_groups},
+    folds::{Group, apply_folds, check_rotates, find_groups, inputs_of},
     inputs,
     job::Job,
 };
 use crate::{
-    Error, Hadamard, Result, Step,
+    Error, Result, Step,
     algorithms::{
         scaling::{self, Reader},
         statistics::{Needs, Statistics},
@@ -29,11 +29,11 @@ pub(super) fn scaling_needs(step: &Step) -> Needs {
 }
 
 pub(crate) fn scaled_at_run_time<M: Module>(job: &Job<'_, M>) -> Result<Vec<usize>> {
-    let layers = |_| Ok(at_run_time(job, &find_groups(job, &job.recipe.folds)?));
+    let layers = |_| Ok(at_run_time(job, &find_groups(&job.params, &job.recipe.folds)?));
     job.recipe.scaling_step().map_or(Ok(Vec::new()), layers)
 }
 
-/// The `Linear` layers that are in none of `groups`, unless the recipe leaves those alone.
+/// The `Linear` layers and the experts that are in none of `groups`, unless the recipe leaves those alone.
 fn at_run_time<M: Module>(job: &Job<'_, M>, groups: &[Group]) -> Vec<usize> {
     let folded: HashSet<_> =
         groups.iter().flat_map(|group| &group.readers).map(String::as_str).collect();
@@ -45,16 +45,14 @@ fn at_run_time<M: Module>(job: &Job<'_, M>, groups: &[Group]) -> Vec<usize> {
 }
 
 pub(crate) fn rotate<M: Module>(job: &mut Job<'_, M>) -> Result<()> {
-    let Some(Hadamard { block_size, folds }) = job.recipe.hadamard() else { return Ok(()) };
-    let (groups, mut made) = (find_groups(job, folds)?, Vec::<(_, Transform)>::new());
+    let Some(options) = job.recipe.hadamard() else { return Ok(()) };
+    let (groups, mut made) = (find_groups(&job.params, &options.folds)?, Vec::<(_, Transform)>::new());
     let mut rotation = |job: &Job<'_, M>, name: &str| {
         let param = &job.params[name];
-        // The largest power of two that divides both.
-        let size = 1 << (param.shape[0] | block_size).trailing_zeros();
-        let key = (size, param.device.clone());
-        if size == 1 {
+        let Some(size) = options.block_size_for(inputs_of(param)) else {
             return Transform::default();
-        }
+        };
+        let key = (size, param.device.clone());
         if let Some((_, known)) = made.iter().find(|(known, _)| *known == key) {
             return known.clone();
         }
@@ -64,12 +62,19 @@ pub(crate) fn rotate<M: Module>(job: &mut Job<'_, M>) -> Result<()> {
     };
     for index in at_run_time(job, &groups) {
         job.layers[index].transform = rotation(job, job.layers[index].name());
+        let layer = &mut job.layers[index];
+        layer.steps.extend(layer.transform.rotation.as_ref().and(Some("hadamard")));
     }
     for group in &groups {
         check_rotates(job, group)?;
     }
     let folds = groups.into_iter().map(|group| (rotation(job, &group.readers[0]), group));
-    let folds = folds.map(|(transform, group)| (group, transform)).collect();
+    let folds = folds.map(|(transform, group)| (group, transform)).collect::<Vec<_>>();
+    let rotated = folds.iter().filter(|(_, transform)| transform.rotation.is_some());
+    let readers = HashSet::<_>::from_iter(rotated.flat_map(|(group, _)| &group.readers));
+    for layer in job.layers.iter_mut().filter(|layer| readers.contains(&layer.holders[0].name)) {
+        layer.steps.push("hadamard");
+    }
     apply_folds(job, folds)
 }
 
@@ -100,7 +105,7 @@ pub(crate) fn fold_scales<M: Module>(job: &mut Job<'_, M>) -> Result<()> {
         job.layers.iter().enumerate().map(|(at, layer)| (layer.name(), at)).collect();
     // Each group and its layers, keyed by the first layer: they all have the same input.
     let mut sets = BTreeMap::new();
-    for group in find_groups(job, &job.recipe.folds)? {
+    for group in find_groups(&job.params, &job.recipe.folds)? {
         let layers =
             Vec::from_iter(group.readers.iter().filter_map(|name| indices.get(&name[..]).copied()));
         sets.extend(layers.first().copied().map(|first| (first, (layers, group))));
@@ -111,6 +116,11 @@ pub(crate) fn fold_scales<M: Module>(job: &mut Job<'_, M>) -> Result<()> {
     inputs::for_each_layer(job, step.name(), &firsts, needs, &mut |job, first, inputs| {
         let Some((layers, group)) = sets.remove(&first) else { return Ok(()) };
         let scales = input_scales(job, step, &layers, inputs)?;
+        let source = job.layers[first].source;
+        for &reader in &layers {
+            job.layers[reader].steps.push(step.name());
+            job.layers[reader].source = source;
+        }
         expected.insert(first, (scales.clone(), inputs.squares.clone().sqrt()));
         folds.push((group, Transform { scales: Some(scales), rotation: None }));
         Ok(())

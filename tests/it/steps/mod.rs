@@ -3,7 +3,10 @@
 mod bad_input;
 mod blocks;
 mod budget;
+mod comparison;
 mod gptq;
+mod padding;
+mod parameters;
 mod rounding;
 mod threads;
 mod transforms;

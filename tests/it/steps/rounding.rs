@@ -219,3 +219,20 @@ fn progress_counts_each_stage_to_its_end_and_a_training_model_stays_one() {
     );
     assert!(model.blocks[0].norm.gamma.val().is_require_grad());
 }
+
+/// With inputs this correlated, many codes flip at once, and the last step can land anywhere.
+#[test]
+fn learned_rounding_never_ends_worse_than_it_began() {
+    let device = &device("flex");
+    let float = linear(crate::common::random(5, [8, 32], device));
+    for seed in 0..4 {
+        let rows = inputs(seed, [96, 32], device);
+        let data = Calibration::new([rows.clone()], Linear::qforward).features();
+        let error = |recipe| {
+            let (layer, _) = float.clone().quantize_calibrated(&recipe, &data).unwrap();
+            distance(layer.forward(rows.clone()), float.forward(rows.clone()))
+        };
+        let step = Step::LearnedRounding(Descent::default().steps(20));
+        assert!(error(recipe("uint3-g16").step(step)) <= error(recipe("uint3-g16")));
+    }
+}

@@ -2,6 +2,7 @@
 
 mod activations;
 mod adapters;
+mod batch_norms;
 mod faults;
 mod learner;
 mod observers;

@@ -21,7 +21,6 @@ use crate::{
         statistics::{Needs, Statistics, add_to},
         total, upload,
     },
-    layer::matrix_shape,
 };
 
 /// The most floats of statistics that are held at a time, unless one layer needs more.
@@ -33,16 +32,16 @@ const LEAST_PASSES: usize = 16;
 /// `upstream` makes the output's gradient from the output.
 pub(super) fn weight_gradients<'a, M: Module>(
     model: M,
-    run: impl FnOnce(&M) -> Tensor<2>,
+    run: impl FnOnce(&M) -> Result<Tensor<2>>,
     weights: impl Iterator<Item = (&'a Layer, Tensor<2>)>,
-    upstream: impl FnOnce(Tensor<2>) -> Tensor<2>,
+    upstream: impl FnOnce(Tensor<2>) -> Result<Tensor<2>>,
 ) -> Result<Vec<Option<Tensor<2>>>> {
     let leaves = Vec::from_iter(weights.map(|(at, values)| (at, values.autodiff().require_grad())));
-    let output = run(&with_weights(model, leaves.iter().cloned()));
+    let output = run(&with_weights(model, leaves.iter().cloned()))?;
     if !output.is_tracked() || output.dims().contains(&0) {
         return Ok(vec![None; leaves.len()]);
     }
-    let upstream = upstream(output.clone().without_autodiff());
+    let upstream = upstream(output.clone().without_autodiff())?;
     if !total(upstream.clone())?.is_finite() {
         return Err(Error::NonFiniteActivations);
     }
@@ -67,14 +66,15 @@ fn sample<M: Module>(
     let weights = layers.iter().map(|&at| (&job.layers[at], job.weight(&job.layers[at])));
     let weights = Vec::from_iter(weights);
     let passes = LEAST_PASSES.next_multiple_of(data.batches);
+    let mut stage = job.progress.stage("gradients", passes);
     for pass in 0..passes {
-        let probe = |output| probe(output, pass, data.has_logits);
-        let run = |model: &M| (data.run)(model, pass % data.batches);
+        let probe = |output| Ok(probe(output, pass, data.has_logits));
+        let run = |model: &M| data.run.output(model, pass % data.batches);
         let gradients = weight_gradients(job.model.valid(), run, weights.iter().cloned(), probe)?;
         for (at, gradient) in gradients.into_iter().enumerate() {
             reached[at] |= gradient.map(|gradient| add(at, gradient)).is_some();
         }
-        job.report("gradients", pass + 1, passes);
+        stage.advance();
     }
     check_reached(job, layers.iter().copied().zip(reached))
 }
@@ -87,15 +87,15 @@ pub(super) fn check_reached<M: Module>(
     missed.map_or(Ok(()), |(at, _)| Err(Error::Unreached.of_weight(job.layers[at].name())))
 }
 
+fn values(layer: &Layer) -> usize {
+    layer.layout.shape().iter().product()
+}
+
 /// Splits `layers` into chunks whose statistics fit in [`CHUNK`].
-fn chunks<M>(
-    job: &Job<'_, M>,
-    layers: &[usize],
-    floats: fn([usize; 2]) -> usize,
-) -> Vec<Vec<usize>> {
+fn chunks<M>(job: &Job<'_, M>, layers: &[usize], floats: fn(&Layer) -> usize) -> Vec<Vec<usize>> {
     let (mut chunks, mut held) = (Vec::<Vec<_>>::new(), CHUNK);
     for &at in layers {
-        let size = floats(matrix_shape(job.layers[at].layout.shape(), false));
+        let size = floats(&job.layers[at]);
         held = held.saturating_add(size);
         match chunks.last_mut().filter(|_| held <= CHUNK) {
             Some(chunk) => chunk.push(at),
@@ -129,18 +129,34 @@ pub(crate) fn for_inputs<'a, M: Module>(
     needs: Needs,
     visit: Visit<'a, '_, M>,
 ) -> Result<()> {
-    for chunk in chunks(job, layers, |[rows, cols]| cols * rows.max(cols)) {
-        let mut sums = Vec::from_iter(chunk.iter().map(|_| (None, 0)));
-        sample(job, &chunk, |at, rows| {
-            let [count, cols] = rows.dims();
-            let inputs =
-                sums[at].0.get_or_insert_with(|| Statistics::new(cols, needs, &rows.device()));
-            inputs.add(rows, None);
-            sums[at].1 += count;
+    let floats =
+        |layer: &Layer| values(layer).max(layer.experts.unwrap_or(1) * layer.inputs().pow(2));
+    for chunk in chunks(job, layers, floats) {
+        let empty = |layer: &Layer| {
+            let device = job.params[layer.name()].device.clone().without_autodiff();
+            Statistics::new(layer.inputs(), needs, &device)
+        };
+        // For each layer, one for each expert, or one for all its rows.
+        let mut sums =
+            Vec::from_iter(chunk.iter().map(|&at| &job.layers[at]).map(|layer| {
+                Vec::from_iter((0..layer.experts.unwrap_or(1)).map(|_| empty(layer)))
+            }));
+        sample(job, &chunk, |at, gradient| {
+            let parts = gradient.chunk(sums[at].len(), 0);
+            sums[at].iter_mut().zip(parts).for_each(|(sum, rows)| sum.add(rows, None));
         })?;
-        for (layer, (inputs, rows)) in chunk.into_iter().zip(sums) {
-            inputs.map_or(Ok(()), |inputs| visit(job, layer, &inputs.estimated(rows)))?;
-        }
+        let estimates = chunk.iter().zip(sums).map(|(&at, mut sums)| {
+            if job.layers[at].experts.is_none() {
+                return Ok(sums.remove(0).estimated());
+            }
+            let reached = |sum: Statistics| {
+                Ok((total(sum.squares.clone().unsqueeze())? != 0.0).then(|| sum.estimated()))
+            };
+            let experts = sums.into_iter().map(reached).collect::<Result<_>>()?;
+            Ok(empty(&job.layers[at]).of_experts(experts))
+        });
+        let estimates = estimates.collect::<Result<Vec<_>>>()?;
+        chunk.into_iter().zip(estimates).try_for_each(|(at, inputs)| visit(job, at, &inputs))?;
     }
     Ok(())
 }
@@ -150,7 +166,7 @@ pub(crate) fn for_sensitivities<M: Module>(
     job: &Job<'_, M>,
     mut visit: impl FnMut(usize, Sensitivity) -> Result<()>,
 ) -> Result<()> {
-    for chunk in chunks(job, &Vec::from_iter(0..job.layers.len()), |[rows, cols]| rows * cols) {
+    for chunk in chunks(job, &Vec::from_iter(0..job.layers.len()), values) {
         let errors = chunk.iter().map(|&at| packing_errors(job, &job.layers[at]));
         let errors = errors.collect::<Result<Vec<_>>>()?;
         let mut sums = vec![[None::<Tensor<2>>, None]; chunk.len()];
