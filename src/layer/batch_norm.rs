@@ -10,7 +10,7 @@ use burn::{
 };
 
 use super::{
-    matrix::{as_rows, leaf_like, reshaped},
+    matrix::leaf_like,
     params::float_params,
     qforward::{PackedLinear, Sealed},
 };
@@ -108,18 +108,9 @@ impl PackedLinear for BatchNorm {
         let Some([negates, shifts]) = (is_plain && fits).then(|| remainder(self)).flatten() else {
             return self.forward(input);
         };
-        if !negates && !shifts {
-            return input;
-        }
-        // Flex vectorizes a broadcast only if it is one row, or one value for each row.
-        let shape = input.dims();
-        let spread = |values: Tensor<1>| match D {
-            2 => values.unsqueeze::<2>(),
-            _ => values.repeat_dim(0, shape[0]).unsqueeze_dim(1),
-        };
-        let rows = as_rows(input, if D == 2 { 1 } else { 2 });
-        let rows = if negates { rows * spread(self.gamma.val().sign()) } else { rows };
-        reshaped(if shifts { rows + spread(self.beta.val()) } else { rows }, shape)
+        let shape: [_; D] = std::array::from_fn(|axis| if axis == 1 { channels } else { 1 });
+        let output = if negates { input * self.gamma.val().sign().reshape(shape) } else { input };
+        if shifts { output + self.beta.val().reshape(shape) } else { output }
     }
 }
 

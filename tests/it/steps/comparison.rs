@@ -2,7 +2,11 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use burn::{module::Param, nn::Linear, prelude::*};
+use burn::{
+    module::Param,
+    nn::{Embedding, Linear},
+    prelude::*,
+};
 use burn_cubequant::{Fold, prelude::*};
 use rstest_reuse::apply;
 
@@ -100,7 +104,6 @@ fn a_ruined_model_says_so_first() {
     assert!(!sound.is_ruined() && !sound.to_string().contains("RUINED"), "{sound}");
     assert!(ruined.is_ruined() && ruined.to_string().starts_with("RUINED"), "{ruined}");
     assert!(ruined.to_string().contains("\n  head.weight  "), "{ruined}");
-    println!("{sound}{ruined}");
 
     let broken = shifted([f32::NAN, 0.], device).compare(&shifted([0., 0.], device), &rows(device));
     assert!(broken.unwrap().to_string().starts_with("RUINED: the quantized model's output is not"));
@@ -147,4 +150,16 @@ fn masked_classes_are_fine_and_bad_input_is_refused() {
         let error = model.compare(&float, &data).unwrap_err();
         assert!(error.to_string().contains(expected), "{error}");
     }
+}
+
+#[apply(backends)]
+fn a_lone_layer_costs_what_its_model_loses(backend: &str) {
+    let device = &device(backend);
+    let float = Embedding { weight: Param::from_tensor(random(0, [4, WIDTH], device)) };
+    let (model, report) = float.clone().quantize(&recipe("int4-g32")).unwrap();
+    let all_rows = Tensor::<2, Int>::from_data([[0, 1, 2, 3]], device);
+    let data = Calibration::new([all_rows], Embedding::forward).features();
+    let comparison = model.compare(&float, &data).unwrap();
+    assert_near(comparison.relative_error, report.weights[0].error);
+    assert_near(Some(comparison.costliest[0].loss), report.weights[0].error);
 }
