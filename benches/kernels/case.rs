@@ -14,6 +14,7 @@ pub enum Op {
     Dequantize,
     FakeQuant,
     Matmul,
+    Experts,
     Learned,
     IntegerLinear,
 }
@@ -25,6 +26,7 @@ impl Op {
             Self::Dequantize => "dequantize",
             Self::FakeQuant => "fake_quant",
             Self::Matmul => "matmul",
+            Self::Experts => "experts",
             Self::Learned => "learned",
             Self::IntegerLinear => "w8a8",
         }
@@ -47,7 +49,7 @@ const FORMATS: &str = "e4m3-channel e5m2-channel e2m1-g32 mxfp8 mxfp8_e5m2 mxfp6
     nvfp4 nf4-g64 nf4-g64-e4m3 table(-9,-4,-1,0,1,3,9)-g32 uint4-g32-offset \
     binary-g128 ternary-g128 bitnet-g128 q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k q8_k \
     iq4_nl iq4_xs tq1_0 tq2_0 ggml_mxfp4";
-const ROWS: [usize; 4] = [1, 16, 64, 512];
+const ROWS: [usize; 6] = [1, 16, 64, 128, 512, 2048];
 
 pub fn all(device: &Device, side: usize) -> Vec<Case> {
     let mut cases = Vec::new();
@@ -78,12 +80,25 @@ pub fn all(device: &Device, side: usize) -> Vec<Case> {
     let is_gpu = device.identity().is_some_and(|identity| identity.physical.is_some());
     let short = [DType::BF16, DType::F16].into_iter().find(|&t| is_gpu && device.supports_dtype(t));
     for (scheme, [outputs, inputs]) in grouped {
-        for rows in ROWS {
+        for rows in ROWS.into_iter().filter(|&rows| is_gpu || rows <= 512) {
             add(Op::Matmul, scheme, short.unwrap_or(DType::F32), &[rows, outputs, inputs]);
         }
     }
     for dtype in [DType::F16, DType::F32].into_iter().filter(|_| short.is_some()) {
         ROWS.iter().for_each(|&rows| add(Op::Matmul, "int4-g128", dtype, &[rows, side, side]));
+    }
+    for scheme in ["q4_0", "q4_k", "nf4-g64", "mxfp4"].into_iter().filter(|_| is_gpu) {
+        for rows in [64, 512] {
+            add(Op::Matmul, scheme, short.unwrap_or(DType::F32), &[rows, side, side]);
+        }
+    }
+    // An expert's gate or up, both joined, and its down.
+    for [outputs, inputs] in [[768, 2048], [1536, 2048], [2048, 768]] {
+        for (dtype, tokens) in
+            short.into_iter().chain([DType::F32]).flat_map(|dtype| [(dtype, 1), (dtype, 512)])
+        {
+            add(Op::Experts, "q4_0", dtype, &[tokens, outputs, inputs]);
+        }
     }
     for scheme in ["uint8-channel", "uint8-axis1", "uint8", "int4-g128"] {
         add(Op::Learned, scheme, DType::F32, &square);

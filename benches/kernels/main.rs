@@ -2,6 +2,7 @@
 
 mod case;
 mod elementwise;
+mod experts;
 mod matmul;
 mod peers;
 mod recycle;
@@ -60,6 +61,7 @@ fn main() -> Result<()> {
     for case in &cases {
         let ours = match case.op {
             Op::Matmul => matmul::ours,
+            Op::Experts => experts::ours,
             Op::Learned => training::learned,
             Op::IntegerLinear => training::linear,
             _ => elementwise::ours,
@@ -75,7 +77,7 @@ fn main() -> Result<()> {
                 stock(&|| matmul::stock_quantized(case, device, copy_rate)),
                 stock(&|| matmul::stock_dense(case, device, copy_rate)),
             ),
-            Op::Learned | Op::IntegerLinear => (None, None),
+            Op::Experts | Op::Learned | Op::IntegerLinear => (None, None),
             _ => (stock(&|| elementwise::stock(case, device)), None),
         };
         let share_of_copy = bytes as f64 / seconds / copy_rate;

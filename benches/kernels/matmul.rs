@@ -18,15 +18,24 @@ fn output_bytes(case: &Case) -> usize {
     case.shape[0] * case.shape[1] * case.dtype.size()
 }
 
+pub fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
+    let noise: f32 = actual.iter().zip(expected).map(|(a, e)| (a - e).powi(2)).sum();
+    (noise / expected.iter().map(|e| e * e).sum::<f32>()).sqrt()
+}
+
 fn check(case: &Case, input: &Tensor<2>, weight: &Tensor<2>, output: Tensor<2>) -> Result<()> {
     let rows = sampled_rows(case.shape[1]);
     let layout = Layout::new(&case.scheme, &[rows.len(), case.shape[2]])?;
     let weight = reference::quantize(&values(select(weight.clone(), 0, &rows))?, &layout, None)?;
     let expected = reference::matmul(&values(input.clone())?, case.shape[0], &weight)?;
     let actual = values(select(output, 1, &rows))?;
-    let noise: f32 = actual.iter().zip(&expected).map(|(a, e)| (a - e).powi(2)).sum();
-    let error = (noise / expected.iter().map(|e| e * e).sum::<f32>()).sqrt();
-    let budget = if case.dtype == DType::F32 { 1e-4 } else { 4e-3 };
+    let error = relative_error(&actual, &expected);
+    let budget = match (case.dtype, case.shape[0]) {
+        (DType::F32, ..=16) => 1e-4,
+        // Hopper has the precision of TF32 here.
+        (DType::F32, _) => 5e-4,
+        _ => 4e-3,
+    };
     ensure!(error <= budget, "the result is {error} from the reference's");
     Ok(())
 }

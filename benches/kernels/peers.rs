@@ -12,6 +12,7 @@ struct Line {
     name: String,
     shape: Vec<usize>,
     microseconds: f64,
+    #[serde(default)]
     gb_per_s: f64,
 }
 
@@ -49,9 +50,12 @@ impl Peers {
             (Op::FakeQuant, "int8-channel") => &[("PyTorch", "fake_quant_per_channel_axis0")],
             (Op::FakeQuant, "int8-axis1") => &[("PyTorch", "fake_quant_per_channel_axis1")],
             (Op::Learned, "uint8-channel") => &[("PyTorch", "learnable_per_channel_fwd_bwd")],
+            (Op::Experts, "q4_0") => &[("ggml", "experts_q4_0")],
             (Op::IntegerLinear, _) => &[("_int_mm", "int_mm"), ("cuBLAS", "linear")],
             (Op::Matmul, _) if case.dtype == DType::F32 => &[("ggml", scheme.as_str())],
-            (Op::Matmul, "int4-g128") => &[("cuBLAS", "linear"), ("tinygemm", "tinygemm")],
+            (Op::Matmul, "int4-g128") => {
+                &[("cuBLAS", "linear"), ("tinygemm", "tinygemm"), ("Humming", "humming")]
+            }
             (Op::Matmul, _) => &[("cuBLAS", "linear")],
             _ => &[],
         };

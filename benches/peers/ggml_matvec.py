@@ -45,10 +45,8 @@ class Init(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
 
 
-def load(folder: Path) -> ctypes.CDLL:
-    """Open the CPU back end, through which the base library's functions are found too."""
-    ctypes.CDLL(str(folder / "libggml-base.so"), ctypes.RTLD_GLOBAL)
-    lib = ctypes.CDLL(str(folder / "libggml-cpu.so"))
+def declare(lib: ctypes.CDLL, **more: tuple[type | None, list[type]]) -> None:
+    """Give their types to the functions that the scripts call."""
     signatures: dict[str, tuple[type | None, list[type]]] = {
         "init": (c_void_p, [Init]),
         "free": (None, [c_void_p]),
@@ -60,11 +58,17 @@ def load(folder: Path) -> ctypes.CDLL:
         "mul_mat": (c_void_p, [c_void_p] * 3),
         "new_graph": (c_void_p, [c_void_p]),
         "build_forward_expand": (None, [c_void_p] * 2),
-        "graph_compute_with_ctx": (c_int, [c_void_p, c_void_p, c_int]),
     }
-    for name, (result, arguments) in signatures.items():
+    for name, (result, arguments) in (signatures | more).items():
         function = getattr(lib, f"ggml_{name}")
         function.restype, function.argtypes = result, arguments
+
+
+def load(folder: Path) -> ctypes.CDLL:
+    """Open the CPU back end, through which the base library's functions are found too."""
+    ctypes.CDLL(str(folder / "libggml-base.so"), ctypes.RTLD_GLOBAL)
+    lib = ctypes.CDLL(str(folder / "libggml-cpu.so"))
+    declare(lib, graph_compute_with_ctx=(c_int, [c_void_p, c_void_p, c_int]))
     return lib
 
 

@@ -27,12 +27,13 @@ from torch import Tensor
 WORKING_SET_BYTES = 256 * 2**20
 MIN_CALLS = 16
 REPEATS = 9
+WARM_UP_US = 500_000
 SIDE = 8192
 GROUP = 128
 INNER_K_TILES = 8
 # Each is (outputs, inputs).
 WEIGHT_SHAPES = ((8192, 8192), (4096, 4096), (4096, 14336))
-BATCHES = (1, 16, 64, 512)
+BATCHES = (1, 16, 64, 128, 512, 2048)
 # torch._int_mm refuses fewer rows.
 INT_MM_MIN_ROWS = 17
 
@@ -82,6 +83,14 @@ def elapsed_us(call: Callable[[], object]) -> float:
     return float(start.elapsed_time(end)) * 1e3
 
 
+def warm_samples_us(call: Callable[[], object]) -> list[float]:
+    """Time a call after as long a warm-up as ours, in which a busy card lowers its clock."""
+    warm_us = 0.0
+    while warm_us < WARM_UP_US:
+        warm_us += elapsed_us(call)
+    return [elapsed_us(call) for _ in range(REPEATS)]
+
+
 def measure(case: Case) -> dict[str, object]:
     """Time a case and return the measured fields of its line."""
     first = case.make_inputs()
@@ -107,8 +116,7 @@ def measure(case: Case) -> dict[str, object]:
         with torch.cuda.graph(graph):
             sweep()
         timed, timing = graph.replay, "graph"
-    timed()
-    samples = [elapsed_us(timed) / (passes * buffers) for _ in range(REPEATS)]
+    samples = [sample / (passes * buffers) for sample in warm_samples_us(timed)]
     median = statistics.median(samples)
     return {
         "microseconds": round(median, 2),

@@ -92,6 +92,7 @@ pub fn compare_within(
 ///
 /// The budget is one rounding of the result to `dtype`, and 2^-16 of the sum of the terms'
 /// magnitudes. In a 16-bit type the weights, or a codebook's levels, may be rounded to its precision.
+/// Pass `TF32` for an `f32` batch on Hopper, where both operands are rounded to 11 bits.
 /// Against signs or integers of 1, 2 or 4 bits, each value of up to two input rows may be off by
 /// 2^-22 of the largest in its run of 32, or of 2^-105 if that is more. Kernels multiply offsets
 /// apart, so a row of weights that all cancel theirs may miss the budget.
@@ -115,7 +116,8 @@ pub fn compare_matmul<B: AsRef<[u32]>>(
         _ => -24,
     });
     let is_codebook = matches!(weight.layout.format().element, Element::Table(_));
-    let term_error = 2f64.powi(-16) + if is_codebook { rounding } else { 0.0 };
+    let term_error = 2f64.powi(if dtype == FloatKind::TF32 { -10 } else { -16 })
+        + if is_codebook { rounding } else { 0.0 };
     let operands = |index: usize| {
         (&input[index / outputs * cols..][..cols], &decoded[index % outputs * cols..][..cols])
     };

@@ -214,7 +214,7 @@ impl PackedWeight {
         is_exact: bool,
     ) -> Result<Tensor<3>> {
         let rounds_input = !is_exact && self.rounds_inputs() && !input.is_autodiff();
-        let output = self.matrix.matmul_experts(experts, input, chosen, rounds_input)?;
+        let output = self.matrix.multiply_experts(experts, input, chosen, rounds_input)?;
         self.registered.count_packed();
         Ok(output)
     }

@@ -30,7 +30,7 @@ impl PackedTensor<2> {
     /// let weights = Tensor::<2>::from_data([[1.0, 2.0], [3.0, 4.0], [5.0, 7.0]], &device);
     /// let packed = weights.quantize_to(&"int4".parse()?)?;
     /// let ids = Tensor::from_data([[2, 0]], &device);
-    /// let output = packed.gathered_matmul(3, Tensor::ones([1, 1, 2], &device), ids)?;
+    /// let output = packed.matmul_experts(3, Tensor::ones([1, 1, 2], &device), ids)?;
     /// assert_eq!(output.try_into_vec_as::<f32>()?, [12.0, 3.0]);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
@@ -39,17 +39,17 @@ impl PackedTensor<2> {
     ///
     /// Those of [`QuantizeTensor`](crate::QuantizeTensor), and [`Error::Setting`] if this matrix is
     /// transposed. An id out of range is treated as in [`gather`](Self::gather).
-    pub fn gathered_matmul(
+    pub fn matmul_experts(
         &self,
         experts: usize,
         input: Tensor<3>,
         ids: Tensor<2, Int>,
     ) -> Result<Tensor<3>> {
-        self.matmul_experts(experts, input, ids, false)
+        self.multiply_experts(experts, input, ids, false)
     }
 
     /// The same, on Flex with the input rounded to int8 if `rounds_input` and no gradient is wanted.
-    pub(crate) fn matmul_experts(
+    pub(crate) fn multiply_experts(
         &self,
         experts: usize,
         input: Tensor<3>,

@@ -106,6 +106,12 @@ impl Executor {
             .collect()
     }
 
+    /// The type in whose precision it may multiply this many rows of `dtype`.
+    pub fn precision(&self, dtype: FloatKind, rows: usize) -> FloatKind {
+        let is_hopper = matches!(self, Self::Device(client) if client.properties().identity.fingerprint == "ptx_sm90");
+        if is_hopper && dtype == FloatKind::F32 && rows > 16 { FloatKind::TF32 } else { dtype }
+    }
+
     pub fn choose_qparams(&self, input: &Input, layout: &Layout) -> Vec<u32> {
         match self {
             Self::Host(host) => host.choose_qparams(&input.values, layout).unwrap(),

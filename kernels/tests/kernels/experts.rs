@@ -105,10 +105,10 @@ impl Case {
         }
     }
 
-    fn rounding(&self) -> f32 {
-        2f32.powi(match self.input.dtype {
+    fn rounding(&self, executor: &Executor) -> f32 {
+        2f32.powi(match executor.precision(self.input.dtype, self.ids.len()) {
             FloatKind::BF16 => -8,
-            FloatKind::F16 => -10,
+            FloatKind::F16 | FloatKind::TF32 => -10,
             _ => -15,
         })
     }
@@ -122,7 +122,7 @@ impl Case {
     }
 
     fn check(&self, executor: &Executor) {
-        self.check_product(&self.multiply(executor, IntKind::I32), self.rounding());
+        self.check_product(&self.multiply(executor, IntKind::I32), self.rounding(executor));
     }
 
     fn check_gradient(&self, client: &Client) {
@@ -140,7 +140,7 @@ impl Case {
         self.check_sums(
             &read(client, &actual.unwrap()),
             [inputs, shape[2]],
-            self.rounding(),
+            self.rounding(&Executor::Device(client.clone())),
             |expert, [pair, col, output]| {
                 [upstream.values[pair * shape[2] + output], expert[output * inputs + col]]
             },
@@ -151,7 +151,7 @@ impl Case {
 #[apply(backends)]
 fn each_pair_meets_its_own_expert(backend: Backend) {
     for executor in backend.executors() {
-        for pairs in [[1, 3, 1], [1, 3, 3], [2, 1, 1], [9, 2, 1], [150, 3, 3]] {
+        for pairs in [[1, 3, 1], [1, 3, 3], [2, 1, 1], [9, 2, 2], [150, 3, 3]] {
             Case::new("uint4-g32", [7, 45, 160], pairs, FloatKind::F32).check(&executor);
         }
     }
@@ -209,7 +209,7 @@ fn the_gradient_is_the_transposed_product_and_a_wrong_id_gives_nan(backend: Back
             case.ids[2] = 1 << 32;
             case.check_product(
                 &case.multiply(&Executor::Device(client.clone()), IntKind::I64),
-                case.rounding(),
+                case.rounding(&Executor::Device(client.clone())),
             );
         }
     }

@@ -88,9 +88,9 @@ fn check_on(
     assert_eq!(actual.len(), rows * outputs);
 
     let decoded = reference::dequantize(&weight);
-    let budget = match dtype {
+    let budget = match executor.precision(dtype, rows) {
         FloatKind::BF16 => 2e-2,
-        FloatKind::F16 => 2.5e-3,
+        FloatKind::F16 | FloatKind::TF32 => 2.5e-3,
         _ => 1e-4,
     };
     for (row, values) in input.values.chunks(cols).enumerate() {

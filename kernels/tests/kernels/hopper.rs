@@ -25,16 +25,50 @@ fn cuda() -> Executor {
 #[case::offsets("q4_k", BF16)]
 #[case::gains("int4-g128", F16)]
 #[case::f16_scales("q4_0", F16)]
-#[case::scaled_sums("int4-channel", F16)]
-#[case::input_in_parts("int4-g128", F32)]
-#[case::both_in_parts("q4_1", F32)]
+#[case::long_scales("int4-channel", F16)]
+#[case::rounded_input("int4-g128", F32)]
+#[case::rounded_offsets("q4_1", F32)]
 #[ignore = "needs an NVIDIA GPU"]
 fn batches_on_cuda_are_within_budget(
     #[case] scheme: &str,
     #[case] dtype: FloatKind,
-    #[values([33, 51_456], [65, 25_856], [70, 768])] shape: [usize; 2],
+    #[values([33, 51_456], [65, 25_856], [70, 768], [300, 1100])] shape: [usize; 2],
 ) {
     matmul::check(&cuda(), &Input::random(4, &shape).held_as(dtype, Storage::Dense), scheme, 261);
+}
+
+/// These get the tiles of 256 and of 128 input rows.
+#[rstest]
+#[ignore = "needs an NVIDIA GPU"]
+fn wide_tiles_on_cuda_are_within_budget(
+    #[values(("int4-g128", BF16), ("q4_k", F32), ("int8-g32", F16))] kind: (&str, FloatKind),
+    #[values(250, 100)] rows: usize,
+) {
+    let input = Input::random(7, &[rows, 512]).held_as(kind.1, Storage::Dense);
+    matmul::check(&cuda(), &input, kind.0, 12_701);
+}
+
+#[rstest]
+#[ignore = "needs an NVIDIA GPU"]
+fn f32_operands_on_cuda_may_be_far_outside_the_range_of_f16(
+    #[values("int4-g128", "uint4-g32-offset")] scheme: &str,
+) {
+    let powers =
+        if scheme.ends_with("offset") { [[0, 80], [-10, -80]] } else { [[40, 60], [-60, -40]] };
+    for powers in powers {
+        matmul::check_far_weights(&cuda(), scheme, [40, 70], F32, powers);
+    }
+}
+
+#[rstest]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_row_that_is_not_finite_on_cuda_spoils_no_other(#[values(f32::NAN, f32::INFINITY)] value: f32) {
+    let (mut input, weights) = (Input::random(8, &[40, 256]), Input::random(9, &[9, 256]));
+    input.values[256 + 7] = value;
+    let weight = Host::new().quantize(&weights.values, &layout("q4_0", &[9, 256]), None).unwrap();
+    for (at, output) in cuda().matmul(&input, &weight).into_iter().enumerate() {
+        assert_eq!(output.is_finite(), at / 9 != 1, "at {at}");
+    }
 }
 
 #[rstest]
@@ -42,8 +76,12 @@ fn batches_on_cuda_are_within_budget(
 #[case(F16, Storage::Transposed)]
 #[case(F32, Storage::Sliced)]
 #[ignore = "needs an NVIDIA GPU"]
-fn a_padded_batch_on_cuda_is_within_budget(#[case] dtype: FloatKind, #[case] storage: Storage) {
-    let input = Input::random(6, &[37, 4099]).held_as(dtype, storage);
+fn a_ragged_batch_on_cuda_is_within_budget(
+    #[case] dtype: FloatKind,
+    #[case] storage: Storage,
+    #[values(13, 37)] rows: usize,
+) {
+    let input = Input::random(6, &[rows, 4099]).held_as(dtype, storage);
     matmul::check(&cuda(), &input, "uint4-g128", 2051);
 }
 

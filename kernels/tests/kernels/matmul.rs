@@ -19,8 +19,9 @@ fn check_with(executor: &Executor, input: &Input, scheme: &str, weights: &Input)
     let (Input { values, shape, dtype, storage }, outputs) = (input, weights.shape[0]);
     let weight =
         Host::new().quantize(&weights.values, &layout(scheme, &weights.shape), None).unwrap();
+    let precision = executor.precision(*dtype, shape[..shape.len() - 1].iter().product());
     if let Err(error) =
-        testing::compare_matmul(&executor.matmul(input, &weight), values, &weight, *dtype)
+        testing::compare_matmul(&executor.matmul(input, &weight), values, &weight, precision)
     {
         panic!("{scheme}, {outputs} outputs of {shape:?} {dtype:?} {storage:?}: {error}");
     }

@@ -26,8 +26,8 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 use cubequant::{
-    Activation, AttentionInput, AttentionLayer, Fused, KvLayout, Layout, Packed, RotaryPairs,
-    Scheme, W8A8Layer, Window, device,
+    Activation, AttentionInput, AttentionLayer, ExpertsLayer, Fused, KvLayout, Layout, Packed,
+    RotaryPairs, Scheme, W8A8Layer, Window, device,
 };
 use llvm_sys::{
     bit_writer::LLVMWriteBitcodeToFile,
@@ -278,4 +278,24 @@ fn attention_takes_few_launches(
     });
     assert_has(&ptx, SHUFFLE);
     assert_eq!(ptx.matches(".entry ").count(), launches);
+}
+
+#[rstest]
+#[case::one_token(1, MMA)]
+#[case::prompt(512, WGMMA)]
+fn experts_take_the_tensor_cores_too(
+    #[case] tokens: usize,
+    #[case] on_h100: &str,
+    #[values(80, 90)] sm: u32,
+) {
+    let layout = &layout("q4_0", &[32 * 768, 2048]);
+    let ptx = compile(sm, &format!("experts-{tokens}"), |client| {
+        let (input, ids) =
+            (tensor(client, &[tokens, 1, 2048], F32), tensor(client, &[tokens, 4], IntKind::I32));
+        let layer = ExpertsLayer::new(layout, 32, input.shape(), ids.shape()).unwrap();
+        device::matmul_experts(client, &layer, &input, &ids, &packed(client, layout))
+            .unwrap()
+            .handle
+    });
+    assert_tensor_cores(&ptx, sm, Some(on_h100));
 }

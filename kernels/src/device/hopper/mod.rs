@@ -4,6 +4,7 @@ mod panels;
 mod product;
 #[cfg(feature = "cuda")]
 mod ptx;
+mod ring;
 
 use cubecl::{ir::pliron::value::Value, prelude::*};
 
@@ -15,6 +16,7 @@ pub(super) use self::{
         start_copy,
     },
     product::{add_bytes, load_weights, multiply, product_now},
+    ring::Ring,
 };
 
 /// Whether kernels on this device may call the functions here.

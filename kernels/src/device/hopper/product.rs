@@ -44,14 +44,12 @@ pub(crate) fn multiply<C: Scalar>(
     sums: &mut Sums<C>,
     weights: &Sequence<u32>,
     slices: &Sequence<usize>,
-    #[comptime] tiles: std::ops::Range<usize>,
     #[comptime] kind: &str,
 ) {
-    let (first, count) = (comptime![tiles.start], comptime![tiles.len()]);
     let mut before = Sequence::<C>::new();
     #[unroll]
-    for i in 0..comptime![4 * count] {
-        let pair = sums.index(comptime![first + i / 4])[comptime![i / 2 % 2]];
+    for i in 0..comptime![4 * sums.len()] {
+        let pair = sums.index(comptime![i / 4])[comptime![i / 2 % 2]];
         before.push(pair.extract(comptime![i % 2]));
     }
     let mut descriptors = Sequence::<u64>::new();
@@ -61,11 +59,11 @@ pub(crate) fn multiply<C: Scalar>(
     }
     let after = products::<C>(&before, weights, &descriptors, kind);
     #[unroll]
-    for i in 0..comptime![2 * count] {
+    for i in 0..comptime![2 * sums.len()] {
         let mut pair = Vector::<C, Const<2>>::empty();
         pair.insert(0usize, after[comptime![2 * i]]);
         pair.insert(1usize, after[comptime![2 * i + 1]]);
-        let sum = sums.index_mut(comptime![first + i / 2]);
+        let sum = sums.index_mut(comptime![i / 2]);
         sum[comptime![i % 2]] = pair;
     }
 }

@@ -100,7 +100,7 @@ pub(super) fn launch(
             width,
             upstream.bind(width, 4 * steps),
             bind_view(weight, &[cols, 1]),
-            batch.routes(client, tile_rows),
+            batch.in_tiles(client, tile_rows).routes(),
             bind_tensor(output),
             spread,
             divisor(cols.div_ceil(4)),

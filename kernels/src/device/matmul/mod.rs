@@ -86,7 +86,7 @@ fn multiply(
     if let Some((gain, epsilon)) = &fused.norm {
         input = norm::launch(client, &input, &Matrix::new(client, gain), *epsilon);
     }
-    if mma::repays_padding(client, &input, &weight.layout) {
+    if mma::repays_padding(client, &input, &weight.layout, batch) {
         input = input.padded(client).unwrap_or(input);
     }
     if let Some(plan) = mma::Plan::new(client, &input, &weight.layout, batch) {

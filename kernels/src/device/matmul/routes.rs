@@ -100,12 +100,10 @@ impl Routes {
     /// Ends the whole cube if its tile has no pairs.
     pub fn end_if_empty(&self, tile: usize) {
         #[comptime]
-        if let ComptimeOption::Some(gathered) = &self.gathered {
-            #[comptime]
-            if let ComptimeOption::Some(pairs) = &gathered.pairs {
-                if pairs[tile * self.tile_rows] == NO_PAIR {
-                    terminate!();
-                }
+        if let ComptimeOption::Some(_gathered) = &self.gathered {
+            let first = self.output_row(tile, 0usize);
+            if first >= self.rows {
+                terminate!();
             }
         }
     }
@@ -202,7 +200,7 @@ impl<'a> Batch<'a> {
             && layer.tokens > 1
             && 2 * layer.pairs() > layer.experts;
         // With room above the mean, most experts take one tile.
-        let rows = (3 * layer.pairs() / layer.experts / 2).next_power_of_two().clamp(8, 128);
+        let rows = (3 * layer.pairs() / layer.experts / 2).clamp(8, 128);
         Self {
             rows: if sorts { rows } else { 1 },
             outputs: layer.outputs(),
@@ -238,18 +236,12 @@ impl<'a> Batch<'a> {
     }
 
     /// Launches the sort, if there is one.
-    pub fn routes(self, client: &Client, tile_rows: usize) -> RoutesLaunch {
-        let gathered = self.experts.map(|(layer, ids)| {
-            let sorted = (self.rows > 1).then(|| self.sorted(client, layer, ids, tile_rows));
-            GatheredLaunch::new(
-                bind_ids(sorted.as_ref().map_or(ids, |[tile_ids, _]| tile_ids), layer),
-                sorted.as_ref().map(|[_, pairs]| bind_tensor(pairs)).into(),
-                divisor(layer.sharing),
-                self.outputs,
-                f32::NAN.to_bits(),
-            )
-        });
-        RoutesLaunch::new(gathered.into(), self.output_rows(), tile_rows)
+    pub fn in_tiles(self, client: &Client, rows: usize) -> Tiles<'a> {
+        let sorted = self
+            .experts
+            .filter(|_| self.rows > 1)
+            .map(|(layer, ids)| self.sorted(client, layer, ids, rows));
+        Tiles { batch: self, count: self.tiles(rows), rows, sorted }
     }
 
     /// Each tile's id, and each tile's pairs.
@@ -277,5 +269,27 @@ impl<'a> Batch<'a> {
             );
         }
         [tile_ids, pairs]
+    }
+}
+
+pub(super) struct Tiles<'a> {
+    pub batch: Batch<'a>,
+    pub count: usize,
+    rows: usize,
+    sorted: Option<[TensorHandle; 2]>,
+}
+
+impl Tiles<'_> {
+    pub fn routes(&self) -> RoutesLaunch {
+        let gathered = self.batch.experts.map(|(layer, ids)| {
+            GatheredLaunch::new(
+                bind_ids(self.sorted.as_ref().map_or(ids, |[tile_ids, _]| tile_ids), layer),
+                self.sorted.as_ref().map(|[_, pairs]| bind_tensor(pairs)).into(),
+                divisor(layer.sharing),
+                self.batch.outputs,
+                f32::NAN.to_bits(),
+            )
+        });
+        RoutesLaunch::new(gathered.into(), self.batch.output_rows(), self.rows)
     }
 }

@@ -3,7 +3,8 @@
 use super::{pairs::Pairing, tile::Tile};
 use crate::{device::matmul::weight::ChunkShape, format::element::Minifloat};
 
-/// Where scales are applied. Unscaled levels have few bits, so their products are exact.
+/// Where scales are applied. Unscaled levels have few bits, so their products are exact. Scaled f16
+/// weights need a [prescale](super::prescale).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Scaling {
     /// To each chunk's sum. With one or two input rows the product has spare columns, so each of a
@@ -11,8 +12,7 @@ pub(super) enum Scaling {
     Chunks { rows: usize },
     /// To each K-tile's sum, which takes a second set of sums.
     KTiles,
-    /// To the weights, where the input's type holds a scale exactly. f16 needs a
-    /// [prescale](super::prescale).
+    /// To the weights, where the input's type holds a scale exactly.
     Weights,
     /// To the weights in `f32`, which are then split into as many parts as the input.
     Decoded,
@@ -58,13 +58,7 @@ impl Kernel {
     /// The pieces that each unit moves to shared memory in a step.
     pub fn turns(self) -> usize {
         let units = 32 * self.tile.planes();
-        (self.staged_rows() * self.row_pieces()).div_ceil(units * self.moved_chunks())
-            * self.moved_chunks()
-    }
-
-    /// A unit moves the same piece of this many neighbouring chunks.
-    pub fn moved_chunks(self) -> usize {
-        if self.tile.uses_warpgroups() { 4 } else { 1 }
+        (self.staged_rows() * self.row_pieces()).div_ceil(units)
     }
 
     pub fn vectors(self) -> usize {
@@ -86,8 +80,8 @@ impl Kernel {
 
     /// In vectors of 16 bytes.
     pub fn buffer_size(self) -> usize {
-        if self.tile.uses_warpgroups() {
-            (self.tile.k_tiles() * self.parts * self.vectors()).div_ceil(2) * 8 * self.staged_rows()
+        if self.tile.uses_warpgroups {
+            self.tile.k_tiles() * 4 * self.vectors() * self.staged_rows()
         } else {
             self.staged_rows().div_ceil(8) * self.tile_size()
         }
@@ -113,7 +107,7 @@ impl Kernel {
     }
 
     pub fn prescaled_rows(self) -> usize {
-        let has_prescales = self.scaling == Scaling::Weights && self.pairing.half == Minifloat::F16;
+        let has_prescales = self.scaling.is_in_weights() && self.pairing.half == Minifloat::F16;
         if has_prescales { 2 * self.tile.weights } else { 0 }
     }
 

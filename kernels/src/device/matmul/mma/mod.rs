@@ -1,4 +1,4 @@
-//! The matmul on tensor cores, by `mma.sync` or on Hopper by [`wgmma`](crate::device::hopper).
+//! The matmul on tensor cores, by `mma.sync` or for batches on Hopper by [`warpgroups`].
 //!
 //! The weights are the 16-row operand of a 16x8x16 product, which wastes the least when there are
 //! few input rows. Four lanes share a weight row and take a K-tile of it, a chunk each. In each
@@ -12,19 +12,21 @@ mod pairs;
 mod plan;
 mod prescale;
 mod stage;
+mod stream;
 mod tile;
+mod warpgroups;
 
 use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
 
 pub(super) use self::plan::{Plan, repays_padding};
 use self::{
     kernel::Kernel, multiply::multiply_k_tile, output::store_sums, pairs::Decoder,
-    prescale::RowPrescales, stage::Stage,
+    prescale::RowPrescales, stage::Stage, stream::WeightStream,
 };
 use super::{
     epilogue::{self, Epilogue},
-    routes::{Batch, Routes},
-    weight::{self, Chunks, ReadyChunks, Weight},
+    routes::{Batch, Routes, Tiles},
+    weight::{self, Weight},
 };
 use crate::{
     Fused, Packed,
@@ -67,40 +69,19 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
     );
 
     let first_step = CUBE_POS_Y as usize * steps;
-    let step_chunks = comptime![4 * tile.k_tiles()];
-    let lane_chunk = plane / tile.across * 4 + lane % 4;
     let mut stage = Stage::<F, N>::new(routes, input_tile, kernel);
     stage.load(input, first_step);
-    let mut next = Sequence::<Chunks>::new();
-    #[unroll]
-    for slot in 0..tile.depth {
-        let mut chunks = Chunks::new(weight, comptime![2 * tile.weights]);
-        chunks.load(
-            weight,
-            &rows,
-            first_step * step_chunks + lane_chunk + comptime![4 * tile.along * slot],
-        );
-        next.push(chunks);
-    }
+    let mut stream =
+        WeightStream::new(weight, rows, plane / tile.across * 4 + lane % 4, first_step, tile);
 
     let decoder = Decoder::new::<A>(kernel.pairing, comptime![32 * tile.planes()]);
     let mut sums = zeroed_sums::<f32>(comptime![tile.weights * tile.inputs]);
     let mut prescales = RowPrescales::new(kernel);
     for step in first_step..first_step + steps {
-        let first_chunk = step * step_chunks + lane_chunk;
         stage.share::<A>(step);
-        let mut current = Sequence::<ReadyChunks>::new();
-        #[unroll]
-        for slot in 0..tile.depth {
-            let index = first_chunk + comptime![4 * tile.along * slot];
-            current.push(next.index(slot).arrived(weight, &rows, index));
-        }
+        let current = stream.arrived(weight, step);
         if step + 1 < first_step + steps {
-            #[unroll]
-            for slot in 0..tile.depth {
-                let index = first_chunk + comptime![step_chunks + 4 * tile.along * slot];
-                next.index_mut(slot).load(weight, &rows, index);
-            }
+            stream.load(weight, step + 1);
             stage.load(input, step + 1);
         }
         prescales.admit(&current, &mut sums);
@@ -122,47 +103,57 @@ pub(super) fn launch(
     batch: Batch<'_>,
     fused: &Fused<TensorHandle>,
     output: &TensorHandle,
-    Plan { kernel, splits, steps }: Plan,
+    plan: Plan,
 ) {
-    let (tile, rows) = (kernel.tile, batch.outputs);
-    let layers = match splits {
-        1 => output.clone(),
-        _ => new_tensor(
-            client,
-            &[splits, batch.output_rows(), rows],
-            ElemType::Float(FloatKind::F32),
-        ),
-    };
-    let plain = Fused::default();
-    let in_kernel = if splits == 1 { fused } else { &plain };
-    let input_tiles = batch.tiles(tile.input_rows());
-    let cubes = input_tiles * rows.div_ceil(tile.weight_rows());
-    let width = input.width(8);
+    let tiles = &batch.in_tiles(client, plan.kernel.tile.input_rows());
+    let multiply =
+        if plan.kernel.tile.uses_warpgroups { warpgroups::launch } else { launch_planes };
+    if plan.splits == 1 {
+        return multiply(client, input, weight, tiles, fused, output, &plan);
+    }
+    let shape = [plan.splits, batch.output_rows(), batch.outputs];
+    let layers = new_tensor(client, &shape, FloatKind::F32.into());
+    multiply(client, input, weight, tiles, &Fused::default(), &layers, &plan);
+    epilogue::launch(client, &layers, fused, output);
+}
+
+/// `layers` is the output, or the partial sums of a split K.
+fn launch_planes(
+    client: &Client,
+    input: &Matrix,
+    weight: &Packed<Handle>,
+    tiles: &Tiles<'_>,
+    fused: &Fused<TensorHandle>,
+    layers: &TensorHandle,
+    plan: &Plan,
+) {
+    let (Plan { kernel, splits, steps }, outputs, width) =
+        (*plan, tiles.batch.outputs, input.width(8));
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
     unsafe {
         matmul_mma::launch_unchecked(
             client,
-            CubeCount::new_2d(cubes as u32, splits as u32),
-            CubeDim::new_2d(32, tile.planes() as u32),
+            CubeCount::new_2d(
+                (tiles.count * outputs.div_ceil(kernel.tile.weight_rows())) as u32,
+                splits as u32,
+            ),
+            CubeDim::new_2d(32, kernel.tile.planes() as u32),
             width,
             kernel.chunk.word_width(weight),
-            input.bind(width, splits * steps * tile.k_tiles() * 4 * kernel.chunk.cols),
-            weight::bind(client, weight, kernel.chunk, in_kernel.is_gated),
-            batch.routes(client, tile.input_rows()),
-            epilogue::bind(in_kernel, rows),
-            bind_tensor(&layers),
-            divisor(input_tiles),
+            input.bind(width, plan.cols()),
+            weight::bind(client, weight, kernel.chunk, fused.is_gated),
+            tiles.routes(),
+            epilogue::bind(fused, outputs),
+            bind_tensor(layers),
+            divisor(tiles.count),
             steps,
             kernel,
             [
-                output.dtype,
+                input.tensor.dtype,
                 kernel.pairing.dtype(),
                 layers.dtype,
                 kernel.chunk.scale_unit(client, kernel.pairing.format),
             ],
         );
-    }
-    if splits > 1 {
-        epilogue::launch(client, &layers, fused, output);
     }
 }

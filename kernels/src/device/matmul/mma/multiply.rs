@@ -7,13 +7,9 @@ use super::{
     pairs::{Decoder, Pair, level_pair, value_pair},
     stage::{KTile, Stage},
 };
-use crate::{
-    device::{
-        hopper,
-        io::registers::{Sums, zeroed_sums},
-        matmul::weight::ReadyChunks,
-    },
-    format::element::Minifloat,
+use crate::device::{
+    io::registers::{Sums, zeroed_sums},
+    matmul::weight::ReadyChunks,
 };
 
 #[cube]
@@ -27,22 +23,16 @@ pub(super) fn multiply_k_tile<F: Float, N: Size, A: Float>(
 ) {
     let (tile, segments) = (comptime![kernel.tile], comptime![kernel.chunk.segments]);
     let vectors = comptime![kernel.vectors() / segments];
-    let batch = comptime![tile.batch.clamp(1, vectors)];
     #[unroll]
     for segment in 0..segments {
         let mut unscaled = zeroed_sums::<f32>(comptime![kernel.products()]);
         #[unroll]
-        for batch_index in 0..comptime![vectors / batch] {
-            let first = comptime![segment * vectors + batch_index * batch];
-            let mut all = Sequence::<Operands<A>>::new();
-            #[unroll]
-            for i in 0..batch {
-                all.push(operands::<A>(decoder, chunks, comptime![first + i], kernel));
-            }
+        for vector in comptime![segment * vectors]..comptime![(segment + 1) * vectors] {
+            let decoded = operands::<A>(decoder, chunks, vector, kernel);
             if comptime![kernel.scaling.is_in_weights()] {
-                accumulate::<F, N, A>(&all, stage, k_tile, sums, first, kernel);
+                accumulate::<F, N, A>(&decoded, stage, k_tile, sums, vector, kernel);
             } else {
-                accumulate::<F, N, A>(&all, stage, k_tile, &mut unscaled, first, kernel);
+                accumulate::<F, N, A>(&decoded, stage, k_tile, &mut unscaled, vector, kernel);
             }
         }
         if comptime![!kernel.scaling.is_in_weights()] {
@@ -84,10 +74,10 @@ fn add_scaled(
 
 /// The weight operands for one vector of 8 inputs in each lane, by part, product and tile. Such a
 /// vector is enough for two products with each tile of weights.
-type Operands<A> = Sequence<Array<Pair<A>>>;
+pub(super) type Operands<A> = Sequence<Array<Pair<A>>>;
 
 #[cube]
-fn operands<A: Float>(
+pub(super) fn operands<A: Float>(
     decoder: &Decoder,
     chunks: &ReadyChunks,
     #[comptime] vector: usize,
@@ -125,68 +115,9 @@ fn operands<A: Float>(
     operands
 }
 
-/// Adds the products of a batch of vectors, from `first`.
+/// Adds the products of one vector.
 #[cube]
 fn accumulate<F: Float, N: Size, A: Float>(
-    batch: &Sequence<Operands<A>>,
-    stage: &Stage<F, N>,
-    k_tile: KTile,
-    sums: &mut Sums<f32>,
-    #[comptime] first: usize,
-    #[comptime] kernel: Kernel,
-) {
-    if comptime![kernel.tile.uses_warpgroups()] {
-        accumulate_in_warpgroups::<F, N, A>(batch, stage, k_tile, sums, first, kernel);
-    } else {
-        accumulate_in_planes::<F, N, A>(batch.index(0usize), stage, k_tile, sums, first, kernel);
-    }
-}
-
-#[cube]
-fn accumulate_in_warpgroups<F: Float, N: Size, A: Float>(
-    batch: &Sequence<Operands<A>>,
-    stage: &Stage<F, N>,
-    k_tile: KTile,
-    sums: &mut Sums<f32>,
-    #[comptime] first: usize,
-    #[comptime] kernel: Kernel,
-) {
-    let tile = comptime![kernel.tile];
-    let kind = comptime![if kernel.pairing.half == Minifloat::F16 {
-        "k16.f32.f16.f16"
-    } else {
-        "k16.f32.bf16.bf16"
-    }];
-    #[unroll]
-    for weights in 0..tile.weights {
-        let (mut words, mut slices) = (Sequence::<u32>::new(), Sequence::<usize>::new());
-        #[unroll]
-        for i in 0..batch.len() {
-            #[unroll]
-            for part in 0..kernel.parts {
-                #[unroll]
-                for product in 0..comptime![kernel.products_with(part)] {
-                    let operand = batch.index(i).index(comptime![product * tile.weights + weights]);
-                    #[unroll]
-                    for register in 0..4usize {
-                        words.push(u32::reinterpret(operand[register]));
-                    }
-                    slices.push(stage.slice(
-                        k_tile,
-                        part,
-                        comptime![first + i],
-                        comptime![product % 2],
-                    ));
-                }
-            }
-        }
-        let tiles = comptime![weights * tile.inputs..(weights + 1) * tile.inputs];
-        hopper::multiply::<f32>(sums, &words, &slices, tiles, kind);
-    }
-}
-
-#[cube]
-fn accumulate_in_planes<F: Float, N: Size, A: Float>(
     operands: &Operands<A>,
     stage: &Stage<F, N>,
     k_tile: KTile,

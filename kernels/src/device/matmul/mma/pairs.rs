@@ -44,9 +44,9 @@ impl Pairing {
         Self { format, half, in_halves, is_scaled: false }
     }
 
-    /// For pairs of scaled values, which need the range of bf16.
-    pub fn scaled(format: Format) -> Self {
-        Self { format, half: Minifloat::BF16, in_halves: false, is_scaled: true }
+    /// For pairs of scaled values.
+    pub fn scaled(format: Format, half: Minifloat) -> Self {
+        Self { format, half, in_halves: false, is_scaled: true }
     }
 
     pub fn dtype(self) -> ElemType {

@@ -12,7 +12,7 @@ use crate::{
     device::{
         hopper,
         io::input::Matrix,
-        launch::teams::processors,
+        launch::{operand::check_floats, teams::processors},
         matmul::{routes::Batch, weight::ChunkShape},
     },
     format::element::Minifloat,
@@ -20,7 +20,10 @@ use crate::{
 
 /// The fewest steps that are worth a separate cube.
 const SPLIT_STEPS: usize = 4;
+/// From this many weights, a launch that prepares a small batch's input pays.
+const LARGE: usize = 1 << 23;
 
+#[derive(Clone, Copy)]
 pub(in crate::device::matmul) struct Plan {
     pub(super) kernel: Kernel,
     /// How many cubes divide the columns of an output. Each takes `steps` steps.
@@ -30,72 +33,138 @@ pub(in crate::device::matmul) struct Plan {
 
 impl Plan {
     pub fn new(client: &Client, input: &Matrix, layout: &Layout, batch: Batch<'_>) -> Option<Self> {
-        let (format, dtype) = (layout.format(), input.tensor.dtype);
-        let is_f16 = dtype == ElemType::Float(FloatKind::F16);
-        let levels = Pairing::new(format, if is_f16 { Minifloat::F16 } else { Minifloat::BF16 });
-        let parts = |pairing: Pairing| if dtype == pairing.dtype() { 1 } else { 2 };
-        let is_exact = levels.level_error() == 0.0;
-        // A codebook's levels may be rounded as the input was.
-        let is_close =
-            parts(levels) == 1 && levels.level_error() <= 1.0 / (2 << levels.half.mantissa) as f32;
-        let has_short_scales = match format.scale_type() {
-            Some(ScaleType::Bf16 | ScaleType::E8M0 | ScaleType::PlainE4M3) => true,
-            Some(ScaleType::F16) => is_f16,
-            _ => false,
-        };
-        let scales_levels = batch.rows > 2 && is_exact && !format.has_offset();
-        // Warpgroups stage four pieces at a time, and narrow loads leave too few registers for
-        // that.
-        let has_warpgroups =
-            hopper::is_present(client) && batch.rows > 32 && input.has_widest_vectors();
-        // Small blocks make short K-tiles, and then warpgroups are faster with weights rounded to
-        // bf16.
-        let prefers_values =
-            has_warpgroups && dtype == FloatKind::BF16.into() && !layout.keeps_together(64);
-        let options = [
-            (
-                Scaling::Chunks { rows: batch.rows },
-                levels,
-                batch.rows <= 2 && (is_exact || is_close),
-            ),
-            (Scaling::Weights, levels, scales_levels && has_short_scales && parts(levels) == 1),
-            (Scaling::KTiles, levels, scales_levels && !prefers_values),
-            (Scaling::Decoded, Pairing::scaled(format), batch.rows > 2),
-        ];
-        let (scaling, pairing, chunk) =
-            options.into_iter().filter(|option| option.2).find_map(|(scaling, pairing, _)| {
-                Some((scaling, pairing, longest_chunk(input, layout, batch, scaling, pairing)?))
-            })?;
-        let (a_type, cd_type) = (pairing.dtype(), ElemType::Float(FloatKind::F32));
+        let by_warpgroups = takes_warpgroups(client, input, layout, batch)
+            .then(|| for_warpgroups(client, input, layout, batch));
+        let kernel =
+            by_warpgroups.flatten().or_else(|| for_planes(client, input, layout, batch))?;
+        let (a_type, cd_type) = (kernel.pairing.dtype(), ElemType::Float(FloatKind::F32));
         let config = MmaConfig { a_type, b_type: a_type, cd_type, m: 16, n: 8, k: 16 };
-        if format.element.overflows() || !client.features().matmul.mma.contains(&config) {
+        if layout.format().element.overflows() || !client.features().matmul.mma.contains(&config) {
             return None;
         }
-
-        let (parts, table) =
-            (parts(pairing), format.element.table().len() + 32 * pairing.listed() + 8);
-        let hardware = &client.properties().hardware;
-        let processors = processors(client);
-        let mut kernel = Kernel { pairing, scaling, tile: Tile::default(), chunk, parts };
-        let by_warpgroups = warpgroup_tile(kernel, batch, layout, processors);
-        kernel.tile = (by_warpgroups.filter(|_| has_warpgroups))
-            .unwrap_or_else(|| plane_tile(kernel, batch, processors));
-        while 2 * 16 * kernel.buffer_size() + 4 * (kernel.tile.sums_size() + table)
-            > hardware.max_shared_memory_size
-        {
-            kernel.tile.along = Some(kernel.tile.along / 2).filter(|&along| along > 0)?;
-        }
-
         // Split-K costs a second launch, which pays only for a batch.
-        let tile = kernel.tile;
-        let steps = tile.steps(chunk, layout);
+        let (tile, steps) = (kernel.tile, kernel.tile.steps(kernel.chunk, layout));
+        // A multiprocessor has room for two of the narrower cubes of warpgroups.
+        let room =
+            processors(client) * if tile.uses_warpgroups && tile.inputs <= 8 { 2 } else { 1 };
         let splits = match tile.along {
-            1 => (processors / tile.cubes(batch)).min(steps / SPLIT_STEPS).max(1),
+            1 => (room / tile.cubes(batch)).min(steps / SPLIT_STEPS).max(1),
             _ => 1,
         };
         let steps_each = steps.div_ceil(splits);
         Some(Self { kernel, splits: steps.div_ceil(steps_each), steps: steps_each })
     }
+
+    /// The columns that its steps cover.
+    pub(super) fn cols(&self) -> usize {
+        self.splits * self.steps * self.kernel.tile.k_tiles() * 4 * self.kernel.chunk.cols
+    }
+}
+
+fn takes_warpgroups(client: &Client, input: &Matrix, layout: &Layout, batch: Batch<'_>) -> bool {
+    let has_rows = match batch.is_gathered() {
+        true => batch.rows > 1,
+        false => batch.rows > if layout.elements() >= LARGE { 16 } else { 32 },
+    };
+    hopper::is_present(client)
+        && has_rows
+        && input.tensor.dtype.size() <= 4
+        && layout.format().bits() <= 8
+}
+
+/// Whether a level times its scale is rounded only once in the pairs' type.
+fn scales_levels(levels: Pairing) -> bool {
+    let has_short_scales = match levels.format.scale_type() {
+        Some(ScaleType::Bf16 | ScaleType::E8M0 | ScaleType::PlainE4M3) => true,
+        Some(ScaleType::F16) => levels.half == Minifloat::F16,
+        _ => false,
+    };
+    has_short_scales && levels.level_error() == 0.0 && !levels.format.has_offset()
+}
+
+fn for_warpgroups(
+    client: &Client,
+    input: &Matrix,
+    layout: &Layout,
+    batch: Batch<'_>,
+) -> Option<Kernel> {
+    let is_bf16 = input.tensor.dtype == FloatKind::BF16.into();
+    let (format, half) = (layout.format(), if is_bf16 { Minifloat::BF16 } else { Minifloat::F16 });
+    let levels = Some((Scaling::Weights, Pairing::new(format, half)))
+        .filter(|option| scales_levels(option.1));
+    let kernel = levels
+        .into_iter()
+        .chain([(Scaling::Decoded, Pairing::scaled(format, half))])
+        .find_map(|(scaling, pairing)| {
+            // Long chunks of wide codes take too many registers.
+            let longest = if format.bits() < 8 { 32 } else { 16 };
+            let chunk = longest_chunk(layout, scaling, pairing, longest)
+                .filter(|chunk| chunk.cols >= 16)?;
+            Some(Kernel { pairing, scaling, tile: Tile::default(), chunk, parts: 1 })
+        })?;
+    let tile = warpgroup_tile(kernel.chunk, batch, layout, processors(client));
+    // The prepared input is padded to whole tiles and steps, and must fit in a buffer.
+    let padded = [
+        batch.tiles(tile.input_rows()) * tile.input_rows(),
+        2 * layout.cols().next_multiple_of(256),
+    ];
+    check_floats(client, "input", &padded, kernel.pairing.dtype()).ok()?;
+    Some(Kernel { tile, ..kernel })
+}
+
+fn for_planes(
+    client: &Client,
+    input: &Matrix,
+    layout: &Layout,
+    batch: Batch<'_>,
+) -> Option<Kernel> {
+    let (format, dtype) = (layout.format(), input.tensor.dtype);
+    let is_f16 = dtype == FloatKind::F16.into();
+    let levels = Pairing::new(format, if is_f16 { Minifloat::F16 } else { Minifloat::BF16 });
+    let parts = |pairing: Pairing| if dtype == pairing.dtype() { 1 } else { 2 };
+    let is_exact = levels.level_error() == 0.0;
+    // A codebook's levels may be rounded as the input was.
+    let is_close =
+        parts(levels) == 1 && levels.level_error() <= 1.0 / (2 << levels.half.mantissa) as f32;
+    let options = [
+        (Scaling::Chunks { rows: batch.rows }, levels, batch.rows <= 2 && (is_exact || is_close)),
+        (Scaling::Weights, levels, batch.rows > 2 && scales_levels(levels) && parts(levels) == 1),
+        (Scaling::KTiles, levels, batch.rows > 2 && is_exact && !format.has_offset()),
+        // Without a prescale, scaled values need the range of bf16.
+        (Scaling::Decoded, Pairing::scaled(format, Minifloat::BF16), batch.rows > 2),
+    ];
+    // Long chunks take registers, which a batch lacks if its codes are wide or its input is read
+    // value by value.
+    let is_cramped =
+        (batch.rows > 2 && format.bits() >= 8) || (batch.rows > 32 && input.width(8) == 1);
+    // One long row is bound by the number of loads, which long chunks make fewer.
+    let has_long_rows =
+        layout.cols() >= 2048 || (batch.is_gathered() && layout.cols().is_multiple_of(256));
+    let is_long = batch.rows <= 2 && has_long_rows && format.bits() < 7;
+    let longest = match (is_long, is_cramped) {
+        (true, _) => (128 / format.bits()).max(64),
+        (_, true) => format.chunk_cols().max(16),
+        _ => 32,
+    };
+    let mut kernel =
+        options.into_iter().filter(|option| option.2).find_map(|(scaling, pairing, _)| {
+            let chunk = longest_chunk(layout, scaling, pairing, longest)?;
+            Some(Kernel { pairing, scaling, tile: Tile::default(), chunk, parts: parts(pairing) })
+        })?;
+    kernel.tile = plane_tile(kernel, batch, processors(client));
+    if batch.is_gathered() {
+        kernel.tile.along = kernel
+            .tile
+            .along
+            .min(layout.cols().div_ceil(4 * kernel.chunk.cols * kernel.tile.depth));
+    }
+    let table = format.element.table().len() + 32 * kernel.pairing.listed() + 8;
+    while 2 * 16 * kernel.buffer_size() + 4 * (kernel.tile.sums_size() + table)
+        > client.properties().hardware.max_shared_memory_size
+    {
+        kernel.tile.along = Some(kernel.tile.along / 2).filter(|&along| along > 0)?;
+    }
+    Some(kernel)
 }
 
 /// Whether a launch that pads the input's rows would save more time than it takes.
@@ -103,30 +172,21 @@ pub(in crate::device::matmul) fn repays_padding(
     client: &Client,
     input: &Matrix,
     layout: &Layout,
+    batch: Batch<'_>,
 ) -> bool {
-    let is_large = input.rows > 8 && layout.elements() >= 1 << 23;
+    let is_large = batch.rows > 8
+        && layout.elements() >= LARGE
+        && !takes_warpgroups(client, input, layout, batch);
     is_large && !input.has_widest_vectors() && hopper::is_present(client)
 }
 
 fn longest_chunk(
-    input: &Matrix,
     layout: &Layout,
-    batch: Batch<'_>,
     scaling: Scaling,
     pairing: Pairing,
+    longest: usize,
 ) -> Option<ChunkShape> {
     let format = layout.format();
-    // Long chunks take registers, which a batch lacks if its codes are wide or its input is read
-    // value by value.
-    let is_cramped =
-        (batch.rows > 2 && format.bits() >= 8) || (batch.rows > 32 && input.width(8) == 1);
-    // One long row is bound by the number of loads, which long chunks make fewer.
-    let is_long = batch.rows <= 2 && layout.cols() >= 2048 && format.bits() < 7;
-    let longest = match (is_long, is_cramped) {
-        (true, _) => (128 / format.bits()).max(64),
-        (_, true) => format.chunk_cols().max(16),
-        _ => 32,
-    };
     let lengths = [128, 64, 32, 16, 8]
         .into_iter()
         .filter(|chunk| (format.chunk_cols()..=longest).contains(chunk));
@@ -141,8 +201,14 @@ fn longest_chunk(
 fn plane_tile(kernel: Kernel, batch: Batch<'_>, processors: usize) -> Tile {
     let Kernel { scaling, parts, pairing, chunk, .. } = kernel;
     let inputs = batch.rows.div_ceil(8).next_power_of_two().min(8);
-    let tile =
-        |weights, across, along, depth| Tile { weights, inputs, depth, across, along, batch: 0 };
+    let tile = |weights, across, along, depth| Tile {
+        weights,
+        inputs,
+        depth,
+        across,
+        along,
+        uses_warpgroups: false,
+    };
     // `first` if it gives each multiprocessor at least `quarters / 4` cubes, else `second`.
     let if_fills = |first: Tile, quarters: usize, second: Tile| {
         if 4 * first.cubes(batch) >= quarters * processors { first } else { second }
@@ -152,7 +218,7 @@ fn plane_tile(kernel: Kernel, batch: Batch<'_>, processors: usize) -> Tile {
     match (scaling, inputs) {
         (Scaling::Chunks { .. }, _) if chunk.cols >= 64 => {
             let weights = 1 + usize::from(shares);
-            if_fills(tile(weights, 1, 4, 1), 12 / weights, tile(1, 1, 8, 1))
+            if_fills(tile(weights, 1, 4, 1), 10 / weights, tile(1, 1, 8, 1))
         }
         (Scaling::Chunks { .. }, _) => if_fills(tile(1, 1, 4, 2), 12, tile(1, 1, 8, 2)),
         (Scaling::Decoded, 1 | 2) if parts > 1 => if_fills(tile(2, 2, 4, 1), 3, tile(1, 2, 4, 1)),
@@ -164,36 +230,21 @@ fn plane_tile(kernel: Kernel, batch: Batch<'_>, processors: usize) -> Tile {
     }
 }
 
-/// The same for Hopper's warpgroups, where they were faster than single planes.
-fn warpgroup_tile(
-    kernel: Kernel,
-    batch: Batch<'_>,
-    layout: &Layout,
-    processors: usize,
-) -> Option<Tile> {
-    let Kernel { scaling, parts, pairing, chunk, .. } = kernel;
-    let tile = |warpgroups: usize, weights, inputs, depth, batch| Tile {
-        weights,
-        inputs,
-        depth,
-        across: 4 * warpgroups,
-        along: 1,
-        batch,
+/// The same for two of Hopper's warpgroups. The more input rows share a decoded weight the better, while
+/// there are cubes or columns enough to fill the device.
+fn warpgroup_tile(chunk: ChunkShape, batch: Batch<'_>, layout: &Layout, processors: usize) -> Tile {
+    let tile = |most_rows: usize| {
+        let rows =
+            batch.rows.div_ceil(batch.rows.div_ceil(most_rows)).next_multiple_of(most_rows / 4);
+        let depth = if most_rows > 128 { 32 } else { 64 } / chunk.cols;
+        Tile { weights: 1, inputs: rows / 8, depth, across: 8, along: 1, uses_warpgroups: true }
     };
-    let fills = |tile: &Tile| {
-        let splits = (tile.steps(chunk, layout) / SPLIT_STEPS).max(1);
-        4 * splits * tile.cubes(batch) >= 3 * processors
+    let fills = |tile: &Tile, split_cols: usize| {
+        4 * tile.cubes(batch) * (layout.cols() / split_cols).max(1) >= 3 * processors
     };
-    let wide = |tile: Tile| Some(tile).filter(|tile| batch.rows > 64 && fills(tile));
-    let deep = Some(tile(4, 1, 8, 2, 1)).filter(fills);
-    // A second set of sums, a second part or a longer piece takes registers, so fewer warpgroups
-    // fit.
-    let is_plain = scaling.is_in_weights() && parts == 1;
-    match (is_plain, chunk.cols, pairing.gap()) {
-        (true, 32, ..=4) => wide(tile(4, 1, 16, 1, 1)).or(deep).or(Some(tile(4, 1, 8, 1, 4))),
-        (true, 32, 8) => wide(tile(2, 2, 16, 1, 1)),
-        (true, 16, _) => wide(tile(2, 2, 16, 1, 1)).or(deep),
-        (false, 32, ..=4) => wide(tile(2, 1, 16, 1, 4 / parts)),
-        _ => None,
-    }
+    let options = [(256, 4096), (128, 1024)].into_iter().filter(|option| 2 * batch.rows > option.0);
+    options
+        .map(|(rows, cols)| (tile(rows), cols))
+        .find(|(tile, cols)| fills(tile, *cols))
+        .map_or(tile(64), |option| option.0)
 }

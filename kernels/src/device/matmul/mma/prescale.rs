@@ -53,8 +53,11 @@ impl RowPrescales {
                 #[unroll]
                 for i in 0..comptime![kernel.tile.depth * segments] {
                     let chunks = step_chunks.index(comptime![i / segments]);
-                    size = size
-                        .max(chunks.qparams[comptime![row * segments + i % segments]].scale.abs());
+                    let qparams = chunks.qparams[comptime![row * segments + i % segments]];
+                    size = size.max(qparams.scale.abs());
+                    if comptime![kernel.pairing.format.has_offset()] {
+                        size = size.max(qparams.zero_point.abs());
+                    }
                 }
                 overflows |= size * self.rows[row] >= comptime![2f32.powi(ceiling)];
                 largest.push(size);
@@ -78,12 +81,15 @@ impl RowPrescales {
         #[unroll]
         for i in 0..chunks.qparams.len() {
             let unscaled = chunks.qparams[i];
-            let scale = if comptime![self.kernel.prescaled_rows() > 0] {
-                unscaled.scale * self.rows[comptime![i / self.kernel.chunk.segments]]
-            } else {
-                unscaled.scale
-            };
-            qparams.push(QParams { scale, zero_point: unscaled.zero_point });
+            let (mut scale, mut zero_point) = (unscaled.scale, unscaled.zero_point);
+            if comptime![self.kernel.prescaled_rows() > 0] {
+                let prescale = self.rows[comptime![i / self.kernel.chunk.segments]];
+                scale *= prescale;
+                if comptime![self.kernel.pairing.format.has_offset()] {
+                    zero_point *= prescale;
+                }
+            }
+            qparams.push(QParams { scale, zero_point });
         }
         ReadyChunks { codes: chunks.codes, qparams }
     }

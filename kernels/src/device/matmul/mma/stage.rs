@@ -6,9 +6,6 @@
 //! [buffer][tile of 8 rows][K-tile][part][vector of the chunk][lane] -> 4 pairs
 //! ```
 //!
-//! For Hopper's warpgroups it is in [panels](hopper) instead, where each 16 bytes have one pair
-//! from each of a K-tile's four chunks. So a unit moves the same piece of four chunks.
-//!
 //! An input that is not of the product's type is split into two *parts*: bf16 values whose sum is
 //! within 2^-16 of it.
 
@@ -19,7 +16,6 @@ use super::{
     pairs::{Pair, first_of},
 };
 use crate::device::{
-    hopper,
     io::{input::Input, registers::UVec4},
     matmul::routes::Routes,
 };
@@ -30,8 +26,6 @@ pub(super) struct Stage<F: Float, N: Size> {
     /// The input's row for each turn.
     rows: Sequence<usize>,
     shared: Shared<[UVec4]>,
-    /// The address of the first panel, for warpgroups.
-    start: usize,
     #[cube(comptime)]
     kernel: Kernel,
 }
@@ -47,45 +41,16 @@ pub(super) struct KTile {
 /// The row and the piece of it that this unit moves in a turn. Spare units repeat others' work.
 #[cube]
 fn staged_piece(#[comptime] turn: usize, #[comptime] kernel: Kernel) -> (usize, usize) {
-    let chunks = comptime![kernel.moved_chunks()];
-    let index = UNIT_POS as usize + comptime![turn / chunks * 32 * kernel.tile.planes()];
-    let pieces = comptime![kernel.row_pieces() / chunks];
-    let mut piece = index % pieces;
-    if comptime![chunks > 1] {
-        let each = comptime![kernel.chunk.cols / kernel.piece_cols()];
-        piece = (piece / each * chunks + comptime![turn % chunks]) * each + piece % each;
-    }
-    (index / pieces % comptime![kernel.staged_rows()], piece)
-}
-
-/// The first panel column of the slice for one of a vector's two products. Neighbouring vectors get
-/// neighbouring slices, and so different banks.
-#[cube]
-fn slice_col(
-    k_tile: usize,
-    vector: usize,
-    #[comptime] part: usize,
-    #[comptime] product: usize,
-    #[comptime] kernel: Kernel,
-) -> usize {
-    let first = 2 * (k_tile * kernel.parts + part) + product;
-    2 * (first * comptime![kernel.vectors()] + vector)
+    let index = UNIT_POS as usize + comptime![turn * 32 * kernel.tile.planes()];
+    let pieces = comptime![kernel.row_pieces()];
+    (index / pieces % comptime![kernel.staged_rows()], index % pieces)
 }
 
 #[cube]
 impl<F: Float, N: Size> Stage<F, N> {
     pub fn new(routes: &Routes, input_tile: usize, #[comptime] kernel: Kernel) -> Stage<F, N> {
         let width = N::value().comptime();
-        let size = comptime![2 * kernel.buffer_size()];
-        let mut shared = if comptime![kernel.tile.uses_warpgroups()] {
-            hopper::new_panels(size)
-        } else {
-            Shared::<[UVec4]>::new_slice(size)
-        };
-        let mut start = 0usize;
-        if comptime![kernel.tile.uses_warpgroups()] {
-            start = hopper::shared_start(&shared);
-        }
+        let mut shared = Shared::<[UVec4]>::new_slice(comptime![2 * kernel.buffer_size()]);
         if comptime![kernel.scaling.is_diagonal()] {
             // Lanes off the diagonal read zeros, from the first vector of the gap after each row.
             let gaps = comptime![2 * kernel.buffer_size() / kernel.pitch()];
@@ -104,7 +69,7 @@ impl<F: Float, N: Size> Stage<F, N> {
             let (row, _) = staged_piece(turn, kernel);
             rows.push(routes.input_row(input_tile, row));
         }
-        Stage::<F, N> { loaded, rows, shared, start, kernel }
+        Stage::<F, N> { loaded, rows, shared, kernel }
     }
 
     pub fn load(&mut self, input: &Input<F, N>, step: usize) {
@@ -145,15 +110,6 @@ impl<F: Float, N: Size> Stage<F, N> {
     /// Stores what was loaded, in pairs. A barrier must follow.
     pub fn share<A: Float>(&mut self, step: usize) {
         let buffer = step % 2 * comptime![self.kernel.buffer_size()];
-        if comptime![self.kernel.tile.uses_warpgroups()] {
-            self.share_in_panels::<A>(buffer);
-            hopper::publish_panels();
-        } else {
-            self.share_by_lane::<A>(buffer);
-        }
-    }
-
-    fn share_by_lane<A: Float>(&mut self, buffer: usize) {
         let kernel = comptime![self.kernel];
         let (count, vectors) = (comptime![kernel.piece_cols() / 8], comptime![kernel.vectors()]);
         #[unroll]
@@ -179,30 +135,6 @@ impl<F: Float, N: Size> Stage<F, N> {
         }
     }
 
-    fn share_in_panels<A: Float>(&mut self, buffer: usize) {
-        let kernel = comptime![self.kernel];
-        let (pairs, vectors) = (comptime![kernel.piece_cols() / 2], comptime![kernel.vectors()]);
-        #[unroll]
-        for round in 0..comptime![kernel.turns() / 4] {
-            let (row, piece) = staged_piece(comptime![4 * round], kernel);
-            let first = piece * comptime![pairs / 4];
-            let (k_tile, vector) = (first / comptime![4 * vectors], first % vectors);
-            #[unroll]
-            for i in 0..comptime![kernel.parts * pairs] {
-                let (part, pair) = (comptime![i / pairs], comptime![i % pairs]);
-                let mut words = UVec4::empty();
-                #[unroll]
-                for chunk in 0..4usize {
-                    words.insert(chunk, self.pair::<A>(comptime![4 * round + chunk], pair, part));
-                }
-                let pair_vector = vector + comptime![pair / 4];
-                let slice = slice_col(k_tile, pair_vector, part, comptime![pair / 2 % 2], kernel);
-                let rows = comptime![kernel.staged_rows()];
-                self.shared[buffer + hopper::place(row, slice + comptime![pair % 2], rows)] = words;
-            }
-        }
-    }
-
     /// One of this plane's K-tiles.
     pub fn k_tile(&self, step: usize, #[comptime] slot: usize) -> KTile {
         let tile = comptime![self.kernel.tile];
@@ -210,20 +142,6 @@ impl<F: Float, N: Size> Stage<F, N> {
             buffer: step % 2 * comptime![self.kernel.buffer_size()],
             index: UNIT_POS_Y as usize / tile.across + comptime![slot * tile.along],
         }
-    }
-
-    /// The address of one slice of a warpgroup's K-tile.
-    pub fn slice(
-        &self,
-        k_tile: KTile,
-        #[comptime] part: usize,
-        #[comptime] vector: usize,
-        #[comptime] product: usize,
-    ) -> usize {
-        let col = slice_col(k_tile.index, vector, part, product, self.kernel);
-        self.start
-            + k_tile.buffer
-            + hopper::place(0usize, col, comptime![self.kernel.staged_rows()])
     }
 
     /// Four pairs of one of this plane's tiles.

@@ -5,7 +5,7 @@ use crate::{
     device::matmul::{routes::Batch, weight::ChunkShape},
 };
 
-/// The work of a plane, and how the planes of a cube are arranged. Each is a power of two.
+/// The work of a plane, and how the planes of a cube are arranged.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Tile {
     /// A plane's tiles of 16 weight rows.
@@ -18,8 +18,8 @@ pub(super) struct Tile {
     pub across: usize,
     /// How many planes divide the K-tiles.
     pub along: usize,
-    /// The vectors that a Hopper warpgroup multiplies at a time, or 0 if planes work alone.
-    pub batch: usize,
+    /// Whether planes multiply in Hopper's warpgroups of four.
+    pub uses_warpgroups: bool,
 }
 
 impl Tile {
@@ -30,10 +30,6 @@ impl Tile {
     /// Those that have work.
     pub fn cubes(self, batch: Batch<'_>) -> usize {
         batch.busy_tiles(self.input_rows()) * batch.outputs.div_ceil(self.weight_rows())
-    }
-
-    pub fn uses_warpgroups(self) -> bool {
-        self.batch > 0
     }
 
     pub fn planes(self) -> usize {

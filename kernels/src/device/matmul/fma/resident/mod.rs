@@ -107,7 +107,7 @@ pub(super) fn launch(
     let input = input.bind(width, layout.cols().next_multiple_of(window.cols));
     let weight = weight::bind(client, weight, window.chunk, fused.is_gated);
     let (epilogue, output) = (epilogue::bind(fused, batch.outputs), bind_tensor(output));
-    let (routes, tiles) = (batch.routes(client, 1), divisor(batch.tiles(1)));
+    let (routes, tiles) = (batch.in_tiles(client, 1).routes(), divisor(batch.tiles(1)));
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
     unsafe {
         matmul_resident::launch_unchecked(
