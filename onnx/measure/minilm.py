@@ -27,8 +27,8 @@ from tokenizers import Tokenizer
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 TEXT = Path(__file__).parents[2] / "LICENSE-APACHE"
 THREADS = len(os.sched_getaffinity(0))
-SHAPES = [(1, 16), (1, 128), (8, 128)]
-ROUNDS, SECONDS = 3, 0.3
+SHAPES = [(1, 16), (1, 128)]
+ROUNDS, SECONDS = 3, 0.15
 # Each import of `measure`, and the file that onnxruntime runs beside it.
 IMPORTS = {
     "stock": "model",
@@ -121,7 +121,8 @@ def cosine(a: Floats, b: Floats) -> float:
 def compare(folder: Path, program: str) -> None:
     """Run each import in turns with onnxruntime."""
     batches, failed = [tokens(folder, shape) for shape in SHAPES], []
-    reference = peer(folder / "model.onnx", batches[-1])[0]
+    texts = tokens(folder, (8, 32))
+    reference = peer(folder / "model.onnx", texts)[0]
     sys.stdout.write(
         f"{THREADS} threads. import | file MB | weights MB | cosine with onnxruntime | with floats"
         f" | onnxruntime's with floats | ms and onnxruntime's for each of {SHAPES}\n"
@@ -131,7 +132,7 @@ def compare(folder: Path, program: str) -> None:
         for ids in batches:
             rounds = [(ours(program, name, ids), peer(path, ids)) for _ in range(ROUNDS)]
             times += [statistics.median(side[1] for side in x) for x in zip(*rounds, strict=True)]
-        (output, _, size), (expected, _) = rounds[0]
+        (output, _, size), (expected, _) = ours(program, name, texts), peer(path, texts)
         file_size, peer_cosine = path.stat().st_size, cosine(expected, reference)
         cosines = cosine(output, expected), cosine(output, reference), peer_cosine
         cells = [f"{x / 1e6:.2f}" for x in (file_size, size)] + [f"{x:.4f}" for x in cosines]

@@ -9,6 +9,11 @@ const IDS: [[i64; 5]; 2] = [[3, 49, 0, -2, 17], [8, 8, 21, -50, 30]];
 /// What a different order of sums can change.
 const EXACT: f32 = 1e-4;
 
+/// The weights may have moved with this program to a machine with a GPU.
+fn folder() -> String {
+    std::env::var("GENERATED").unwrap_or(env!("GENERATED").into())
+}
+
 fn ids(device: &Device) -> Tensor<2, Int> {
     Tensor::from_data(IDS, (device, DType::I64))
 }
@@ -48,7 +53,8 @@ macro_rules! graph {
             fn run(backend: BackendKind) {
                 let device = backend.device().unwrap();
                 let check: fn(Model, &Device, &dyn Fn(&Model) -> f32) = $check;
-                let model = Model::from_file(generated::WEIGHTS, &device).unwrap();
+                let path = folder() + concat!($folder, "/", $file, ".safetensors");
+                let model = Model::from_file(path, &device).unwrap();
                 check(model, &device, &|model| error(model.forward(ids(&device)), EXPECTED));
             }
 

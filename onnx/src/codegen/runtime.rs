@@ -6,7 +6,7 @@ use burn::{
     nn::{Embedding, EmbeddingConfig, Linear, LinearConfig},
     tensor::{Device, Int, Tensor, activation::gelu},
 };
-use burn_cubequant::{Activation, FusedLinear, prelude::*};
+use burn_cubequant::{Activation, BackendKind, FusedLinear, Params, Scales, prelude::*};
 
 /// A layer with an `id` shares its weight with the others of that id.
 pub fn new_linear(shape: [usize; 2], has_bias: bool, id: Option<u64>, device: &Device) -> Linear {
@@ -58,7 +58,16 @@ pub fn lookup<const D: usize, const E: usize>(table: &Embedding, ids: Tensor<D, 
 
 /// `QuantizeLinear` and then `DequantizeLinear`. `steps` is the range of a code less its zero point.
 pub fn fake_quantize<const D: usize>(input: Tensor<D>, scale: f32, steps: [f32; 2]) -> Tensor<D> {
-    (input / scale).round().clamp(steps[0], steps[1]) * scale
+    // Flex does not fuse operations, so there our kernel does these four in one pass.
+    let in_one_pass = || {
+        let device = BackendKind::Flex.device().ok().filter(|flex| *flex == input.device())?;
+        let scheme =
+            Scheme::unsigned((steps[1] - steps[0] + 1.0).log2().round() as u8).build().ok()?;
+        let params = Params::new([scale]).with_zero_points([-steps[0] as i32]);
+        let scales = Scales::new(&scheme, input.dims(), &params, &device).ok()?;
+        input.clone().fake_quantize_with(&scales).ok()
+    };
+    in_one_pass().unwrap_or_else(|| (input / scale).round().clamp(steps[0], steps[1]) * scale)
 }
 
 /// `DynamicQuantizeLinear` and then `DequantizeLinear`.
