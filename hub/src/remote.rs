@@ -16,7 +16,10 @@ use hf_hub::{
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
-use super::{cache::Commit, is_set};
+use super::{
+    cache::{Commit, is_hash},
+    is_set,
+};
 
 const RETRIES: usize = 3;
 const ETAG_TIMEOUT: &str = "HF_HUB_ETAG_TIMEOUT";
@@ -36,14 +39,14 @@ impl Remote {
         Ok(Self(client.model(owner, model)))
     }
 
-    /// The commit that the main branch is at now.
-    pub fn main(&self) -> Result<Commit> {
-        let info = self.ask(|repository, _watcher| {
-            repository.info().revision("main").expand(vec!["sha".to_owned()]).send()
+    /// The commit that a revision is at now.
+    pub fn commit(&self, revision: &str) -> Result<Commit> {
+        let revision = revision.to_owned();
+        let info = self.ask(move |repository, _watcher| {
+            repository.info().revision(revision).expand(vec!["sha".to_owned()]).send()
         })?;
         let hash = info.sha.unwrap_or_default();
-        let is_hash = hash.len() == 40 && hash.chars().all(|digit| digit.is_ascii_hexdigit());
-        ensure!(is_hash, "expected the hash of a commit, got {hash:?}");
+        ensure!(is_hash(&hash), "expected the hash of a commit, got {hash:?}");
         let revision = hash.clone();
         let entries = self.ask(move |repository, _watcher| {
             repository.list_tree().revision(revision).recursive(true).send()

@@ -8,6 +8,7 @@ use super::{
     Scratch,
     command::{PROGRAM, assert_fails, assert_succeeds, isolated},
     floats,
+    handmade::{F32, Gguf, bytes},
     mock_hub::{Files, Hub, Mishap, NAME, hash},
     outputs::{CONFIG, WEIGHT, sharded, weights},
 };
@@ -176,4 +177,100 @@ fn the_cached_files_of_an_input_are_no_output() {
     let snapshot = format!("{CACHE}/snapshots/{}", hash(0));
     let output = user.run(&format!("dequantize {NAME} -o {snapshot}/model.safetensors"), &[]);
     assert_fails(output, &["a file of the input"]);
+}
+
+/// A part of a GGUF file, whose one tensor is named `tensor`.
+fn gguf(tensor: &str) -> Vec<u8> {
+    Gguf::new().tensor(tensor, &[1], F32, &bytes(&[1.])).build()
+}
+
+impl User {
+    /// The paths that were downloaded since the last call.
+    fn take_downloads(&self) -> Vec<String> {
+        let requests = std::mem::take(&mut self.hub.state().requests);
+        let file = |request: &String| {
+            let (_, rest) = request.strip_prefix("GET")?.split_once("/resolve/")?;
+            Some(rest.split_once('/')?.1.to_owned())
+        };
+        requests.iter().filter_map(file).collect()
+    }
+
+    /// The first value of a tensor of the model of this name.
+    #[track_caller]
+    fn value_of(&self, name: &str, tensor: &str, variables: &[(&str, &str)]) -> f32 {
+        assert_succeeds(
+            self.run(&format!("dequantize {name} -o m.safetensors --force"), variables),
+        );
+        floats(&Checkpoint::open(self.scratch.path("m.safetensors")).unwrap(), tensor)[0]
+    }
+}
+
+#[test]
+fn a_gguf_file_is_named_by_its_path_or_its_type_and_fetched_alone() {
+    let parts = ["Q6_K/m-Q6_K-00001-of-00002.gguf", "Q6_K/m-Q6_K-00002-of-00002.gguf"];
+    let whole = ["m-BF16.gguf", "m.f16.gguf", "m-Q4_K_M.gguf", "m-Q8_0.gguf", "mmproj-F16.gguf"];
+    let mut files: Files = whole.iter().chain(&parts).map(|&name| (name, gguf(name))).collect();
+    files.push(("config.json", CONFIG.into()));
+    let user = User::new(vec![files]);
+    for (name, expected) in [
+        ("owner/model/m-Q8_0.gguf", &["m-Q8_0.gguf"][..]),
+        ("hf.co/owner/model:F16", &["m.f16.gguf"]),
+        ("https://huggingface.co/owner/model/resolve/main/m-BF16.gguf?download=true", &whole[..1]),
+        ("owner/model:q6_k", &parts),
+        ("owner/model", &["m-Q4_K_M.gguf"]),
+    ] {
+        assert_eq!(user.value_of(name, expected[expected.len() - 1], &[]), 1.);
+        assert_eq!(user.take_downloads(), expected, "{name}");
+    }
+    assert_eq!(user.value_of("owner/model/Q6_K", parts[1], &[("HF_HUB_OFFLINE", "1")]), 1.);
+    for name in ["owner/model:Q4_K", "owner/model/m-Q2_K.gguf"] {
+        assert_fails(user.run(&format!("inspect {name}"), &[]), &[name, "m-Q8_0.gguf", parts[0]]);
+    }
+    assert!(user.take_downloads().is_empty());
+}
+
+#[test]
+fn a_revision_is_fetched_and_cached_beside_the_main_branch() {
+    let (user, offline) = (User::new(vec![commit(1.), commit(2.)]), &[("HF_HUB_OFFLINE", "1")]);
+    assert_eq!(user.value_of(NAME, WEIGHT, &[]), 1.);
+    for name in [
+        "owner/model@v1".into(),
+        "hf://owner/model@refs/pr/1/model.safetensors".into(),
+        format!("https://huggingface.co/owner/model/tree/{}", hash(1)),
+    ] {
+        assert_eq!([&[][..], offline].map(|vars| user.value_of(&name, WEIGHT, vars)), [2.; 2]);
+    }
+    assert_eq!(user.scratch.files(CACHE)["refs/refs/pr/1"], hash(1).as_bytes());
+    assert_eq!(user.value_of(NAME, WEIGHT, offline), 1.);
+    assert_fails(user.run("inspect owner/model@v7", &[]), &["owner/model@v7"]);
+}
+
+#[test]
+fn a_subfolder_is_a_model_with_its_own_side_files() {
+    let index = format!(r#"{{"weight_map": {{"{WEIGHT}": "a-00001-of-00001.safetensors"}}}}"#);
+    let inner: Files = vec![
+        ("text/a.safetensors.index.json", index.into()),
+        ("text/a-00001-of-00001.safetensors", weights(WEIGHT, 3.)),
+        ("text/config.json", CONFIG.into()),
+        ("text/tokenizer.json", "3".into()),
+    ];
+    let user = User::new(vec![[commit(1.), inner.clone()].concat()]);
+    assert_succeeds(user.run("dequantize owner/model/text -o out", &[]));
+    assert_eq!(user.take_downloads(), Vec::from_iter(inner.iter().map(|file| file.0)));
+    assert_eq!(floats(&Checkpoint::open(user.scratch.path("out")).unwrap(), WEIGHT), [3.; 128]);
+    assert_eq!(user.scratch.files("out")["tokenizer.json"], b"3");
+
+    // `huggingface_hub` may leave a cache without a listing.
+    std::fs::remove_dir_all(user.scratch.path(&format!("{CACHE}/trees"))).unwrap();
+    assert_eq!(user.value_of("owner/model/text", WEIGHT, &[("HF_HUB_OFFLINE", "1")]), 3.);
+}
+
+#[test]
+fn a_mistyped_path_is_not_sent_to_the_hub() {
+    let user = User::new(vec![commit(1.)]);
+    user.scratch.write("models/a/README.md", "");
+    for path in ["m.gguf", "out/m.gguf", "models/a/m.gguf", "./owner/model", "owner/model@../x"] {
+        assert_fails(user.run(&format!("inspect {path}"), &[]), &[path]);
+    }
+    assert!(user.hub.state().requests.is_empty());
 }

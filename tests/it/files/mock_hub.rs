@@ -125,7 +125,9 @@ impl State {
     fn find(&self, path: &str) -> Option<(usize, Vec<u8>)> {
         let (action, rest) = path.split_once(NAME)?.1.strip_prefix('/')?.split_once('/')?;
         let (revision, name) = rest.split_once('/').unwrap_or((rest, ""));
-        let commit = if revision == "main" { self.main } else { revision.parse().ok()? };
+        // A commit's number is also a tag and a pull request.
+        let number = revision.trim_start_matches('v').trim_start_matches("refs%2Fpr%2F");
+        let commit = if revision == "main" { self.main } else { number.parse().ok()? };
         let mut files = self.commits.get(commit)?.iter();
         let listed = |(path, bytes): &(&str, Vec<u8>)| json!({ "type": "file", "path": path, "size": bytes.len(), "oid": tag(bytes) });
         let body = match action {
