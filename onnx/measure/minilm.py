@@ -29,6 +29,7 @@ TEXT = Path(__file__).parents[2] / "LICENSE-APACHE"
 THREADS = len(os.sched_getaffinity(0))
 SHAPES = [(1, 16), (1, 128)]
 ROUNDS, SECONDS = 3, 0.15
+AGREEMENT = 0.99
 # Each import of `measure`, and the file that onnxruntime runs beside it.
 IMPORTS = {
     "stock": "model",
@@ -139,7 +140,8 @@ def compare(folder: Path, program: str) -> None:
         sys.stdout.write(" | ".join([name, *cells, *(f"{x:.1f}" for x in times)]) + "\n")
         # An import may lose a quarter more than onnxruntime does. Our recipes have fixed bounds.
         loss = {"int8-channel": 0.002, "uint4-g32": 0.05}.get(name, 1.25 * (1 - peer_cosine) + 1e-5)
-        if size > 1.05 * file_size or not 1 - cosines[1] <= loss:
+        agrees = name in {"int8-channel", "uint4-g32"} or cosines[0] > AGREEMENT
+        if size > 1.05 * file_size or not agrees or not 1 - cosines[1] <= loss:
             failed.append(name)
     if failed:
         sys.exit(f"out of bounds: {failed}")

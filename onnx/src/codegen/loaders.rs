@@ -8,7 +8,11 @@ impl Model {
         path: impl AsRef<std::path::Path>,
         device: &Device,
     ) -> burn_cubequant::Result<Self> {
-        Ok(burn_cubequant::QuantizedFile::load_quantized(Self::new(device), path)?)
+        use burn_cubequant::{QuantizeModule, QuantizedFile};
+
+        let model = Self::new(device).load_quantized(path)?;
+        // Rounding an input again would change the codes that the graph gives to the next ones.
+        Ok(if ROUNDS_ACTIVATIONS { model.set_exact_matmul(true) } else { model })
     }
 }
 
