@@ -18,10 +18,14 @@ use burn::{
     prelude::*,
     tensor::{DType, Distribution},
 };
-use burn_cubequant::{Checkpoint, Error, prelude::*};
+use burn_cubequant::{
+    Checkpoint, Error,
+    llm::{CacheSchemes, Config, Decoder, Generator, Pretrained},
+    prelude::*,
+};
 use clap::{Parser, ValueEnum};
 use example_support::{
-    llama::{self, CacheSchemes, Decoder, Generator, Llama, LlamaConfig, names},
+    llama,
     timing::{median, seconds},
 };
 
@@ -114,24 +118,12 @@ fn time_modules(scheme: &Scheme, device: &Device) -> Result<()> {
 }
 
 /// It has no tokenizer, which llama-bench does not need.
-fn write_gguf(path: &Path, config: &LlamaConfig, scheme: &Scheme, device: &Device) -> Result<()> {
-    let float = llama::random(config, device, DType::F32)?;
+fn write_gguf(path: &Path, config: &Config, scheme: &Scheme, device: &Device) -> Result<()> {
+    let float = llama::random(config, PROMPT, device, DType::F32)?;
     let (packed, _) = float.quantize(&Recipe::new(scheme.clone())).map_err(Error::from)?;
-    let mut file = Checkpoint::from_model(&packed, &names::gguf())?;
-    file.set_metadata("general.architecture", "llama");
+    let mut file = Checkpoint::from_model(&packed, &config.gguf_names())?;
+    config.gguf_metadata()?.into_iter().for_each(|(key, value)| file.set_metadata(&key, value));
     file.set_metadata("tokenizer.ggml.model", "none");
-    file.set_metadata("llama.attention.layer_norm_rms_epsilon", config.rms_norm_eps as f32);
-    for (key, value) in [
-        ("vocab_size", config.vocab_size),
-        ("context_length", config.max_position_embeddings),
-        ("block_count", config.num_hidden_layers),
-        ("embedding_length", config.hidden_size),
-        ("feed_forward_length", config.intermediate_size),
-        ("attention.head_count", config.num_attention_heads),
-        ("attention.head_count_kv", config.num_key_value_heads),
-    ] {
-        file.set_metadata(&format!("llama.{key}"), u32::try_from(value)?);
-    }
     file.save(path)?;
     Ok(())
 }
@@ -176,7 +168,7 @@ fn our_rates(generator: &mut Generator) -> Result<[f64; 2]> {
 
 fn time_llama(
     name: &str,
-    config: &LlamaConfig,
+    config: &Config,
     scheme: &Scheme,
     options: &Options,
     device: &Device,
@@ -186,10 +178,8 @@ fn time_llama(
         fs::create_dir_all(&options.folder)?;
         write_gguf(&path, config, scheme, device)?;
     }
-    let model =
-        Checkpoint::open(&path)?.load(Llama::new(config, device, DType::F32)?, &names::gguf());
-    let mut generator =
-        Generator::new(Decoder::new(model.map_err(Error::from)?)?, &CacheSchemes::default())?;
+    let model = Pretrained::open(&path)?.load(PROMPT, device)?;
+    let mut generator = Generator::new(Decoder::new(model)?, &CacheSchemes::default())?;
     generator.prompt(&[0; 32])?;
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for _ in 0..options.turns.get() {
@@ -213,9 +203,8 @@ fn time_llama(
 fn main() -> Result<()> {
     let (options, device) = (Options::parse(), &Device::flex());
     let models = if options.models.is_empty() { Model::value_variants() } else { &options.models };
-    let small = LlamaConfig::smollm2_135m(PROMPT);
-    let blocks =
-        LlamaConfig { num_hidden_layers: 4, vocab_size: 1024, ..LlamaConfig::llama3_8b(PROMPT) };
+    let (small, mut blocks) = (llama::smollm2_135m()?, llama::llama3_8b()?);
+    (blocks.blocks, blocks.vocabulary) = (4, 1024);
     for model in models {
         let usual: &[&str] = match model {
             Model::Modules => &["uint4-g32"],

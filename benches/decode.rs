@@ -1,4 +1,4 @@
-//! Times whole models with random weights on a GPU: Llama-shaped ones as `llama-bench` does, and
+//! Times whole models with random weights on a GPU: llm::Model-shaped ones as `llama-bench` does, and
 //! Burn's own transformer encoder.
 
 use anyhow::{Result, ensure};
@@ -7,12 +7,13 @@ use burn::{
     prelude::*,
     tensor::{DType, Distribution},
 };
-use burn_cubequant::{BackendKind, Replay, prelude::*};
-use clap::{Parser, ValueEnum};
-use example_support::{
-    llama::{self, CacheSchemes, Calls, Decoder, Generator, Llama, LlamaConfig},
-    timing::seconds,
+use burn_cubequant::{
+    BackendKind, Replay,
+    llm::{self, CacheSchemes, Calls, Decoder, Generator},
+    prelude::*,
 };
+use clap::{Parser, ValueEnum};
+use example_support::{llama, timing::seconds};
 
 const GENERATED: usize = 128;
 const PROMPT: usize = 512;
@@ -64,7 +65,7 @@ fn read(output: Tensor<3>) -> Result<()> {
     Ok(())
 }
 
-fn time_generation(name: &str, model: Llama, options: &Options) -> Result<()> {
+fn time_generation(name: &str, model: llm::Model, options: &Options) -> Result<()> {
     let model = Decoder::new(model)?;
     let text: Vec<u32> = (0..1 << 20).map(|index| index * 7 % 40_000).collect();
     for schemes in &options.kv_cache {
@@ -74,7 +75,7 @@ fn time_generation(name: &str, model: Llama, options: &Options) -> Result<()> {
             SAMPLES,
             [&mut || {
                 generator.cache.clear();
-                generator.prompt(&text[..PROMPT]).map(drop)
+                Ok(generator.prompt(&text[..PROMPT]).map(drop)?)
             }],
         )?;
         let rate = PROMPT as f64 / prompt;
@@ -88,7 +89,7 @@ fn time_generation(name: &str, model: Llama, options: &Options) -> Result<()> {
                 SAMPLES,
                 [&mut || {
                     generator.cache.truncate(0, depth)?;
-                    (0..GENERATED).try_for_each(|_| generator.step().map(drop))
+                    Ok((0..GENERATED).try_for_each(|_| generator.step().map(drop))?)
                 }],
             )?;
             let replayed = generator.replays() - before;
@@ -106,9 +107,12 @@ fn time_generation(name: &str, model: Llama, options: &Options) -> Result<()> {
 }
 
 /// A first token through the fused layers and the cache, with no replay.
-fn fused_step(model: &Llama, token: &Tensor<2, Int>) -> Result<impl FnMut() -> Result<()> + use<>> {
+fn fused_step(
+    model: &llm::Model,
+    token: &Tensor<2, Int>,
+) -> Result<impl FnMut() -> Result<()> + use<>> {
     let (model, token) = (Decoder::new(model.clone())?, token.clone());
-    let mut cache = CacheSchemes::default().cache(&model)?;
+    let mut cache = model.cache().init(&token.device())?;
     Ok(move || {
         cache.clear();
         read(model.logits(model.hidden(token.clone(), &cache.advance(1)?)?))
@@ -118,17 +122,16 @@ fn fused_step(model: &Llama, token: &Tensor<2, Int>) -> Result<impl FnMut() -> R
 fn time_llama(options: &Options, device: &Device) -> Result<()> {
     let is_large = options.model == Model::Large;
     let context = options.depth.iter().copied().fold(PROMPT, usize::max) + GENERATED;
-    let config =
-        if is_large { LlamaConfig::llama3_8b(context) } else { LlamaConfig::smollm2_135m(context) };
+    let config = if is_large { llama::llama3_8b()? } else { llama::smollm2_135m()? };
     let short = [DType::BF16, DType::F16].into_iter().find(|&dtype| device.supports_dtype(dtype));
     let dtype = short.filter(|_| is_large).unwrap_or(DType::F32);
-    let float = llama::random(&config, device, dtype)?;
+    let float = llama::random(&config, context, device, dtype)?;
     let recipe = Recipe::new(options.scheme.clone());
     let (packed, _) = float.clone().quantize(&recipe).map_err(burn_cubequant::Error::from)?;
     let names = [dtype.name().into(), format!("{} on {}", options.scheme, dtype.name())];
     if options.op_by_op {
         let token = Tensor::<2, Int>::from_data([[7]], device);
-        let run = |model: &Llama| {
+        let run = |model: &llm::Model| {
             read(model.logits(model.forward(token.clone(), Calls::Stock), Calls::Stock))
         };
         let times = seconds(WARM_UPS, 31, [&mut || run(&float), &mut || run(&packed)])?;

@@ -28,6 +28,8 @@ mod burn_shims;
 mod error;
 mod files;
 mod layer;
+#[cfg(feature = "llm")]
+pub mod llm;
 mod ops;
 mod pipeline;
 mod quantizer;
@@ -93,10 +95,13 @@ pub mod manual {
         custom_layers "custom-layers" "Custom layers",
         calibration "calibration" "Calibration",
         generation "generation" "Fast inference",
+        llm "llm" "Language models",
         activations "activations" "Activations",
         training "training" "Training",
         files "files" "Saving and loading",
+        reading "reading" "Reading checkpoints",
         checkpoints "checkpoints" "Other tools' checkpoints",
+        onnx "onnx" "ONNX",
         command "command" "The command",
         tensors "tensors" "Tensors",
         formats "formats" "Formats",

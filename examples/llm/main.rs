@@ -1,25 +1,27 @@
 //! Quantizes a small language model, and runs it beside the float one.
 
 mod evaluate;
-mod pretrained;
 mod quantize;
 mod speed;
 
 use std::{path::PathBuf, time::Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use burn::tensor::Device;
-use burn_cubequant::{BackendKind, Checkpoint, TensorInfo, prelude::*};
-use clap::{Parser, builder::RangedU64ValueParser};
-use example_support::{
-    llama::{CacheSchemes, Calls, Llama, names},
-    memory,
+use burn_cubequant::{
+    BackendKind, Checkpoint, TensorInfo,
+    llm::{CacheSchemes, Calls, Message, Model, Pretrained, SIDE_FILES, Tokenizer, read_text},
+    prelude::*,
 };
+use clap::{
+    Parser,
+    builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser},
+};
+use example_support::memory;
 use serde_json::{Value, json};
 
 use crate::{
     evaluate::{WINDOW, evaluate},
-    pretrained::{Pretrained, read_text},
     quantize::Methods,
     speed::answer,
 };
@@ -27,10 +29,10 @@ use crate::{
 #[global_allocator]
 static HEAP: memory::CountingAllocator = memory::CountingAllocator;
 
-/// Quantizes a Llama-style model, then generates text with it or measures its quality.
+/// Quantizes a language model, then generates text with it or measures its quality.
 #[derive(Parser)]
 struct Options {
-    /// A name on the Hugging Face hub, or a folder.
+    /// A name on the Hugging Face hub, a folder or a GGUF file.
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// The scheme of the blocks' linear layers: any name in docs/formats.md, or `none`.
@@ -41,7 +43,7 @@ struct Options {
     embedding_scheme: Option<String>,
     #[command(flatten)]
     methods: Methods,
-    /// Take the model's packed weights from this safetensors file, GGUF file or folder instead.
+    /// Take the model's packed weights from this safetensors file, GGUF file, folder or hub name instead.
     #[arg(long, value_name = "FILE", conflicts_with_all = ["scheme", "embedding_scheme", "save", "report", "method", "budget", "recipe"])]
     load: Option<PathBuf>,
     /// Save the quantized model to this safetensors file.
@@ -54,7 +56,7 @@ struct Options {
     #[arg(long, value_name = "SCHEME")]
     kv_cache: Option<CacheSchemes>,
     /// How the layers are called in calibrating and evaluating [default: explicit on flex, else stock].
-    #[arg(long)]
+    #[arg(long, value_parser = calls_parser())]
     calls: Option<Calls>,
     /// On flex, multiply in floats and do not round the layers' inputs to int8.
     #[arg(long)]
@@ -82,14 +84,20 @@ struct Options {
     json: bool,
 }
 
+fn calls_parser() -> impl TypedValueParser<Value = Calls> {
+    let names = PossibleValuesParser::new(["stock", "explicit"]);
+    names.map(|name| if name == "stock" { Calls::Stock } else { Calls::Explicit })
+}
+
 /// What both jobs start from.
 struct Job {
     options: Options,
     recipe: Recipe,
     embedding: Option<Scheme>,
     pretrained: Pretrained,
-    /// What `--load` names.
-    loaded: Option<Checkpoint>,
+    tokenizer: Tokenizer,
+    /// The model with the weights that `--load` names.
+    loaded: Option<Pretrained>,
     device: Device,
     calls: Calls,
     started: Instant,
@@ -107,10 +115,16 @@ fn main() -> Result<()> {
     let text = options.eval.as_deref().map(read_text).transpose()?;
     let backend = options.backend.unwrap_or_else(BackendKind::best);
     let calls = if backend == BackendKind::Flex { Calls::Explicit } else { Calls::Stock };
+    let is_wanted = |file: &str| SIDE_FILES.contains(&file) || file.ends_with("config.json");
+    let find = |name| cubequant_hub::find_with(name, &is_wanted);
+    let loaded =
+        options.load.as_deref().map(find).transpose()?.map(Checkpoint::open).transpose()?;
+    let pretrained = Pretrained::open(find(options.model.as_ref())?)?;
     let job = Job {
         device: backend.device()?,
-        loaded: options.load.as_ref().map(Checkpoint::open).transpose()?,
-        pretrained: Pretrained::open(&options.model)?,
+        loaded: loaded.map(|weights| pretrained.with_weights(weights)).transpose()?,
+        tokenizer: pretrained.tokenizer()?,
+        pretrained,
         calls: options.calls.unwrap_or(calls),
         recipe,
         started,
@@ -128,9 +142,10 @@ fn main() -> Result<()> {
     let [blocks, embedding] = ["layers.", "embedding."].map(|start| {
         let weights = tensors
             .iter()
-            .filter(|tensor| tensor.name.starts_with(start) && tensor.shape.len() == 2);
+            .filter(|tensor| tensor.name.starts_with(start) && tensor.shape.len() > 1);
         let bits: usize = weights.clone().map(|tensor| 8 * tensor.bytes).sum();
-        bits as f64 / weights.map(|tensor| tensor.shape[0] * tensor.shape[1]).sum::<usize>() as f64
+        bits as f64
+            / weights.map(|tensor| tensor.shape.iter().product::<usize>()).sum::<usize>() as f64
     });
     println!("{blocks:.2} bits a weight in the blocks, and {embedding:.2} in the embedding");
     if job.options.json {
@@ -143,50 +158,53 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn tensors(model: &Llama) -> Result<Vec<TensorInfo>> {
+fn tensors(model: &Model) -> Result<Vec<TensorInfo>> {
     Ok(Checkpoint::from_model(model, &Default::default())?.tensors().collect())
 }
 
 impl Job {
     /// The float model quantized, or what `--load` names in its place.
-    fn packed(&self, float: Llama, context: usize) -> Result<Llama> {
-        if let Some(file) = &self.loaded {
+    fn packed(&self, float: Model, context: usize) -> Result<Model> {
+        if let Some(loaded) = &self.loaded {
             drop(float);
             self.device.memory_cleanup();
-            return Ok(self
-                .pretrained
-                .load(file, context, &self.device)?
-                .set_exact_matmul(self.options.exact));
+            return Ok(loaded.load(context, &self.device)?.set_exact_matmul(self.options.exact));
         }
         let (model, report) = self.options.methods.quantize(
             float,
             &self.recipe,
             self.embedding.clone(),
-            &self.pretrained,
+            &self.tokenizer,
             self.calls,
         )?;
         if self.options.report {
             print!("{report}");
         }
         if let Some(path) = &self.options.save {
-            Checkpoint::from_model(&model, &names::hugging_face())?.save(path)?;
+            let mut file = self.pretrained.checkpoint(&model)?;
+            self.pretrained.describe(&mut file)?;
+            file.save(path)?;
         }
         Ok(model.set_exact_matmul(self.options.exact))
     }
 
     fn measure_quality(&self, text: &str) -> Result<(Value, Vec<TensorInfo>)> {
-        let tokens = self.pretrained.encode(text)?;
-        let float = self.pretrained.load(&self.pretrained.weights, WINDOW, &self.device)?;
+        let Options { windows: count, score_from, .. } = self.options;
+        let windows = self.tokenizer.windows(text, WINDOW)?;
+        let found = windows.len();
+        ensure!(
+            found >= count,
+            "expected text for {count} windows of {WINDOW} tokens, got {found}; see --windows"
+        );
+        let float = self.pretrained.load(WINDOW, &self.device)?;
         let start = Instant::now();
         let (packed, heap_rise) = memory::with_heap_rise(|| self.packed(float.clone(), WINDOW));
         let (packed, seconds) = (packed?, start.elapsed().as_secs_f64());
         println!("quantized in {seconds:.0} s, with {:.0} MB more heap", heap_rise as f64 / 1e6);
-        let Options { windows, score_from, .. } = self.options;
         let quality = evaluate(
             &float,
             &packed,
-            &tokens,
-            windows,
+            &windows[..count],
             score_from,
             self.calls,
             self.options.kv_cache.as_ref(),
@@ -203,11 +221,14 @@ impl Job {
 
     fn measure_speed(&self) -> Result<(Value, Vec<TensorInfo>)> {
         let Options { prompt, tokens, kv_cache, .. } = &self.options;
-        let question = &self.pretrained.encode_question(prompt)?;
+        let question = &match self.tokenizer.has_template() {
+            true => self.tokenizer.chat(&[Message::user(prompt)])?,
+            false => [self.tokenizer.bos().as_slice(), &self.tokenizer.encode(prompt)?].concat(),
+        };
         let schemes = &kv_cache.clone().unwrap_or_default();
-        let run = |model| answer(model, &self.pretrained, question, *tokens, schemes);
+        let run = |model| answer(model, &self.tokenizer, question, *tokens, schemes);
         let context = (question.len() + tokens).max(self.options.methods.context());
-        let load_floats = || self.pretrained.load(&self.pretrained.weights, context, &self.device);
+        let load_floats = || self.pretrained.load(context, &self.device);
 
         let idle = memory::in_use(&self.device)?;
         let model = load_floats()?;

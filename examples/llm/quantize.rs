@@ -4,17 +4,15 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
-use burn_cubequant::{BlockCall, Budget, Error, Fold, Report, prelude::*};
+use burn_cubequant::{
+    BlockCall, Budget, Error, Report,
+    llm::{Calls, Model, Tokenizer, read_text},
+    prelude::*,
+};
 use clap::builder::RangedU64ValueParser;
-use example_support::{
-    llama::{Calls, Llama},
-    method::Method,
-};
+use example_support::method::Method;
 
-use crate::{
-    evaluate::WINDOW,
-    pretrained::{Pretrained, read_text},
-};
+use crate::evaluate::WINDOW;
 
 /// Enough to rank the layers.
 const BUDGET_WINDOWS: usize = 16;
@@ -48,15 +46,6 @@ pub struct Methods {
     save_recipe: Option<PathBuf>,
 }
 
-/// AWQ's scales go into the layer before, so that the model costs no more to run.
-fn with_folds(recipe: Recipe) -> Recipe {
-    recipe
-        .fold(Fold::new("attention_norm", &["query", "key", "value"]))
-        .fold(Fold::new("mlp_norm", &["gate", "up"]))
-        .fold(Fold::new("up", &["down"]))
-        .folded_only()
-}
-
 impl Methods {
     /// What the blocks get, in a few words.
     pub fn describe(&self, scheme: &str) -> String {
@@ -75,20 +64,22 @@ impl Methods {
 
     pub fn quantize(
         &self,
-        model: Llama,
+        model: Model,
         schemes: &Recipe,
         embedding: Option<Scheme>,
-        pretrained: &Pretrained,
+        tokenizer: &Tokenizer,
         calls: Calls,
-    ) -> Result<(Llama, Report)> {
-        let windows = self.windows(pretrained, &model.devices()[0])?;
+    ) -> Result<(Model, Report)> {
+        let windows = self.windows(tokenizer, &model.devices()[0])?;
         let data = |count| {
             (!windows.is_empty()).then(|| calibration(&windows[..windows.len().min(count)], calls))
         };
         let mut recipe = match &self.recipe {
             Some(path) => Recipe::from_file(path)?,
             None if matches!(self.method, Method::Awq) => {
-                with_folds(self.method.added_to(schemes.clone()))
+                // AWQ's scales go into the layer before, so that the model costs no more to run.
+                let recipe = self.method.added_to(schemes.clone());
+                model.folds().into_iter().fold(recipe, Recipe::fold).folded_only()
             }
             None => self.method.added_to(schemes.clone()),
         };
@@ -117,26 +108,29 @@ impl Methods {
         Ok(quantized.map_err(Error::from)?)
     }
 
-    fn windows(&self, pretrained: &Pretrained, device: &Device) -> Result<Vec<Tensor<2, Int>>> {
+    fn windows(&self, tokenizer: &Tokenizer, device: &Device) -> Result<Vec<Tensor<2, Int>>> {
         let Some(path) = &self.calibrate else { return Ok(Vec::new()) };
-        let tokens = pretrained.encode(&read_text(path)?)?;
+        let tokens = tokenizer.encode(&read_text(path)?)?;
         ensure!(!tokens.is_empty(), "{}: expected text to calibrate on, got none", path.display());
         let windows = tokens.chunks(WINDOW).take(self.calibration_windows);
         Ok(windows.map(|ids| Tensor::<1, Int>::from_data(ids, device).unsqueeze()).collect())
     }
 }
 
-fn calibration(windows: &[Tensor<2, Int>], calls: Calls) -> Calibration<'static, Llama> {
-    let run = move |model: &Llama, window| model.logits(model.forward(window, calls), calls);
+fn calibration(windows: &[Tensor<2, Int>], calls: Calls) -> Calibration<'static, Model> {
+    let run = move |model: &Model, window| model.logits(model.forward(window, calls), calls);
     Calibration::new(windows.to_vec(), run)
 }
 
 fn by_blocks(
-    model: &Llama,
+    model: &Model,
     windows: &[Tensor<2, Int>],
     calls: Calls,
-) -> Calibration<'static, Llama> {
+) -> Calibration<'static, Model> {
     let inputs = windows.iter().map(|window| model.embed(window.clone(), calls));
-    let run = move |model: &Llama, call: BlockCall, hidden| model.block(call.block, hidden, calls);
-    Calibration::by_blocks(model.block_names(), inputs, run)
+    let run = move |model: &Model, call: BlockCall, hidden| {
+        model.layers[call.block].forward(hidden, calls)
+    };
+    let names = (0..model.layers.len()).map(|index| format!("layers.{index}"));
+    Calibration::by_blocks(names, inputs, run)
 }

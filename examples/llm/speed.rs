@@ -2,10 +2,8 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
-use example_support::llama::{CacheSchemes, Decoder, Generator, Llama};
-
-use crate::pretrained::Pretrained;
+use anyhow::Result;
+use burn_cubequant::llm::{CacheSchemes, Decoder, Generator, Model, Tokenizer};
 
 /// A shape's first call compiles its kernels, and its second records them.
 const WARM_UPS: usize = 2;
@@ -21,8 +19,8 @@ pub struct Answer {
 
 /// Always makes `count` tokens, so that two models do the same work, but cuts the text at its end.
 pub fn answer(
-    model: Llama,
-    pretrained: &Pretrained,
+    model: Model,
+    tokenizer: &Tokenizer,
     prompt: &[u32],
     count: usize,
     schemes: &CacheSchemes,
@@ -44,10 +42,9 @@ pub fn answer(
     }
     let time = start.elapsed();
 
-    let end = pretrained.tokenizer.token_to_id("<|im_end|>");
-    tokens.truncate(tokens.iter().position(|&token| Some(token) == end).unwrap_or(count));
+    tokens.truncate(tokens.iter().position(|&token| tokenizer.is_end(token)).unwrap_or(count));
     Ok(Answer {
-        text: pretrained.tokenizer.decode(&tokens, true).map_err(|error| anyhow!(error))?,
+        text: tokenizer.decode(&tokens)?,
         first_token_at: first_token_at.unwrap_or(start),
         prompt_tokens_per_second: prompt.len() as f64 / prompt_time.as_secs_f64(),
         tokens_per_second: (count - 1) as f64 / time.as_secs_f64(),

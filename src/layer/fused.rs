@@ -185,7 +185,7 @@ impl FusedLinear {
     }
 }
 
-fn activated<const D: usize>(values: Tensor<D>, activation: Activation) -> Tensor<D> {
+pub(crate) fn activated<const D: usize>(values: Tensor<D>, activation: Activation) -> Tensor<D> {
     match activation {
         Activation::Relu => activation::relu(values),
         Activation::Silu => activation::silu(values),

@@ -20,6 +20,8 @@ mod qforward;
 mod state;
 mod weight;
 
+#[cfg(feature = "llm")]
+pub(crate) use self::fused::activated;
 pub use self::{
     batch_norm::FoldBatchNorm,
     cache::{Attention, KvCache, KvCacheConfig, KvStep, Rotary},

@@ -19,6 +19,8 @@ mod fusion;
 mod generation;
 #[cfg(all(feature = "autodiff", feature = "flex"))]
 mod habits;
+#[cfg(all(feature = "autodiff", feature = "flex"))]
+mod llm;
 mod model;
 #[cfg(all(feature = "autodiff", feature = "flex"))]
 mod modules;
