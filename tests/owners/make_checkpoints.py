@@ -13,18 +13,31 @@ import sys
 import tempfile
 from pathlib import Path
 
-MAKERS = ("compressed", "gptq", "autoawq", "apple_mlx", "bnb")
+MAKERS = (
+    "compressed",
+    "gptq",
+    "autoawq",
+    "apple_mlx",
+    "bnb",
+    "fine_grained_fp8",
+    "nvidia_modelopt",
+    "intel_auto_round",
+    "ggml_types",
+)
 # The last release that pads each word of 3-bit codes. It also still writes `weight_g_idx`.
 OLD_RELEASE = "compressed-tensors==0.17.1"
 
 
 def make(maker: str, out: Path, seed: int, *search_first: str) -> None:
     """Run a maker in a process of its own, because these packages patch torch and transformers."""
+    paths = [*search_first, str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join([*search_first, str(Path(__file__).resolve().parent)]),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         # gptqmodel cannot start its thread pool with the default that two cores give it.
         "GPTQMODEL_CPU_WORKERS": "2",
+        # auto-round would spend minutes compiling for models this small.
+        "TORCHDYNAMO_DISABLE": "1",
     }
     command = [sys.executable, "-m", f"makers.{maker}", str(out.resolve()), str(seed)]
     with tempfile.TemporaryDirectory() as scratch:

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn::tensor::{Device, TensorData};
+use burn::tensor::TensorData;
 use cubequant::{Layout, Packed};
 use safetensors::Dtype;
 
@@ -10,6 +10,7 @@ use super::{
     chunks::quantize_whole,
     decoder::{Decoder, Encoded, dequantize},
     extras::Extras,
+    rounder::Rounder,
     stored::{Stored, TensorInfo, Weight},
 };
 use crate::{
@@ -40,23 +41,33 @@ pub enum Data {
         layout: Layout,
         bytes: Region,
     },
-    /// A ggml type that is not implemented.
+    /// A ggml type that is no scheme. Its values can be read only if it is `repacked`.
     Unknown {
         id: u32,
         type_name: String,
         bytes: Region,
+        repacked: Option<Repacked>,
     },
     /// Another tensor, to be quantized when it is read.
     Quantized {
         source: Arc<Entry>,
         layout: Layout,
-        device: Device,
+        rounder: Rounder,
     },
     /// Another tensor, to be decoded to this float type.
     Decoded {
         source: Arc<Entry>,
         dtype: Dtype,
     },
+}
+
+/// The values of ggml's blocks in a scheme that holds them exactly.
+#[derive(Clone)]
+pub struct Repacked {
+    pub layout: Layout,
+    pub read: Lazy<Weight>,
+    /// A second tensor of the GGUF file, which is multiplied in.
+    pub scale: Option<Arc<Entry>>,
 }
 
 #[derive(Clone)]
@@ -119,6 +130,15 @@ impl Entry {
         self.derived(|source| Data::Decoded { source, dtype })
     }
 
+    /// The tensors that GGUF has for it: itself, and its scale if that is stored apart.
+    pub fn with_ggml_scale(&self) -> impl Iterator<Item = &Self> {
+        let scale = match &self.data {
+            Data::Unknown { repacked: Some(repacked), .. } => repacked.scale.as_deref(),
+            _ => None,
+        };
+        [self].into_iter().chain(scale)
+    }
+
     /// The floats of a tensor that is yet to be quantized.
     pub fn unquantized(&self) -> Option<&Self> {
         if let Data::Quantized { source, .. } = &self.data { Some(source) } else { None }
@@ -146,6 +166,14 @@ impl Entry {
         self.tied_to.as_ref().unwrap_or(&self.name)
     }
 
+    pub fn check_shape(&self, expected: &[usize]) -> Result<()> {
+        let [expected, actual] = [expected, &self.shape].map(|shape| format!("{shape:?}"));
+        match expected == actual {
+            true => Ok(()),
+            false => Err(Error::malformed("its shape", expected, actual).of_tensor(&self.name)),
+        }
+    }
+
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
@@ -161,6 +189,7 @@ impl Entry {
         match &self.data {
             Data::Packed { layout, .. }
             | Data::Blocks { layout, .. }
+            | Data::Unknown { repacked: Some(Repacked { layout, .. }), .. }
             | Data::Quantized { layout, .. } => Some(layout),
             _ => None,
         }
@@ -215,10 +244,11 @@ impl Entry {
     /// The codes and scales of a packed tensor.
     pub fn weight(&self) -> Result<Weight> {
         match &self.data {
-            Data::Packed { read, .. } => read(),
+            Data::Packed { read, .. }
+            | Data::Unknown { repacked: Some(Repacked { read, .. }), .. } => read(),
             Data::Blocks { layout, bytes } => Ok(Packed::from_ggml(layout.clone(), bytes)?.into()),
-            Data::Quantized { source, layout, device } => {
-                Ok(quantize_whole(&source.decoder()?, layout, device)?.into())
+            Data::Quantized { source, layout, rounder } => {
+                Ok(quantize_whole(&source.decoder()?, layout, rounder)?.into())
             }
             _ => Err(self.unreadable()),
         }

@@ -136,7 +136,7 @@ fn matrices_that_cannot_stack_are_refused() {
     let gap = refusal(numbered([0, 2]));
     assert!(matches!(gap, Error::MissingTensor { name, .. } if name == "mlp.experts.1.up.weight"));
     assert!(matches!(numbered([0]).stacked("layers"), Err(Error::UnmatchedRule { .. })));
-    for recipe in [recipe("nvfp4"), recipe("int8").skip("experts.1")] {
+    for recipe in [recipe("int4-g16-e4m3"), recipe("int8").skip("experts.1")] {
         let file = numbered([0, 1]).quantize(&recipe, &Device::flex()).unwrap();
         assert!(matches!(refusal(file), Error::Tensor { .. }));
     }

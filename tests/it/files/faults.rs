@@ -98,7 +98,7 @@ fn a_tied_weight_is_stored_and_loaded_once(backend: &str) {
 #[test]
 fn an_unknown_gguf_type_spoils_only_its_tensor() {
     let scratch = Scratch::new();
-    for (id, name) in [(16, "iq2_xxs"), (999, "unknown_999")] {
+    for (id, name) in [(9, "q8_1"), (999, "unknown_999")] {
         let file = Gguf::new().tensor("b", &[256], id, &[7; 66]);
         let path = scratch.write("m.gguf", file.tensor("a", &[2], F32, &bytes(&[1., 2.])).build());
         let file = Checkpoint::open(&path).unwrap();

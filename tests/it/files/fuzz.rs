@@ -166,7 +166,12 @@ fn the_owners_checkpoints() {
         config.to_string().into()
     };
     let anywhere = |file: &[u8], rng: &mut StdRng| damage_bytes(file, usize::MAX, rng);
-    for name in owners::names().iter().filter(|name| *name != "ct-sharded") {
+    let scratch = Scratch::of_owner("gguf-repacked");
+    let path = &scratch.path("model.gguf");
+    assert_both_happen(fuzz(200, path, anywhere, || exercise(path)));
+    for name in
+        owners::names().iter().filter(|name| !["ct-sharded", "gguf-repacked"].contains(&&name[..]))
+    {
         let scratch = Scratch::of_owner(name);
         let (folder, weights) = (&scratch.path(""), &scratch.path("model.safetensors"));
         let counts = [

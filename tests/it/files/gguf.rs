@@ -9,9 +9,9 @@ use rstest_reuse::apply;
 use super::{
     Scratch, assert_says, checkpoint, floats,
     handmade::{F32, Gguf, Q8_0, bytes, string},
-    quantized,
+    owners, quantized,
 };
-use crate::common::{backends, device, tensor, values};
+use crate::common::{assert_close, backends, device, random, tensor, values};
 
 /// One block of Q8_0 with a scale of 0.5.
 fn block(code: i8) -> Vec<u8> {
@@ -118,4 +118,56 @@ fn blocks_go_packed_into_a_model_through_a_name_map(backend: &str) {
     let model = file.load(*rejected.model, &names.allow_unused()).unwrap();
     assert_eq!(values(model[0].qforward(tensor(&[1.; 32], [1, 32], device))), [33., -62.]);
     assert_eq!(model.packed_usage()["0.weight"].packed, 1);
+}
+
+#[apply(backends)]
+fn ggmls_other_types_run_packed(backend: &str) {
+    let device = &device(backend);
+    let file = owners::open("gguf-repacked");
+    let expected = owners::open("gguf-repacked/expected.safetensors");
+    // Each scheme compiles a kernel, so the software devices take one.
+    let layers = if backend == "flex" {
+        &["iq2_xs", "iq1_s", "iq3_s", "q1_0", "scaled"][..]
+    } else {
+        &["iq2_xs"]
+    };
+    for layer in layers {
+        let name = format!("{layer}.weight");
+        let [outputs, inputs] = file.info(&name).unwrap().shape[..] else { panic!("{name}") };
+        let model = LinearConfig::new(inputs, outputs).with_bias(false).init(device);
+        let model = file.load(model, &NameMap::new().rename("", layer).allow_unused()).unwrap();
+        let weight = tensor(&floats(&expected, &name), [outputs, inputs], device);
+        let input = random(0, [3, inputs], device);
+        assert_close(model.qforward(input.clone()), input.matmul(weight.transpose()));
+        assert_eq!(model.packed_usage()["weight"].decoded, 0);
+    }
+}
+
+#[test]
+fn ggmls_other_types_and_their_scales_are_copied_as_they_are() {
+    let (scratch, file) = (Scratch::new(), owners::open("gguf-repacked"));
+    let info = file.info("iq2_xxs.weight").unwrap();
+    assert_eq!((&info.encoding[..], info.bytes), ("iq2_xxs", 2 * 66));
+    assert!(file.info("scaled.scale").is_err());
+
+    let copy = scratch.reopened(&file, "copy.gguf");
+    assert!(copy.tensors().eq(file.tensors()));
+    assert!(
+        file.tensors().all(|tensor| floats(&copy, &tensor.name) == floats(&file, &tensor.name))
+    );
+}
+
+#[test]
+fn what_ggmls_other_types_cannot_mean_is_refused() {
+    let open = |file: Gguf| Checkpoint::open(Scratch::new().write("m.gguf", file.build()));
+    let ragged = Gguf::new().tensor("w", &[128, 2], 16, &[0; 66]);
+    assert_says(open(ragged).unwrap_err(), &["tensor `w`", "iq2_xxs blocks of 256", "[2, 128]"]);
+    let infinite = open(Gguf::new().tensor("w", &[256, 1], 16, &[0, 0x7c].repeat(33))).unwrap();
+    assert_says(infinite.read("w").unwrap_err(), &["tensor `w`", "inf"]);
+
+    let nvfp4 = || Gguf::new().tensor("up.weight", &[64, 1], 40, &[0; 36]);
+    let two_scales = nvfp4().tensor("up.scale", &[2], F32, &bytes(&[1., 2.]));
+    assert_says(open(two_scales).unwrap_err(), &["tensor `up.scale`", "[2]"]);
+    let rotated = nvfp4().key("prism.hadamard.version", 4, &1u32.to_le_bytes());
+    assert_says(open(rotated).unwrap_err(), &["`prism.hadamard.version`"]);
 }

@@ -20,8 +20,10 @@ pub fn names() -> Vec<String> {
     names
 }
 
-fn open(name: &str) -> Checkpoint {
-    Checkpoint::open(FOLDER.to_owned() + name).unwrap()
+/// A folder with a GGUF file would open as its `expected.safetensors`.
+pub fn open(name: &str) -> Checkpoint {
+    let file = if name == "gguf-repacked" { "/model.gguf" } else { "" };
+    Checkpoint::open(format!("{FOLDER}{name}{file}")).unwrap()
 }
 
 #[test]

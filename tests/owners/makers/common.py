@@ -74,7 +74,7 @@ def kept(names: Iterable[str], layers: Iterable[str]) -> list[str]:
 
 def excerpt(saved: Path, folder: Path, layers: Iterable[str]) -> None:
     """Copy a checkpoint's configuration and the tensors of `layers`: all of it is too large."""
-    for name in ("config.json", "quantize_config.json"):
+    for name in ("config.json", "quantize_config.json", "hf_quant_config.json"):
         if (saved / name).exists():
             shutil.copy(saved / name, folder)
     with safe_open(saved / "model.safetensors", "pt") as file:

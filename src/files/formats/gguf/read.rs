@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use cubequant::Layout;
 
-use super::types;
+use super::{repacked_types::TYPES, types};
 use crate::{
     Error, Result,
     files::{
@@ -56,6 +56,14 @@ pub fn check_understood(entries: &[Entry], keys: &Keys) -> Result<()> {
     if let Some(version @ 3..) = keys.integer(VERSION).filter(|_| packed().next().is_some()) {
         return Err(Error::malformed(VERSION, "2", version.to_string()));
     }
+    // llama.cpp rotates the inputs of the weights that these keys name.
+    if let Some((key, _)) = keys.0.iter().find(|(key, _)| key.starts_with("prism.hadamard.")) {
+        return Err(Error::malformed(
+            "its metadata",
+            "keys that are implemented",
+            format!("`{key}`"),
+        ));
+    }
     let layers: HashMap<_, _> =
         packed().filter_map(|entry| Some((entry.name.strip_suffix(".weight")?, entry))).collect();
     for entry in entries {
@@ -63,7 +71,8 @@ pub fn check_understood(entries: &[Entry], keys: &Keys) -> Result<()> {
         let Some(weight) = layers.get(layer) else { continue };
         // llama.cpp multiplies a layer's outputs by its `scale`, which we do not apply. A stack of
         // experts is the exception: its `scale` is a parameter that the float model has too.
-        let is_harmless = role == "input_scale" || role == "scale" && weight.shape.len() > 2;
+        let is_harmless = matches!(role, "input_scale" | "k_scale" | "v_scale")
+            || role == "scale" && weight.shape.len() > 2;
         if role.contains("scale") && !is_harmless {
             let actual = format!("a scale for the blocks of `{}`", weight.name);
             let refused = Error::malformed("its role", "one that is implemented", actual);
@@ -122,6 +131,13 @@ impl Declared {
             let bytes = bytes(plain::size(dtype, elements) as u64)?;
             return Ok(Entry::plain(name, shape, dtype, bytes));
         }
+        if let Some(kind) = TYPES.iter().find(|kind| kind.id == *id) {
+            let bytes = bytes(kind.bytes(shape)? as u64)?;
+            let (regions, repacked) = (vec![bytes.clone()], kind.repacked(shape, bytes.clone())?);
+            let type_name = kind.name.into();
+            let data = Data::Unknown { id: *id, type_name, bytes, repacked: Some(repacked) };
+            return Ok(Entry { regions, ..Entry::new(name, shape, data) });
+        }
         let (bytes, layout) = match types::scheme(*id) {
             Some(scheme) => {
                 let layout = Layout::new(&scheme, shape)?;
@@ -132,7 +148,7 @@ impl Declared {
         let regions = vec![bytes.clone()];
         let data = match layout {
             Some(layout) => Data::Blocks { layout, bytes },
-            None => Data::Unknown { id: *id, type_name: types::name(*id), bytes },
+            None => Data::Unknown { id: *id, type_name: types::name(*id), bytes, repacked: None },
         };
         Ok(Entry { regions, ..Entry::new(name, shape, data) })
     }

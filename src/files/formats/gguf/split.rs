@@ -2,7 +2,10 @@
 
 use std::path::Path;
 
-use super::read::{check_understood, read_one_file};
+use super::{
+    read::{check_understood, read_one_file},
+    repack::join_nvfp4_scales,
+};
 use crate::{
     Error, Result,
     files::{
@@ -31,6 +34,7 @@ pub fn read_gguf(path: &Path, file: &Region) -> Result<Contents> {
         }
         _ => {}
     }
+    let entries = join_nvfp4_scales(entries)?;
     check_understood(&entries, &keys)?;
     keys.0.retain(|(key, _)| !key.starts_with("split."));
     let mut contents = Contents::default();

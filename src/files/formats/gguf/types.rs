@@ -42,18 +42,7 @@ const BLOCKS: &[BlockType] = &[
     BlockType { id: 39, scheme: "ggml_mxfp4", fallback: None, file_type: Some(38) },
 ];
 
-const NOT_IMPLEMENTED: &[(u32, &str)] = &[
-    (9, "q8_1"),
-    (16, "iq2_xxs"),
-    (17, "iq2_xs"),
-    (18, "iq3_xxs"),
-    (19, "iq1_s"),
-    (21, "iq3_s"),
-    (22, "iq2_s"),
-    (29, "iq1_m"),
-    (40, "ggml_nvfp4"),
-    (41, "q1_0"),
-];
+const NOT_IMPLEMENTED: [(u32, &str); 2] = [(9, "q8_1"), (43, "ggml_f8_e4m3")];
 
 /// The name of a type that is not implemented.
 pub fn name(id: u32) -> String {
@@ -93,8 +82,14 @@ pub fn block_size(scheme: &Scheme) -> usize {
     if let Granularity::Block(block_shape) = scheme.granularity() { block_shape[0] } else { 1 }
 }
 
-pub fn fallback(id: u32) -> Option<Scheme> {
+fn fallback(id: u32) -> Option<Scheme> {
     block_type(id)?.fallback?.parse().ok()
+}
+
+/// `scheme`, or else its fallback, if its blocks divide rows of `cols` values.
+pub fn with_whole_blocks(scheme: &Scheme, cols: usize) -> Option<Scheme> {
+    let choices = [Some(scheme.clone()), block_id(scheme).and_then(fallback)];
+    choices.into_iter().flatten().find(|choice| cols.is_multiple_of(block_size(choice)))
 }
 
 pub fn file_type(id: u32) -> Option<u32> {

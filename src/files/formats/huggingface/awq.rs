@@ -9,7 +9,7 @@ use super::{
     codes::{pack_codes, pack_per_block, transposed_words},
     gptq::check_shared_keys,
     groups::{Groups, swapped_scales},
-    settings::{check_setting, parse_settings},
+    settings::{check_setting, integers, parse_settings},
 };
 use crate::{
     Result,
@@ -40,8 +40,15 @@ pub fn read(tensor_set: &mut TensorSet, settings: &Value) -> Result<()> {
     // Every other backend is a kernel for the same layout.
     let layout = backend.filter(|name| name.eq_ignore_ascii_case("llm-awq")).or(format);
     check_setting("version", layout.as_deref(), &["gemm"])?;
+    let mut group_sizes = integers(&Value::Null, &settings["dynamic"], "group_size")?;
+    group_sizes.insert(0, group_size);
+    join_layers(tensor_set, &group_sizes)
+}
+
+/// Each layer has one of `group_sizes`.
+pub fn join_layers(tensor_set: &mut TensorSet, group_sizes: &[i64]) -> Result<()> {
     tensor_set
-        .for_each_layer(".qweight", |tensor_set, layer| join(tensor_set, layer, group_size))?;
+        .for_each_layer(".qweight", |tensor_set, layer| join(tensor_set, layer, group_sizes))?;
     match tensor_set.raw_tensors().find(|raw| raw.name.ends_with(".scales")) {
         Some(raw) => Err(raw.malformed("its role", "scales for a packed layer", "others")),
         None => Ok(()),
@@ -60,12 +67,13 @@ fn nibble(word: u32, output: usize) -> u32 {
     word >> (4 * [0, 4, 1, 5, 2, 6, 3, 7][output % 8]) & 15
 }
 
-fn join(tensor_set: &mut TensorSet, layer: &str, group_size: i64) -> Result<()> {
+fn join(tensor_set: &mut TensorSet, layer: &str, group_sizes: &[i64]) -> Result<()> {
     let mut take = |part: &str| tensor_set.take(&format!("{layer}.{part}"));
     let weight = take("qweight")?.of_type(&[Dtype::I32])?;
     let (zeros, scales) = (take("qzeros")?.of_type(&[Dtype::I32])?, take("scales")?);
     let [inputs, words] = weight.matrix()?;
-    let scheme = Scheme::unsigned(4).granularity(Groups::of_size(group_size).granularity);
+    let groups = Groups::fitting(group_sizes, inputs, &scales)?;
+    let scheme = Scheme::unsigned(4).granularity(groups.granularity);
     let layout =
         Layout::new(&scheme.scale_type(scales.scale_type()?).build()?, &[8 * words, inputs])?;
     scales.check_shape(&[layout.grid()[1], 8 * words])?;

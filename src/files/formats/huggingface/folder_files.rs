@@ -29,7 +29,8 @@ pub fn is_weights(path: &Path) -> bool {
 
 /// The names of the files that say how a folder's weights are stored.
 pub fn settings_files() -> impl Iterator<Item = &'static str> {
-    [CONFIG].into_iter().chain(SETTINGS_FILES.iter().map(|file| file.0))
+    // auto-round writes a copy of the settings in `config.json`, which no loader reads.
+    [CONFIG, "quantization_config.json"].into_iter().chain(SETTINGS_FILES.iter().map(|file| file.0))
 }
 
 /// sentence-transformers keeps each later stage of a model in a folder such as `2_Dense`.

@@ -21,6 +21,24 @@ impl Groups {
         Self { granularity, columns: None }
     }
 
+    /// Groups of the one of `sizes` that gives as many as there are rows of `scales`. If none does,
+    /// it is the first, so that the caller's check of the shape fails.
+    pub fn fitting(sizes: &[i64], inputs: usize, scales: &RawTensor) -> Result<Self> {
+        let within_row =
+            |size: i64| usize::try_from(size).ok().filter(|size| (1..inputs).contains(size));
+        let count = |size: i64| within_row(size).map_or(1, |size| inputs.div_ceil(size));
+        let mut fits =
+            sizes.iter().copied().filter(|&size| Some(&count(size)) == scales.shape.first());
+        let size = fits.next().or(sizes.first().copied()).unwrap_or(-1);
+        match fits.find(|&other| within_row(other) != within_row(size)) {
+            Some(other) => {
+                let expected = "one in the settings that suits the layer";
+                Err(scales.malformed("its group size", expected, format!("{size} and {other}")))
+            }
+            None => Ok(Self::of_size(size)),
+        }
+    }
+
     /// From a `g_idx` tensor, which gives each input's group. `None` if it is all -1, which means
     /// unset.
     pub fn listed(list: &RawTensor, inputs: usize) -> Result<Option<Self>> {

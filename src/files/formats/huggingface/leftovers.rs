@@ -13,7 +13,12 @@ use crate::files::{
 
 /// The last parts of names that only a quantized layer has.
 const PARTS: &str = "absmax g_idx pre_quant_scale qweight qzeros scale_weight SCB weight_codebook \
-    weight_global_scale weight_packed weight_scale weight_scale_inv weight_zero_point";
+    weight_global_scale weight_packed weight_scale weight_scale_2 weight_scale_inv weight_zero_point";
+/// The scales of a layer's activations and of the KV cache. They change no weight, so the methods
+/// that write them leave them as plain tensors.
+pub const ACTIVATION_TENSORS: &str = "activation_scale input_global_scale input_scale \
+    input_scale_ub input_zero_point k_bias k_scale kv_scale output_global_scale output_scale \
+    output_zero_point q_scale qscale_act v_bias v_scale";
 /// Tensors that any layer may have, quantized or not. The second is a router's.
 const BIASES: &str = "bias e_score_correction_bias";
 /// The last words of the names of codes and of scales, and the words that only qualify those.

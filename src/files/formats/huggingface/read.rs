@@ -4,19 +4,22 @@
 use std::path::Path;
 
 use super::{
-    awq, bitsandbytes,
-    compressed_tensors::{ACTIVATION_TENSORS, read_compressed_tensors},
-    gptq,
-    leftovers::{self, Leftover},
-    mlx,
+    auto_round, awq, bitsandbytes,
+    compressed_tensors::read_compressed_tensors,
+    fp8, gptq,
+    leftovers::{self, ACTIVATION_TENSORS, Leftover},
+    mlx, modelopt, mxfp4,
     settings::{self, CONFIG},
 };
 use crate::{
     Error, Result,
-    files::{formats::safetensors::TensorSet, tensors::Entry},
+    files::{formats::safetensors::TensorSet, names::is_listed, tensors::Entry},
 };
 
-const METHODS: &str = "compressed-tensors, gptq, awq, mlx or bitsandbytes";
+const METHODS: &str =
+    "compressed-tensors, gptq, awq, auto-round, fp8, mxfp4, modelopt, mlx or bitsandbytes";
+/// The methods that store no scales for activations.
+const WEIGHTS_ONLY: &str = "awq bitsandbytes gptq mlx mxfp4";
 
 /// A single file may lie beside another model's settings, so for it they are read only if it has
 /// quantized tensors.
@@ -30,16 +33,24 @@ pub fn read_huggingface(
     let found = if needs_settings { settings::find(folder)? } else { None };
     let (mut expected, mut harmless) = (format!("a {CONFIG} beside the file that explains it"), "");
     if let Some((method, settings)) = &found {
-        match &method[..] {
-            "compressed-tensors" => {
-                read_compressed_tensors(&mut tensor_set, settings)?;
-                harmless = ACTIVATION_TENSORS;
+        let read = match &method[..] {
+            "compressed-tensors" => read_compressed_tensors,
+            "gptq" => gptq::read,
+            "awq" => awq::read,
+            "auto-round" | "intel/auto-round" => auto_round::read,
+            "fp8" if settings.get("autoround_version").is_some() => auto_round::read,
+            "fp8" | "mxfp8" | "fbgemm-fp8" => fp8::read,
+            "mxfp4" => mxfp4::read,
+            "modelopt" | "modelopt-fp4" | "modelopt-fp8" | "modelopt-mixed" => modelopt::read,
+            "mlx" => mlx::read,
+            "bitsandbytes" => {
+                |_: &mut _, settings: &_| settings::check_keys(settings, &[bitsandbytes::KEYS])
             }
-            "gptq" => gptq::read(&mut tensor_set, settings)?,
-            "awq" => awq::read(&mut tensor_set, settings)?,
-            "mlx" => mlx::read(&mut tensor_set, settings)?,
-            "bitsandbytes" => settings::check_keys(settings, &[bitsandbytes::KEYS])?,
             other => return Err(Error::malformed("quant_method", METHODS, format!("`{other}`"))),
+        };
+        read(&mut tensor_set, settings)?;
+        if !is_listed(WEIGHTS_ONLY, method) {
+            harmless = ACTIVATION_TENSORS;
         }
         expected = format!("only the tensors of {method}, which the settings name");
     }

@@ -1,6 +1,6 @@
 //! Finding a checkpoint's quantization settings, and refusing those that no reader knows.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -33,8 +33,9 @@ pub const TUNING: &str = "\
     use_exllama \
     act_bits act_data_type act_dynamic act_group_size act_sym amp autoround_version data_type \
     enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps \
-    iters low_gpu_mem_usage lr minmax_lr nsamples provider quant_block_list scale_dtype seqlen \
-    to_quant_block_names";
+    iters low_gpu_mem_usage lr minmax_lr model_free nsamples provider quant_block_list \
+    scale_dtype seqlen static_attention_dtype static_attention_granularity static_kv_dtype \
+    static_kv_granularity to_quant_block_names train_bs";
 
 /// Other spellings of the keys of GPTQ and AWQ.
 const SYNONYMS: [(&str, &str); 5] = [
@@ -57,10 +58,11 @@ pub fn find(folder: &Path) -> Result<Option<(String, Value)>> {
         let usual = match () {
             () if has("load_in_4bit") => "bitsandbytes",
             () if has("desc_act") => "gptq",
+            () if has("quant_algo") || has("producer") => "modelopt",
             () => "mlx",
         };
         let name = method_of(settings, usual);
-        if !matches!(&name[..], "gptq" | "awq") {
+        if !is_merged(&name) {
             return Ok(Some((name, settings.clone())));
         }
         method = Some(name);
@@ -68,11 +70,18 @@ pub fn find(folder: &Path) -> Result<Option<(String, Value)>> {
     }
     for (name, usual) in SETTINGS_FILES {
         if let Some(settings) = load(name)? {
-            method.get_or_insert_with(|| method_of(&settings, usual));
+            if !is_merged(method.get_or_insert_with(|| method_of(&settings, usual))) {
+                return Ok(method.map(|method| (method, settings)));
+            }
             found.push(settings);
         }
     }
     method.map(|method| Ok((method, merged(&found)?))).transpose()
+}
+
+/// Whether a method's tools spread its settings over several files.
+fn is_merged(method: &str) -> bool {
+    matches!(method, "gptq" | "awq")
 }
 
 /// Whether one of [`CONFIG_KEYS`] holds settings: some float models use `quantization` otherwise.
@@ -155,6 +164,20 @@ pub fn check_setting(key: &str, value: Option<&str>, known: &[&str]) -> Result<(
 pub fn members(value: &Value) -> impl Iterator<Item = &Value> {
     let fields = value.as_object().into_iter().flat_map(Map::values);
     fields.chain(value.as_array().into_iter().flatten())
+}
+
+/// The values that `key` has for the model, and then for any of its `layers`, each once.
+pub fn integers(settings: &Value, layers: &Value, key: &str) -> Result<Vec<i64>> {
+    let integer = |part: &Value| match &part[key] {
+        // A list is the shape of a block, for a reader that knows of those.
+        Value::Null | Value::Array(_) => Ok(None),
+        value if value.is_i64() => Ok(value.as_i64()),
+        value => Err(Error::malformed(key, "an integer", format!("`{value}`"))),
+    };
+    let usual = integer(settings)?;
+    let mut others = members(layers).map(integer).collect::<Result<BTreeSet<_>>>()?;
+    others.remove(&usual);
+    Ok([usual].into_iter().chain(others).flatten().collect())
 }
 
 pub fn parse_settings<T: DeserializeOwned>(settings: &Value) -> Result<T> {

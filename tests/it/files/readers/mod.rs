@@ -2,6 +2,7 @@
 
 mod burn_store;
 mod decoded;
+mod methods;
 mod settings;
 mod shards;
 mod tensors;

@@ -54,7 +54,13 @@ fn a_transform_is_refused_unless_it_is_in_the_weights() {
 #[test]
 fn an_unknown_setting_is_refused_unless_it_is_empty() {
     for (owner, file, path) in [
+        ("auto-round-int4", "config.json", "quantization_config/rotation_config"),
+        ("auto-round-int4", "config.json", "quantization_config/extra_config/o_proj/super_bits"),
         ("awq-gemm", "config.json", "quantization_config/novel"),
+        ("fp8-block", "config.json", "quantization_config/novel"),
+        ("modelopt-fp8", "config.json", "quantization_config/lora_rank"),
+        ("modelopt-fp8", "config.json", "quantization_config/quantized_layers/o_proj/packing"),
+        ("mxfp4-gpt-oss", "config.json", "quantization_config/novel"),
         ("bnb-nf4", "config.json", "quantization_config/novel"),
         ("ct-int4", "config.json", "quantization_config/moe_sparsity_config"),
         ("ct-int4", "config.json", "quantization_config/config_groups/group_0/novel"),
@@ -81,6 +87,12 @@ fn a_known_setting_with_another_meaning_is_refused() {
         ("ct-int4", format!("{weights}/type"), json!("float"), "`float`"),
         ("ct-mxfp4", format!("{weights}/type"), json!("int"), "`int`"),
         ("ct-int4", format!("{weights}/dynamic"), json!(true), "dynamic"),
+        ("auto-round-int4", "packing_format".into(), json!("auto_round:fake"), "`auto_round:fake`"),
+        ("auto-round-int4", "bits".into(), json!("4"), "bits: expected an integer"),
+        ("auto-round-mxfp4", "data_type".into(), json!("mx_int"), "`mx_int`"),
+        ("fp8-block", "fmt".into(), json!("e4m3fnuz"), "`e4m3fnuz`"),
+        ("modelopt-fp8", "quant_algo".into(), json!("NVFP4_SVD"), "`NVFP4_SVD`"),
+        ("modelopt-int4-awq", "has_zero_point".into(), json!(true), "has_zero_point"),
         ("awq-gemm", "backend".into(), json!("llm-awq"), "`llm-awq`"),
         ("gptq-v1-int4", "checkpoint_format".into(), json!("gptq_v2"), "`gptq_v2` and `gptq`"),
     ] {
@@ -106,8 +118,8 @@ fn settings_in_a_file_of_their_own_count() {
     assert_says(other.open().unwrap_err(), &["`qqq`"]);
 
     let nvidias = folder(json!({}));
-    nvidias.write("hf_quant_config.json", r#"{ "quantization": { "quant_algo": "FP8" } }"#);
-    assert_says(nvidias.open().unwrap_err(), &["`modelopt`"]);
+    nvidias.write("hf_quant_config.json", r#"{ "quantization": { "quant_algo": "W8A16" } }"#);
+    assert_eq!(floats(&nvidias.open().unwrap(), "up.weight"), ROW);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// 1, 2, -4 and 448.
-const E4M3: [u8; 4] = [0x38, 0x40, 0xc8, 0x7e];
+pub const E4M3: [u8; 4] = [0x38, 0x40, 0xc8, 0x7e];
 const HALF: &[u8] = &0.5f32.to_le_bytes();
 
 fn bare(tensors: &[Raw<'_>]) -> Result<Checkpoint> {
@@ -77,6 +77,9 @@ fn a_tensor_that_a_reader_leaves_in_a_packed_layer_is_refused() {
         ("ct-int4", "mlp.up_proj.weight_packed"),
         ("gptq-v1-int4", "self_attn.o_proj.lora_A.weight"),
         ("gptq-v1-int4", "self_attn.o_proj.input_scale"),
+        ("auto-round-int4", "self_attn.o_proj.spinquant_r1_matrix"),
+        ("fp8-block", "self_attn.o_proj.weight_scale_2"),
+        ("modelopt-nvfp4-mixed", "self_attn.o_proj.svdquant_lora_a"),
         ("mlx-mxfp4", "self_attn.o_proj.global_scale"),
         ("mlx-mxfp4", "self_attn.o_proj.biases"),
     ] {

@@ -11,6 +11,6 @@ mod write;
 mod write_config;
 
 pub use self::{
-    read::{ACTIVATION_TENSORS, read_compressed_tensors},
+    read::read_compressed_tensors,
     write::plan_compressed_tensors,
 };

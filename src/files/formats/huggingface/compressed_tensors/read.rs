@@ -21,10 +21,6 @@ use crate::{
     },
 };
 
-/// The tensors for a layer's activations. They change no weight, and stay plain tensors.
-pub const ACTIVATION_TENSORS: &str = "input_global_scale input_scale input_zero_point \
-    output_global_scale output_scale output_zero_point";
-
 /// The tensors of one layer.
 struct Layer {
     weight: RawTensor,

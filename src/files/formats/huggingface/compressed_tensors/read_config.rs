@@ -25,8 +25,9 @@ const FORMATS: [&str; 9] = [
 /// The known keys: at the top level, in a group, and in a group's `weights`. Those for activations
 /// and the KV cache change no weight.
 const KEYS: [&str; 3] = [
-    "config_groups format global_compression_ratio ignore kv_cache_scheme quant_method \
-     quantization_status run_compressed sparsity_config transform_config version",
+    "attention_input_activations config_groups format global_compression_ratio ignore \
+     kv_cache_scheme provider quant_method quantization_status run_compressed sparsity_config \
+     transform_config version",
     "format input_activations output_activations targets weights",
     "actorder block_structure dynamic group_size num_bits observer observer_kwargs scale_dtype \
      strategy symmetric type zp_dtype",
