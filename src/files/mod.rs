@@ -14,9 +14,17 @@ mod quantized_file;
 mod recipe_file;
 mod tensors;
 
+#[cfg(feature = "llm")]
+pub(crate) use self::{
+    checkpoint::{Translated, resolve, save},
+    disk::{parse_json, read_text},
+    formats::gguf::{FILE_TYPE, MixModel, may_quantize},
+    metadata::Keys,
+    tensors::{Contents, Entry, permuted_rows, renamed, unstacked},
+};
 pub use self::{
     checkpoint::{Checkpoint, Saved},
-    formats::plan::SaveProgress,
+    formats::{gguf::Mix, output_format::OutputFormat, plan::SaveProgress},
     metadata::Metadata,
     model::NameMap,
     quantized_file::QuantizedFile,

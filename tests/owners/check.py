@@ -12,15 +12,29 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from checks import architectures, exports, gguf_files, gguf_models, readers, transformers_models
+from checks import (
+    architectures,
+    exports,
+    gguf_conversion,
+    gguf_files,
+    gguf_mixes,
+    gguf_models,
+    llm_folders,
+    readers,
+    transformers_models,
+)
 from checks.common import Result, Setup
 
 CHECKS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "readers": readers.check,
+    "gguf-types": readers.check_ggml_types,
     "gguf-read": gguf_files.check_reading,
     "gguf-write": gguf_files.check_writing,
     "gguf-models": gguf_models.check,
+    "gguf-conversion": gguf_conversion.check,
+    "gguf-mixes": gguf_mixes.check,
     "transformers": exports.check,
+    "transformers-llms": llm_folders.check,
     "transformers-models": transformers_models.check,
     "architectures": architectures.check,
 }

@@ -5,6 +5,8 @@ mod inputs;
 mod merge;
 mod open;
 mod rearrange;
+#[cfg(feature = "llm")]
+mod resolve;
 mod roles;
 mod save;
 
@@ -16,13 +18,20 @@ use burn::{
 };
 
 pub use self::save::Saved;
-#[cfg(doc)]
-use crate::Error;
+#[cfg(feature = "llm")]
+pub use self::{
+    resolve::{Translated, resolve},
+    save::save,
+};
 use crate::{
-    Recipe, Rejected, Result,
+    Error, Mix, Recipe, Rejected, Result,
     files::{
         disk::{abandon_saves, checked_elements},
-        formats::{huggingface::is_side_file, plan::SaveProgress},
+        formats::{
+            gguf::{MixModel, architecture},
+            huggingface::is_side_file,
+            plan::SaveProgress,
+        },
         metadata::Metadata,
         model::{NameMap, load_model, model_contents},
         tensors::{Contents, Decoder, Entry, Stored, TensorInfo},
@@ -50,7 +59,7 @@ use crate::{
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Default)]
-pub struct Checkpoint(pub(super) Contents);
+pub struct Checkpoint(pub(crate) Contents);
 
 impl Checkpoint {
     /// A checkpoint with no tensors.
@@ -149,6 +158,47 @@ impl Checkpoint {
         let checked = |entry: Entry| checked_elements(&entry.shape).map(|_| entry);
         let entry = Entry::stored(name, tensor).and_then(checked);
         self.0.push(entry.map_err(|error| error.of_tensor(name))?)
+    }
+
+    /// Puts the tensors of `other` in the places of those with the same names. Nothing is read.
+    ///
+    /// ```
+    /// use burn_cubequant::{Checkpoint, Stored};
+    ///
+    /// let (mut model, mut part) = (Checkpoint::new(), Checkpoint::new());
+    /// model.insert("gain", Stored::Plain([1f32, 1.].into()))?;
+    /// part.insert("gain", Stored::Plain([2f32, 3.].into()))?;
+    /// model.update(&part)?;
+    /// assert_eq!(*model.decoder("gain")?.read(0..2)?, [2.0, 3.0]);
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::MissingTensor`], and [`Error::Tensor`] for another shape. Then nothing has changed.
+    pub fn update(&mut self, other: &Self) -> Result<()> {
+        rearrange::update(&mut self.0, &other.0)
+    }
+
+    /// The recipe of one of llama.cpp's mixes, for a GGUF model of any architecture.
+    ///
+    /// ```no_run
+    /// let floats = burn_cubequant::Checkpoint::open("model-f16.gguf")?;
+    /// let recipe = floats.mix("q4_k_m".parse()?)?;
+    /// floats.quantize(&recipe, &burn::tensor::Device::flex())?.save("model-q4_k_m.gguf")?;
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Setting`] for a checkpoint that has no `general.architecture`.
+    pub fn mix(&self, mix: Mix) -> Result<Recipe> {
+        let Ok(Some(architecture)) = architecture(&self.0) else {
+            let expected = "a GGUF model, or a language model of a known architecture";
+            return Err(Error::setting("a mix", expected, "other tensors; name a scheme".into()));
+        };
+        let tensors = Vec::from_iter(self.0.entries.iter().map(|entry| (&entry.name[..], entry)));
+        mix.recipe(&MixModel::of_gguf(architecture, &self.0.metadata), &self.0, &tensors)
     }
 
     /// The value of a key of the metadata.
@@ -259,8 +309,8 @@ impl Checkpoint {
     ///
     /// [`Error::UnmatchedRule`], [`Error::MissingTensor`] for a gap in the numbers, and
     /// [`Error::Tensor`] for a name that is taken, or a tensor whose shape or type differs from the
-    /// first one's. That is also for packed ones that cannot share a matrix: act-order, transformed
-    /// and NVFP4 ones, and those with blocks that would span two experts.
+    /// first one's. That is also for packed ones that cannot share a matrix: act-order and
+    /// transformed ones, and those with blocks that would span two experts.
     pub fn stacked(mut self, list: &str) -> Result<Self> {
         rearrange::stack(&mut self.0, list).map(|()| self)
     }

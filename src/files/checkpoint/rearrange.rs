@@ -24,6 +24,23 @@ pub fn transposed(contents: &mut Contents, pattern: &str) -> Result<()> {
     })
 }
 
+pub fn update(contents: &mut Contents, other: &Contents) -> Result<()> {
+    let place = |new: &Entry| {
+        let index = contents.index_of(&new.name)?;
+        new.check_shape(&contents.entries[index].shape).map(|()| index)
+    };
+    let places = other.entries.iter().map(place).collect::<Result<Vec<_>>>()?;
+    // A tensor that was tied to a replaced one keeps the old data.
+    for entry in &mut contents.entries {
+        entry.tied_to.take_if(|owner| other.find(owner).is_some());
+    }
+    for (index, new) in places.into_iter().zip(&other.entries) {
+        contents.entries[index] = new.clone();
+    }
+    contents.files.extend(other.files.iter().cloned());
+    Ok(())
+}
+
 pub fn split(contents: &mut Contents, layer: &str, parts: &[&str]) -> Result<()> {
     replace_matching(contents, layer, |entry| {
         let rows = entry.shape.first().copied().unwrap_or(1);

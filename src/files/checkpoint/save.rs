@@ -7,12 +7,12 @@ use std::{
 
 use super::inputs::{check_keeps, first_replaced};
 use crate::{
-    Error, Result,
+    Error, OutputFormat, Result,
     files::{
         disk::commit_files,
         formats::{
             gguf::plan_gguf,
-            huggingface::write_folder,
+            huggingface::{plan_compressed_tensors, write_folder},
             native::plan_native,
             plan::{OnProgress, Plan},
         },
@@ -38,32 +38,40 @@ pub fn save(
     overwrite: bool,
     on_progress: OnProgress<'_>,
 ) -> Result<Saved> {
-    let mut notes = Vec::new();
-    let is_folder = path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator);
-    let extension = path.extension().map(|text| text.to_string_lossy().to_lowercase());
-    let plan = match extension.as_deref() {
-        Some("safetensors") => plan_native(contents, &mut notes)?,
-        Some("gguf") => plan_gguf(contents, &mut notes)?,
-        Some(other) if !is_folder => {
-            let expected = "`.safetensors`, `.gguf`, or a folder with a `/` at its end";
-            return Err(Error::malformed("its name", expected, format!("`.{other}`")).of_file(path));
-        }
-        _ => {
-            let inputs = contents.path.iter().chain(&contents.files).map(PathBuf::as_path);
-            check_keeps(contents, &Vec::from_iter(inputs), path)?;
-            let plan = write_folder(contents, path, overwrite, &mut notes, on_progress)?;
-            return Ok(saved(contents, &plan, notes));
-        }
-    };
-    if let Some(input) = first_replaced(contents.files.iter().cloned(), vec![path.into()]) {
-        // Replacing one file of several would leave a broken model.
-        let can_save_over = contents.files.len() == 1 && contents.folder.is_none();
-        if !(overwrite && can_save_over) {
-            return Err(Error::ReplacesInput { input, can_save_over }.of_file(path));
-        }
+    let (mut notes, format) = (Vec::new(), OutputFormat::of(path)?);
+    if format == OutputFormat::Folder {
+        check_keeps_inputs(contents, path)?;
+        let plan = write_folder(contents, path, overwrite, &mut notes, on_progress)?;
+        return Ok(saved(contents, &plan, notes));
     }
+    let plan = plan(contents, format, &mut notes)?;
+    check_replaces_no_input(contents, path, overwrite)?;
     commit_files(&[plan.write(path, on_progress)?], &[])?;
     Ok(saved(contents, &plan, notes))
+}
+
+pub fn plan(contents: &Contents, format: OutputFormat, notes: &mut Vec<String>) -> Result<Plan> {
+    match format {
+        OutputFormat::Safetensors => plan_native(contents, notes),
+        OutputFormat::Gguf => plan_gguf(contents, notes),
+        OutputFormat::Folder => Ok(plan_compressed_tensors(contents, notes)?.0),
+    }
+}
+
+pub fn check_keeps_inputs(contents: &Contents, folder: &Path) -> Result<()> {
+    let inputs = contents.path.iter().chain(&contents.files).map(PathBuf::as_path);
+    check_keeps(contents, &Vec::from_iter(inputs), folder)
+}
+
+pub fn check_replaces_no_input(contents: &Contents, path: &Path, overwrite: bool) -> Result<()> {
+    // Replacing one file of several would leave a broken model.
+    let can_save_over = contents.files.len() == 1 && contents.folder.is_none();
+    match first_replaced(contents.files.iter().cloned(), vec![path.into()]) {
+        Some(input) if !(overwrite && can_save_over) => {
+            Err(Error::ReplacesInput { input, can_save_over }.of_file(path))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// A spared tensor is noted only if it was written packed. The format's notes explain the others.
@@ -72,5 +80,8 @@ fn saved(contents: &Contents, plan: &Plan, notes: Vec<String>) -> Saved {
     let packed: HashSet<_> = packed.map(|tensor| &tensor.entry.name).collect();
     let spared = contents.spared.iter().filter(|tensor| packed.contains(&tensor.name));
     let spared = spared.map(|Spared { name, scheme, reason }| (&name[..], scheme, *reason));
-    Saved { bytes: plan.length, notes: [spared_notes(spared), notes].concat() }
+    let mut notes = [spared_notes(spared), contents.notes.clone(), notes].concat();
+    let mut seen = HashSet::new();
+    notes.retain(|note| seen.insert(note.clone()));
+    Saved { bytes: plan.length, notes }
 }

@@ -5,5 +5,6 @@ mod export;
 pub mod gguf;
 pub mod huggingface;
 pub mod native;
+pub mod output_format;
 pub mod plan;
 pub mod safetensors;

@@ -23,6 +23,8 @@ pub struct Contents {
     pub metadata: Keys,
     pub recipe: Option<Recipe>,
     pub spared: Vec<Spared>,
+    /// What was changed to suit a format before the save, which reports it.
+    pub notes: Vec<String>,
     /// Whether a model that loads it takes its float types.
     pub keeps_types: bool,
     /// The path that was opened.
@@ -31,6 +33,8 @@ pub struct Contents {
     pub files: Vec<PathBuf>,
     /// The folder of its `config.json` and its tokenizer, if a whole model was opened.
     pub folder: Option<PathBuf>,
+    /// The names and the texts of those files, if they came from somewhere else.
+    pub side_files: Vec<(&'static str, String)>,
 }
 
 impl Contents {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cubequant::{Granularity, Layout, Packed, Params, ScaleType};
+use cubequant::{Granularity, Layout, Packed, Params, ScaleType, Scheme};
 
 use super::{
     entry::{Data, Entry},
@@ -26,7 +26,14 @@ pub fn stacked(name: &str, parts: Vec<Entry>) -> Result<Entry> {
             let layout = stacked_layout(layout, parts.len())
                 .map_err(|error| error.of_tensor(&first.name))?;
             let whole = layout.clone();
-            let read = Arc::new(move || Ok(joined(&parts, &whole)?.into()));
+            let read = Arc::new(move || {
+                let packed = |part: &Entry| {
+                    let weight = part.weight();
+                    part.release();
+                    Ok(weight?.packed)
+                };
+                Ok(joined(parts.iter().map(packed), &whole)?.into())
+            });
             Data::Packed { layout, is_reordered: false, transform: HostTransform::default(), read }
         }
         (_, Some(dtype)) if dtype.bitsize().is_multiple_of(8) => {
@@ -69,8 +76,12 @@ fn stacked_layout(part: &Layout, experts: usize) -> Result<Layout> {
     };
     let (&[rows, cols], scheme) = (part.shape(), part.scheme()) else { return Err(refused()) };
     let scheme = match scheme.granularity() {
-        // Its scales are in turn scaled by one float, which a stack has only once.
-        _ if scheme.scale_type() == Some(ScaleType::E4M3) => return Err(refused()),
+        // Its scales are in turn scaled by one float, which a stack has only once. So the stack has
+        // their products, which are what decoding multiplies by.
+        granularity if scheme.scale_type() == Some(ScaleType::E4M3) => {
+            let float = Scheme::float(scheme.float_type().ok_or_else(refused)?);
+            float.granularity(granularity.clone()).scale_type(ScaleType::F32).build()?
+        }
         Granularity::Tensor | Granularity::Axis(1) if part.param_words() > 0 => {
             scheme.with_granularity(Granularity::Block(part.block().to_vec()))?
         }
@@ -82,18 +93,21 @@ fn stacked_layout(part: &Layout, experts: usize) -> Result<Layout> {
 }
 
 /// Each row's codes start a word, so they are put end to end. Scales may share words.
-fn joined(parts: &[Entry], whole: &Layout) -> Result<Packed> {
+pub fn joined(parts: impl Iterator<Item = Result<Packed>>, whole: &Layout) -> Result<Packed> {
     let (mut codes, mut all) = (Vec::with_capacity(whole.code_words()), Params::new(Vec::new()));
-    for part in parts {
-        let packed = part.weight()?.packed;
+    for packed in parts {
+        let packed = packed?;
         codes.extend_from_slice(&packed.words().0[..packed.layout().code_words()]);
-        let params = packed.params();
+        let mut params = packed.params();
+        if packed.layout().scheme().scale_type() == Some(ScaleType::E4M3) {
+            let outer: f32 = params.outer_scales.drain(..).product();
+            params.scales.iter_mut().for_each(|scale| *scale *= outer);
+        }
         all.scales.extend(params.scales);
         all.zero_points.extend(params.zero_points);
         all.offsets.extend(params.offsets);
         all.outer_scales.extend(params.outer_scales);
         all.outer_offsets.extend(params.outer_offsets);
-        part.release();
     }
     // 16-bit floats have no scales.
     let params = if whole.param_words() == 0 { Vec::new() } else { all.pack(whole)? };

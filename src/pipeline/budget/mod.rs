@@ -1,11 +1,13 @@
 //! Choosing each weight's scheme by its measured error and its real size.
 
 mod costs;
+mod schemes;
 
 use burn::{module::Module, tensor::Tensor};
 use cubequant::{Layout, Mapping, Scheme};
 
 use self::costs::{Measured, Rounding};
+pub(crate) use self::schemes::{GROUPS, ggml_schemes, usual_schemes};
 use super::{
     calibration::{
         gradients::for_sensitivities,
@@ -26,9 +28,6 @@ use crate::{
     ops::check,
 };
 
-/// The group sizes of the default schemes.
-const GROUPS: [usize; 3] = [32, 64, 128];
-
 /// A limit on size or on error, from which schemes are chosen.
 ///
 /// ```
@@ -45,7 +44,14 @@ const GROUPS: [usize; 3] = [32, 64, 128];
 #[must_use]
 pub struct Budget {
     limit: Limit,
-    schemes: Option<Vec<Scheme>>,
+    schemes: Schemes,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+enum Schemes {
+    Usual,
+    Among(Vec<Scheme>),
+    Ggml,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -64,19 +70,19 @@ struct Size {
 impl Budget {
     /// At most this many bits a weight, in the mean that [`Report::bits_per_weight`](crate::Report::bits_per_weight) gives.
     pub fn bits(bits: f64) -> Self {
-        Self { limit: Limit::Bits(bits), schemes: None }
+        Self { limit: Limit::Bits(bits), schemes: Schemes::Usual }
     }
 
     /// At most this many bytes for the whole model, as [`Report::bytes`](crate::Report::bytes) counts them.
     pub fn bytes(bytes: usize) -> Self {
-        Self { limit: Limit::Bytes(bytes), schemes: None }
+        Self { limit: Limit::Bytes(bytes), schemes: Schemes::Usual }
     }
 
     /// For each weight, the smallest scheme that leaves `‖decoded - original‖ / ‖original‖` at most
     /// this when it rounds to nearest. With calibration, each value counts by its sensitivity, and
     /// the recipe's steps count too.
     pub fn error(error: f64) -> Self {
-        Self { limit: Limit::Error(error), schemes: None }
+        Self { limit: Limit::Error(error), schemes: Schemes::Usual }
     }
 
     /// The schemes to choose from. The default is `uintB-gN` for 2 to 6 and 8 bits, in groups of
@@ -84,7 +90,23 @@ impl Budget {
     /// groups do not earn their bits, and the default is the last alone. Where it has
     /// [`Step::Hqq`], each has offsets for that to move.
     pub fn among(self, schemes: impl IntoIterator<Item = Scheme>) -> Self {
-        Self { schemes: Some(schemes.into_iter().collect()), ..self }
+        Self { schemes: Schemes::Among(schemes.into_iter().collect()), ..self }
+    }
+
+    /// Chooses among ggml's types, so that a GGUF file holds the result. Each weight has the choice
+    /// of those whose blocks divide its inputs, and gets `f16` if none do.
+    ///
+    /// ```
+    /// use burn::prelude::*;
+    ///
+    /// // No block of 256 divides these rows.
+    /// let weight = Tensor::<2>::ones([8, 96], &Device::flex());
+    /// let scheme = burn_cubequant::Budget::bits(4.5).for_gguf().scheme(weight)?;
+    /// assert!(["q4_0", "iq4_nl"].contains(&&scheme.to_string()[..]));
+    /// # Ok::<(), burn_cubequant::Error>(())
+    /// ```
+    pub fn for_gguf(self) -> Self {
+        Self { schemes: Schemes::Ggml, ..self }
     }
 
     /// The scheme for one tensor, as a matrix whose rows run along its last axis.
@@ -94,14 +116,16 @@ impl Budget {
     /// [`Error::Budget`] if no scheme is within the limit, [`Error::Empty`], [`Error::NonFinite`],
     /// and those of [`QuantizeTensor`](crate::QuantizeTensor).
     pub fn scheme<const D: usize>(&self, tensor: Tensor<D>) -> Result<Scheme> {
-        let (shape, schemes) = (tensor.dims(), self.schemes(&GROUPS, Mapping::Affine)?);
+        let shape = tensor.dims();
+        let schemes = self.schemes(shape[D - 1], &GROUPS, Mapping::Affine)?;
         if shape.contains(&0) {
             return Err(Error::Empty { shape: shape.to_vec() });
         }
         check::layout(&tensor, &Scheme::f16())?;
         let matrix = dense(as_rows(tensor, D - 1));
         check_finite(matrix.clone())?;
-        let spare = self.spare(&[matrix.dims()], &schemes, Size::default())?;
+        let spare =
+            self.spare(&[matrix.dims()], std::slice::from_ref(&schemes), Size::default())?;
         let rounding =
             Rounding { weight: matrix, transform: &Transform::default(), clip_search: None };
         let measured = rounding.measure(None, &schemes)?;
@@ -143,8 +167,12 @@ impl Budget {
         let is_even = job.recipe.gptq().is_some()
             && job.layers.iter().all(|layer| layer.transform.rotation.is_some());
         let mapping = if base.hqq().is_some() { Mapping::Offset } else { Mapping::Affine };
-        let schemes = self.schemes(if is_even { &[] } else { &GROUPS }, mapping)?;
-        let schemes = Vec::from_iter(schemes.iter().map(Scheme::for_weights));
+        let groups: &[_] = if is_even { &[] } else { &GROUPS };
+        let schemes = job.layers.iter().map(|layer| {
+            let schemes = self.schemes(layer.inputs(), groups, mapping)?;
+            Ok(Vec::from_iter(schemes.iter().map(Scheme::for_weights)))
+        });
+        let schemes = schemes.collect::<Result<Vec<_>>>()?;
         let shapes = Vec::from_iter(
             job.layers.iter().map(|layer| [layer.layout.shape()[0], layer.inputs()]),
         );
@@ -178,9 +206,9 @@ impl Budget {
             let rounding = Rounding { weight, transform, clip_search };
             let result = match sensitivity {
                 Some(sensitivity) => {
-                    rounding.measure_relative_to(layer.scheme(), &sensitivity, &schemes)
+                    rounding.measure_relative_to(layer.scheme(), &sensitivity, &schemes[at])
                 }
-                None => rounding.measure(None, &schemes),
+                None => rounding.measure(None, &schemes[at]),
             };
             measured.push(result.map_err(|error| error.of_weight(layer.name()))?);
             stage.advance();
@@ -193,7 +221,7 @@ impl Budget {
         let chosen =
             self.choose(measured, spare, |at, error| error.of_weight(job.layers[at].name()))?;
         let mut rows = plan.report.weights;
-        for (layer, at) in job.layers.iter().zip(chosen) {
+        for ((layer, schemes), at) in job.layers.iter().zip(&schemes).zip(chosen) {
             rows[layer.row].scheme = Some(schemes[at].clone());
         }
         let names = rows
@@ -209,35 +237,28 @@ impl Budget {
         }))
     }
 
-    fn schemes(&self, groups: &[usize], mapping: Mapping) -> Result<Vec<Scheme>> {
+    /// The choices for a weight with this many inputs.
+    fn schemes(&self, inputs: usize, groups: &[usize], mapping: Mapping) -> Result<Vec<Scheme>> {
         if let Limit::Bits(limit) | Limit::Error(limit) = self.limit
             && !(0.0..f64::INFINITY).contains(&limit)
         {
             return Err(Error::setting("a budget", "a finite number from 0 up", limit.to_string()));
         }
         match &self.schemes {
-            Some(schemes) if schemes.is_empty() => {
+            Schemes::Among(schemes) if schemes.is_empty() => {
                 Err(Error::setting("a budget", "schemes to choose from", "none".into()))
             }
-            Some(schemes) => Ok(schemes.clone()),
-            None => {
-                let usual = |bits| {
-                    let builders =
-                        groups.iter().map(move |&size| Scheme::unsigned(bits).group(size));
-                    builders
-                        .chain([Scheme::unsigned(bits).axis(0)])
-                        .map(|builder| Ok(builder.mapping(mapping).build()?))
-                };
-                [2, 3, 4, 5, 6, 8].into_iter().flat_map(usual).collect()
-            }
+            Schemes::Among(schemes) => Ok(schemes.clone()),
+            Schemes::Usual => usual_schemes(groups, mapping),
+            Schemes::Ggml => ggml_schemes(inputs),
         }
     }
 
     /// The bytes that are left when each matrix has its smallest scheme. `fixed` has the other
     /// bytes and weights that count.
-    fn spare(&self, shapes: &[[usize; 2]], schemes: &[Scheme], fixed: Size) -> Result<usize> {
+    fn spare(&self, shapes: &[[usize; 2]], schemes: &[Vec<Scheme>], fixed: Size) -> Result<usize> {
         let Size { bytes: mut least, mut weights } = fixed;
-        for shape in shapes {
+        for (shape, schemes) in shapes.iter().zip(schemes) {
             let sizes = schemes.iter().map(|scheme| Ok(Layout::new(scheme, shape)?.bytes()));
             least += sizes.collect::<Result<Vec<_>>>()?.into_iter().min().unwrap_or(0);
             weights += shape[0] * shape[1];

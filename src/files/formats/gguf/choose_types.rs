@@ -47,7 +47,7 @@ pub fn choose_type(
 /// Refuses to quantize a model whose only float tensors are those that llama.cpp needs in floats.
 pub fn check_any_is_quantized(contents: &Contents, tensors: &[GgufTensor]) -> Result<()> {
     let is_pending = |entry: &Entry| matches!(entry.data, Data::Quantized { .. });
-    let pairs = contents.entries.iter().zip(tensors);
+    let pairs = contents.entries.iter().flat_map(Entry::with_ggml_scale).zip(tensors);
     let mut asked = pairs.filter(|(entry, _)| is_pending(entry)).map(|pair| pair.1).peekable();
     // A scheme of 16 bits is no type of blocks, and is done once the tensor has that type.
     let is_done = |tensor: &GgufTensor| {
@@ -63,17 +63,16 @@ pub fn check_any_is_quantized(contents: &Contents, tensors: &[GgufTensor]) -> Re
 
 /// GGUF has no partial blocks, so a tensor whose rows they do not divide gets a fallback type.
 fn with_whole_blocks(entry: Entry, notes: &mut Vec<String>) -> Result<Entry> {
-    let Data::Quantized { source, layout, device } = &entry.data else { return Ok(entry) };
+    let Data::Quantized { source, layout, rounder } = &entry.data else { return Ok(entry) };
     let (scheme, axis) = (layout.scheme(), entry.shape.len() - 1);
     let (cols, block_size) = (entry.shape[axis], types::block_size(scheme));
-    let Some(id) = types::block_id(scheme).filter(|_| !cols.is_multiple_of(block_size)) else {
+    if types::block_id(scheme).is_none() || cols.is_multiple_of(block_size) {
         return Ok(entry);
+    }
+    let other = match types::with_whole_blocks(scheme, cols) {
+        Some(other) => quantized(source, &other, rounder)?,
+        None => Entry::clone(source),
     };
-    let other =
-        match types::fallback(id).filter(|other| cols.is_multiple_of(types::block_size(other))) {
-            Some(other) => quantized(source, &other, device)?,
-            None => Entry::clone(source),
-        };
     notes.push(format!(
         "tensor `{}`: blocks of {block_size} do not divide the {cols} values of axis {axis}, so it is {} and not {scheme}",
         entry.name,

@@ -50,26 +50,56 @@ const SPARED_IN: [(&str, &str); 9] = [
     ("zaya1", "cca_conv_grp ffn_router_"),
 ];
 
+const IN_8_BITS: [(&str, &str); 2] = [
+    ("glm5-next", "attn_q_a attn_q_b nextn.eh_proj"),
+    ("muse-spark", "attn_gate.weight ffn_latent"),
+];
+
 /// No ggml block is smaller, so a shorter last axis is the width of a convolution's kernel.
 const LEAST_BLOCK: usize = 32;
+
+fn is_vector(entry: &Entry) -> bool {
+    entry.shape.iter().filter(|&&size| size > 1).count() < 2
+}
+
+fn is_table(entry: &Entry) -> bool {
+    source(entry).dtype().is_some_and(|dtype| plain::integers(dtype, &[]).is_some())
+}
+
+fn needs_f32(name: &str, entry: &Entry) -> bool {
+    has_part(name, IN_F32)
+        || NAMES_IN_F32.contains(&name)
+        || ENDS_IN_F32.iter().any(|end| name.ends_with(end))
+        || is_vector(entry) && name.ends_with(".weight")
+}
+
+fn is_listed(name: &str, architecture: &str) -> bool {
+    has_part(name, SPARED)
+        || SPARED_IN.iter().any(|&(owner, parts)| owner == architecture && has_part(name, parts))
+}
+
+/// Whether `llama-quantize` would quantize a tensor that has this name in GGUF.
+pub fn may_quantize(name: &str, entry: &Entry, architecture: &str) -> bool {
+    let is_kernel = matches!(entry.shape[..], [_, _, .., last] if last < LEAST_BLOCK);
+    let is_matrix = !(is_vector(entry) || is_kernel || is_table(entry));
+    is_matrix
+        && name.ends_with("weight")
+        && !needs_f32(name, entry)
+        && !is_listed(name, architecture)
+}
+
+/// Whether a tensor has 8 bits in every mix.
+pub fn needs_8_bits(name: &str, architecture: &str) -> bool {
+    IN_8_BITS.iter().any(|&(owner, parts)| owner == architecture && has_part(name, parts))
+}
 
 /// The tensor in a type that llama.cpp runs, or `None` if it has one already.
 pub fn spared(entry: &Entry, architecture: &str) -> Option<Entry> {
     let (name, source) = (&entry.name[..], source(entry));
-    let is_vector = entry.shape.iter().filter(|&&size| size > 1).count() < 2;
-    let is_kernel = matches!(entry.shape[..], [_, _, .., last] if last < LEAST_BLOCK);
-    let needs_f32 = has_part(name, IN_F32)
-        || NAMES_IN_F32.contains(&name)
-        || ENDS_IN_F32.iter().any(|end| name.ends_with(end))
-        || is_vector && name.ends_with(".weight");
-    let is_listed = has_part(name, SPARED)
-        || SPARED_IN.iter().any(|&(owner, parts)| owner == architecture && has_part(name, parts));
-    let is_table = source.dtype().is_some_and(|dtype| plain::integers(dtype, &[]).is_some());
+    let (needs_f32, is_table) = (needs_f32(name, entry), is_table(entry));
     let is_spared = match entry.data {
-        Data::Quantized { .. } | Data::Decoded { .. } => {
-            is_listed || is_vector || is_kernel || is_table || !name.ends_with("weight")
-        }
-        Data::Packed { .. } => is_listed,
+        Data::Quantized { .. } | Data::Decoded { .. } => !may_quantize(name, entry, architecture),
+        Data::Packed { .. } => is_listed(name, architecture),
         // Tensors that are only copied keep the types that llama.cpp's converter chose.
         Data::Plain { .. } | Data::Blocks { .. } => false,
         Data::Unknown { .. } => return None,

@@ -2,13 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use cubequant::{Layout, Scheme};
+
 use super::{
     choose_types::GgufTensor,
+    mix::MIXES,
+    mix_types::MixModel,
     read::{ALIGNMENT, alignment},
     types,
 };
 use crate::{
-    Error, Result,
+    Error, Recipe, Result,
     files::{
         formats::huggingface::CONFIG,
         metadata::Keys,
@@ -16,7 +20,7 @@ use crate::{
     },
 };
 
-const FILE_TYPE: &str = "general.file_type";
+pub const FILE_TYPE: &str = "general.file_type";
 const ARCHITECTURE: &str = "general.architecture";
 /// The architecture of a file that only holds tensors.
 const NO_ARCHITECTURE: &str = "unknown";
@@ -37,7 +41,7 @@ pub fn architecture(contents: &Contents) -> Result<Option<String>> {
         return Ok(None);
     }
     let actual = "a Hugging Face model, whose names and tokenizer llama.cpp would not find; \
-        convert it with llama.cpp's convert_hf_to_gguf.py first";
+        convert its folder with `llm::Export`, or else with llama.cpp's convert_hf_to_gguf.py";
     Err(Error::malformed(ARCHITECTURE, "a model that was read from GGUF", actual))
 }
 
@@ -55,7 +59,11 @@ pub fn updated_keys(contents: &Contents, tensors: &[GgufTensor]) -> Result<Keys>
         keys.set("general.quantization_version", 2u32);
     }
     let old = keys.integer(FILE_TYPE).and_then(|value| u32::try_from(value).ok());
-    match label(old, tensors) {
+    let default = contents.recipe.as_ref().and_then(Recipe::default_scheme);
+    let mix = default.as_ref().zip(architecture(contents)?).and_then(|(base, architecture)| {
+        mix_label(base, &MixModel::of_gguf(architecture, &keys), tensors)
+    });
+    match mix.or_else(|| label(old, default.as_ref(), tensors)) {
         new if new == old => {}
         Some(new) => keys.set(FILE_TYPE, new),
         None => keys.remove(FILE_TYPE),
@@ -63,8 +71,23 @@ pub fn updated_keys(contents: &Contents, tensors: &[GgufTensor]) -> Result<Keys>
     Ok(keys)
 }
 
-/// The `general.file_type` of the type that most weights have.
-fn label(old: Option<u32>, tensors: &[GgufTensor]) -> Option<u32> {
+/// The `general.file_type` of a mix of `base` that has exactly these types.
+fn mix_label(base: &Scheme, model: &MixModel, tensors: &[GgufTensor]) -> Option<u32> {
+    let named =
+        Vec::from_iter(tensors.iter().map(|tensor| (&tensor.entry.name[..], &tensor.entry)));
+    let mixes = MIXES.into_iter().filter(|mix| mix.base == base.to_string());
+    let mix = mixes.flat_map(|mix| [mix, mix.calibrated()]).find(|mix| {
+        mix.types(model, &named).is_ok_and(|types| {
+            named.iter().all(|(name, entry)| {
+                types.get(name).is_none_or(|scheme| scheme.to_string() == entry.encoding())
+            }) && !types.is_empty()
+        })
+    });
+    mix.map(|mix| mix.file_type)
+}
+
+/// The `general.file_type` of the type that most weights have. `default` is their recipe's.
+fn label(old: Option<u32>, default: Option<&Scheme>, tensors: &[GgufTensor]) -> Option<u32> {
     let is_new = |tensor: &GgufTensor| {
         matches!(tensor.entry.data, Data::Quantized { .. } | Data::Decoded { .. })
     };
@@ -75,7 +98,12 @@ fn label(old: Option<u32>, tensors: &[GgufTensor]) -> Option<u32> {
     let mut sizes = BTreeMap::<_, [usize; 2]>::new();
     for GgufTensor { entry, id, asked, .. } in tensors.iter().filter(|tensor| !tensor.is_spared) {
         // As in llama.cpp, a fallback type counts as the type that it replaces.
-        let id = asked
+        let replaced = default.filter(|default| {
+            let fitted =
+                entry.shape.last().and_then(|&cols| types::with_whole_blocks(default, cols));
+            fitted.as_ref() == entry.layout().map(Layout::scheme)
+        });
+        let id = (replaced.and_then(types::block_id).or(*asked))
             .filter(|asked| entry.layout().is_some() && present.contains(asked))
             .unwrap_or(*id);
         let is_copied = matches!(entry.data, Data::Blocks { .. } | Data::Unknown { .. });

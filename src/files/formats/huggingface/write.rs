@@ -38,7 +38,10 @@ pub fn write_folder(
     for Copied { from, name } in &copies {
         let parents: Vec<_> = name.ancestors().skip(1).collect();
         parents.iter().rev().try_for_each(|parent| made.create(&folder.join(parent)))?;
-        let bytes = Region::map(from).map_err(|error| error.of_file(from))?;
+        let bytes = match from {
+            Origin::File(path) => Region::map(path).map_err(|error| error.of_file(path))?,
+            Origin::Text(text) => Region::owned(text.clone().into_bytes()),
+        };
         files.push(Output::whole(&folder.join(name), &bytes)?);
     }
     files.push(plan.write(&folder.join(WEIGHTS), on_progress)?);
@@ -48,19 +51,42 @@ pub fn write_folder(
     Ok(plan)
 }
 
+/// Refuses a folder that [`write_folder`] would, and leaves nothing there.
+#[cfg(feature = "llm")]
+pub fn check_folder(contents: &Contents, folder: &Path, overwrite: bool) -> Result<()> {
+    if !overwrite {
+        check_vacant(folder, &side_files(contents, folder, &mut Vec::new())?)?;
+    }
+    let mut made = Folders::default();
+    made.create(folder)?;
+    Output::create(&folder.join(WEIGHTS)).map(drop)
+}
+
+enum Origin {
+    File(PathBuf),
+    Text(String),
+}
+
 struct Copied {
-    from: PathBuf,
+    from: Origin,
     /// Its path within either folder.
     name: PathBuf,
 }
 
 fn side_files(contents: &Contents, folder: &Path, notes: &mut Vec<String>) -> Result<Vec<Copied>> {
-    let Some(source) = &contents.folder else { return Ok(Vec::new()) };
+    let Some(source) = &contents.folder else {
+        let texts = contents.side_files.iter().filter(|(name, _)| is_side_file(name.as_ref()));
+        let copied = |(name, text): &(&str, String)| Copied {
+            from: Origin::Text(text.clone()),
+            name: name.into(),
+        };
+        return Ok(texts.map(copied).collect());
+    };
     let (mut copies, mut left) = (Vec::new(), Vec::new());
     for name in walk(source, folder)? {
         let from = source.join(&name);
         match is_side_file(&name) {
-            true if from.is_file() => copies.push(Copied { from, name }),
+            true if from.is_file() => copies.push(Copied { from: Origin::File(from), name }),
             true => notes.push(format!(
                 "{} is not copied: it is a broken link, or not a regular file",
                 name.display()

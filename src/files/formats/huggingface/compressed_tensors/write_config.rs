@@ -9,7 +9,7 @@ use super::storage::FORMAT;
 use crate::{
     Error, Result,
     files::{
-        disk::read_json,
+        disk::{parse_json, read_json},
         formats::huggingface::settings::{CONFIG, CONFIG_KEYS, is_quantization},
         names::split_last,
         tensors::{Contents, Data, Entry},
@@ -32,6 +32,8 @@ const TYPE_NAMES: [(Dtype, &str); 4] = [
 pub fn source_config(contents: &Contents, notes: &mut Vec<String>) -> Result<(Value, Value)> {
     let path = contents.folder.as_ref().map(|folder| folder.join(CONFIG));
     let config = path.filter(|path| path.exists()).as_deref().map(read_json).transpose()?;
+    let text = contents.side_files.iter().find(|file| file.0 == CONFIG);
+    let config = config.or(text.map(|(_, text)| parse_json(text)).transpose()?);
     let Some(mut config) = config.filter(Value::is_object) else {
         notes.push(format!("no model's folder was read, so {CONFIG} has only the quantization"));
         return Ok((json!({}), Value::Null));
