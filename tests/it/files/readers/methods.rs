@@ -108,7 +108,8 @@ fn experts_in_nvfp4_are_stacked_with_their_own_outer_scales() {
             ]
         });
     let settings = json!({ "quant_method": "modelopt", "quant_algo": "NVFP4" });
-    let file = model(settings, &Vec::from_iter(tensors)).open().unwrap().stacked("experts").unwrap();
+    let file =
+        model(settings, &Vec::from_iter(tensors)).open().unwrap().stacked("experts").unwrap();
     assert_eq!(file.info("experts.up.weight").unwrap().scheme.unwrap().bits(), 4);
     assert_eq!(
         floats(&file, "experts.up.weight"),
