@@ -4,21 +4,21 @@
 //! that product depends only on the columns from `k` on, so they are rounded from the last to the
 //! first, each to what brings its own term nearest to zero. That is GPTQ's result, with no inverse
 //! of `H`.
+//!
+//! YAQA (Tseng et al., 2025) adds a Hessian `M · Mᵀ` of the outputs, for an error of
+//! `‖Mᵀ · (W - Q) · L‖²`. Rows then take turns too, and each makes up for the rows before it.
 
-use burn::tensor::{DType, Int, Tensor, TensorData};
+use burn::tensor::Tensor;
 use rayon::prelude::*;
 
 use super::{
     cholesky::{self, Panel},
     download,
+    factor::{Factor, indices},
     statistics::Statistics,
     upload,
 };
-use crate::{Error, Gptq, QuantizeTensor, Result, Scales};
-
-/// Below this, `f32` cannot tell a singular matrix from one that is not.
-const LEAST_DAMPING: f32 = 1e-4;
-const MOST_DAMPING: f32 = 1e4;
+use crate::{Gptq, QuantizeTensor, Result, Scales};
 
 /// The values that `scales` are to round to nearest in place of `weight`.
 pub(crate) fn targets(
@@ -28,69 +28,75 @@ pub(crate) fn targets(
     options: &Gptq,
 ) -> Result<Tensor<2>> {
     let round = weight.clone().quantize_with(scales)?.to_host()?.rounder();
+    let part = |weight: Tensor<2>, first: usize, inputs: &Statistics| {
+        let Some(factor) = Factor::new(inputs, options)? else { return Ok(weight) };
+        let lacking =
+            inputs.drift.clone().map(|drift| weight.clone().matmul(drift) * options.correction);
+        corrected(weight, |row, col, value| round(first + row, col, value), &factor, &[], lacking)
+    };
     if inputs.experts.is_empty() {
-        return corrected(weight, round, inputs, options);
+        return part(weight.clone(), 0, inputs);
     }
     let height = weight.dims()[0] / inputs.experts.len();
     let experts = inputs.experts.iter().zip((0..).step_by(height)).map(|(inputs, first)| {
         let weight = weight.clone().slice_dim(0, first..first + height);
-        let Some(inputs) = inputs else { return Ok(weight) };
-        corrected(&weight, |row, col, value| round(first + row, col, value), inputs, options)
+        inputs.as_ref().map_or(Ok(weight.clone()), |inputs| part(weight, first, inputs))
     });
     Ok(Tensor::cat(experts.collect::<Result<_>>()?, 0))
 }
 
-/// For rows that all have the same inputs. `round` takes a row, a column and a value.
-fn corrected(
+/// The same with Hessians that are factored already. `outputs` has one for each group of rows, or
+/// none. All groups but the last are of one size.
+#[cfg(all(feature = "llm", feature = "autodiff"))]
+pub(crate) fn two_sided_targets(
     weight: &Tensor<2>,
+    scales: &Scales,
+    inputs: &Factor,
+    outputs: &[Factor],
+) -> Result<Tensor<2>> {
+    let round = weight.clone().quantize_with(scales)?.to_host()?.rounder();
+    corrected(weight.clone(), round, inputs, outputs, None)
+}
+
+/// For rows that all have the same inputs. `round` takes a row, a column and a value. `lacking` is
+/// the output error that the earlier layers caused, times the inputs.
+fn corrected(
+    weight: Tensor<2>,
     round: impl Fn(usize, usize, f32) -> f32 + Sync,
-    inputs: &Statistics,
-    options: &Gptq,
+    Factor { order, panels, mean }: &Factor,
+    outputs: &[Factor],
+    lacking: Option<Tensor<2>>,
 ) -> Result<Tensor<2>> {
     let ([rows, cols], device) = (weight.dims(), weight.device());
-    let squares = download(inputs.squares.clone())?;
-    let mean = (squares.iter().map(|&square| f64::from(square)).sum::<f64>() / cols as f64) as f32;
-    let Some(hessian) = inputs.hessian.clone().filter(|_| mean.is_normal()) else {
-        return Ok(weight.clone());
-    };
-    let mut order = Vec::from_iter((0..cols).rev());
-    if options.act_order {
-        order.sort_by(|&a, &b| squares[a].total_cmp(&squares[b]));
-    }
-    let indices = |order: &[usize]| {
-        let data = TensorData::new(order.iter().map(|&col| col as i32).collect(), [cols]);
-        Tensor::<1, Int>::from_data(data, (&device, DType::I32))
-    };
-    let sorted = indices(&order);
-    let panels = damped(
-        hessian.select(0, sorted.clone()).select(1, sorted.clone()) / mean,
-        options.damping,
-    )?;
-    // With a correction, each term also gets the output error that the earlier layers caused.
-    let mut lacking = inputs.drift.clone().map_or(Vec::new(), |drift| {
-        let product = weight.clone().matmul(drift) * (options.correction / mean);
-        cholesky::divide(product.select(1, sorted.clone()), &panels)
+    let sorted = indices(order, &device);
+    let mut lacking = lacking.map_or(Vec::new(), |product| {
+        cholesky::divide(product.select(1, sorted.clone()) / *mean, panels)
     });
+    let groups = outputs.iter().map(|factor| Ok((&factor.order[..], factor.unit_columns()?)));
+    let groups = groups.collect::<Result<Vec<_>>>()?;
+    let (height, alone) =
+        (outputs.first().map_or(1, |first| first.order.len()), (&[0][..], vec![Vec::new()]));
 
-    let weight = weight.clone().select(1, sorted);
+    let weight = weight.select(1, sorted);
     let (mut errors, mut targets) = (Vec::<Tensor<2>>::new(), Vec::new());
-    for Panel { columns, top, below, .. } in panels.into_iter().rev() {
+    for Panel { columns, top, below, .. } in panels.iter().rev() {
         let (width, order) = (columns.len(), &order[columns.clone()]);
-        let later = below.map(|below| Tensor::cat(errors.clone(), 1).matmul(below));
+        let later = below.clone().map(|below| Tensor::cat(errors.clone(), 1).matmul(below));
         let terms = later.into_iter().chain(lacking.pop()).reduce(|a, b| a + b);
         let mut terms = terms.map_or_else(|| Ok(vec![0.0; rows * width]), download)?;
-        let mut values = download(weight.clone().slice_dim(1, columns))?;
-        let by_row = values.par_chunks_mut(width).zip(terms.par_chunks_mut(width));
-        // Leaves the targets in `values`, and the errors in `terms`.
-        by_row.enumerate().for_each(|(row, (values, terms))| {
-            for (at, factors) in top.chunks(width).enumerate().rev() {
-                let target = values[at] + terms[at] / factors[at];
-                let error = values[at] - round(row, order[at], target);
-                (values[at], terms[at]) = (target, error);
-                terms[..at]
-                    .iter_mut()
-                    .zip(factors)
-                    .for_each(|(term, factor)| *term += error * factor);
+        let mut values = download(weight.clone().slice_dim(1, columns.clone()))?;
+        let size = height * width;
+        let by_group = values.par_chunks_mut(size).zip(terms.par_chunks_mut(size));
+        by_group.enumerate().for_each(|(group, (values, terms))| {
+            let (rows, couplings) = groups.get(group).unwrap_or(&alone);
+            let mut left = vec![0.0; values.len()];
+            for (place, &row) in rows.iter().enumerate().rev() {
+                let (left, earlier) = left[place * width..].split_at_mut(width);
+                add_combination(left, earlier, &couplings[place]);
+                let [values, terms] =
+                    [&mut *values, &mut *terms].map(|all| &mut all[row * width..][..width]);
+                let round = |at: usize, value| round(group * height + row, order[at], value);
+                round_row(values, terms, left, top, round);
             }
         });
         errors.insert(0, upload(terms, [rows, width], &device));
@@ -98,16 +104,30 @@ fn corrected(
     }
     let mut places = Vec::from_iter(0..cols);
     places.sort_by_key(|&place| order[place]);
-    Ok(Tensor::cat(targets, 1).select(1, indices(&places)))
+    Ok(Tensor::cat(targets, 1).select(1, indices(&places, &device)))
 }
 
-fn damped(hessian: Tensor<2>, damping: f32) -> Result<Vec<Panel>> {
-    let mut damping = damping.max(LEAST_DAMPING);
-    loop {
-        match cholesky::factor(hessian.clone(), damping)? {
-            Some(panels) => return Ok(panels),
-            None if damping > MOST_DAMPING => return Err(Error::NonFiniteActivations),
-            None => damping *= 10.0,
-        }
+fn add_combination(sums: &mut [f32], rows: &[f32], factors: &[f32]) {
+    for (row, factor) in rows.chunks(sums.len()).zip(factors) {
+        sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += factor * value);
+    }
+}
+
+/// Rounds one row of a panel. `left` comes with what the row is to make up for in other rows, and
+/// leaves with its own terms over their pivots. `values` leaves with the targets, and `terms` with
+/// the errors.
+fn round_row(
+    values: &mut [f32],
+    terms: &mut [f32],
+    left: &mut [f32],
+    top: &[f32],
+    round: impl Fn(usize, f32) -> f32,
+) {
+    for (at, factors) in top.chunks(values.len()).enumerate().rev() {
+        let carried = terms[at] / factors[at];
+        let target = values[at] + carried + left[at];
+        let error = values[at] - round(at, target);
+        (values[at], terms[at], left[at]) = (target, error, error + carried);
+        terms[..at].iter_mut().zip(factors).for_each(|(term, factor)| *term += error * factor);
     }
 }

@@ -5,6 +5,7 @@ pub(crate) mod allocate;
 mod cholesky;
 #[cfg(feature = "autodiff")]
 pub(crate) mod descent;
+pub(crate) mod factor;
 mod floats;
 pub(crate) mod gptq;
 mod grid;

@@ -103,6 +103,27 @@ impl Statistics {
         self
     }
 
+    /// Raises each value of the diagonal by a share of itself, and by more if the rows are few.
+    /// Unlike one damping for all, this does not depend on how the columns are scaled.
+    #[cfg(all(feature = "llm", feature = "autodiff"))]
+    pub fn damped(mut self, share: f32, for_few: f32) -> Self {
+        let added = share + for_few * self.squares.dims()[0] as f32 / self.rows.max(1) as f32;
+        self.hessian = self.hessian.map(|hessian| diagonal_part(hessian.clone()) * added + hessian);
+        self.experts = Vec::from_iter(
+            self.experts.into_iter().map(|expert| Some(expert?.damped(share, for_few))),
+        );
+        Self { squares: self.squares * (1.0 + added), ..self }
+    }
+
+    /// Those of this many rows, from their Hessian.
+    #[cfg(all(feature = "llm", feature = "autodiff"))]
+    pub fn of_hessian(hessian: Tensor<2>, rows: usize) -> Self {
+        let needs = Needs { hessian: true, ..Needs::default() };
+        let squares = diagonal_part(hessian.clone()).sum_dim(0).flatten(0, 1);
+        let empty = Self::new(hessian.dims()[0], needs, &hessian.device());
+        Self { rows, squares, hessian: Some(hessian), ..empty }
+    }
+
     /// For an expert, which may get so few tokens that GPTQ would fit those and harm all others.
     pub fn shrunk_if_few(self) -> Self {
         if self.rows < 2 * self.squares.dims()[0] { self.shrunk() } else { self }

@@ -2,7 +2,7 @@
 
 mod batch_norms;
 mod budget;
-mod calibration;
+pub(crate) mod calibration;
 mod comparison;
 mod observers;
 mod pack;
@@ -16,6 +16,8 @@ use burn::{
     tensor::Device,
 };
 
+#[cfg(feature = "llm")]
+pub(crate) use self::budget::{GROUPS, ggml_schemes, usual_schemes};
 pub use self::{
     batch_norms::NormReport,
     budget::Budget,

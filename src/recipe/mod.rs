@@ -334,14 +334,21 @@ impl Recipe {
         })
     }
 
-    /// For quantizing a file, which has no layers to call or to train.
-    pub(crate) fn check_weights_alone(&self) -> Result<()> {
+    /// For the command too: refuses what needs layers to call or to train, which a file lacks.
+    #[doc(hidden)]
+    pub fn check_for_file(&self) -> Result<()> {
+        Step::check_all(&self.steps)?;
+        if let Some(step) = self.steps.iter().find(|step| step.needs_data()) {
+            let actual = format!("`{}`, which needs a model and data", step.name());
+            return Err(Error::setting("steps for a file", "`hadamard`, `mse` or `hqq`", actual));
+        }
+        let rotates_through = self.hadamard().is_some_and(|step| !step.folds.is_empty());
         let keys = [
             ("inputs", !self.inputs.is_empty()),
             ("outputs", !self.outputs.is_empty()),
             ("learn", self.learn.is_some()),
             ("start_after", self.start_after.is_some()),
-            ("steps", !self.steps.is_empty()),
+            ("folds", !self.folds.is_empty() || rotates_through),
         ];
         keys.into_iter().find(|key| key.1).map_or(Ok(()), |(key, _)| {
             let actual = format!("`{key}`, which needs a model");

@@ -187,6 +187,13 @@ pub struct Fold {
     pub(crate) layers: Vec<String>,
 }
 
+impl Hadamard {
+    /// The largest block that divides a layer's inputs, unless they are odd.
+    pub(crate) fn block_size_for(&self, inputs: usize) -> Option<usize> {
+        Some(1 << (inputs | self.block_size).trailing_zeros()).filter(|&size| size > 1)
+    }
+}
+
 impl Fold {
     /// Both are [patterns](crate::Layers), so one fold serves every block of a model: each layer
     /// goes with the nearest match of `into`, which is a norm or a `Linear`. `layers` must name all

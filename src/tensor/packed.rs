@@ -8,9 +8,10 @@ use burn::{
 };
 use cubequant::{Layout, Packed, Scheme, W8A8Layer, Window};
 
-#[cfg(feature = "autodiff")]
-use super::Scales;
-use super::words::{self, Words};
+use super::{
+    Scales,
+    words::{self, Words},
+};
 use crate::{
     Error, Result,
     ops::{
@@ -210,7 +211,6 @@ impl<const D: usize> PackedTensor<D> {
     }
 
     /// Those of one that is not transposed.
-    #[cfg(feature = "autodiff")]
     pub(crate) fn scales(&self) -> Scales {
         Scales::stored(self.params.clone(), self.stored.clone())
     }

@@ -1,10 +1,13 @@
 //! The `cubequant` command.
 
+mod chat;
 mod compare;
 mod convert;
 mod inspect;
 mod page;
+mod perplexity;
 mod print;
+mod quantize;
 mod signals;
 
 use std::{
@@ -16,9 +19,12 @@ use std::{
 
 use anyhow::Result;
 use burn::tensor::FloatDType;
-use burn_cubequant::{BackendKind, Checkpoint, Recipe, Scheme};
+use burn_cubequant::{
+    BackendKind, Checkpoint,
+    llm::{Pretrained, SIDE_FILES},
+};
 use clap::{Parser, Subcommand, ValueEnum, error::ErrorKind as Usage};
-use cubequant_hub::{find, find_with};
+use cubequant_hub::find;
 
 use crate::convert::Output;
 
@@ -30,9 +36,9 @@ use crate::convert::Output;
 struct Options {
     #[command(subcommand)]
     command: Command,
-    /// Where tensors are quantized: flex (the CPU), wgpu, cuda or cpu. All give the same codes.
-    #[arg(long, global = true, default_value = "flex")]
-    backend: BackendKind,
+    /// flex (the CPU), wgpu, cuda or cpu [default: a GPU, if there is one, to run a model; else flex].
+    #[arg(long, global = true)]
+    backend: Option<BackendKind>,
     /// How many threads to use [default: one for each core].
     #[arg(long, global = true)]
     threads: Option<NonZeroU16>,
@@ -40,21 +46,8 @@ struct Options {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Quantize every float tensor of two or more axes, and copy the rest.
-    Quantize {
-        input: PathBuf,
-        /// Such as uint4-g32, int8-channel, nf4-g64, mxfp4 or q4_k.
-        #[arg(long, required_unless_present = "recipe")]
-        scheme: Option<Scheme>,
-        /// Give the scheme also to the embeddings, heads and thin convolutions that it would ruin.
-        #[arg(long, conflicts_with = "recipe")]
-        uniform: bool,
-        /// A TOML or JSON file with a default scheme and rules.
-        #[arg(long, value_name = "FILE", conflicts_with = "scheme")]
-        recipe: Option<PathBuf>,
-        #[command(flatten)]
-        output: Output,
-    },
+    /// Quantize a model, or every float tensor of two or more axes in a file.
+    Quantize(quantize::Options),
     /// Decode every tensor to floats.
     Dequantize {
         input: PathBuf,
@@ -81,6 +74,10 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         html: Option<PathBuf>,
     },
+    /// Measure a language model's perplexity on a text, and its distance from another model.
+    Perplexity(perplexity::Options),
+    /// Talk to a language model. Each line of the input is a message.
+    Chat(chat::Options),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -134,15 +131,8 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-/// Opens the model to convert, and checks that `output` replaces no file of it or of the recipe.
-fn open(input: &Path, recipe: Option<&Path>, output: &Output) -> Result<Checkpoint> {
-    // A folder that is written needs the model's side files from the hub too.
-    let path = find_with(input, &|file| {
-        SETTINGS.contains(&file) || output.is_folder() && Checkpoint::is_side_file(file.as_ref())
-    })?;
-    let model = Checkpoint::open(&path)?;
-    model.check_keeps(&Vec::from_iter([&*path].into_iter().chain(recipe)), &output.path)?;
-    Ok(model)
+fn open_model(name: &Path) -> Result<Pretrained> {
+    Ok(Pretrained::open(find(name, &[&SETTINGS[..], &SIDE_FILES].concat())?)?)
 }
 
 fn run(Options { command, backend, threads }: Options) -> Result<()> {
@@ -150,16 +140,16 @@ fn run(Options { command, backend, threads }: Options) -> Result<()> {
     if let Some(threads) = threads {
         rayon::ThreadPoolBuilder::new().num_threads(threads.get().into()).build_global()?;
     }
-    let device = backend.device()?;
+    let runs_a_model = match &command {
+        Command::Quantize(options) => options.calibrates(),
+        other => matches!(other, Command::Perplexity(_) | Command::Chat(_)),
+    };
+    let usual = || if runs_a_model { BackendKind::best() } else { BackendKind::Flex };
+    let device = backend.unwrap_or_else(usual).device()?;
     match command {
-        Command::Quantize { input, scheme, uniform, recipe: file, output } => {
-            let recipe = match scheme {
-                Some(scheme) if uniform => Recipe::uniform(scheme),
-                Some(scheme) => Recipe::new(scheme),
-                None => Recipe::from_file(file.clone().unwrap_or_default())?,
-            };
-            convert::quantize(open(&input, file.as_deref(), &output)?, &recipe, &device, &output)
-        }
+        Command::Perplexity(options) => perplexity::run(&options, &device),
+        Command::Chat(options) => chat::run(&options, &device),
+        Command::Quantize(options) => quantize::run(&options, &device),
         Command::Dequantize { input, output, dtype } => {
             let dtype = match dtype {
                 Float::F32 => FloatDType::F32,
@@ -167,7 +157,7 @@ fn run(Options { command, backend, threads }: Options) -> Result<()> {
                 Float::Bf16 => FloatDType::BF16,
                 Float::F64 => FloatDType::F64,
             };
-            convert::dequantize(open(&input, None, &output)?, dtype, &output)
+            convert::dequantize(&input, dtype, &output)
         }
         Command::Inspect { file, json } => {
             inspect::run(&Checkpoint::open(find(&file, &SETTINGS)?)?, json)

@@ -1,8 +1,11 @@
 //! Writing to the terminal. Names come from files, so their control characters are escaped.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    time::{Duration, Instant},
+};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 pub fn escaped(text: &str) -> String {
     let shown = |c: char| {
@@ -69,5 +72,42 @@ impl Bar {
             self.bar.set_message(escaped(tensor));
         }
         self.bar.set_position(done);
+    }
+}
+
+/// For work of minutes or hours, which may start partly done. Without a terminal it prints a line
+/// now and then.
+pub struct LongBar {
+    bar: Bar,
+    /// When it was first shown, and how much was done then.
+    start: Option<(Instant, u64)>,
+    logged: Instant,
+}
+
+impl LongBar {
+    const LOG_EVERY: Duration = Duration::from_secs(30);
+
+    pub fn new() -> Self {
+        let (bar, style) = (Bar::new(), ProgressStyle::with_template("{bar:30} {wide_msg}"));
+        bar.bar.set_style(style.expect("the template is valid"));
+        Self { bar, start: None, logged: Instant::now() }
+    }
+
+    pub fn show(&mut self, stage: &str, done: u64, total: u64) {
+        let percent = 100 * done / total.max(1);
+        if self.start.is_none() && done > 0 {
+            aside(&format!("note: resuming at {percent}%"));
+        }
+        let (since, first) = *self.start.get_or_insert((Instant::now(), done));
+        let left = (done > first).then(|| {
+            let left = since.elapsed().mul_f64((total - done) as f64 / (done - first) as f64);
+            format!(", {} left", HumanDuration(left))
+        });
+        let status = format!("{percent:>3}%{}: {stage}", left.unwrap_or_default());
+        self.bar.show(&status, done, total);
+        if self.bar.bar.is_hidden() && self.logged.elapsed() > Self::LOG_EVERY {
+            aside(&status);
+            self.logged = Instant::now();
+        }
     }
 }

@@ -1,23 +1,24 @@
 //! Quantizing and decoding a checkpoint's tensors, as they are read.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use burn::tensor::{Device, FloatDType};
-use cubequant::Scheme;
+use cubequant::{Layout, Scheme};
 use safetensors::Dtype;
 
 use super::{merge::merge_adapters, roles::declare};
 use crate::{
-    Error, Recipe, Result,
+    Error, LayerKind, Recipe, Result,
+    algorithms::search::check_any_is_asymmetric,
     files::{
         plain,
-        tensors::{Contents, Entry, STATE, Spared, packed_shape, quantized},
+        tensors::{Contents, Entry, Rounder, STATE, Spared, packed_shape, quantized, rotated},
     },
     recipe::{Candidate, choose_schemes, scheme_or_none},
 };
 
 pub fn quantize(contents: &mut Contents, recipe: &Recipe, device: &Device) -> Result<()> {
-    recipe.check_weights_alone()?;
+    recipe.check_for_file()?;
     declare(contents, recipe, is_weight)?;
     let weights = || contents.entries.iter().filter(|entry| entry.shape.len() > 1);
     for (layers, _) in recipe.selections() {
@@ -48,6 +49,12 @@ pub fn quantize(contents: &mut Contents, recipe: &Recipe, device: &Device) -> Re
             Some(Spared { name: candidate.name.into(), scheme, reason })
         })
         .collect();
+    if recipe.hqq().is_some() {
+        check_any_is_asymmetric(choices.iter().filter_map(|choice| choice.scheme.as_ref()))?;
+    }
+    let rounder = Rounder::new(recipe, device);
+    let tied = contents.entries.iter().filter_map(|entry| entry.tied_to.clone());
+    let tied: HashSet<_> = tied.collect();
     let mut owners = HashMap::<String, (String, Option<&Scheme>)>::new();
     for (entry, choice) in
         contents.entries.iter_mut().filter(|entry| is_weight(entry)).zip(&choices)
@@ -61,12 +68,25 @@ pub fn quantize(contents: &mut Contents, recipe: &Recipe, device: &Device) -> Re
             return Err(tied.of_tensor(&entry.name));
         }
         if let Some(scheme) = scheme {
-            *entry =
-                quantized(entry, scheme, device).map_err(|error| error.of_tensor(&entry.name))?;
+            let rotation = rotation(entry, scheme, recipe);
+            let pending = match rotation.filter(|_| !tied.contains(entry.owner())) {
+                Some(size) => rotated(entry, size, scheme, &rounder),
+                None => quantized(entry, scheme, &rounder),
+            };
+            *entry = pending.map_err(|error| error.of_tensor(&entry.name))?;
         }
     }
     contents.recipe = is_first.then(|| recipe.clone());
     Ok(())
+}
+
+/// The block size by which a linear layer's inputs are to be rotated.
+fn rotation(entry: &Entry, scheme: &Scheme, recipe: &Recipe) -> Option<usize> {
+    let (&[_, inputs], LayerKind::Linear) = (&entry.shape[..], entry.layer_kind()) else {
+        return None;
+    };
+    let has_scales = Layout::new(scheme, &entry.shape).is_ok_and(|it| it.param_floats().is_ok());
+    recipe.hadamard().filter(|_| has_scales && !recipe.folded_only)?.block_size_for(inputs)
 }
 
 pub fn dequantize(contents: &mut Contents, dtype: FloatDType) -> Result<()> {

@@ -98,9 +98,12 @@ impl Plan {
         };
         match &entry.data {
             Data::Plain { read, .. } => copy(&read()?),
-            Data::Unknown { bytes, .. } => copy(bytes),
-            Data::Blocks { bytes, .. } if self.copies_ggml_blocks => copy(bytes),
-            Data::Blocks { .. } | Data::Packed { .. } => put_chunk(entry.weight()?, 0, true),
+            Data::Blocks { bytes, .. } | Data::Unknown { bytes, .. } if self.copies_ggml_blocks => {
+                copy(bytes)
+            }
+            Data::Blocks { .. } | Data::Unknown { .. } | Data::Packed { .. } => {
+                put_chunk(entry.weight()?, 0, true)
+            }
             Data::Decoded { source, dtype } => {
                 let source = source.decoder()?;
                 for_each_chunk(source.elements(), source.piece_len(), true, |_, range| {
@@ -108,9 +111,9 @@ impl Plan {
                     put(start, &plain::from_floats(*dtype, &source.read(range)?)?)
                 })
             }
-            Data::Quantized { source, layout, device } => {
+            Data::Quantized { source, layout, rounder } => {
                 let source = source.decoder()?;
-                let chunks = RowChunks::new(&source, layout, device, self.row_multiple)?;
+                let chunks = RowChunks::new(&source, layout, rounder, self.row_multiple)?;
                 chunks.for_each(|packed, index, is_last| put_chunk(packed.into(), index, is_last))
             }
         }

@@ -9,7 +9,7 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use cubequant::{Error::TooLarge, Granularity, Host, Layout, Packed, ScaleType, Scheme};
 use rayon::prelude::*;
 
-use super::decoder::Decoder;
+use super::{decoder::Decoder, rounder::Rounder};
 use crate::{
     Error, QuantizeTensor, Result,
     ops::check::{self, Target, is_host},
@@ -28,7 +28,7 @@ const WORD_BLOCKS: usize = 32;
 pub struct RowChunks<'a> {
     source: &'a Decoder,
     layout: Layout,
-    device: &'a Device,
+    rounder: &'a Rounder,
     height: usize,
     /// Extra rows that hold each column's minimum and maximum. They are prepended to each chunk, so
     /// that it chooses the same shared scales as the whole tensor would.
@@ -41,17 +41,18 @@ impl<'a> RowChunks<'a> {
     pub fn new(
         source: &'a Decoder,
         layout: &Layout,
-        device: &'a Device,
+        rounder: &'a Rounder,
         multiple: usize,
     ) -> Result<Self> {
         let layout = as_matrix(layout, source.elements())?;
         let (rows, inner) = (layout.shape()[0], source.elements() / layout.shape()[0]);
-        let block_rows = rows_sharing_extremes(&layout);
+        // A search needs all the values that share a scale.
+        let block_rows = rows_sharing_extremes(&layout).filter(|_| !rounder.searches(&layout));
         let height = layout
             .strip()
             .or(block_rows.map(|block_rows| block_rows * WORD_BLOCKS))
             .map_or(rows, |least| {
-                let values = if is_host(device) { HOST_CHUNK } else { DEVICE_CHUNK };
+                let values = if is_host(&rounder.device) { HOST_CHUNK } else { DEVICE_CHUNK };
                 let unit = least << multiple.ilog2().saturating_sub(least.trailing_zeros());
                 unit * (values / inner / unit).max(1)
             });
@@ -60,27 +61,27 @@ impl<'a> RowChunks<'a> {
             extremes = column_extremes(source, inner)?;
             extremes.resize(block_rows.max(2) * inner, 0.0);
         }
-        Ok(Self { source, layout, device, height, extremes })
+        Ok(Self { source, layout, rounder, height, extremes })
     }
 
     /// Calls `work` with each chunk, its index and whether it is the last.
     pub fn for_each(&self, work: impl Fn(Packed, usize, bool) -> Result<()> + Sync) -> Result<()> {
         let (rows, vanished) = (self.layout.shape()[0], Mutex::new(Vanished::default()));
-        for_each_chunk(rows, self.height, is_host(self.device), |index, range| {
+        for_each_chunk(rows, self.height, is_host(&self.rounder.device), |index, range| {
             work(self.quantize(range.clone(), &vanished)?, index, range.end == rows)
         })?;
         Vanished::check(vanished)
     }
 
     fn quantize(&self, rows: Range<usize>, vanished: &Mutex<Vanished>) -> Result<Packed> {
-        let Self { source, layout, device, extremes, .. } = self;
+        let Self { source, layout, rounder, extremes, .. } = self;
         let inner = source.elements() / layout.shape()[0];
         let values = source.read(rows.start * inner..rows.end * inner)?;
         if extremes.is_empty() {
-            return quantize(&values, layout, inner, device, vanished);
+            return quantize(&values, layout, inner, rounder, vanished);
         }
         let packed =
-            quantize(&[&extremes[..], &values[..]].concat(), layout, inner, device, vanished)?;
+            quantize(&[&extremes[..], &values[..]].concat(), layout, inner, rounder, vanished)?;
         let mut ranges: Vec<_> = packed.layout().shape().iter().map(|&size| 0..size).collect();
         ranges[0].start = extremes.len() / inner;
         Ok(packed.slice(&ranges)?)
@@ -174,9 +175,9 @@ pub fn for_each_chunk(
 }
 
 /// Quantizes a whole tensor at once.
-pub fn quantize_whole(source: &Decoder, layout: &Layout, device: &Device) -> Result<Packed> {
+pub fn quantize_whole(source: &Decoder, layout: &Layout, rounder: &Rounder) -> Result<Packed> {
     let (inner, vanished) = (source.elements() / layout.shape()[0], Mutex::default());
-    let packed = quantize(&source.read(0..source.elements())?, layout, inner, device, &vanished)?;
+    let packed = quantize(&source.read(0..source.elements())?, layout, inner, rounder, &vanished)?;
     Vanished::check(vanished).map(|()| packed)
 }
 
@@ -185,14 +186,14 @@ fn quantize(
     values: &[f32],
     layout: &Layout,
     inner: usize,
-    device: &Device,
+    rounder: &Rounder,
     vanished: &Mutex<Vanished>,
 ) -> Result<Packed> {
     let (scheme, shape) =
         (layout.scheme(), [&[values.len() / inner], &layout.shape()[1..]].concat());
     let (least, most) = finite_range(values).ok_or(Error::NonFinite)?;
     scheme.check_range(least, most)?;
-    let chunk = Layout::new(scheme, &shape)?;
+    let (chunk, device) = (Layout::new(scheme, &shape)?, &rounder.device);
     let fits =
         Target::new(device, &chunk).and_then(|target| target.floats("input", &shape, DType::F32));
     let on_device = match shape.len() {
@@ -204,6 +205,7 @@ fn quantize(
         _ => None,
     };
     let packed = match on_device {
+        _ if rounder.searches(&chunk) => searched(values, &chunk, rounder)?,
         Some(quantize) => quantize(TensorData::new(values.to_vec(), shape), scheme, device)?,
         None => Host::new().quantize(values, &chunk, None)?,
     };
@@ -213,6 +215,16 @@ fn quantize(
     vanished.has_survivor |= underflow.is_ok() && [least, most] != [0.0; 2];
     vanished.error = underflow.err().or(vanished.error.take());
     Ok(packed)
+}
+
+fn searched(values: &[f32], layout: &Layout, rounder: &Rounder) -> Result<Packed> {
+    let matrix = as_matrix(layout, values.len())?;
+    if matrix.shape().len() != 2 {
+        let actual = format!("`{}` for shape {:?}", layout.scheme(), layout.shape());
+        return Err(Error::setting("steps", "a matrix, or groups along the last axis", actual));
+    }
+    let packed = rounder.search(values, &matrix)?;
+    Ok(if matrix == *layout { packed } else { packed.reshape(layout.shape())? })
 }
 
 /// The smallest and the largest value, if all are finite.

@@ -2,15 +2,21 @@
 
 use std::{ops::Range, sync::Arc};
 
-use burn::tensor::Device;
 use cubequant::{Granularity, Layout, Scheme};
 use rayon::prelude::*;
+use safetensors::Dtype;
 
 use super::{
     entry::{Data, Entry, LEAST_ROW},
+    rounder::Rounder,
     stored::Stored,
 };
-use crate::{Error, Result, files::disk::Region, recipe::WeightRole};
+use crate::{
+    Error, Result,
+    algorithms::transform::HostTransform,
+    files::{disk::Region, plain},
+    recipe::WeightRole,
+};
 
 /// A convolution is a matrix, as in a model. A stack of matrices, such as experts, keeps its rows.
 pub fn packed_shape(entry: &Entry) -> Vec<usize> {
@@ -24,7 +30,7 @@ pub fn packed_shape(entry: &Entry) -> Vec<usize> {
     }
 }
 
-pub fn quantized(entry: &Entry, scheme: &Scheme, device: &Device) -> Result<Entry> {
+pub fn quantized(entry: &Entry, scheme: &Scheme, rounder: impl Into<Rounder>) -> Result<Entry> {
     let shape = packed_shape(entry);
     let layout = match (scheme.granularity(), &shape[..]) {
         // Each row of a stack of matrices is an output channel.
@@ -33,8 +39,26 @@ pub fn quantized(entry: &Entry, scheme: &Scheme, device: &Device) -> Result<Entr
         }
         _ => Layout::new(scheme, &shape)?,
     };
-    let device = device.clone().without_autodiff();
-    Ok(entry.derived(|source| Data::Quantized { source, layout, device }))
+    Ok(entry.derived(|source| Data::Quantized { source, layout, rounder: rounder.into() }))
+}
+
+/// A matrix that is quantized after a Hadamard rotation of its rows, in blocks of this size.
+pub fn rotated(entry: &Entry, size: usize, scheme: &Scheme, rounder: &Rounder) -> Result<Entry> {
+    let transform = HostTransform { scales: None, rotation: Some(size) };
+    let rotation = transform.clone();
+    let floats = entry.derived(|source| {
+        let read = move || {
+            let mut values = source.decoder()?.all()?.into_owned();
+            // The rotation is its own inverse.
+            values.par_chunks_mut(source.shape[1]).for_each(|row| rotation.restore(row));
+            Ok(Region::owned(plain::from_floats(Dtype::F32, &values)?))
+        };
+        Data::Plain { dtype: Dtype::F32, read: Arc::new(read) }
+    });
+    let (layout, pending) =
+        (Layout::new(scheme, &entry.shape)?, quantized(&floats, scheme, rounder)?);
+    let read = Arc::new(move || pending.weight());
+    Ok(entry.derived(|_| Data::Packed { layout, is_reordered: false, transform, read }))
 }
 
 /// A tensor that is not packed, with its first two axes swapped.
@@ -63,7 +87,7 @@ pub fn swapped_axes(entry: &Entry) -> Result<Entry> {
 
 /// A plain tensor whose bytes `change` computes from those of `entry` and from the size of an
 /// element.
-fn from_bytes(
+pub fn from_bytes(
     entry: &Entry,
     shape: Vec<usize>,
     change: impl Fn(Region, usize) -> Result<Region> + Send + Sync + 'static,

@@ -4,7 +4,7 @@ mod blocks;
 mod data;
 pub(super) mod folds;
 #[cfg(feature = "autodiff")]
-pub(super) mod gradients;
+pub(crate) mod gradients;
 mod inputs;
 pub(super) mod job;
 mod lanes;
@@ -15,7 +15,7 @@ pub(super) mod rounding;
 mod run;
 mod schedule;
 mod sweep;
-mod threads;
+pub(crate) mod threads;
 pub(super) mod transforms;
 pub(super) mod updates;
 

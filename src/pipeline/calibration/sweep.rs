@@ -227,5 +227,5 @@ fn product(layer: &Layer, call: Call) -> Option<Tensor<2>> {
         return rows.matmul_packed(packed).ok();
     };
     let input = rows.reshape([call.shape[0], call.shape[1], call.shape[2]]);
-    Some(packed.matmul_experts(experts, input, chosen, false).ok()?.flatten(0, 1))
+    Some(packed.multiply_experts(experts, input, chosen, false).ok()?.flatten(0, 1))
 }

@@ -26,7 +26,7 @@ pub(crate) fn spawn<'scope, T: Send + 'scope>(
 
 /// Waits for a message, or for `None` if no sender is left. One of Rayon's workers goes on working
 /// meanwhile, since the sender's own operations may be waiting for it.
-pub(super) fn receive<T>(messages: &Receiver<T>) -> Option<T> {
+pub(crate) fn receive<T>(messages: &Receiver<T>) -> Option<T> {
     loop {
         let patience = match rayon::yield_now() {
             None => return messages.recv().ok(),

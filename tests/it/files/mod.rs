@@ -2,6 +2,8 @@
 
 mod bad_input;
 #[cfg(feature = "cli")]
+mod calibrated;
+#[cfg(feature = "cli")]
 mod command;
 mod defaults;
 mod exports;
@@ -21,6 +23,7 @@ mod readers;
 mod rearrange;
 mod recipes;
 mod released;
+mod steps;
 #[cfg(feature = "cli")]
 mod writing;
 

@@ -11,14 +11,14 @@ use crate::{
         disk::{MAX_ENTRIES, MAX_HEADER, check_limit},
         formats::plan::{Placed, Plan},
         metadata::{Metadata, write_key},
-        tensors::Contents,
+        tensors::{Contents, Entry},
     },
 };
 
 pub fn plan_gguf(contents: &Contents, notes: &mut Vec<String>) -> Result<Plan> {
     check_limit("the header", "tensors", MAX_ENTRIES, contents.entries.len() as u64)?;
     let architecture = architecture(contents)?;
-    let tensors = contents.entries.iter().map(|entry| {
+    let tensors = contents.entries.iter().flat_map(Entry::with_ggml_scale).map(|entry| {
         choose_type(entry, architecture.as_deref(), notes)
             .map_err(|error| error.of_tensor(&entry.name))
     });

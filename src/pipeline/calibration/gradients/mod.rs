@@ -107,7 +107,7 @@ fn chunks<M>(job: &Job<'_, M>, layers: &[usize], floats: fn(&Layer) -> usize) ->
 
 /// A random gradient for the output, whose covariance is the Hessian of the KL divergence, or of
 /// the squared error.
-fn probe(output: Tensor<2>, seed: usize, has_logits: bool) -> Tensor<2> {
+pub(crate) fn probe(output: Tensor<2>, seed: usize, has_logits: bool) -> Tensor<2> {
     let (shape, mut rng) = (output.dims(), StdRng::seed_from_u64(seed as u64));
     let words = std::iter::repeat_with(|| rng.next_u32());
     let signs = words.flat_map(|word| (0..32).map(move |bit| (word >> bit & 1) as f32 * 2.0 - 1.0));

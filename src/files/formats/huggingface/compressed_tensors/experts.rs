@@ -15,13 +15,13 @@ use crate::{
 
 /// If an expert is yet to be quantized with zero points: the same expert in the symmetric scheme.
 pub fn symmetric(entry: &Entry) -> Result<Option<Entry>> {
-    let Data::Quantized { source, layout, device } = &entry.data else { return Ok(None) };
+    let Data::Quantized { source, layout, rounder } = &entry.data else { return Ok(None) };
     let scheme = layout.scheme();
     // A scheme that the format lacks is refused for any layer.
     let is_affine = weight_settings(layout).is_ok() && has_zero_points(layout);
     let Some(scale_type) = scheme.scale_type().filter(|_| is_affine) else { return Ok(None) };
     let signed = Scheme::signed(scheme.bits() as u8).granularity(scheme.granularity().clone());
-    quantized(source, &signed.scale_type(scale_type).build()?, device).map(Some)
+    quantized(source, &signed.scale_type(scale_type).build()?, rounder).map(Some)
 }
 
 pub fn check(tensors: &[ExportedTensor], groups: &[Value], storage: Storage) -> Result<()> {

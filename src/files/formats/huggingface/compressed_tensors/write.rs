@@ -17,7 +17,7 @@ use crate::{
     files::{
         formats::{
             export::{cannot_hold, exportable},
-            huggingface::settings::CONFIG_KEYS,
+            huggingface::{mxfp4, settings::CONFIG_KEYS},
             plan::Plan,
             safetensors::safetensors_plan,
         },
@@ -44,11 +44,12 @@ pub fn plan_compressed_tensors(
     notes: &mut Vec<String>,
 ) -> Result<(Plan, Value)> {
     let (source, old) = source_config(contents, notes)?;
-    let (model, activations) = (Model::new(&source, &contents.entries), Activations::new(&old));
+    let entries = mxfp4::as_transformers_has_them(&contents.entries, &source);
+    let (model, activations) = (Model::new(&source, &entries), Activations::new(&old));
     let mut export = Export::default();
     // The experts' group must be the first, and the head follows the other layers.
-    let roles = Vec::from_iter(contents.entries.iter().map(|entry| model.role(entry)));
-    let mut order = Vec::from_iter(contents.entries.iter().zip(roles));
+    let roles = Vec::from_iter(entries.iter().map(|entry| model.role(entry)));
+    let mut order = Vec::from_iter(entries.iter().zip(roles));
     order.sort_by_key(|&(_, role)| (role == Role::Head, role != Role::Expert));
     for (entry, role) in order {
         export
