@@ -77,6 +77,8 @@ impl ToGguf {
 
     fn convert(&self, entry: Entry, name: &str) -> Result<Entry> {
         let architecture = self.config.architecture;
+        // llama.cpp adds and multiplies by vectors only in `f32`.
+        let entry = if entry.shape.len() == 1 { entry.decoded(Dtype::F32) } else { entry };
         let layer = name.rsplit('.').nth(1).unwrap_or_default();
         if architecture.gguf_permutes_rotary && matches!(layer, "attn_q" | "attn_k") {
             return permuted_rows(

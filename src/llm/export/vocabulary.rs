@@ -177,7 +177,7 @@ impl Bpe {
         }
         for ((text, kind), &score) in tokens.iter_mut().zip(&scores) {
             match *kind {
-                _ if self.unk_token.as_ref() == Some(text) => *kind = Kind::Unknown,
+                _ if self.unk_token.as_deref().unwrap_or("<unk>") == text => *kind = Kind::Unknown,
                 // llama.cpp looks for these in the text as it comes, before its spaces are replaced.
                 Kind::UserDefined if text.contains(SPACE) && score == UNMERGED => {
                     *text = text.replace(SPACE, " ");
