@@ -99,9 +99,14 @@ impl Output {
 
 pub fn dequantize(name: &Path, dtype: FloatDType, output: &Output) -> Result<()> {
     let input = Input::open(name, &[], output)?;
-    // Other tools read a file of floats under the names that it had.
-    let is_gguf = OutputFormat::of(&output.path)? == OutputFormat::Gguf;
-    let model = if is_gguf { input.language_model(output)? } else { None };
+    let is_translated = match OutputFormat::of(&output.path)? {
+        OutputFormat::Gguf => true,
+        // Our own file has the config and the tokenizer in its metadata.
+        OutputFormat::Folder => input.path.is_file(),
+        // Other tools read a file of floats under the names that it had.
+        _ => false,
+    };
+    let model = if is_translated { input.language_model(output)? } else { None };
     let export = model.as_ref().map(|model| output.export(model)).transpose()?;
     let weights = model.as_ref().map_or(&input.weights, Pretrained::weights);
     let saved = output.save(&weights.clone().dequantize(dtype)?, export.as_ref())?;
