@@ -23,13 +23,13 @@ use rayon::prelude::*;
 
 use self::{
     budget::Choices,
-    run::Run,
+    run::{Run, end_names},
     stages::{Pass, Stage},
     weights::Weights,
     work_folder::WorkFolder,
 };
 use super::{Export, Pretrained};
-use crate::{Checkpoint, Error, Recipe, Result, Saved, Scheme, StepProgress};
+use crate::{Checkpoint, Error, OutputFormat, Recipe, Result, Saved, Scheme, StepProgress};
 
 /// The tokens in a window, unless the model takes fewer.
 const WINDOW: usize = 512;
@@ -95,7 +95,8 @@ impl<'a> TextCalibration<'a> {
     }
 
     /// Chooses a scheme for each weight that the recipe packs, among [those that the output can
-    /// hold](Export::schemes). They get at most this many bits on average, scales included.
+    /// hold](Export::schemes). They get at most this many bits on average, scales included. In a
+    /// folder, the head stays in floats.
     pub fn bits(self, bits: f64) -> Self {
         Self { bits: Some(bits), ..self }
     }
@@ -120,12 +121,16 @@ impl<'a> TextCalibration<'a> {
     ) -> Result<Saved> {
         self.check(recipe)?;
         let (source, device) = (export.source(), &device.clone().without_autodiff());
-        let mut planned = export.plan(recipe, device)?;
+        let recipe = self.for_output(recipe, export);
+        let mut planned = export.plan(&recipe, device)?;
         let mut weights = Weights::new(export, &planned)?;
         if let Some(bits) = self.bits {
             let used = source.gguf_names()?;
-            let is_used = |name: &str| used.iter().any(|(used, _)| used == name);
-            weights.budget = Some((bits, Choices::new(bits, export, &planned, is_used)?));
+            let is_measured = |name: &str| {
+                weights.schemes.contains_key(name) && used.iter().any(|(used, _)| used == name)
+            };
+            let choices = Choices::new(bits, export, &planned, is_measured)?;
+            weights.budget = Some((bits, choices));
         }
         let windows = self.cut(source)?;
         let options = (self.method, self.bits, &weights.schemes, export.format(), device);
@@ -146,7 +151,7 @@ impl<'a> TextCalibration<'a> {
             let with = |recipe: Recipe, (name, scheme): (&String, &Scheme)| {
                 recipe.with(&name[..], scheme.literally())
             };
-            planned = export.plan(&rules.fold(recipe.clone(), with), device)?;
+            planned = export.plan(&rules.fold(recipe, with), device)?;
         }
         run.update(&mut planned)?;
         let saving = StepProgress { stage: "saving", done: total, total };
@@ -167,6 +172,16 @@ impl<'a> TextCalibration<'a> {
         }
         let error = Error::setting("windows", "at least one", "0".into());
         if self.windows == Some(0) { Err(error) } else { Ok(()) }
+    }
+
+    /// A folder holds a packed head only in the scheme that most layers have, which a budget does
+    /// not know until it has chosen.
+    fn for_output(&self, recipe: &Recipe, export: &Export) -> Recipe {
+        let [_, head] = end_names(export.source());
+        match head.filter(|_| self.bits.is_some() && export.format() == OutputFormat::Folder) {
+            Some(head) => recipe.clone().skip(&head[..]),
+            None => recipe.clone(),
+        }
     }
 
     fn cut(&self, source: &Pretrained) -> Result<Vec<Vec<u32>>> {

@@ -242,7 +242,7 @@ fn evened(hessian: &Tensor<2>) -> Tensor<2> {
 }
 
 /// What the file calls the embedding, and the head unless that is tied.
-fn end_names(source: &Pretrained) -> [Option<String>; 2] {
+pub(super) fn end_names(source: &Pretrained) -> [Option<String>; 2] {
     let (names, is_tied) = (source.names(), source.config().is_tied);
     [names.file_name("embedding.weight"), names.file_name("head.weight").filter(|_| !is_tied)]
 }

@@ -9,8 +9,9 @@ use std::{
 
 use crate::{Checkpoint, Error, Result};
 
-/// Holds the run's fingerprint, and is locked while that runs.
-const RUN: &str = "cubequant-run";
+/// Holds the run's fingerprint, and is locked while that runs. It and the markers are hidden, as the
+/// work folder may be within the model's, whose other files are copied to an output folder.
+const RUN: &str = ".cubequant-run";
 
 pub(super) struct WorkFolder {
     path: PathBuf,
@@ -85,7 +86,7 @@ impl WorkFolder {
     }
 
     fn marker(&self, stage: usize) -> PathBuf {
-        self.path.join(format!("{stage}.done"))
+        self.path.join(format!(".{stage}.done"))
     }
 
     fn file(&self, name: &str) -> PathBuf {

@@ -221,6 +221,43 @@ fn the_command_writes_each_format() {
 }
 
 #[test]
+fn a_budget_leaves_a_folders_head_as_it_was_and_no_work_is_copied_there() {
+    let (scratch, model) = &source("llama-biased");
+    scratch.write("text.txt", text(1));
+    let options = "--bits 3.5 --calibrate text.txt --windows 1 --backend flex";
+    printed(scratch, &format!("quantize source {options} -o source/out/"));
+    let (file, head) = (Checkpoint::open(scratch.path("source/out")).unwrap(), "lm_head.weight");
+    assert_eq!(floats(&file, head), floats(model.weights(), head));
+    assert_eq!(
+        Vec::from_iter(scratch.files("source/out").into_keys()),
+        ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    );
+}
+
+#[test]
+fn a_budget_keeps_a_scheme_that_has_no_scales() {
+    let (source, text, name) = (source("llama"), text(1), "model.layers.0.self_attn.k_proj.weight");
+    let recipe = recipe("uint4-g32").with(name, Scheme::f16());
+    let calibration = TextCalibration::new(&text).windows(1).bits(6.0);
+    calibrate(&source, &calibration, &recipe, "out.safetensors").unwrap();
+    let file = Checkpoint::open(source.0.path("out.safetensors")).unwrap();
+    assert_eq!(file.info(name).unwrap().encoding, "f16");
+}
+
+#[test]
+fn the_command_runs_steps_and_its_file_decodes_to_a_whole_folder() {
+    let (scratch, _) = &source("llama");
+    let name = "model.layers.0.mlp.up_proj.weight";
+    let [plain, clipped, rotated] = ["", " --steps mse", " --steps hadamard,mse"].map(|steps| {
+        printed(scratch, &format!("quantize source --scheme int3-g32{steps} -o q.safetensors"));
+        floats(&Checkpoint::open(scratch.path("q.safetensors")).unwrap(), name)
+    });
+    assert!(plain != clipped && clipped != rotated);
+    printed(scratch, "dequantize q.safetensors -o floats/");
+    Pretrained::open(scratch.path("floats")).unwrap().tokenizer().unwrap();
+}
+
+#[test]
 fn what_cannot_work_is_refused_before_any_is_done() {
     let (scratch, _) = &source("llama");
     scratch.write("text.txt", text(1));

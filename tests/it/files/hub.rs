@@ -96,6 +96,19 @@ fn an_export_takes_the_side_files_and_fetches_no_other_weights() {
 }
 
 #[test]
+fn a_language_model_comes_with_what_calibration_and_gguf_need() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/owners/models/llama");
+    let names = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"];
+    let files = names.map(|name| (name, std::fs::read(format!("{folder}/{name}")).unwrap()));
+    let user = User::new(vec![files.into()]);
+    user.scratch.write("text.txt", "the other sea is within the east ".repeat(40));
+    let options = "--scheme q4_k_m --calibrate text.txt --windows 1 --backend flex";
+    assert_succeeds(user.run(&format!("quantize {NAME} {options} -o m.gguf"), &[]));
+    let file = Checkpoint::open(user.scratch.path("m.gguf")).unwrap();
+    assert!(file.metadata("tokenizer.chat_template").is_some());
+}
+
+#[test]
 fn the_token_is_sent_from_the_variable_or_from_its_file() {
     let user = User::new(vec![commit(1.)]);
     user.hub.state().token = Some("for-tests");
