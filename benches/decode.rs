@@ -1,4 +1,4 @@
-//! Times whole models with random weights on a GPU: llm::Model-shaped ones as `llama-bench` does, and
+//! Times whole models with random weights on a GPU: Llama-shaped ones as `llama-bench` does, and
 //! Burn's own transformer encoder.
 
 use anyhow::{Result, ensure};

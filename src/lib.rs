@@ -45,7 +45,8 @@ pub use cubequant::{
 };
 pub use error::{Error, Rejected, Result};
 pub use files::{
-    Checkpoint, Decoder, Metadata, Mix, NameMap, OutputFormat, QuantizedFile, SaveProgress, Saved, Stored, TensorInfo,
+    Checkpoint, Decoder, Metadata, Mix, NameMap, OutputFormat, QuantizedFile, SaveProgress, Saved,
+    Stored, TensorInfo,
 };
 pub use layer::{
     Attention, FoldBatchNorm, FusedLinear, KvCache, KvCacheConfig, KvStep, PackedAttention,

@@ -46,7 +46,8 @@ fn at_run_time<M: Module>(job: &Job<'_, M>, groups: &[Group]) -> Vec<usize> {
 
 pub(crate) fn rotate<M: Module>(job: &mut Job<'_, M>) -> Result<()> {
     let Some(options) = job.recipe.hadamard() else { return Ok(()) };
-    let (groups, mut made) = (find_groups(&job.params, &options.folds)?, Vec::<(_, Transform)>::new());
+    let (groups, mut made) =
+        (find_groups(&job.params, &options.folds)?, Vec::<(_, Transform)>::new());
     let mut rotation = |job: &Job<'_, M>, name: &str| {
         let param = &job.params[name];
         let Some(size) = options.block_size_for(inputs_of(param)) else {
