@@ -14,14 +14,8 @@ mod quantized_file;
 mod recipe_file;
 mod tensors;
 
-#[cfg(feature = "llm")]
-pub(crate) use self::{
-    checkpoint::{Translated, resolve, save},
-    disk::{parse_json, read_text},
-    formats::gguf::{FILE_TYPE, MixModel, may_quantize},
-    metadata::Keys,
-    tensors::{Contents, Entry, permuted_rows, renamed, unstacked},
-};
+#[cfg(all(feature = "llm", feature = "autodiff"))]
+pub(crate) use self::formats::huggingface::UNFINISHED;
 pub use self::{
     checkpoint::{Checkpoint, Saved},
     formats::{gguf::Mix, output_format::OutputFormat, plan::SaveProgress},
@@ -29,4 +23,12 @@ pub use self::{
     model::NameMap,
     quantized_file::QuantizedFile,
     tensors::{Decoder, Stored, TensorInfo},
+};
+#[cfg(feature = "llm")]
+pub(crate) use self::{
+    checkpoint::{Translated, resolve, save},
+    disk::{parse_json, read_text},
+    formats::gguf::{FILE_TYPE, MixModel, may_quantize},
+    metadata::Keys,
+    tensors::{Contents, Entry, permuted_rows, renamed, unstacked},
 };

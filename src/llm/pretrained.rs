@@ -116,10 +116,29 @@ impl Pretrained {
         };
         let stray = Vec::from_iter(self.weights.tensors().map(|info| info.name).filter(is_stray));
         if stray.is_empty() {
-            return Ok(self);
+            return self.with_one_head(&name("embedding.weight"), &name("head.weight"));
         }
         let expected = format!("those of its `{}` config", self.config.architecture.name);
         Err(blame(&self.weights, Error::malformed("its weights", expected, listed("also", &stray))))
+    }
+
+    /// Some tied models, such as the small Qwen3s, store a head too. A copy of the embedding would
+    /// only take room. Any other head is used, as llama.cpp and transformers 5 use it.
+    fn with_one_head(mut self, embedding: &str, head: &str) -> Result<Self> {
+        /// Training a head changes all its rows, so its start tells.
+        const COMPARED: usize = 1 << 16;
+        if !self.config.is_tied || self.weights.0.find(head).is_none() {
+            return Ok(self);
+        }
+        let start = |name| {
+            let values = self.weights.decoder(name)?;
+            values.read(0..values.elements().min(COMPARED)).map(|start| start.into_owned())
+        };
+        match start(embedding)? == start(head)? {
+            true => self.weights = self.weights.without(head)?,
+            false => self.config.is_tied = false,
+        }
+        Ok(self)
     }
 
     /// Its sizes.
@@ -127,7 +146,8 @@ impl Pretrained {
         &self.config
     }
 
-    /// Its tensors as the file has them, but with Hugging Face's experts [stacked](Checkpoint::stacked).
+    /// Its tensors as the file has them, but with Hugging Face's experts [stacked](Checkpoint::stacked),
+    /// and without a tied head's copy of the embedding.
     pub fn weights(&self) -> &Checkpoint {
         &self.weights
     }

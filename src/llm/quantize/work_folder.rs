@@ -1,17 +1,15 @@
 //! The folder beside the output that holds a run's progress, so that it can resume.
 
 use std::{
-    ffi::OsString,
     fs::{self, File, TryLockError},
     io::{self, Read, Seek, Write},
     path::{Path, PathBuf},
 };
 
-use crate::{Checkpoint, Error, Result};
+use crate::{Checkpoint, Error, Result, files::UNFINISHED};
 
-/// Holds the run's fingerprint, and is locked while that runs. It and the markers are hidden, as the
-/// work folder may be within the model's, whose other files are copied to an output folder.
-const RUN: &str = ".cubequant-run";
+/// Holds the run's fingerprint, and is locked while that runs.
+const RUN: &str = "cubequant-run";
 
 pub(super) struct WorkFolder {
     path: PathBuf,
@@ -86,7 +84,7 @@ impl WorkFolder {
     }
 
     fn marker(&self, stage: usize) -> PathBuf {
-        self.path.join(format!(".{stage}.done"))
+        self.path.join(format!("{stage}.done"))
     }
 
     fn file(&self, name: &str) -> PathBuf {
@@ -112,7 +110,5 @@ impl WorkFolder {
 fn beside(output: &Path) -> io::Result<PathBuf> {
     let output =
         if output.file_name().is_some() { output.into() } else { output.canonicalize()? };
-    let mut name = OsString::from(output.file_name().unwrap_or_default());
-    name.push(".unfinished");
-    Ok(output.with_file_name(name))
+    Ok(output.with_added_extension(UNFINISHED))
 }

@@ -106,3 +106,19 @@ fn the_text_model_of_a_multimodal_gemma_opens() {
         );
     }
 }
+
+#[test]
+fn a_tied_model_drops_a_stored_copy_of_its_embedding_and_uses_any_other_head() {
+    for sign in [1.0, -1.0] {
+        let mut file = Checkpoint::open(fixture("qwen3")).unwrap();
+        let table = file.decoder("model.embed_tokens.weight").unwrap();
+        let head = table.read(0..table.elements()).unwrap().iter().map(|x| sign * x).collect();
+        let head = TensorData::new::<f32, _>(head, [320, table.elements() / 320]);
+        file.insert("lm_head.weight", Stored::Plain(head)).unwrap();
+        let opened = Pretrained::new(file).unwrap();
+        assert_eq!(opened.weights().info("lm_head.weight").is_ok(), sign < 0.0);
+        let logits = whole_logits(&opened.load(TOKENS, &Device::flex()).unwrap(), Calls::Stock);
+        let expected = Vec::from_iter(expected("qwen3", "logits").iter().map(|x| sign * x));
+        assert_within(2e-4, &logits, &expected, &format!("a head of {sign} times the table"));
+    }
+}

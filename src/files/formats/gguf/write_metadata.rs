@@ -41,7 +41,7 @@ pub fn architecture(contents: &Contents) -> Result<Option<String>> {
         return Ok(None);
     }
     let actual = "a Hugging Face model, whose names and tokenizer llama.cpp would not find; \
-        convert its folder with `llm::Export`, or else with llama.cpp's convert_hf_to_gguf.py";
+        give its folder to `cubequant`, to `llm::Export` or to llama.cpp's convert_hf_to_gguf.py";
     Err(Error::malformed(ARCHITECTURE, "a model that was read from GGUF", actual))
 }
 

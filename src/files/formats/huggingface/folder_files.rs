@@ -11,6 +11,8 @@ use super::settings::{CONFIG, SETTINGS_FILES};
 use crate::{Error, Result};
 
 pub const WEIGHTS: &str = "model.safetensors";
+/// The extension of the folder that holds a calibration's progress.
+pub const UNFINISHED: &str = "unfinished";
 pub const INDEX: &str = "model.safetensors.index.json";
 
 const WEIGHT_ENDS: &str = ".index.json .safetensors .gguf .ggml .bpk .mpk .ckpt .h5 .keras \
@@ -60,7 +62,7 @@ pub fn is_side_file(path: &Path) -> bool {
 }
 
 /// The relative paths of all files under `folder` that are not hidden, leaving out the folder
-/// `output`.
+/// `output` and calibrations' work folders.
 pub fn walk(folder: &Path, output: &Path) -> Result<Vec<PathBuf>> {
     let (mut files, mut pending) = (Vec::new(), vec![PathBuf::new()]);
     while let Some(inner) = pending.pop() {
@@ -78,6 +80,7 @@ pub fn walk(folder: &Path, output: &Path) -> Result<Vec<PathBuf>> {
             match () {
                 () if is_hidden(&path) => {}
                 () if !whole.is_dir() => files.push(path),
+                () if path.extension().is_some_and(|end| end == UNFINISHED) => {}
                 () if is_loop() || (is(output) && !is_in_stage(&path)) => {}
                 () => pending.push(path),
             }

@@ -18,6 +18,8 @@ mod scaled;
 mod settings;
 mod write;
 
+#[cfg(all(feature = "llm", feature = "autodiff"))]
+pub use self::folder_files::UNFINISHED;
 #[cfg(feature = "llm")]
 pub use self::write::check_folder;
 pub use self::{

@@ -10,7 +10,4 @@ mod targets;
 mod write;
 mod write_config;
 
-pub use self::{
-    read::read_compressed_tensors,
-    write::plan_compressed_tensors,
-};
+pub use self::{read::read_compressed_tensors, write::plan_compressed_tensors};
