@@ -6,7 +6,7 @@ use std::ops::Range;
 use burn::tensor::{Tensor, s};
 
 use super::{download, upload};
-use crate::Result;
+use crate::{Result, burn_shims::untuned_matmul::untuned_matmul};
 
 const WIDTH: usize = 128;
 
@@ -32,10 +32,9 @@ pub(super) fn factor(matrix: Tensor<2>, damping: f32) -> Result<Option<Vec<Panel
         let inverse = upload(narrowed(&transposed_inverse(&top, width)), [width; 2], &device);
         let mut below = None;
         if start + width < size {
-            let lower =
-                below.insert(rest.clone().slice(s![width.., ..width]).matmul(inverse.clone()));
-            rest =
-                rest.slice(s![width.., width..]) - lower.clone().matmul(lower.clone().transpose());
+            let lower = untuned_matmul(rest.clone().slice(s![width.., ..width]), inverse.clone());
+            let known = untuned_matmul(lower.clone(), lower.clone().transpose());
+            (rest, below) = (rest.slice(s![width.., width..]) - known, Some(lower));
         }
         panels.push(Panel { columns: start..start + width, top: narrowed(&top), inverse, below });
     }
@@ -46,10 +45,10 @@ pub(super) fn factor(matrix: Tensor<2>, damping: f32) -> Result<Option<Vec<Panel
 pub(super) fn divide(mut values: Tensor<2>, panels: &[Panel]) -> Vec<Tensor<2>> {
     let solve = |panel: &Panel| {
         let width = panel.columns.len();
-        let solved = values.clone().slice(s![.., ..width]).matmul(panel.inverse.clone());
+        let solved = untuned_matmul(values.clone().slice(s![.., ..width]), panel.inverse.clone());
         if let Some(below) = panel.below.clone() {
-            values =
-                values.clone().slice(s![.., width..]) - solved.clone().matmul(below.transpose());
+            values = values.clone().slice(s![.., width..])
+                - untuned_matmul(solved.clone(), below.transpose());
         }
         solved
     };

@@ -18,7 +18,7 @@ use super::{
     statistics::Statistics,
     upload,
 };
-use crate::{Gptq, QuantizeTensor, Result, Scales};
+use crate::{Gptq, QuantizeTensor, Result, Scales, burn_shims::untuned_matmul::untuned_matmul};
 
 /// The values that `scales` are to round to nearest in place of `weight`.
 pub(crate) fn targets(
@@ -30,8 +30,10 @@ pub(crate) fn targets(
     let round = weight.clone().quantize_with(scales)?.to_host()?.rounder();
     let part = |weight: Tensor<2>, first: usize, inputs: &Statistics| {
         let Some(factor) = Factor::new(inputs, options)? else { return Ok(weight) };
-        let lacking =
-            inputs.drift.clone().map(|drift| weight.clone().matmul(drift) * options.correction);
+        let lacking = inputs
+            .drift
+            .clone()
+            .map(|drift| untuned_matmul(weight.clone(), drift) * options.correction);
         corrected(weight, |row, col, value| round(first + row, col, value), &factor, &[], lacking)
     };
     if inputs.experts.is_empty() {
@@ -78,10 +80,11 @@ fn corrected(
         (outputs.first().map_or(1, |first| first.order.len()), (&[0][..], vec![Vec::new()]));
 
     let weight = weight.select(1, sorted);
-    let (mut errors, mut targets) = (Vec::<Tensor<2>>::new(), Vec::new());
+    let (mut errors, mut targets) = (None::<Tensor<2>>, Vec::new());
     for Panel { columns, top, below, .. } in panels.iter().rev() {
         let (width, order) = (columns.len(), &order[columns.clone()]);
-        let later = below.clone().map(|below| Tensor::cat(errors.clone(), 1).matmul(below));
+        let later =
+            errors.clone().zip(below.clone()).map(|(errors, below)| untuned_matmul(errors, below));
         let terms = later.into_iter().chain(lacking.pop()).reduce(|a, b| a + b);
         let mut terms = terms.map_or_else(|| Ok(vec![0.0; rows * width]), download)?;
         let mut values = download(weight.clone().slice_dim(1, columns.clone()))?;
@@ -99,7 +102,8 @@ fn corrected(
                 round_row(values, terms, left, top, round);
             }
         });
-        errors.insert(0, upload(terms, [rows, width], &device));
+        let so_far = [upload(terms, [rows, width], &device)].into_iter().chain(errors);
+        errors = Some(Tensor::cat(so_far.collect(), 1));
         targets.insert(0, upload(values, [rows, width], &device));
     }
     let mut places = Vec::from_iter(0..cols);

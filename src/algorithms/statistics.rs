@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Device, Tensor, s};
 
 use super::{total, transform::Transform};
-use crate::{Error, Result};
+use crate::{Error, Result, burn_shims::untuned_matmul::untuned_matmul};
 
 /// What is gathered beside the squares.
 #[derive(Clone, Copy, Default)]
@@ -37,10 +37,10 @@ fn hessian(rows: Tensor<2>, splits: u8) -> Tensor<2> {
     const NARROWEST: usize = 64;
     let half = rows.dims()[1] / 2;
     if splits == 0 || half < NARROWEST {
-        return rows.clone().transpose().matmul(rows);
+        return untuned_matmul(rows.clone().transpose(), rows);
     }
     let (left, right) = (rows.clone().slice(s![.., ..half]), rows.slice(s![.., half..]));
-    let corner = left.clone().transpose().matmul(right.clone());
+    let corner = untuned_matmul(left.clone().transpose(), right.clone());
     let [left, right] = [left, right].map(|part| hessian(part, splits - 1));
     let halves = [[left, corner.clone()], [corner.transpose(), right]];
     Tensor::cat(halves.map(|pair| Tensor::cat(pair.into(), 1)).into(), 0)
@@ -90,7 +90,7 @@ impl Statistics {
             add_to(&mut self.hessian, hessian(rows.clone(), 2));
         }
         if let Some(floats) = float_rows {
-            add_to(&mut self.drift, (floats - rows.clone()).transpose().matmul(rows));
+            add_to(&mut self.drift, untuned_matmul((floats - rows.clone()).transpose(), rows));
         }
     }
 

@@ -20,4 +20,5 @@ pub(crate) mod placeholder;
 pub(crate) mod private_fields;
 pub(crate) mod state_access;
 pub(crate) mod tied;
+pub(crate) mod untuned_matmul;
 pub(crate) mod weight_registry;

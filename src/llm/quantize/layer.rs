@@ -96,7 +96,7 @@ impl Layer {
                 let rows = self.outputs.iter().map(|sums| sums.squares.clone());
                 let rows = Tensor::cat(rows.collect(), 0);
                 let shares = rows.clone() / rows.sum().clamp_min(f32::MIN_POSITIVE);
-                shares.unsqueeze().matmul(squares)
+                (squares * shares.unsqueeze_dim(1)).sum_dim(0)
             }
         };
         Ok(Some([factor.costs(), download(sizes)?]))

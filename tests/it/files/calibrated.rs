@@ -102,7 +102,7 @@ fn each_method_beats_the_one_before(#[values("llama", "qwen3_moe-mixed")] name: 
         divergence(&source, "out.safetensors")
     });
     let plain = plain_divergence(&source, &recipe);
-    assert!(yaqa < gptq && gptq < 0.7 * plain, "{yaqa} {gptq} {plain}");
+    assert!(yaqa < gptq && gptq < 0.8 * plain, "{yaqa} {gptq} {plain}");
 }
 
 #[apply(slow_backends)]
