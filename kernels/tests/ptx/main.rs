@@ -6,6 +6,7 @@
 #![cfg(all(feature = "cuda", target_os = "linux"))]
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     env,
     ffi::CString,
     fs,
@@ -98,12 +99,27 @@ fn compile(sm: u32, case: &str, work: impl FnOnce(&Client) -> Handle) -> String 
         fs::write(folder.join(format!("{case}.sm_{sm}.ptx")), text).unwrap();
     }
     assert_has(&ptx, &format!(".target sm_{sm}"));
+    ptx.split("// Launch").for_each(|launch| assert_has_its_own_name(launch, sm));
     ptx
+}
+
+/// A kernel's name ends in the hash by which CubeCL's cache on disk finds it. Two kernels of one name
+/// would run in each other's place.
+fn assert_has_its_own_name(launch: &str, sm: u32) {
+    static SEEN: Mutex<BTreeMap<(String, u32), String>> = Mutex::new(BTreeMap::new());
+    let Some((name, code)) = name_and_code(launch) else { return };
+    let mut seen = SEEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let first = seen.entry((name.into(), sm)).or_insert_with(|| code.into());
+    assert!(first == code, "two different kernels are called {name}");
+}
+
+fn name_and_code(ptx: &str) -> Option<(&str, &str)> {
+    ptx.split_once(".entry ")?.1.split_once('(')
 }
 
 /// So that renaming a kernel does not change its file.
 fn without_name(ptx: &str) -> String {
-    match ptx.split_once(".entry ").and_then(|(_, rest)| rest.split_once('(')) {
+    match name_and_code(ptx) {
         Some((name, _)) => ptx.replace(name, "kernel"),
         None => ptx.to_owned(),
     }
@@ -228,6 +244,26 @@ fn a_fused_matmul_has_its_activation(
     });
     assert_has(&ptx, "__nv_expf");
     assert_tensor_cores(&ptx, sm, on_h100);
+}
+
+#[rstest]
+fn each_optional_operand_makes_another_kernel(#[values(1, 20, 64)] rows: usize) {
+    let of_operands = |present: usize| {
+        compile(90, &format!("operands-{rows}-{present}"), |client| {
+            let floats = |shape: &[usize]| tensor(client, shape, F32);
+            let optional = |bit: usize, shape| (present & bit != 0).then(|| floats(shape));
+            let output = [rows, 64];
+            let fused = Fused {
+                norm: optional(1, &[64]).map(|gain| (gain, 1e-5)),
+                bias: optional(2, &[64]),
+                residual: optional(4, &output),
+                ..Fused::default()
+            };
+            let weight = packed(client, &layout("q4_0", &[64, 64]));
+            device::fused_matmul(client, &floats(&output), &weight, &fused).unwrap().handle
+        })
+    };
+    assert_eq!(BTreeSet::from_iter((0..8).map(of_operands)).len(), 8);
 }
 
 #[rstest]

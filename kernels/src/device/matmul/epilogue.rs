@@ -25,6 +25,10 @@ pub(super) struct Epilogue<F: Float> {
     /// The sums that make one output: 2 if it is gated.
     #[cube(comptime)]
     pub sums: usize,
+    /// CubeCL hashes an option's contents but not whether it has any, so its cache on disk would take
+    /// a bias alone for a residual alone.
+    #[cube(comptime)]
+    _has_bias: bool,
 }
 
 /// The tensors of `fused` must be dense.
@@ -32,7 +36,8 @@ pub(super) fn bind<F: Float>(fused: &Fused<TensorHandle>, weight_rows: usize) ->
     let [bias, residual] =
         [&fused.bias, &fused.residual].map(|tensor| tensor.as_ref().map(bind_tensor));
     let sums = fused.sums_per_output();
-    EpilogueLaunch::new(bias.into(), residual.into(), weight_rows / sums, fused.activation, sums)
+    let (cols, has_bias) = (weight_rows / sums, bias.is_some());
+    EpilogueLaunch::new(bias.into(), residual.into(), cols, fused.activation, sums, has_bias)
 }
 
 #[cube]
