@@ -13,6 +13,18 @@ pub(crate) struct Needs {
     pub drift: bool,
 }
 
+/// What is added to each value of a Hessian's diagonal.
+#[cfg(all(feature = "llm", feature = "autodiff"))]
+#[derive(Clone, Copy)]
+pub(crate) struct Damping {
+    /// A share of that value.
+    pub of_itself: f32,
+    /// A further share of it, for each column a row.
+    pub for_few: f32,
+    /// A share of the median value. The mean would be that of a few outliers.
+    pub of_median: f32,
+}
+
 pub(crate) struct Statistics {
     needs: Needs,
     rows: usize,
@@ -103,16 +115,19 @@ impl Statistics {
         self
     }
 
-    /// Raises each value of the diagonal by a share of itself, and by more if the rows are few.
-    /// Unlike one damping for all, this does not depend on how the columns are scaled.
+    /// Raises the diagonal of the Hessian, and of each expert's.
     #[cfg(all(feature = "llm", feature = "autodiff"))]
-    pub fn damped(mut self, share: f32, for_few: f32) -> Self {
-        let added = share + for_few * self.squares.dims()[0] as f32 / self.rows.max(1) as f32;
-        self.hessian = self.hessian.map(|hessian| diagonal_part(hessian.clone()) * added + hessian);
-        self.experts = Vec::from_iter(
-            self.experts.into_iter().map(|expert| Some(expert?.damped(share, for_few))),
-        );
-        Self { squares: self.squares * (1.0 + added), ..self }
+    pub fn damped(mut self, damping: Damping) -> Result<Self> {
+        let (mut sorted, cols) = (super::download(self.squares.clone())?, self.squares.dims()[0]);
+        let median = *sorted.select_nth_unstable_by(cols / 2, f32::total_cmp).1;
+        let share = damping.of_itself + damping.for_few * cols as f32 / self.rows.max(1) as f32;
+        let added = self.squares.clone() * share + median * damping.of_median;
+        self.hessian = self.hessian.map(|hessian| {
+            diagonal_part(added.clone().unsqueeze::<2>().expand([cols, cols])) + hessian
+        });
+        let experts = self.experts.into_iter();
+        let experts = experts.map(|expert| expert.map(|sums| sums.damped(damping)).transpose());
+        Ok(Self { squares: self.squares + added, experts: experts.collect::<Result<_>>()?, ..self })
     }
 
     /// Those of this many rows, from their Hessian.

@@ -14,6 +14,8 @@ use crate::{
     llm::Pretrained,
 };
 
+/// Above the 4 of the optimum, so that the scales lean less on one text.
+const ROOT: f64 = 6.0;
 /// No scale is further from their geometric mean, so that 16-bit block scales keep their precision.
 const LARGEST_SCALE: f64 = 8.0;
 
@@ -109,7 +111,7 @@ fn best_scales<'a>(
             sums[source][1] += (f64::from(size) + 1e-4 * mean_size) * mean_cost;
         }
     }
-    let logarithms = Vec::from_iter(sums.iter().map(|[cost, size]| (cost / size).ln() / 4.0));
+    let logarithms = Vec::from_iter(sums.iter().map(|[cost, size]| (cost / size).ln() / ROOT));
     let centre = logarithms.iter().sum::<f64>() / count as f64;
     let scale = |logarithm: f64| match centre.is_finite() {
         true => (logarithm - centre).exp().clamp(LARGEST_SCALE.recip(), LARGEST_SCALE) as f32,

@@ -13,16 +13,17 @@ use crate::{
         download,
         factor::Factor,
         gptq, search, select_rows,
-        statistics::{Needs, Statistics},
+        statistics::{Damping, Needs, Statistics},
         total,
         transform::Transform,
         upload,
     },
 };
 
-/// The shares of its diagonal that are added to each Hessian: always, and for each column a token.
-const INPUT_DAMPING: [f32; 2] = [0.01, 0.5];
-const OUTPUT_DAMPING: [f32; 2] = [0.05, 1.0];
+/// Both are heavy, because what one text never excites, another does. Light damping gains
+/// nothing on like text, and loses half as much again on source code.
+const INPUT_DAMPING: Damping = Damping { of_itself: 0.01, for_few: 0.5, of_median: 0.5 };
+const OUTPUT_DAMPING: Damping = Damping { of_itself: 1.0, for_few: 1.0, of_median: 0.0 };
 /// The most rows that make up for each other's errors. The host's work grows with it.
 const LARGEST_GROUP: usize = 1024;
 /// Heads of any usual size stay within a group of rows.
@@ -51,7 +52,7 @@ pub(super) fn group_size(rows: usize) -> usize {
     rows.div_ceil(rows.div_ceil(LARGEST_GROUP)).next_multiple_of(GROUP_MULTIPLE)
 }
 
-/// The Hessians are damped already, in a way that survives scaling.
+/// The Hessians were damped before any scaling.
 fn undamped() -> Gptq {
     Gptq::default().damping(0.0)
 }
@@ -66,9 +67,9 @@ impl Layer {
         for sums in outputs.iter().chain([&inputs]) {
             sums.check_finite().map_err(|error| error.of_tensor(&name))?;
         }
-        let damped = |sums: Statistics, [share, for_few]: [f32; 2]| sums.damped(share, for_few);
-        let outputs = outputs.into_iter().map(|sums| damped(sums, OUTPUT_DAMPING)).collect();
-        Ok(Self { name, weight, inputs: damped(inputs, INPUT_DAMPING), outputs })
+        let outputs = outputs.into_iter().map(|sums| sums.damped(OUTPUT_DAMPING));
+        let outputs = outputs.collect::<Result<_>>()?;
+        Ok(Self { name, weight, inputs: inputs.damped(INPUT_DAMPING)?, outputs })
     }
 
     /// Makes it the layer for inputs that have been through `transform`.
