@@ -289,17 +289,6 @@ impl Pretrained {
         Checkpoint::from_model(&model, &self.names())
     }
 
-    /// The same for one block.
-    ///
-    /// # Errors
-    ///
-    /// Those of [`Checkpoint::from_model`].
-    pub fn block_checkpoint(&self, index: usize, block: &Block) -> Result<Checkpoint> {
-        let mut block = block.clone();
-        offset_gains(block.norms(), -self.norm_offset());
-        Checkpoint::from_model(&block, &self.block_names(index))
-    }
-
     pub(super) fn norm_offset(&self) -> f32 {
         if self.is_gguf() { 0.0 } else { self.config.architecture.norm_offset }
     }

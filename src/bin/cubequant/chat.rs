@@ -13,7 +13,7 @@ use burn_cubequant::llm::{
     CacheSchemes, Chat, Decoder, Ending, Generator, Message, Sampler, Sampling,
 };
 
-use crate::{open_model, print};
+use crate::{fetch::open_model, print};
 
 /// A model's own context can take more memory than its weights.
 const USUAL_CONTEXT: usize = 4096;

@@ -6,13 +6,12 @@ use anyhow::Result;
 use burn::tensor::FloatDType;
 use burn_cubequant::{
     Checkpoint, OutputFormat, SaveProgress, Saved,
-    llm::{Export, Pretrained, SIDE_FILES},
+    llm::{Export, Pretrained},
 };
-use cubequant_hub::find_with;
 use indicatif::DecimalBytes;
 
 use crate::{
-    SETTINGS,
+    fetch,
     print::{self, Bar},
 };
 
@@ -28,11 +27,7 @@ impl Input {
     /// Also checks that `output` replaces no file of it, and none of `others`.
     pub fn open(name: &Path, others: &[&Path], output: &Output) -> Result<Self> {
         let is_folder = OutputFormat::of(&output.path)? == OutputFormat::Folder;
-        let path = find_with(name, &|file| {
-            SETTINGS.contains(&file)
-                || SIDE_FILES.contains(&file)
-                || is_folder && Checkpoint::is_side_file(file.as_ref())
-        })?;
+        let path = fetch::model(name, is_folder)?;
         let weights = Checkpoint::open(&path)?;
         weights.check_keeps(&[&[&*path], others].concat(), &output.path)?;
         Ok(Self { path, weights })

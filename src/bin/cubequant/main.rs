@@ -3,6 +3,7 @@
 mod chat;
 mod compare;
 mod convert;
+mod fetch;
 mod inspect;
 mod page;
 mod perplexity;
@@ -10,21 +11,12 @@ mod print;
 mod quantize;
 mod signals;
 
-use std::{
-    io::ErrorKind,
-    num::NonZeroU16,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::{io::ErrorKind, num::NonZeroU16, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use burn::tensor::FloatDType;
-use burn_cubequant::{
-    BackendKind, Checkpoint,
-    llm::{Pretrained, SIDE_FILES},
-};
+use burn_cubequant::{BackendKind, Checkpoint};
 use clap::{Parser, Subcommand, ValueEnum, error::ErrorKind as Usage};
-use cubequant_hub::find;
 
 use crate::convert::Output;
 
@@ -88,10 +80,6 @@ enum Float {
     F64,
 }
 
-/// What a reader needs beside the weights.
-const SETTINGS: [&str; 4] =
-    ["config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json"];
-
 fn main() -> ExitCode {
     let options = match Options::try_parse() {
         Ok(options) => options,
@@ -131,10 +119,6 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn open_model(name: &Path) -> Result<Pretrained> {
-    Ok(Pretrained::open(find(name, &[&SETTINGS[..], &SIDE_FILES].concat())?)?)
-}
-
 fn run(Options { command, backend, threads }: Options) -> Result<()> {
     signals::handle()?;
     if let Some(threads) = threads {
@@ -160,10 +144,10 @@ fn run(Options { command, backend, threads }: Options) -> Result<()> {
             convert::dequantize(&input, dtype, &output)
         }
         Command::Inspect { file, json } => {
-            inspect::run(&Checkpoint::open(find(&file, &SETTINGS)?)?, json)
+            inspect::run(&Checkpoint::open(fetch::weights(&file)?)?, json)
         }
         Command::Compare { a, b, json, html } => {
-            let paths = [find(&a, &SETTINGS)?, find(&b, &SETTINGS)?];
+            let paths = [fetch::weights(&a)?, fetch::weights(&b)?];
             let files = [Checkpoint::open(&paths[0])?, Checkpoint::open(&paths[1])?];
             html.iter().try_for_each(|page| files[0].check_keeps(&[&paths[0], &paths[1]], page))?;
             let comparison = compare::Comparison::new(&files)?;

@@ -11,7 +11,7 @@ use burn_cubequant::{
 use clap::builder::RangedU64ValueParser;
 use serde_json::json;
 
-use crate::{open_model, print};
+use crate::{fetch::open_model, print};
 
 const USUAL_CONTEXT: usize = 512;
 
