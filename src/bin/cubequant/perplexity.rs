@@ -106,10 +106,11 @@ fn report(quality: &Quality, windows: usize, context: usize, as_json: bool) -> R
         let (mean, error) = (estimate.mean, estimate.error);
         let figure = match key {
             "top1" => format!("{:.1}% \u{b1} {:.1}%", 100.0 * mean, 100.0 * error),
-            "kl" => format!("{mean:.5} \u{b1} {error:.5}"),
+            // Rounding can take it just under zero.
+            "kl" => format!("{:.5} \u{b1} {error:.5}", if mean < 0.0 { 0.0 } else { mean }),
             _ => format!("{mean:.3} \u{b1} {error:.3}"),
         };
         print::line(&format!("{title:<24}{figure}"))?;
     }
-    Ok(print::line(&format!("{tokens} tokens were scored, in {windows} windows of {context}"))?)
+    Ok(print::line(&format!("{tokens} tokens were scored, in windows of {context}"))?)
 }

@@ -69,7 +69,7 @@ pub(super) fn fold<M: Module>(model: &M, data: &Calibration<'_, M>) -> Result<(M
             params.iter().find(|param| layer.iter().any(|layer| layer.weight == param.name));
         let folded = match (layer.zip(param), epsilons.get(&norm.gamma_id.to_string())) {
             (None, _) => {
-                Err("on the first batch, no layer feeds it directly and feeds nothing else")
+                Err("on the first batch, its input is no layer's output, or has other readers")
             }
             (_, None) => Err("its epsilon is not in the model's `Debug` text"),
             (Some((layer, param)), Some(&epsilon)) => {

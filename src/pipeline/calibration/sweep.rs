@@ -5,7 +5,7 @@
 //! for each batch, and only one layer's statistics exist.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     thread,
 };
 
@@ -48,6 +48,17 @@ fn suits(call: &Call, layer: &Layer) -> bool {
     call.swapped == layer.holders[0].swapped && call.chosen.is_some() == layer.experts.is_some()
 }
 
+/// Statistics along the wrong axis would do more harm than rounding to nearest. A tied weight may have
+/// a role for each way round.
+fn refuse_crossed_call(layer: &Layer) -> Result<()> {
+    let [holder] = &layer.holders[..] else { return Ok(()) };
+    let (expected, actual) = match holder.swapped {
+        true => ("`qmatmul`, as its role is `InputsFirst`", "only `qmatmul_transposed`"),
+        false => ("`qmatmul_transposed`, as its role is `OutputsFirst`", "only `qmatmul`"),
+    };
+    Err(Error::setting("its call", expected, actual.into()).of_weight(layer.name()))
+}
+
 fn all_rows(call: &Call) -> Tensor<2> {
     call.rows.clone().without_autodiff().cast(DType::F32)
 }
@@ -69,11 +80,13 @@ fn by_id(layers: &[Layer]) -> HashMap<ParamId, usize> {
 /// Its mask must fit their inputs: the padding of any others shows only in gradients.
 pub(crate) fn order<M: Module>(job: &Job<'_, M>, layers: &[usize]) -> Result<Vec<usize>> {
     let (run, indices, mut called) = (&job.data()?.run, by_id(&job.layers), Vec::new());
+    let mut has_its_role = BTreeMap::<usize, bool>::new();
     thread::scope(|scope| -> Result<()> {
         let note = |call: Call| {
             called.extend(indices.get(&call.weight).map(|&layer| {
-                let fits = kept(&call, run.padding.first()).is_ok();
-                (layer, fits && suits(&call, &job.layers[layer]))
+                let is_suited = suits(&call, &job.layers[layer]);
+                *has_its_role.entry(layer).or_default() |= is_suited;
+                (layer, is_suited && kept(&call, run.padding.first()).is_ok())
             }));
             None
         };
@@ -81,6 +94,8 @@ pub(crate) fn order<M: Module>(job: &Job<'_, M>, layers: &[usize]) -> Result<Vec
         advance(&mut [lane], |_| false, note);
         Ok(())
     })?;
+    let mut crossed = has_its_role.into_iter().filter(|(_, is_suited)| !is_suited);
+    crossed.try_for_each(|(layer, _)| refuse_crossed_call(&job.layers[layer]))?;
     let mut counts = vec![0; job.layers.len()];
     called.iter().for_each(|&(layer, _)| counts[layer] += 1);
     let wanted: HashSet<_> = layers.iter().collect();

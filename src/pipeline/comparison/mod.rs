@@ -11,7 +11,7 @@ use self::{
     layers::{QuantizedLayer, quantized_layers},
     sums::Sums,
 };
-use crate::{Calibration, Result};
+use crate::{Calibration, Error, Result, layer::float_params};
 
 const LISTED_LAYERS: usize = 10;
 /// The most batches that a single layer is measured on.
@@ -23,6 +23,11 @@ pub(super) fn compare<M: Module>(
     data: &Calibration<'_, M>,
 ) -> Result<Comparison> {
     data.check()?;
+    let is_quantized = |model: &M| float_params(model).iter().any(|param| param.state.is_some());
+    if is_quantized(float) && !is_quantized(quantized) {
+        let expected = "`quantized.compare(&float, ..)`";
+        return Err(Error::setting("comparing", expected, "the two the other way round".into()));
+    }
     let (quantized, float) = (quantized.valid(), float.valid());
     // A parameter that has a state cannot take another.
     let plain = float.valid().materialize();

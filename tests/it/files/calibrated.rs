@@ -93,6 +93,18 @@ fn folds_keep_the_function(#[case] name: &str, #[case] scheme: &str, #[case] out
     assert!(source.0.names().iter().all(|name| !name.contains("unfinished")));
 }
 
+#[test]
+fn a_folder_gets_smaller_groups_where_the_scheme_s_do_not_divide_the_inputs() {
+    let (source, text) = (source("llama"), text(1));
+    let calibration = TextCalibration::new(&text).windows(1);
+    let saved = calibrate(&source, &calibration, &recipe("uint4-g128"), "out/").unwrap();
+    let note = "and 13 more are written as uint4-g32: 32 inputs are not whole groups of uint4-g128";
+    assert!(saved.notes.iter().any(|said| said.ends_with(note)), "{:?}", saved.notes);
+    let file = Checkpoint::open(source.0.path("out")).unwrap();
+    let schemes = Vec::from_iter(file.tensors().filter_map(|tensor| tensor.scheme));
+    assert_eq!(schemes, vec!["uint4-g32".parse::<Scheme>().unwrap(); 14]);
+}
+
 #[rstest]
 fn each_method_beats_the_one_before(#[values("llama", "qwen3_moe-mixed")] name: &str) {
     let (source, text, recipe) = (source(name), text(1), recipe("uint4-g16"));

@@ -163,3 +163,13 @@ fn a_lone_layer_costs_what_its_model_loses(backend: &str) {
     assert_near(comparison.relative_error, report.weights[0].error);
     assert_near(Some(comparison.costliest[0].loss), report.weights[0].error);
 }
+
+#[test]
+fn models_in_the_wrong_order_are_refused() {
+    let device = &device("flex");
+    let float = linear(random(0, [8, WIDTH], device));
+    let (quantized, _) = float.clone().quantize(&recipe("uint4-g16")).unwrap();
+    let data = Calibration::new([inputs(0, [4, WIDTH], device)], Linear::forward::<2>);
+    let message = float.compare(&quantized, &data).unwrap_err().to_string();
+    assert!(message.contains("the other way round"), "{message}");
+}

@@ -227,3 +227,20 @@ fn an_expert_trains_as_a_linear_does_on_its_own_tokens() {
         assert_eq!(calibrated.unreached_experts, [1]);
     }
 }
+
+#[test]
+fn a_matrix_that_is_called_against_its_role_is_not_calibrated() {
+    type Run = fn(&Vec<Matrix>, Tensor<2>) -> Tensor<2>;
+    let device = &device("flex");
+    let cases: [(_, Run, _); 2] = [
+        (Role::InputsFirst, |w, x| w[0].qmatmul_transposed(x), "got only `qmatmul_transposed`"),
+        (Role::OutputsFirst, |w, x| w[0].qmatmul(x), "got only `qmatmul`"),
+    ];
+    for (role, run, words) in cases {
+        let model = vec![Param::from_tensor(heavy_tailed([WIDTH, WIDTH], device))];
+        let data = Calibration::new([inputs(0, [TOKENS, WIDTH], device)], run);
+        let recipe = recipe("uint4-g16").step(Step::Gptq).weight("0", role);
+        let message = model.quantize_calibrated(&recipe, &data).unwrap_err().to_string();
+        assert!(message.contains(words) && message.contains(&format!("{role:?}")), "{message}");
+    }
+}

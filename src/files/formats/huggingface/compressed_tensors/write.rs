@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use cubequant::Granularity;
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
@@ -21,12 +22,14 @@ use crate::{
             plan::Plan,
             safetensors::safetensors_plan,
         },
-        tensors::{Contents, Entry},
+        tensors::{Contents, Data, Entry, quantized},
     },
 };
 
 /// Zero points are packed along the rows, and those of this many rows fill whole words.
 const CHUNK_ROWS: usize = 32;
+/// Those that the kernels for this format take.
+const SMALLER_GROUPS: [usize; 3] = [128, 64, 32];
 
 /// The tensors as they will be written.
 #[derive(Default)]
@@ -91,6 +94,20 @@ pub fn plan_compressed_tensors(
     Ok((safetensors_plan(written, metadata, storage.encoder(), CHUNK_ROWS)?, config))
 }
 
+/// transformers has no partial groups, so a layer that is yet to be quantized gets the largest that fit.
+fn with_whole_groups(entry: &Entry) -> Result<Option<Entry>> {
+    let Data::Quantized { source, layout, rounder } = &entry.data else { return Ok(None) };
+    let (scheme, inputs) = (layout.scheme(), entry.shape[1]);
+    let Granularity::Block(block) = scheme.granularity() else { return Ok(None) };
+    let is_ragged = matches!(block[..], [size] if !inputs.is_multiple_of(size));
+    if !is_ragged || !scheme.is_integer() || weight_settings(layout).is_err() {
+        return Ok(None);
+    }
+    let fits = |&size: &usize| size < block[0] && inputs.is_multiple_of(size);
+    let Some(size) = SMALLER_GROUPS.into_iter().find(fits) else { return Ok(None) };
+    quantized(source, &scheme.with_granularity(Granularity::Block(vec![size]))?, rounder).map(Some)
+}
+
 impl Export {
     fn add(
         &mut self,
@@ -100,6 +117,16 @@ impl Export {
         activations: &Activations<'_>,
     ) -> Result<()> {
         let mut entry = exportable(entry, FORMAT)?;
+        if matches!(role, Role::Linear | Role::Head)
+            && let Some(other) = with_whole_groups(&entry)?
+        {
+            let change = format!("{} inputs are not whole groups", entry.shape[1]);
+            self.note(
+                &entry,
+                format!("written as {}: {change} of {}", other.encoding(), entry.encoding()),
+            );
+            entry = other;
+        }
         if let Some(reason) = role.objection(&entry) {
             entry = self.floats(&entry, &reason);
         }
