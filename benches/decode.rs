@@ -39,6 +39,9 @@ struct Options {
     /// The recipe's default scheme, which leaves the embedding and the head 8 bits.
     #[arg(long, default_value = "q4_0")]
     scheme: Scheme,
+    /// Also time the model with its blocks' inputs rounded to each of these, such as e4m3-channel.
+    #[arg(long, num_args = 1..)]
+    inputs: Vec<Scheme>,
     /// The caches to time, each one scheme or KEYS/VALUES.
     #[arg(long, default_value = "f16", num_args = 1..)]
     kv_cache: Vec<String>,
@@ -145,9 +148,13 @@ fn time_llama(options: &Options, device: &Device) -> Result<()> {
             }
         }
     }
-    let float = options.float.then_some(float);
     time_generation(&names[1], packed, options)?;
-    float.map_or(Ok(()), |float| time_generation(&names[0], float, options))
+    for scheme in &options.inputs {
+        let recipe = recipe.clone().inputs("layers.*", ActivationQuant::dynamic(scheme.clone()));
+        let (rounded, _) = float.clone().quantize(&recipe).map_err(burn_cubequant::Error::from)?;
+        time_generation(&format!("{} with {scheme} inputs", options.scheme), rounded, options)?;
+    }
+    if options.float { time_generation(&names[0], float, options) } else { Ok(()) }
 }
 
 fn time_encoder(options: &Options, device: &Device) -> Result<()> {

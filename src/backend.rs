@@ -42,7 +42,7 @@ impl BackendKind {
     /// The backend's default device.
     ///
     /// Unless the program has its own configuration of CubeCL, this also has compiled kernels kept
-    /// on disk, beside the results of tuning.
+    /// on disk, beside the results of tuning, in a cache that no other running process uses.
     ///
     /// # Errors
     ///
@@ -51,7 +51,7 @@ impl BackendKind {
         let unavailable = |reason: String| Error::Unavailable { backend: self.to_string(), reason };
         #[cfg(feature = "cube")]
         if self != Self::Flex {
-            keep_kernels_on_disk();
+            crate::burn_shims::disk_cache::configure();
         }
         #[cfg(feature = "cube")]
         let open = |found: Result<cubecl::Device, _>| match found {
@@ -86,21 +86,6 @@ impl BackendKind {
             return device.identity().is_none_or(|identity| identity.physical.is_none());
         }
         false
-    }
-}
-
-/// CubeCL reads its configuration once, so this does nothing after a device was first used.
-#[cfg(feature = "cube")]
-fn keep_kernels_on_disk() {
-    use cubecl::config::{CubeClRuntimeConfig as Config, RuntimeConfig};
-
-    let sections = Config::section_file_names().iter().map(|(name, _)| name);
-    let names: Vec<_> = Config::file_names().iter().chain(sections).collect();
-    let has_file = |folder: &std::path::Path| names.iter().any(|name| folder.join(name).exists());
-    if !std::env::current_dir().is_ok_and(|folder| folder.ancestors().any(has_file)) {
-        let mut config = Config::default();
-        config.compilation.cache = true;
-        Config::try_set(config.override_from_env());
     }
 }
 

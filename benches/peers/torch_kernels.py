@@ -182,6 +182,11 @@ def int_mm(x: Tensor, weight: Tensor) -> Tensor:
     return torch._int_mm(x, weight.t())  # noqa: SLF001 - no public name
 
 
+def scaled_mm(x: Tensor, weight: Tensor, x_scales: Tensor, weight_scales: Tensor) -> Tensor:
+    """Multiply fp8 by fp8 into bf16, with a scale for each row of both."""
+    return torch._scaled_mm(x, weight.t(), x_scales, weight_scales, out_dtype=torch.bfloat16)  # noqa: SLF001 - no public name
+
+
 def matrix() -> Tensor:
     """Draw the f32 matrix of the elementwise cases."""
     return torch.randn(SIDE, SIDE, device="cuda")
@@ -234,6 +239,12 @@ def int_mm_inputs(m: int, n: int, k: int) -> Inputs:
     return random_bytes(m, k).view(torch.int8), random_bytes(n, k).view(torch.int8)
 
 
+def scaled_mm_inputs(m: int, n: int, k: int) -> Inputs:
+    """Draw the arguments of `scaled_mm`."""
+    x, weight = ((100 * bf16(rows, k)).clamp(-448, 448).to(torch.float8_e4m3fn) for rows in (m, n))
+    return x, weight, torch.rand(m, 1, device="cuda"), torch.rand(1, n, device="cuda")
+
+
 def elementwise_cases() -> Iterator[Case]:
     """Yield the quantization cases, after a plain copy to compare them with."""
 
@@ -268,6 +279,7 @@ def matmul_cases() -> Iterator[Case]:
             yield Case("tinygemm", mnk, "bf16 x int4", tinygemm, partial(tinygemm_inputs, *mnk))
             if batch >= INT_MM_MIN_ROWS:
                 yield Case("int_mm", mnk, "int8", int_mm, partial(int_mm_inputs, *mnk))
+                yield Case("scaled_mm", mnk, "fp8", scaled_mm, partial(scaled_mm_inputs, *mnk))
 
 
 def emit(line: Mapping[str, object]) -> None:

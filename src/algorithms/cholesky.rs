@@ -1,5 +1,5 @@
-//! The Cholesky factorization `L · Lᵀ`, in panels of columns. Only the square top of a panel is
-//! factored on the host.
+//! The Cholesky factorization `L · Lᵀ`, in panels of columns. Only the square top of a panel goes
+//! column by column, and the rest is matmuls.
 
 use std::ops::Range;
 
@@ -12,33 +12,61 @@ const WIDTH: usize = 128;
 
 pub(super) struct Panel {
     pub columns: Range<usize>,
-    /// Its part on the diagonal, row-major.
-    pub top: Vec<f32>,
+    /// Its part on the diagonal.
+    pub top: Tensor<2>,
     /// The transposed inverse of that.
     inverse: Tensor<2>,
     /// The rest, unless it is the last.
     pub below: Option<Tensor<2>>,
 }
 
-/// Factors `matrix + damping · I`. It is `None` if rounding took away half of that from a pivot.
-pub(super) fn factor(matrix: Tensor<2>, damping: f32) -> Result<Option<Vec<Panel>>> {
-    let (size, device) = (matrix.dims()[0], matrix.device());
-    let (mut rest, mut panels) = (matrix, Vec::new());
+/// Factors `matrix + damping · I`, and gives the pivots too. It is `None` if rounding took away half
+/// of the damping from one.
+pub(super) fn factor(matrix: Tensor<2>, damping: f32) -> Result<Option<(Vec<Panel>, Vec<f32>)>> {
+    let (size, mut rest, mut panels) = (matrix.dims()[0], matrix, Vec::new());
     for start in (0..size).step_by(WIDTH) {
         let width = WIDTH.min(size - start);
-        let top = download(rest.clone().slice(s![..width, ..width]))?;
-        let Some(top) = factor_on_host(&top, width, damping.into()) else { return Ok(None) };
-        let narrowed = |values: &[f64]| Vec::from_iter(values.iter().map(|&value| value as f32));
-        let inverse = upload(narrowed(&transposed_inverse(&top, width)), [width; 2], &device);
+        let top = rest.clone().slice(s![..width, ..width]);
+        let Some([top, inverse]) = factor_top(top, damping)? else { return Ok(None) };
         let mut below = None;
         if start + width < size {
             let lower = untuned_matmul(rest.clone().slice(s![width.., ..width]), inverse.clone());
             let known = untuned_matmul(lower.clone(), lower.clone().transpose());
             (rest, below) = (rest.slice(s![width.., width..]) - known, Some(lower));
         }
-        panels.push(Panel { columns: start..start + width, top: narrowed(&top), inverse, below });
+        panels.push(Panel { columns: start..start + width, top, inverse, below });
     }
-    Ok(Some(panels))
+    let pivots = pivots(&panels)?;
+    Ok(pivots.iter().all(|&pivot| pivot > 0.0).then_some((panels, pivots)))
+}
+
+/// The factor and its transposed inverse. A kernel's failure shows only in its pivots, so that the
+/// host need not wait for each panel.
+fn factor_top(top: Tensor<2>, damping: f32) -> Result<Option<[Tensor<2>; 2]>> {
+    let (width, device) = (top.dims()[0], top.device());
+    #[cfg(feature = "cube")]
+    if !crate::ops::check::is_host(&device) {
+        use crate::ops::GptqOps;
+
+        let both = burn::backend::Dispatch::factor_panel(top.into_dispatch(), damping);
+        let both = Tensor::<2>::from_dispatch(both);
+        let half = |start| both.clone().narrow(1, start, width).transpose();
+        return Ok(Some([half(0), half(width)]));
+    }
+    let narrowed = |values: Vec<f64>| {
+        upload(values.into_iter().map(|value| value as f32).collect(), [width; 2], &device)
+    };
+    let lower = factor_on_host(&download(top)?, width, damping.into());
+    Ok(lower.map(|lower| [lower.clone(), transposed_inverse(&lower, width)].map(narrowed)))
+}
+
+/// In one read from the device.
+fn pivots(panels: &[Panel]) -> Result<Vec<f32>> {
+    let tops = panels.iter().map(|panel| panel.top.clone().flatten::<1>(0, 1));
+    let tops = download(Tensor::cat(tops.collect(), 0))?;
+    let diagonals = tops.chunks(WIDTH * WIDTH).zip(panels);
+    let diagonals = diagonals.flat_map(|(top, panel)| top.iter().step_by(panel.columns.len() + 1));
+    Ok(diagonals.copied().collect())
 }
 
 /// Each panel's columns of `values · L⁻ᵀ`.

@@ -18,6 +18,8 @@ pub(crate) struct Factor {
     pub(super) order: Vec<usize>,
     /// Of the sorted Hessian, divided by `mean`.
     pub(super) panels: Vec<Panel>,
+    /// The factor's diagonal.
+    pivots: Vec<f32>,
     /// The mean of the Hessian's diagonal.
     pub(super) mean: f32,
 }
@@ -54,7 +56,7 @@ impl Factor {
         let mut damping = options.damping.max(LEAST_DAMPING);
         loop {
             match cholesky::factor(hessian.clone(), damping)? {
-                Some(panels) => return Ok(Some(Self { order, panels, mean })),
+                Some((panels, pivots)) => return Ok(Some(Self { order, panels, pivots, mean })),
                 None if damping > MOST_DAMPING => return Err(Error::NonFiniteActivations),
                 None => damping *= 10.0,
             }
@@ -66,11 +68,8 @@ impl Factor {
     #[cfg(all(feature = "llm", feature = "autodiff"))]
     pub fn costs(&self) -> Vec<f32> {
         let mut costs = vec![0.0; self.order.len()];
-        for Panel { columns, top, .. } in &self.panels {
-            let pivots = top.iter().step_by(columns.len() + 1);
-            for (&index, pivot) in self.order[columns.clone()].iter().zip(pivots) {
-                costs[index] = pivot * pivot * self.mean;
-            }
+        for (&index, pivot) in self.order.iter().zip(&self.pivots) {
+            costs[index] = pivot * pivot * self.mean;
         }
         costs
     }
@@ -80,10 +79,12 @@ impl Factor {
         let mut all = Vec::new();
         for Panel { columns, top, below, .. } in &self.panels {
             let (width, below) = (columns.len(), below.clone().map(download).transpose()?);
+            let (top, pivots) = (download(top.clone())?, &self.pivots[columns.clone()]);
             let rows = || top.chunks(width).chain(below.iter().flat_map(|rest| rest.chunks(width)));
-            all.extend((0..width).map(|at| {
-                Vec::from_iter(rows().skip(at + 1).map(|row| row[at] / top[at * (width + 1)]))
-            }));
+            all.extend(
+                (0..width)
+                    .map(|at| Vec::from_iter(rows().skip(at + 1).map(|row| row[at] / pivots[at]))),
+            );
         }
         Ok(all)
     }

@@ -9,6 +9,7 @@ pub(crate) mod factor;
 mod floats;
 pub(crate) mod gptq;
 mod grid;
+mod panel_rounding;
 pub(crate) mod scaling;
 pub(crate) mod search;
 pub(crate) mod statistics;

@@ -8,6 +8,8 @@ pub(crate) mod capture_mode;
 #[cfg(feature = "flex")]
 pub(crate) mod decoded_weights;
 #[cfg(feature = "cube")]
+pub(crate) mod disk_cache;
+#[cfg(feature = "cube")]
 pub(crate) mod fuser;
 #[cfg(feature = "cube")]
 pub(crate) mod fusion_queue;

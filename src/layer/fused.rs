@@ -15,7 +15,7 @@ use crate::{Result, ops::check};
 ///
 /// It is made from a model's layers for inference, after quantizing or loading, and gives what they
 /// give. Joining copies their weights, so drop the layers afterwards. Layers that cannot be one
-/// matrix, as with different schemes, an adapter or activation quantizers, stay apart inside it.
+/// matrix, as with different schemes, an adapter or most activation quantizers, stay apart inside it.
 ///
 /// ```
 /// use burn::{nn::{LinearConfig, RmsNormConfig}, prelude::*};
@@ -159,7 +159,7 @@ impl FusedLinear {
         residual: Option<&Tensor<D>>,
     ) -> Option<Tensor<D>> {
         let [layer] = &self.layers[..] else { return None };
-        let weight = join::plain_packed_weight(layer)?;
+        let (weight, input_scheme) = join::fusable(layer)?;
         if layer.weight.is_autodiff() || input.is_autodiff() {
             return None;
         }
@@ -181,7 +181,7 @@ impl FusedLinear {
         };
         residual
             .is_none_or(suits)
-            .then(|| weight.multiply_fused(input.clone(), steps, residual.cloned()))
+            .then(|| weight.multiply_fused(input.clone(), input_scheme, steps, residual.cloned()))
     }
 }
 

@@ -13,16 +13,28 @@ use super::{
     qforward::parts,
     state::{LayerState, Parts},
 };
-use crate::{LayerKind, PackedTensor, burn_shims::placeholder, recipe::WeightRole};
+use crate::{
+    LayerKind, PackedTensor, Scheme,
+    burn_shims::{placeholder, tied::Tied},
+    quantizer::Quantizer,
+    recipe::WeightRole,
+};
 
-/// The layer's packed weight, if nothing else is attached and it takes its input as it comes.
-pub(super) fn plain_packed_weight(layer: &Linear) -> Option<&PackedWeight> {
-    match parts(&layer.weight, true)? {
-        Parts { packed: Some(weight), faked: None, lora: None, input: None, output: None } => {
-            weight.takes_plain_inputs().then_some(weight)
+/// The layer's packed weight, if it takes its input as it comes, and the scheme of any quantizer of that
+/// input. It is `None` if more is attached, or the quantizer is one that the matmul cannot stand for.
+pub(super) fn fusable(layer: &Linear) -> Option<(&PackedWeight, Option<&Scheme>)> {
+    let Parts { packed: Some(weight), faked: None, lora: None, input, output: None } =
+        parts(&layer.weight, true)?
+    else {
+        return None;
+    };
+    let scheme = match input {
+        Some(quantizer) => {
+            Some(quantizer.stateless_scheme().filter(|scheme| weight.fuses(scheme))?)
         }
-        _ => None,
-    }
+        None => None,
+    };
+    weight.takes_plain_inputs().then_some((weight, scheme))
 }
 
 fn is_float(layer: &Linear) -> bool {
@@ -33,7 +45,7 @@ fn is_float(layer: &Linear) -> bool {
 pub(crate) fn join(layers: &[&Linear]) -> Vec<Linear> {
     let are_alike = |a: &&Linear, b: &&Linear| {
         let schemes = [a, b].map(|layer| {
-            plain_packed_weight(layer).map(|weight| weight.registered.layout.scheme())
+            fusable(layer).map(|(weight, inputs)| (weight.registered.layout.scheme(), inputs))
         });
         let same_kind =
             (is_float(a) && is_float(b)) || (schemes[0].is_some() && schemes[0] == schemes[1]);
@@ -62,19 +74,19 @@ fn joined(layers: &[&Linear]) -> Option<Linear> {
         let weight = param_like(Tensor::cat(rows.collect(), 0).transpose(), &first.weight);
         return Some(Linear { weight, bias });
     }
-    let matrices = layers.iter().map(|layer| Some(&*plain_packed_weight(layer)?.matrix));
+    let matrices = layers.iter().map(|layer| Some(&*fusable(layer)?.0.matrix));
     let mut weight =
         PackedWeight::new(PackedTensor::stacked(&matrices.collect::<Option<Vec<_>>>()?)?);
-    weight.is_exact =
-        layers.iter().filter_map(|layer| plain_packed_weight(layer)).any(|part| part.is_exact);
-    Some(packed_linear(weight, &first.weight, bias))
+    weight.is_exact = layers.iter().filter_map(|layer| fusable(layer)).any(|part| part.0.is_exact);
+    let input = parts(&first.weight, true)?.input.clone();
+    Some(packed_linear(weight, input, &first.weight, bias))
 }
 
 /// A head that shares an embedding's weight.
 pub(crate) fn tied(embedding: &Embedding) -> Linear {
     let weight = &embedding.weight;
     match parts(weight, false).and_then(|parts| parts.packed.clone()) {
-        Some(packed) => packed_linear(packed, weight, None),
+        Some(packed) => packed_linear(packed, None, weight, None),
         None => Linear { weight: param_like(weight.val().transpose(), weight), bias: None },
     }
 }
@@ -85,6 +97,7 @@ fn param_like<const D: usize>(values: Tensor<D>, like: &Param<Tensor<D>>) -> Par
 
 fn packed_linear(
     weight: PackedWeight,
+    input: Option<Tied<Quantizer>>,
     like: &Param<Tensor<2>>,
     bias: Option<Param<Tensor<1>>>,
 ) -> Linear {
@@ -92,5 +105,5 @@ fn packed_linear(
     let empty = placeholder::shape_only(&[inputs, outputs], &like.device(), like.dtype());
     let role = WeightRole { kind: LayerKind::Linear, swapped: true, has_qforward: true };
     let recipe = like.reparameterization::<LayerState>().and_then(|state| state.recipe.clone());
-    Linear { weight: packed_param(param_like(empty, like), weight, role, recipe), bias }
+    Linear { weight: packed_param(param_like(empty, like), weight, input, role, recipe), bias }
 }

@@ -13,7 +13,12 @@ use super::{
     packed_weight::PackedWeight,
     state::{LayerState, LayerStates, Parts},
 };
-use crate::{Recipe, Result, burn_shims::placeholder::Base, recipe::WeightRole};
+use crate::{
+    Recipe, Result,
+    burn_shims::{placeholder::Base, tied::Tied},
+    quantizer::Quantizer,
+    recipe::WeightRole,
+};
 
 /// A placeholder that requires a gradient if `like` does, so that a materialized weight trains
 /// again.
@@ -70,11 +75,13 @@ pub(crate) fn with_placeholder<const D: usize>(
 pub(super) fn packed_param<const D: usize>(
     param: Param<Tensor<D>>,
     weight: PackedWeight,
+    input: Option<Tied<Quantizer>>,
     role: WeightRole,
     recipe: Option<Arc<Recipe>>,
 ) -> Param<Tensor<D>> {
     let param = with_placeholder("weight", param, &weight, role.swapped);
-    let state = LayerState::new(role, recipe, Parts { packed: Some(weight), ..Parts::default() });
+    let state =
+        LayerState::new(role, recipe, Parts { packed: Some(weight), input, ..Parts::default() });
     LayerStates([(String::new(), state)].into()).attach(param)
 }
 

@@ -10,7 +10,7 @@ use burn::{
     },
     tensor::{DType, Device, Int, Tensor},
 };
-use cubequant::Fused;
+use cubequant::{Fused, Scheme};
 
 use super::{
     column_order::ColumnOrder,
@@ -27,6 +27,10 @@ use crate::{
 const CHUNK: usize = 1 << 22;
 /// A smaller weight gains too little from an int8 input, so it is multiplied exactly.
 const FEWEST_FOR_INT8: usize = 1 << 16;
+
+pub(super) fn is_byte(scheme: &Scheme) -> bool {
+    scheme.is_integer() && scheme.bits() == 8
+}
 
 /// Every copy of one matrix that some model still holds, on whichever device.
 #[derive(Debug, Default)]
@@ -168,7 +172,7 @@ impl PackedWeight {
     /// `input · matrixᵀ`. The input has passed [`PackedTensor::check_matmul`], and then [`Self::input`].
     pub fn multiply<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         if self.rounds_inputs() && !input.is_autodiff() {
-            return self.multiply_fused(input, Fused::default(), None);
+            return self.multiply_fused(input, None, Fused::default(), None);
         }
         self.multiply_exactly(input)
     }
@@ -179,9 +183,11 @@ impl PackedWeight {
     }
 
     /// The same in one operation with its steps, for operands that suit them and have no autodiff.
+    /// `input_scheme` is one that it [fuses](Self::fuses).
     pub fn multiply_fused<const D: usize>(
         &self,
         input: Tensor<D>,
+        input_scheme: Option<&Scheme>,
         steps: Fused<&Param<Tensor<1>>>,
         residual: Option<Tensor<D>>,
     ) -> Tensor<D> {
@@ -191,6 +197,7 @@ impl PackedWeight {
             layout: self.registered.layout.clone(),
             fused_ops,
             rounds_input: self.rounds_inputs(),
+            input_scheme: input_scheme.cloned(),
         };
         let steps = steps.map(|param| param.val().without_autodiff().cast(input.dtype()));
         let [gain, bias] = [steps.norm.map(|norm| norm.0), steps.bias].map(OptionalFloats::new);
@@ -217,6 +224,15 @@ impl PackedWeight {
         let output = self.matrix.multiply_experts(experts, input, chosen, rounds_input)?;
         self.registered.count_packed();
         Ok(output)
+    }
+
+    /// Whether the matmul can do the work of a dynamic quantizer of its input. Two operands of 8-bit
+    /// integers have a kernel of their own.
+    pub fn fuses(&self, input_scheme: &Scheme) -> bool {
+        let layout = self.matrix.layout();
+        let target = check::Target::new(&self.matrix.device(), layout);
+        target.is_ok_and(|target| target.rounds_inputs(input_scheme))
+            && !(is_byte(input_scheme) && is_byte(layout.scheme()))
     }
 
     fn rounds_inputs(&self) -> bool {

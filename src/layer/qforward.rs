@@ -8,11 +8,11 @@ use burn::{
         module::{embedding, linear},
     },
 };
-use cubequant::{Granularity, Window};
+use cubequant::{Fused, Granularity, Window};
 
 use super::{
     matrix::{as_rows, reshaped},
-    packed_weight::PackedWeight,
+    packed_weight::{PackedWeight, is_byte},
     state::{LayerState, Parts},
 };
 use crate::{
@@ -151,7 +151,6 @@ pub(super) fn w8a8<const D: usize, const E: usize>(
     groups: usize,
 ) -> Option<Tensor<E>> {
     let (weight, quantizer) = parts.packed.as_ref().zip(parts.input.as_ref())?;
-    let is_byte = |scheme: &cubequant::Scheme| scheme.is_integer() && scheme.bits() == 8;
     if input.is_autodiff()
         || !quantizer.is_settled()
         || input.dims().contains(&0)
@@ -244,12 +243,28 @@ fn multiply<const D: usize>(
             Some(weight) => {
                 let input = weight.input(input);
                 let in_integers = w8a8::<D, 2>(parts, &input, bias, &[], 1);
-                let in_floats = || with_bias(bias, in_floats(weight, parts, input));
-                in_integers.map_or_else(in_floats, |rows| reshaped(rows, shape))
+                let rounded = in_integers.map(|rows| reshaped(rows, shape));
+                let rounded = rounded.or_else(|| rounded_in_matmul(weight, parts, &input, bias));
+                rounded.unwrap_or_else(|| with_bias(bias, in_floats(weight, parts, input)))
             }
             None => plainly(fake_quantized(parts.input.as_ref(), input, D - 1)),
         };
     fake_quantized(parts.output.as_ref(), output, D - 1)
+}
+
+/// The layer's output, if its input's quantizer can be a part of the matmul.
+fn rounded_in_matmul<const D: usize>(
+    weight: &PackedWeight,
+    parts: &Parts,
+    input: &Tensor<D>,
+    bias: Option<&Param<Tensor<1>>>,
+) -> Option<Tensor<D>> {
+    let scheme = parts.input.as_ref()?.stateless_scheme()?;
+    let wants_gradient = input.is_autodiff() || bias.is_some_and(|bias| bias.is_autodiff());
+    let suits = !wants_gradient && parts.lora.is_none() && !input.dims().contains(&0);
+    let steps = Fused { bias, ..Fused::default() };
+    (suits && weight.fuses(scheme))
+        .then(|| weight.multiply_fused(input.clone(), Some(scheme), steps, None))
 }
 
 fn in_floats<const D: usize>(weight: &PackedWeight, parts: &Parts, input: Tensor<D>) -> Tensor<D> {

@@ -84,7 +84,10 @@ impl<const D: usize> Weight<D> {
         ensure_fuser(&device)?;
         let weight = PackedWeight::new(packed.reshape(weight_role.matrix_shape(&shape))?);
         let empty = placeholder::shape_only(&shape, &device, device.settings().float_dtype.into());
-        Ok(Self::new(packed_param(Param::from_tensor(empty), weight, weight_role, None), role))
+        Ok(Self::new(
+            packed_param(Param::from_tensor(empty), weight, None, weight_role, None),
+            role,
+        ))
     }
 
     /// Quantizes a packed weight's inputs in its explicit calls, as [`Recipe::inputs`](crate::Recipe::inputs)

@@ -30,6 +30,7 @@ impl Target {
             DispatchDevice::Cube(device) => {
                 let client = device.client();
                 crate::burn_shims::capture_mode::relax(device);
+                cubequant::device::check_forced_strategy()?;
                 cubequant::device::check_layout(&client, layout)?;
                 Ok(Self::Cube(client))
             }
@@ -67,6 +68,17 @@ impl Target {
             cubequant::device::check_w8a8(client, layer)?;
         }
         Ok(())
+    }
+
+    /// Whether its matmul can round each row of the input to `scheme` itself.
+    #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+    pub fn rounds_inputs(&self, scheme: &Scheme) -> bool {
+        match self {
+            #[cfg(feature = "cube")]
+            Self::Cube(client) => cubequant::device::rounds_inputs(client, scheme),
+            #[cfg(feature = "flex")]
+            Self::Flex => false,
+        }
     }
 
     /// Their values are checked only on the host, where reading them costs no wait.

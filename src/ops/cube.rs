@@ -9,8 +9,8 @@ use cubecl::{Device, client::Client, ir::ElemType, server::Handle, std::tensor::
 use cubequant::{AttentionInput, AttentionLayer, ExpertsLayer, Layout, Packed, W8A8Layer, device};
 
 use super::{
-    Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, ExpertsOps, FusedOps, Gradients,
-    OptionalFloats, PackedOps, Product, Qparams,
+    Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, ExpertsOps, FusedOps, GptqOps,
+    Gradients, OptionalFloats, PackedOps, Product, Qparams, RoundedPanel,
 };
 use crate::burn_shims::fuser::PackedKernels;
 
@@ -221,7 +221,8 @@ impl FusedOps for CubeBackend {
         let (out, weight) = into_packed(weight, product.layout.clone());
         let fused =
             product.with(gain.values(), bias.values(), residual.values()).map(TensorHandle::from);
-        out.tensor(device::fused_matmul(&out.client, &input.into(), &weight, &fused))
+        let scheme = product.input_scheme.as_ref();
+        out.tensor(device::rounded_matmul(&out.client, &input.into(), scheme, &weight, &fused))
     }
 }
 
@@ -251,6 +252,30 @@ impl ExpertsOps for CubeBackend {
             &ids.into(),
             &weight,
         ))
+    }
+}
+
+impl GptqOps for CubeBackend {
+    fn factor_panel(matrix: CubeTensor, damping: f32) -> CubeTensor {
+        let out = Outputs::of(&matrix);
+        out.tensor(device::factor_panel(&out.client, &matrix.into(), damping))
+    }
+
+    fn round_panel(
+        values: CubeTensor,
+        terms: CubeTensor,
+        upper: CubeTensor,
+        columns: CubeTensor,
+        grid: Buffers<Self>,
+        layout: Layout,
+        first_row: usize,
+    ) -> RoundedPanel<Self> {
+        let ((out, grid), floats) =
+            (into_packed(grid, layout), [upper, values, terms].map(TensorHandle::from));
+        let both =
+            device::round_panel(&out.client, &grid, first_row, &columns.into(), floats.each_ref());
+        let [targets, errors] = both.expect(CHECKED).map(|floats| out.tensor(Ok(floats)));
+        RoundedPanel { targets, errors }
     }
 }
 

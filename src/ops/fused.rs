@@ -1,7 +1,7 @@
 //! A packed matmul with the steps around it, as one operation. It has no gradient.
 
 use burn::backend::{Backend, backend_extension, tensor::FloatTensor};
-use cubequant::{Fused, Layout};
+use cubequant::{Fused, Layout, Scheme};
 
 use super::{Buffers, OptionalFloats};
 
@@ -13,6 +13,9 @@ pub(crate) struct Product {
     /// Whether the input may be rounded to int8. Only Flex does so.
     #[cfg_attr(not(feature = "flex"), expect(dead_code))]
     pub rounds_input: bool,
+    /// What each row of the input must be rounded to. Only a GPU is given one.
+    #[cfg_attr(not(feature = "cube"), expect(dead_code))]
+    pub input_scheme: Option<Scheme>,
 }
 
 impl Product {

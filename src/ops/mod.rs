@@ -14,6 +14,8 @@ mod experts;
 mod flex;
 mod fused;
 #[cfg(feature = "cube")]
+mod gptq;
+#[cfg(feature = "cube")]
 mod spec;
 
 use std::sync::Arc;
@@ -30,6 +32,8 @@ use cubequant::{Layout, W8A8Layer};
 pub(crate) use self::attention::{Attended, AttentionOps, CacheBuffers};
 #[cfg(feature = "flex")]
 pub(crate) use self::flex::FlexOps;
+#[cfg(feature = "cube")]
+pub(crate) use self::gptq::{GptqOps, RoundedPanel};
 pub(crate) use self::{
     experts::ExpertsOps,
     fused::{FusedOps, Product},

@@ -212,6 +212,12 @@ impl Quantizer {
         self.state().passes == u32::MAX
     }
 
+    /// Its scheme, if all that it ever does is to round each input by that input's own scales.
+    pub fn stateless_scheme(&self) -> Option<&Scheme> {
+        let is_on = self.is_enabled && !self.is_calibrating && self.is_settled();
+        (is_on && !self.settings.is_static()).then(|| self.scheme())
+    }
+
     pub fn scheme(&self) -> &Scheme {
         &self.settings.scheme
     }

@@ -16,10 +16,12 @@
 mod attention;
 mod elementwise;
 mod experts;
+mod gptq;
 mod hopper;
 mod io;
 mod launch;
 mod matmul;
+mod products;
 mod training;
 mod w8a8;
 
@@ -28,11 +30,17 @@ use cubecl::{ir::UIntKind, prelude::*, server::Handle, std::tensor::TensorHandle
 pub use self::{
     attention::attend,
     experts::{experts_gradient, matmul_experts},
+    gptq::{factor_panel, round_panel},
     io::{
         codec::Codec,
         view::{PackedView, PackedViewLaunch, view},
     },
     launch::operand::{check_floats, check_layout, upload_words},
+    matmul::check_forced_strategy,
+    products::{
+        fused_matmul, matmul, matmul_by, matmul_strategies, matvec_into, rounded_matmul,
+        rounds_inputs,
+    },
     training::{
         gradient, histogram, learned_gradients, params_from_floats, params_to_floats, ranges,
     },
@@ -43,14 +51,11 @@ use self::{
         quantize::{Emit, Encoding},
     },
     launch::operand::{
-        check_indices, check_input, check_operand, check_size, check_type, dense, new_output,
-        new_rows, new_tensor, vec4_width,
+        check_indices, check_input, check_operand, check_size, dense, new_output, new_rows,
+        new_tensor, vec4_width,
     },
 };
-use crate::{
-    Error, Fused, Layout, Packed, Result, W8A8Layer,
-    error::{check_capacity, check_length},
-};
+use crate::{Error, Layout, Packed, Result, W8A8Layer, error::check_length};
 
 /// Copies a packed tensor to the device.
 ///
@@ -209,77 +214,6 @@ pub fn gather(
         dequantize::launch_gather(client, packed, &dense(client, indices), &output);
     }
     Ok(output)
-}
-
-/// `input · weightᵀ` over the input's last axis, summed in `f32`, in the input's type.
-///
-/// # Errors
-///
-/// [The usual ones](crate::device#errors).
-pub fn matmul(
-    client: &Client,
-    input: &TensorHandle,
-    weight: &Packed<Handle>,
-) -> Result<TensorHandle> {
-    fused_matmul(client, input, weight, &Fused::default())
-}
-
-/// [`matmul`] with a norm before it and an epilogue after it, fused where that is faster.
-#[doc(hidden)]
-pub fn fused_matmul(
-    client: &Client,
-    input: &TensorHandle,
-    weight: &Packed<Handle>,
-    fused: &Fused<TensorHandle>,
-) -> Result<TensorHandle> {
-    let shape = fused.output_shape(&weight.layout, input.shape())?;
-    check_layout(client, &weight.layout)?;
-    check_operand(client, "input", input, input.shape())?;
-    let checked = |name, tensor: &TensorHandle, shape: &[usize]| {
-        check_operand(client, name, tensor, shape)?;
-        check_type(name, tensor, input.dtype).map(|()| dense(client, tensor))
-    };
-    let (Fused { norm, bias, residual, .. }, [rows, cols]) = (fused, weight.layout.matrix()?);
-    let gain = norm.as_ref().map(|(gain, _)| checked("norm's gain", gain, &[cols])).transpose()?;
-    let fused = Fused {
-        norm: gain.zip(norm.as_ref().map(|norm| norm.1)),
-        bias: bias.as_ref().map(|bias| checked("bias", bias, &[rows])).transpose()?,
-        residual: residual.as_ref().map(|added| checked("residual", added, &shape)).transpose()?,
-        ..*fused
-    };
-    let output = new_output(client, &shape, input.dtype)?;
-    matmul::launch(client, input, weight, &fused, &output);
-    Ok(output)
-}
-
-/// `weight · input` for one vector of `dtype`, into the start of the caller's buffer. Either buffer
-/// may be longer than the weight needs; the rest is neither read nor written.
-///
-/// # Errors
-///
-/// [The usual ones](crate::device#errors).
-pub fn matvec_into(
-    client: &Client,
-    input: &Handle,
-    weight: &Packed<Handle>,
-    output: &Handle,
-    dtype: ElemType,
-) -> Result<()> {
-    let [outputs, inputs] = weight.layout.matrix()?;
-    check_layout(client, &weight.layout)?;
-    let vector = |name, buffer: &Handle, length: usize| {
-        check_floats(client, name, &[length], dtype)?;
-        check_capacity(name, length, buffer.size_in_used() as usize / dtype.size())?;
-        Ok::<_, Error>(TensorHandle::new_contiguous([length], buffer.clone(), dtype))
-    };
-    matmul::launch(
-        client,
-        &vector("input", input, inputs)?,
-        weight,
-        &Fused::default(),
-        &vector("output", output, outputs)?,
-    );
-    Ok(())
 }
 
 /// Runs a linear layer or a convolution whose input and weight are both 8-bit integers.

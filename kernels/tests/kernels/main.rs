@@ -12,6 +12,8 @@ mod experts;
 mod formats;
 mod fused;
 mod ggml;
+#[cfg(any(feature = "wgpu", feature = "cpu", feature = "cuda"))]
+mod gptq;
 mod groups;
 #[cfg(feature = "cuda")]
 mod hopper;
@@ -20,6 +22,8 @@ mod matmul;
 mod one_row;
 mod rules;
 mod scheme;
+#[cfg(any(feature = "wgpu", feature = "cuda"))]
+mod strategies;
 mod training;
 mod views;
 mod w8a8;

@@ -83,6 +83,8 @@ fn compile(sm: u32, case: &str, work: impl FnOnce(&Client) -> Handle) -> String 
     static LAUNCHES: LazyLock<Mutex<PathBuf>> = LazyLock::new(|| {
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("cuda-{}", process::id()));
         use_empty_libdevice(&folder);
+        // SAFETY: the other tests wait for this one. The stand-in driver has no time to measure.
+        unsafe { env::set_var("CUBEQUANT_MATMUL", "untuned") };
         Mutex::new(load_driver(&folder))
     });
     let launches = LAUNCHES.lock().unwrap_or_else(PoisonError::into_inner);
@@ -219,6 +221,26 @@ fn a_matmul_takes_the_tensor_cores_that_suit_it(
         device::matmul(client, &tensor(client, &[rows, 4096], dtype), &weight).unwrap().handle
     });
     assert_tensor_cores(&ptx, sm, on_h100);
+}
+
+#[rstest]
+#[case("e4m3-channel", "int4-g128", "k32.f32.e4m3.e4m3")]
+#[case("e4m3-channel", "e4m3-channel", "k32.f32.e4m3.e4m3")]
+#[case("int8-channel", "uint4-g128", "k32.s32.s8.s8")]
+#[case("int8-channel", "q4_0", "k16.f32.bf16.bf16")]
+fn a_rounded_input_is_multiplied_in_bytes_if_a_block_fills_a_tile(
+    #[case] inputs: Scheme,
+    #[case] weights: &str,
+    #[case] instruction: &str,
+) {
+    let ptx = compile(90, &format!("rounded-{inputs}-{weights}"), |client| {
+        let input = tensor(client, &[1024, 4096], BF16);
+        let weight = packed(client, &layout(weights, &[4096, 4096]));
+        device::rounded_matmul(client, &input, Some(&inputs), &weight, &Fused::default())
+            .unwrap()
+            .handle
+    });
+    assert_has(&ptx, instruction);
 }
 
 #[rstest]

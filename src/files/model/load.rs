@@ -245,8 +245,7 @@ impl<'a> Loader<'a> {
         let dtype = self.float_type(&param, entry);
         let target = Target::new(&device, &Layout::new(&Scheme::f16(), &[1])?)?;
         target.floats("its values", &entry.shape, dtype)?;
-        let mut values =
-            Tensor::<D>::from_data(data(entry)?.convert_dtype(dtype), (&device, dtype));
+        let mut values = upload::<D>(entry, &device, dtype)?;
         if swapped {
             values = values.swap_dims(0, 1);
             // Flex would copy a transposed weight on every call, and strides change how a saved
@@ -263,6 +262,25 @@ impl<'a> Loader<'a> {
         self.floats.insert(key, Box::new(param.clone()));
         Ok(param)
     }
+}
+
+/// A large tensor of `f32` goes to a device in pieces, whose memory the host can use again. Mapping
+/// new memory for all of it would take longer than the copy.
+fn upload<const D: usize>(entry: &Entry, device: &Device, dtype: DType) -> Result<Tensor<D>> {
+    const PIECE: usize = 1 << 21;
+    let count = entry.elements();
+    if is_host(device) || dtype != DType::F32 || count <= PIECE {
+        return Ok(Tensor::from_data(data(entry)?.convert_dtype(dtype), (device, dtype)));
+    }
+    let decoder = entry.decoder()?;
+    let size = PIECE.next_multiple_of(decoder.piece_len());
+    let mut all = Tensor::<1>::empty([count], (device, dtype));
+    for start in (0..count).step_by(size) {
+        let range = start..count.min(start + size);
+        let piece = TensorData::new(decoder.read(range.clone())?.into_owned(), [range.len()]);
+        all = all.slice_assign(range, Tensor::from_data(piece, (device, dtype)));
+    }
+    Ok(all.reshape(burn::tensor::Shape::from(entry.shape.clone())))
 }
 
 /// A scalar gets one axis, because Burn has no tensor without one.

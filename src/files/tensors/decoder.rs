@@ -3,6 +3,7 @@
 use std::{borrow::Cow, fmt, io, ops::Range};
 
 use cubequant::{FloatType, Host, Layout, Packed};
+use rayon::prelude::*;
 use safetensors::Dtype;
 
 use super::stored::Weight;
@@ -12,8 +13,9 @@ use crate::{
     files::{disk::Region, plain},
 };
 
-/// A longer read reserves its memory fallibly, so that running out is an error and not an abort.
-const LARGE_READ: usize = 1 << 24;
+/// A longer read takes all cores. It reserves its memory fallibly, so that running out is an error
+/// and not an abort.
+const LARGE_READ: usize = 1 << 20;
 
 /// Reads a tensor's values in row-major order, without decoding the whole of it.
 ///
@@ -82,14 +84,15 @@ impl Decoder {
     }
 
     fn by_pieces(&self, range: Range<usize>) -> Result<Vec<f32>> {
-        let (mut values, size) = (Vec::new(), LARGE_READ.next_multiple_of(self.piece_len()));
-        values.try_reserve_exact(range.len()).map_err(|_| {
+        let mut values = bytemuck::try_zeroed_vec(range.len()).map_err(|()| {
             let reason = format!("there is no memory for {} floats at once", range.len());
             io::Error::new(io::ErrorKind::OutOfMemory, reason)
         })?;
-        for start in range.clone().step_by(size) {
-            values.extend_from_slice(&self.piece(start..range.end.min(start + size))?);
-        }
+        let size = self.piece_len();
+        values.par_chunks_mut(size).enumerate().try_for_each(|(index, values)| {
+            let start = range.start + index * size;
+            self.piece(start..start + values.len()).map(|piece| values.copy_from_slice(&piece))
+        })?;
         Ok(values)
     }
 

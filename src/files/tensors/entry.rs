@@ -267,6 +267,9 @@ impl Entry {
     }
 
     pub fn decoder(&self) -> Result<Decoder> {
+        if let Data::Decoded { source, dtype: Dtype::F32 } = &self.data {
+            return source.decoder();
+        }
         let source = match self.layout() {
             Some(_) if self.elements() == 0 => {
                 Encoded::Plain(Dtype::F32, Region::owned(Vec::new()))
@@ -290,7 +293,8 @@ impl Entry {
 
     /// Its values, in the stored type if Burn has that, and else in `f32`.
     pub fn values(&self) -> Result<TensorData> {
-        if self.dtype().and_then(plain::to_burn).is_some() {
+        let is_decoded = matches!(self.data, Data::Decoded { dtype: Dtype::F32, .. });
+        if self.dtype().and_then(plain::to_burn).is_some() && !is_decoded {
             let (dtype, bytes) = self.bytes()?;
             return plain::data(dtype, &bytes, &self.shape).ok_or_else(|| self.unreadable());
         }

@@ -18,6 +18,7 @@ use crate::{
         transform::Transform,
         upload,
     },
+    ops::check::is_host,
 };
 
 /// Both are heavy, because what one text never excites, another does. Light damping gains
@@ -28,8 +29,10 @@ const OUTPUT_DAMPING: Damping = Damping { of_itself: 1.0, for_few: 1.0, of_media
 const LARGEST_GROUP: usize = 1024;
 /// Heads of any usual size stay within a group of rows.
 const GROUP_MULTIPLE: usize = 128;
-/// A vocabulary is rounded in pieces of about this many values.
-const PIECE: usize = 1 << 22;
+/// A large weight is rounded in pieces of about this many values. A device would wait for the launches
+/// of small ones.
+const HOST_PIECE: usize = 1 << 22;
+const DEVICE_PIECE: usize = 1 << 26;
 /// The rows by which a budget judges each scheme.
 const SAMPLED_ROWS: usize = 32;
 
@@ -134,7 +137,8 @@ impl Layer {
             gptq::two_sided_targets(&weight, &scales, &inputs, &outputs)?.quantize_with(&scales)
         };
         let strip = Layout::new(scheme, &[rows, cols])?.strip().filter(|_| outputs.is_empty());
-        let height = strip.map_or(rows, |strip| (PIECE / cols).max(1).next_multiple_of(strip));
+        let piece = if is_host(&device) { HOST_PIECE } else { DEVICE_PIECE };
+        let height = strip.map_or(rows, |strip| (piece / cols).max(1).next_multiple_of(strip));
         let pieces = self.weight.clone().split(height, 0).into_iter().map(round);
         let pieces: Vec<PackedTensor<2>> = pieces.collect::<Result<_>>()?;
         match &pieces[..] {

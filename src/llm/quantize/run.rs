@@ -113,11 +113,21 @@ impl Run<'_> {
         let inputs = self.states(&files::hidden(at))?;
         let probe = |window| probe::forward(&block, &watched, inputs.get(window, self.device)?);
         let (outputs, layers) = sweep(windows, &watched, self.device, probe, on_batch)?;
-        self.folder.save(&files::hidden(at + 1), &outputs.0)?;
-        match self.method {
+        self.saving(&files::hidden(at + 1), outputs, || match self.method {
             TextMethod::Gptq => self.finish_block(Pass::Round, at, block, layers),
             TextMethod::Yaqa => Ok(()),
-        }
+        })
+    }
+
+    /// Saves `states` while `work` runs, as the disk and the device need not wait for each other.
+    fn saving(&self, name: &str, states: States, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (mut saved, folder) = (Ok(()), &self.folder);
+        let worked = rayon::in_place_scope(|scope| {
+            let saved = &mut saved;
+            scope.spawn(move |_| *saved = folder.save(name, &states.0));
+            work()
+        });
+        saved.and(worked)
     }
 
     fn head(&self, windows: &[usize], on_batch: OnBatch<'_>) -> Result<()> {
@@ -166,8 +176,8 @@ impl Run<'_> {
         };
         let (gradients, layers) = sweep(windows, &watched, device, probe, on_batch)?;
         drop(watched);
-        self.folder.save(&files::gradient(pass, at, blocks), &gradients.0)?;
-        self.finish_block(pass, at, block, layers)
+        let name = files::gradient(pass, at, blocks);
+        self.saving(&name, gradients, || self.finish_block(pass, at, block, layers))
     }
 
     fn finish_block(

@@ -1,6 +1,6 @@
 //! Each window's hidden states, or their gradients, between two blocks.
 
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use half::{bf16, slice::HalfFloatSliceExt};
 
 use crate::{
@@ -15,7 +15,13 @@ pub(super) struct States(pub Checkpoint);
 impl States {
     /// `[1, tokens, width]`.
     pub fn get(&self, window: usize, device: &Device) -> Result<Tensor<3>> {
-        read(&self.0, &window.to_string(), device)
+        let name = window.to_string();
+        match converts_bf16(device).then(|| self.0.read(&name)).transpose()? {
+            Some(Stored::Plain(data)) if data.shape().len() == 3 => {
+                Ok(Tensor::<3>::from_data(data, (device, DType::BF16)).cast(DType::F32))
+            }
+            _ => read(&self.0, &name, device),
+        }
     }
 
     pub fn insert(&mut self, window: usize, state: State) -> Result<()> {
@@ -28,14 +34,28 @@ pub(super) struct State(TensorData);
 
 impl State {
     pub fn of(values: Tensor<3>) -> Result<Self> {
-        let (shape, values) = (values.dims(), download(values.without_autodiff())?);
-        if !values.iter().fold(true, |all, value| all & value.is_finite()) {
-            return Err(Error::NonFiniteActivations);
-        }
-        let mut rounded = vec![bf16::ZERO; values.len()];
-        rounded.convert_from_f32_slice(&values);
-        Ok(Self(TensorData::new(rounded, shape)))
+        let (shape, values) = (values.dims(), values.without_autodiff());
+        let data = if converts_bf16(&values.device()) {
+            values.cast(DType::BF16).try_into_data().map_err(Error::device)?
+        } else {
+            let mut rounded = vec![bf16::ZERO; shape.iter().product()];
+            rounded.convert_from_f32_slice(&download(values)?);
+            TensorData::new(rounded, shape)
+        };
+        let rounded = data.as_slice::<bf16>().map_err(Error::device)?;
+        let is_finite = rounded.iter().fold(true, |all, value| all & value.is_finite());
+        if is_finite { Ok(Self(data)) } else { Err(Error::NonFiniteActivations) }
     }
+}
+
+/// Whether the device can take that work off the host.
+#[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+fn converts_bf16(device: &Device) -> bool {
+    #[cfg(feature = "cube")]
+    if device.identity().is_some_and(|identity| identity.physical.is_some()) {
+        return device.supports_dtype(DType::BF16);
+    }
+    false
 }
 
 /// A tensor of `D` axes, in `f32`.

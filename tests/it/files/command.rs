@@ -173,3 +173,31 @@ fn a_full_disk_leaves_the_old_output_whole() {
     assert_eq!(fs::read(old).unwrap(), b"old");
     assert_eq!(scratch.names(), ["in.safetensors", "old.safetensors"]);
 }
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn a_process_leaves_alone_the_kernel_cache_that_another_holds() {
+    let scratch = with_input();
+    // CubeCL keeps its caches under the nearest project's `target`.
+    fs::write(scratch.path("Cargo.toml"), "").unwrap();
+    let cache = |name: &str| scratch.path(&format!("target/environment/{name}"));
+    fs::create_dir_all(cache("")).unwrap();
+    let held = fs::File::create(cache("default.lock")).unwrap();
+    held.lock().unwrap();
+    let arguments = "quantize in.safetensors --scheme int4-g32 --backend wgpu -o out.safetensors";
+    let mut command = isolated(PROGRAM, &scratch);
+    assert_succeeds(
+        command.env_remove("CUBECL_ENVIRONMENT").args(arguments.split(' ')).output().unwrap(),
+    );
+    assert!(cache("default-2.lock").exists() && !cache("default.db").exists());
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn a_misspelt_strategy_is_refused() {
+    let scratch = with_input();
+    let arguments = "quantize in.safetensors --scheme int4-g32 --backend wgpu -o out.safetensors";
+    let mut command = isolated(PROGRAM, &scratch);
+    command.env("CUBEQUANT_MATMUL", "stagd").args(arguments.split(' '));
+    assert_fails(command.output().unwrap(), &["CUBEQUANT_MATMUL", "staged", "got `stagd`"]);
+}

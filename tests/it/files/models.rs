@@ -197,3 +197,14 @@ fn a_checkpoint_packs_a_convolution_as_its_model_would() {
     let experts = quantized(checkpoint(&[("weight", &[2, 3, 32], &[1.; 192])]), "int4-g32");
     assert_eq!(packed(&experts, "weight").layout().shape(), [2, 3, 32]);
 }
+
+/// A device gets it in two pieces, which meet inside a row.
+#[apply(backends)]
+fn a_large_float_tensor_loads_whole(backend: &str) {
+    let ([rows, cols], mut file) = ([2100, 1001], Checkpoint::new());
+    let expected = Vec::from_iter((0..rows * cols).map(|at| (at % 2039) as f32));
+    let halves = TensorData::new(expected.clone(), [rows, cols]).convert::<half::f16>();
+    file.insert("weight", burn_cubequant::Stored::Plain(halves)).unwrap();
+    let table = EmbeddingConfig::new(rows, cols).init(&device(backend));
+    assert!(values(file.load(table, &NameMap::new()).unwrap().weight.val()) == expected);
+}

@@ -54,6 +54,16 @@ fn layers_of_one_scheme_become_one_matrix(backend: &str) {
     assert_eq!(check(16, Some(&recipe("uint4-g32")), &device(backend)), 1);
 }
 
+/// Only a GPU's matmul can round its own input.
+#[apply(backends)]
+fn layers_that_round_their_inputs_alike_become_one_matrix_on_a_gpu(backend: &str) {
+    let matrices = if ["flex", "cpu"].contains(&backend) { 3 } else { 1 };
+    for inputs in ["e4m3-channel", "int8-channel"] {
+        let recipe = recipe("uint4-g32").inputs("*", ActivationQuant::dynamic(scheme(inputs)));
+        assert_eq!(check(16, Some(&recipe), &device(backend)), matrices, "{inputs}");
+    }
+}
+
 #[test]
 fn every_part_of_a_scheme_s_parameters_is_joined() {
     for name in ["q4_0", "q4_k", "int8-channel", "uint3-g16-offset", "f16"] {

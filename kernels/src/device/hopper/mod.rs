@@ -15,7 +15,7 @@ pub(super) use self::{
         await_copies, end_copies, global_start, new_panels, place, publish_panels, shared_start,
         start_copy,
     },
-    product::{add_bytes, load_weights, multiply, product_now},
+    product::{add_bytes, byte_signs, load_weights, multiply, nearest_e4m3, product_now},
     ring::Ring,
 };
 

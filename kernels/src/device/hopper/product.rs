@@ -6,7 +6,7 @@
 use cubecl::prelude::*;
 
 use super::{emit, registers, sequence, values};
-use crate::device::io::registers::Sums;
+use crate::device::io::registers::{Sums, Vec4};
 
 /// Loads a slice of 16 weight rows into registers. Each lane gives the address of row `lane % 16`
 /// at column `lane / 16`.
@@ -37,14 +37,41 @@ pub(crate) fn product_now(left: u32, right: u32) -> u32 {
     })
 }
 
-/// Adds a warpgroup's products to its sums, and waits for them. Each product takes four words of
-/// `weights`, and one address from `slices`. `kind` is the end of the instruction's name.
+/// Fills each byte of a word with its highest bit.
+#[cube]
+pub(crate) fn byte_signs(word: u32) -> u32 {
+    intrinsic!(|scope| {
+        emit(scope, "prmt.b32 $0, $0, 0, 0xba98;", &[word.read_value(scope)], &[])[0].into()
+    })
+}
+
+/// The nearest four E4M3 floats, with ties to even and none past the largest.
+#[cube]
+pub(crate) fn nearest_e4m3(floats: Vec4) -> u32 {
+    let (zero, mut each) = (0u32.runtime(), Sequence::<f32>::new());
+    #[unroll]
+    for i in 0..4usize {
+        each.push(floats.extract(i));
+    }
+    intrinsic!(|scope| {
+        let text = "{\n.reg .b16 low, high;\n\
+                    cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;\n\
+                    cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;\n\
+                    mov.b32 $0, {low, high};\n}";
+        emit(scope, text, &[zero.read_value(scope)], &values(scope, &each))[0].into()
+    })
+}
+
+/// Sums a warpgroup's products, and waits for them. Each product takes four words of `weights`, and one
+/// address from `slices`. `kind` is the end of the instruction's name. Unless it `adds`, what `sums`
+/// held is dropped.
 #[cube]
 pub(crate) fn multiply<C: Scalar>(
     sums: &mut Sums<C>,
     weights: &Sequence<u32>,
     slices: &Sequence<usize>,
     #[comptime] kind: &str,
+    #[comptime] adds: bool,
 ) {
     let mut before = Sequence::<C>::new();
     #[unroll]
@@ -57,7 +84,7 @@ pub(crate) fn multiply<C: Scalar>(
     for i in 0..slices.len() {
         descriptors.push(slices[i] as u64 | PANEL_DESCRIPTOR);
     }
-    let after = products::<C>(&before, weights, &descriptors, kind);
+    let after = products::<C>(&before, weights, &descriptors, kind, adds);
     #[unroll]
     for i in 0..comptime![2 * sums.len()] {
         let mut pair = Vector::<C, Const<2>>::empty();
@@ -78,20 +105,27 @@ fn products<C: Scalar>(
     weights: &Sequence<u32>,
     descriptors: &Sequence<u64>,
     #[comptime] kind: &str,
+    #[comptime] adds: bool,
 ) -> Sequence<C> {
     intrinsic!(|scope| {
         let sums = values(scope, sums);
         let inputs = [values(scope, weights), values(scope, descriptors)].concat();
-        // Floats also take a sign for each operand, and whether the input is transposed.
-        let options = if kind.contains("f32") { "1, 1, 1, 0" } else { "1" };
+        // Floats also take a sign for each operand, and those of 16 bits whether the input is
+        // transposed.
+        let options = match () {
+            () if kind.contains("f16") => ", 1, 1, 0",
+            () if kind.contains("f32") => ", 1, 1",
+            () => "",
+        };
         let mut text = "wgmma.fence.sync.aligned;\n".to_owned();
         for i in 0..descriptors.len() {
             text += &format!(
-                "wgmma.mma_async.sync.aligned.m64n{}{kind} {}, {}, ${}, {options};\n",
+                "wgmma.mma_async.sync.aligned.m64n{}{kind} {}, {}, ${}, {}{options};\n",
                 2 * sums.len(),
                 registers(0, sums.len()),
                 registers(sums.len() + 4 * i, 4),
                 sums.len() + weights.len() + i,
+                u8::from(adds || i > 0),
             );
         }
         text += "wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;";

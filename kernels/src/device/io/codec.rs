@@ -92,7 +92,30 @@ impl Codec {
         qparams: &ChunkQParams,
         #[comptime] vec4: usize,
     ) -> UVec4 {
-        let (values, format) = (chunk.vec4s[vec4], comptime![self.format]);
+        let values = chunk.vec4s[vec4];
+        if comptime![self.format.rounding == Rounding::Stochastic] {
+            let mut codes = UVec4::empty();
+            #[unroll]
+            for i in 0..4usize {
+                let col = comptime![4 * vec4 + i];
+                let noise = geometry.noise(chunk.place.row, chunk.place.col + col);
+                let (value, inverse) = (values.extract(i), qparams.inverse(col));
+                codes.insert(i, encoding::encode(value, inverse, noise, &self.table, self.format));
+            }
+            codes
+        } else {
+            self.encode_nearest(values, qparams, vec4)
+        }
+    }
+
+    /// For a format whose rounding needs no noise. `values` are that vec4 of the chunk.
+    pub(crate) fn encode_nearest(
+        &self,
+        values: Vec4,
+        qparams: &ChunkQParams,
+        #[comptime] vec4: usize,
+    ) -> UVec4 {
+        let format = comptime![self.format];
         let mut codes = UVec4::empty();
         if comptime![format.rounding == Rounding::Quotient] {
             let kind = comptime![format.integer().unwrap()];
@@ -104,18 +127,9 @@ impl Codec {
         } else {
             #[unroll]
             for i in 0..4usize {
-                let col = comptime![4 * vec4 + i];
-                let noise = self.noise(geometry, chunk.place.row, chunk.place.col + col);
-                codes.insert(
-                    i,
-                    encoding::encode(
-                        values.extract(i),
-                        qparams.inverse(col),
-                        noise,
-                        &self.table,
-                        format,
-                    ),
-                );
+                let (value, inverse) =
+                    (values.extract(i), qparams.inverse(comptime![4 * vec4 + i]));
+                codes.insert(i, encoding::encode(value, inverse, 0.0f32, &self.table, format));
             }
         }
         codes

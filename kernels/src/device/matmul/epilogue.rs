@@ -1,14 +1,15 @@
 //! From a matmul's sums to its outputs: bias, activation, gate and residual.
 
-use cubecl::{prelude::*, std::tensor::TensorHandle};
+use cubecl::{ir::FloatKind, prelude::*, std::tensor::TensorHandle};
 
+use super::Product;
 use crate::{
     Activation, Fused,
     device::{
         io::floats::narrowed,
         launch::{
             geometry::{Divisor, divisor},
-            operand::{bind_tensor, vec4_width},
+            operand::{bind_tensor, new_tensor, vec4_width},
             teams::{Dispatch, Spread, dispatch},
         },
     },
@@ -117,15 +118,14 @@ fn finish_sums<S: Float, F: Float, N: Size>(
     output[index] = narrowed::<F, N>(sums);
 }
 
-/// The epilogue as a launch of its own, on a GPU. `layers` is `[splits, input rows, weight rows]`,
-/// and is summed over its splits. Both tensors are dense.
-pub(super) fn launch(
-    client: &Client,
-    layers: &TensorHandle,
-    fused: &Fused<TensorHandle>,
-    output: &TensorHandle,
-) {
-    let (count, weight_rows, width) = (layers.shape()[0], layers.shape()[2], vec4_width(output));
+/// The epilogue as a launch of its own, on a GPU. `multiply` gets the product without it, and writes
+/// `count` layers of partial sums in `f32`.
+pub(super) fn after(product: Product<'_>, count: usize, multiply: impl FnOnce(Product<'_>)) {
+    let Product { client, batch, fused, output, .. } = product;
+    let (weight_rows, width) = (batch.outputs, vec4_width(output));
+    let shape = [count, batch.output_rows(), weight_rows];
+    let layers = &new_tensor(client, &shape, FloatKind::F32.into());
+    multiply(Product { fused: &Fused::default(), output: layers, ..product });
     let Dispatch { cubes, units, spread } =
         dispatch(client, output.shape().num_elements() / width, 1);
     // SAFETY: each unit reads its own place in each layer, and writes that place of the output.

@@ -157,7 +157,7 @@ fn multiply_warpgroups<F: Float, B: Float>(
             }
             slices.push(buffer + hopper::place(outputs, chunk, comptime![tile.rows()]));
         }
-        hopper::multiply::<i32>(&mut sums, &words, &slices, "k32.s32.s8.u8");
+        hopper::multiply::<i32>(&mut sums, &words, &slices, "k32.s32.s8.u8", true);
     }
 
     // Codes past a row's end were copied as zeros, so the first cube alone subtracts 128 for each

@@ -9,20 +9,22 @@ mod input;
 mod multiply;
 mod plan;
 
-use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
+use cubecl::prelude::*;
 
-pub(super) use self::plan::Plan;
+pub(super) use self::plan::{Plan, is_worthwhile};
 use self::{
     halves::{Halves, part_of, prescale_for},
     input::Prepared,
     multiply::Sums,
     plan::PLANES,
 };
-use super::weight::{self, Chunks, ReadyChunks, Row, Weight, value};
+use super::{
+    Product, epilogue,
+    weight::{self, Chunks, ReadyChunks, Row, Weight, value},
+};
 use crate::{
-    Packed,
     device::{
-        io::{codec::Codec, input::Matrix, registers::Vec4},
+        io::{codec::Codec, registers::Vec4},
         launch::{
             geometry::{Divisor, divisor},
             operand::bind_tensor,
@@ -137,13 +139,15 @@ fn matmul_cmma<F: Float, W: Size, S: Int>(
     sums.store(output, input, &prescales, first_input, first_weight, weight.rows);
 }
 
-pub(super) fn launch(
-    client: &Client,
-    input: &Matrix,
-    weight: &Packed<Handle>,
-    output: &TensorHandle,
-    plan: Plan,
-) {
+pub(super) fn launch(product: Product<'_>, plan: Plan) {
+    if product.fused.has_epilogue() {
+        epilogue::after(product, 1, |product| launch_sums(product, plan));
+    } else {
+        launch_sums(product, plan);
+    }
+}
+
+fn launch_sums(Product { client, input, weight, output, .. }: Product<'_>, plan: Plan) {
     let (layout, steps) = (&weight.layout, plan.steps(&weight.layout));
     let input_tiles = input.rows.div_ceil(plan.input_rows());
     let cubes = input_tiles * layout.rows().div_ceil(plan.weight_rows());

@@ -5,9 +5,8 @@ use cubecl::{features::MmaConfig, ir::FloatKind, prelude::*};
 use crate::{
     Layout,
     device::{
-        io::input::Matrix,
         launch::{operand::check_size, teams::widest_team},
-        matmul::weight::ChunkShape,
+        matmul::{Product, weight::ChunkShape},
     },
 };
 
@@ -33,11 +32,12 @@ impl Tile {
         PLANES / (self.across * self.down)
     }
 
-    /// The fastest on an H100, and then those that take less shared memory.
+    /// The likeliest first, and last those that take less shared memory.
     fn choices(input_rows: usize, is_crowded: bool) -> impl Iterator<Item = Self> {
         let tile = |weights, inputs, across, down| Self { weights, inputs, across, down };
         let all = [
             (tile(2, 4, 4, 2), input_rows > 64 && is_crowded),
+            (tile(4, 4, 4, 2), input_rows > 64 && is_crowded),
             (tile(2, 2, 2, 2), input_rows > 32),
             (tile(2, 2, 2, 1), input_rows > 16),
             (tile(1, 1, 4, 1), true),
@@ -69,26 +69,43 @@ fn matrix_size(client: &Client) -> Option<usize> {
     (suits && client.features().matmul.cmma.contains(&config)).then_some(size as usize)
 }
 
+fn parts(product: Product<'_>) -> usize {
+    if product.input.tensor.dtype == FloatKind::F16.into() { 1 } else { 2 }
+}
+
+/// A cube's steps are slow, so with few cubes plain arithmetic is faster.
+pub(in crate::device::matmul) fn is_worthwhile(product: Product<'_>) -> bool {
+    let Product { client, weight, batch, .. } = product;
+    matrix_size(client).is_some_and(|size| {
+        batch.rows > 8
+            && batch.rows * batch.outputs >= 2 * size.pow(4) * parts(product).pow(2)
+            && weight.layout.cols() >= size * size
+    })
+}
+
 impl Plan {
-    pub fn new(client: &Client, input: &Matrix, layout: &Layout) -> Option<Self> {
-        let (format, size) = (layout.format(), matrix_size(client)?);
-        let parts = if input.tensor.dtype == FloatKind::F16.into() { 1 } else { 2 };
-        // A cube's steps are slow, so with few cubes plain arithmetic is faster.
-        let (outputs, many) = (input.rows * layout.rows(), 2 * size.pow(4));
-        let is_faster =
-            input.rows > 8 && outputs >= many * parts * parts && layout.cols() >= size * size;
-        if !is_faster || format.element.overflows() || format.bits() > 8 {
-            return None;
-        }
-        let lengths = [32, 16, 8].into_iter().filter(|&chunk| chunk >= format.chunk_cols());
-        let chunks = lengths.filter_map(|chunk| ChunkShape::new(layout, chunk));
-        let plans = |tile| chunks.clone().map(move |chunk| Self { size, tile, chunk, parts });
-        Tile::choices(input.rows, outputs >= 16 * many).flat_map(plans).find(|plan| {
+    pub fn all(product: Product<'_>) -> Vec<Self> {
+        let Product { client, weight, batch, .. } = product;
+        let (layout, format, parts) = (&weight.layout, weight.layout.format(), parts(product));
+        let suits = !batch.is_gathered() && !format.element.overflows() && format.bits() <= 8;
+        let Some(size) = matrix_size(client).filter(|_| suits) else { return Vec::new() };
+        let fits = |plan: &Self| {
             let row = parts * 4 * plan.vec4s() * plan.steps(layout);
             plan.shared_bytes(layout) <= client.properties().hardware.max_shared_memory_size
                 && 4 * plan.vec4s() >= size * plan.tile.along()
-                && check_size(client, "input", input.rows as u128 * row as u128, 2).is_ok()
-        })
+                && check_size(client, "input", batch.rows as u128 * row as u128, 2).is_ok()
+        };
+        let plan = |tile| {
+            let lengths = [32, 16, 8].into_iter().filter(|&chunk| chunk >= format.chunk_cols());
+            let chunks = lengths.filter_map(|chunk| ChunkShape::new(layout, chunk));
+            chunks.map(|chunk| Self { size, tile, chunk, parts }).find(fits)
+        };
+        let is_crowded = batch.rows * batch.outputs >= 32 * size.pow(4);
+        Tile::choices(batch.rows, is_crowded).filter_map(plan).collect()
+    }
+
+    pub fn sizes(&self) -> [usize; 3] {
+        [self.input_rows(), self.weight_rows(), self.tile.along()]
     }
 
     fn shared_bytes(self, layout: &Layout) -> usize {

@@ -85,7 +85,7 @@ pub(super) fn matmul_direct<F: Float, N: Size, W: Size, S: Int>(
                             ComptimeOption::None => inputs.push(values),
                         }
                     }
-                    chunk_sums.add(weight, &codec, &rows, &chunks, &inputs, vec4);
+                    chunk_sums.add(weight, &codec, &rows, &chunks, &inputs, &mut sums, vec4);
                 }
                 chunk_sums.add_to(weight, &chunks, &mut sums);
             }

@@ -8,18 +8,18 @@ mod resident;
 mod staged;
 mod sums;
 
-use cubecl::{
-    calculate_cube_count_elemwise, prelude::*, server::Handle, std::tensor::TensorHandle,
+use self::{direct::matmul_direct, sums::Tile};
+pub(super) use self::{
+    resident::{Plan as ResidentPlan, is_worthwhile as suits_resident, launch as launch_resident},
+    staged::{Plan as StagedPlan, launch as launch_staged},
 };
-
-use self::{direct::matmul_direct, staged::matmul_staged, sums::Tile};
 use super::{
-    epilogue, norm,
+    Product, epilogue, norm,
     routes::Batch,
     weight::{self, ChunkShape},
 };
 use crate::{
-    Fused, Layout, Packed,
+    Layout,
     device::{
         io::input::Matrix,
         launch::{
@@ -53,26 +53,23 @@ const DIRECT_COLS: usize = 2048;
 /// The most chunks of a row that a lane of that kernel loads at once.
 const DIRECT_DEPTH: usize = 8;
 
-pub(super) fn is_direct(
-    client: &Client,
-    batch: Batch<'_>,
-    layout: &Layout,
-    fused: &Fused<TensorHandle>,
-) -> bool {
+/// Whether [`launch_direct`] is the best way to run a matmul with the steps around it.
+pub(super) fn is_direct(product: Product<'_>) -> bool {
+    let Product { client, input_format, weight, fused, .. } = product;
+    let layout = &weight.layout;
     let is_small = layout.elements() <= DIRECT_ELEMENTS && layout.cols() <= DIRECT_COLS;
     let is_fused = fused.norm.is_some() || fused.has_epilogue();
     client.properties().hardware.num_cpu_cores.is_some()
-        || (batch.rows == 1 && is_small && is_fused && widest_team(client) > 1)
+        || (can_run_direct(product) && is_small && is_fused && input_format.is_none())
 }
 
-pub(super) fn launch_direct(
-    client: &Client,
-    input: &Matrix,
-    weight: &Packed<Handle>,
-    batch: Batch<'_>,
-    fused: &Fused<TensorHandle>,
-    output: &TensorHandle,
-) {
+pub(super) fn can_run_direct(Product { client, batch, .. }: Product<'_>) -> bool {
+    client.properties().hardware.num_cpu_cores.is_some()
+        || (batch.rows == 1 && widest_team(client) > 1)
+}
+
+pub(super) fn launch_direct(product: Product<'_>) {
+    let Product { client, input, weight, batch, fused, output, .. } = product;
     let (layout, on_cpu) = (&weight.layout, client.properties().hardware.num_cpu_cores.is_some());
     let (chunk, uniform) = chunk_shape(layout, if on_cpu { longest_chunk(batch) } else { 8 });
     let mut tile = Tile::new(batch.rows, chunk, uniform, fused);
@@ -107,57 +104,6 @@ pub(super) fn launch_direct(
             divisor(input_tiles),
             passes,
             depth,
-            tile,
-            [output.dtype, chunk.scale_unit(client, layout.format())],
-        );
-    }
-}
-
-/// On a GPU. The input has been through any norm of `fused`.
-pub(super) fn launch(
-    client: &Client,
-    input: &Matrix,
-    weight: &Packed<Handle>,
-    batch: Batch<'_>,
-    fused: &Fused<TensorHandle>,
-    output: &TensorHandle,
-) {
-    let layout = &weight.layout;
-    let (chunk, uniform) = chunk_shape(layout, longest_chunk(batch));
-    if let Some(plan) = resident::Plan::new(client, batch, layout, chunk).filter(|_| uniform) {
-        return resident::launch(client, input, weight, batch, fused, output, plan);
-    }
-    // Eight lanes already read whole memory sectors. More are for filling the device.
-    let (lanes, units) = match batch.rows {
-        ..=2 => (32, 256),
-        3..=8 => (16, 128),
-        _ => (8, 128),
-    };
-    let lanes = widest_team(client).min(lanes);
-    let units = units.min(client.properties().hardware.max_units_per_cube as usize);
-    let tile = Tile { lanes, ..Tile::new(batch.rows, chunk, uniform, fused) };
-
-    let input_tiles = batch.tiles(tile.input_rows);
-    let teams = batch.outputs.div_ceil(tile.weight_rows);
-    let passes = layout.cols().div_ceil(lanes * chunk.cols);
-    let (width, dim) = (input.width(4), CubeDim::new_1d(units as u32));
-    let count = input_tiles * (teams * lanes).next_multiple_of(units);
-    // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.
-    unsafe {
-        matmul_staged::launch_unchecked(
-            client,
-            calculate_cube_count_elemwise(client, count, dim),
-            dim,
-            width,
-            chunk.word_width(weight),
-            input.bind(width, passes * lanes * chunk.cols),
-            weight::bind(client, weight, chunk, fused.is_gated),
-            batch.in_tiles(client, tile.input_rows).routes(),
-            epilogue::bind(fused, batch.outputs),
-            bind_tensor(output),
-            divisor(input_tiles),
-            passes,
-            units,
             tile,
             [output.dtype, chunk.scale_unit(client, layout.format())],
         );

@@ -27,6 +27,8 @@ pub(super) struct Tile {
     pub input_rows: usize,
     /// Whether each segment of a chunk lies in one block, so that its sum is scaled only once.
     pub uniform: bool,
+    /// Whether the weights are scaled all the same, which saves a second set of sums.
+    pub scales_weights: bool,
 }
 
 impl Tile {
@@ -42,11 +44,12 @@ impl Tile {
             weight_rows: if uniform { 4 } else { fused.sums_per_output() },
             input_rows: input_rows.next_power_of_two().min(if chunk.cols > 16 { 2 } else { 8 }),
             uniform,
+            scales_weights: !uniform,
         }
     }
 }
 
-/// The products of one chunk of each weight row. If the tile is uniform, they are not yet scaled.
+/// The products of one chunk of each weight row, before they are scaled.
 #[derive(CubeType)]
 pub(super) struct ChunkSums {
     /// By weight row, segment and input row.
@@ -70,7 +73,9 @@ impl ChunkSums {
         ChunkSums { sums, inputs, index, tile }
     }
 
-    /// `inputs` has vec4 number `vec4` of the chunk, for each input row.
+    /// `inputs` has vec4 number `vec4` of the chunk, for each input row. Scaled weights' products go
+    /// straight to `totals`.
+    #[expect(clippy::too_many_arguments, reason = "a kernel's struct cannot hold references")]
     pub fn add<W: Size, S: Int>(
         &mut self,
         weight: &Weight<W, S>,
@@ -78,6 +83,7 @@ impl ChunkSums {
         rows: &Sequence<Row>,
         chunks: &ReadyChunks,
         inputs: &Sequence<Vec4>,
+        totals: &mut Array<f32>,
         #[comptime] vec4: usize,
     ) {
         let (tile, chunk) = (comptime![self.tile], comptime![weight.chunk]);
@@ -89,18 +95,26 @@ impl ChunkSums {
             let (row_segment, col) =
                 (comptime![row * chunk.segments + segment], comptime![4 * vec4 + component]);
             let code = comptime![row * chunk.cols + col];
-            let decoded = if comptime![tile.uniform] {
+            let decoded = if comptime![!tile.scales_weights] {
                 level(codec, &chunks.codes, chunks.qparams[row_segment].zero_point, code)
+            } else if comptime![tile.uniform] {
+                value(codec, &chunks.codes, chunks.qparams[row_segment], code)
             } else {
                 let qparams = weight.qparams(rows[row], self.index * comptime![chunk.cols] + col);
                 value(codec, &chunks.codes, qparams, code)
             };
             #[unroll]
             for input in 0..tile.input_rows {
-                let at = comptime![row_segment * tile.input_rows + input];
-                self.sums[at] = fma(decoded, inputs[input].extract(component), self.sums[at]);
-                if comptime![row == 0 && weight.format.has_offset()] {
-                    self.inputs[at] += inputs[input].extract(component);
+                let value = inputs[input].extract(component);
+                if comptime![tile.scales_weights] {
+                    let at = comptime![row * tile.input_rows + input];
+                    totals[at] = fma(decoded, value, totals[at]);
+                } else {
+                    let at = comptime![row_segment * tile.input_rows + input];
+                    self.sums[at] = fma(decoded, value, self.sums[at]);
+                    if comptime![row == 0 && weight.format.has_offset()] {
+                        self.inputs[at] += value;
+                    }
                 }
             }
         }
@@ -118,9 +132,7 @@ impl ChunkSums {
             let qparams = chunks.qparams[comptime![i / tile.input_rows]];
             let count = comptime![segments * tile.input_rows];
             let at = comptime![i / count * tile.input_rows + i % tile.input_rows];
-            if comptime![!tile.uniform] {
-                sums[at] += self.sums[i];
-            } else {
+            if comptime![!tile.scales_weights] {
                 sums[at] = fma(self.sums[i], qparams.scale, sums[at]);
                 if comptime![weight.format.has_offset()] {
                     sums[at] = fma(self.inputs[comptime![i % count]], qparams.zero_point, sums[at]);

@@ -1,7 +1,10 @@
 //! What the kernel is compiled for, and the sizes that follow from that.
 
 use super::{pairs::Pairing, tile::Tile};
-use crate::{device::matmul::weight::ChunkShape, format::element::Minifloat};
+use crate::{
+    device::matmul::weight::ChunkShape,
+    format::{Format, element::Minifloat},
+};
 
 /// Where scales are applied. Unscaled levels have few bits, so their products are exact. Scaled f16
 /// weights need a [prescale](super::prescale).
@@ -36,12 +39,32 @@ pub(super) struct Kernel {
     pub chunk: ChunkShape,
     /// The 16-bit floats that an input value is split into.
     pub parts: usize,
+    /// The format of the input, if both operands are multiplied as bytes and not as pairs.
+    pub bytes: Option<Format>,
 }
 
 impl Kernel {
+    /// The values in a word of an operand.
+    pub fn word_cols(self) -> usize {
+        if self.bytes.is_some() { 4 } else { 2 }
+    }
+
+    pub fn sums_integers(self) -> bool {
+        self.bytes.is_some_and(|format| format.integer().is_some())
+    }
+
+    /// The tiles of inputs that bytes are multiplied for at a time. Their sums take a second set of
+    /// registers.
+    pub fn part_inputs(self) -> usize {
+        match self.bytes {
+            Some(_) => self.tile.inputs / self.tile.inputs.div_ceil(16),
+            None => 0,
+        }
+    }
+
     /// The columns of a *piece*: the input values that a unit converts to pairs at a time.
     pub fn piece_cols(self) -> usize {
-        (2 * self.pairing.gap()).max(8)
+        if self.bytes.is_some() { 16 } else { (2 * self.pairing.gap()).max(8) }
     }
 
     pub fn row_pieces(self) -> usize {
@@ -80,8 +103,8 @@ impl Kernel {
 
     /// In vectors of 16 bytes.
     pub fn buffer_size(self) -> usize {
-        if self.tile.uses_warpgroups {
-            self.tile.k_tiles() * 4 * self.vectors() * self.staged_rows()
+        if self.tile.uses_warpgroups() {
+            self.tile.k_tiles() * self.chunk.cols / self.word_cols() * self.staged_rows()
         } else {
             self.staged_rows().div_ceil(8) * self.tile_size()
         }

@@ -14,31 +14,27 @@ mod prescale;
 mod stage;
 mod stream;
 mod tile;
+mod tile_options;
 mod warpgroups;
 
-use cubecl::{ir::FloatKind, prelude::*, server::Handle, std::tensor::TensorHandle};
+use cubecl::prelude::*;
 
-pub(super) use self::plan::{Plan, repays_padding};
+pub(super) use self::plan::{Plan, multiplies_bytes, repays_padding, suits_warpgroups};
 use self::{
     kernel::Kernel, multiply::multiply_k_tile, output::store_sums, pairs::Decoder,
     prescale::RowPrescales, stage::Stage, stream::WeightStream,
 };
 use super::{
+    Product,
     epilogue::{self, Epilogue},
-    routes::{Batch, Routes, Tiles},
+    routes::{Routes, Tiles},
     weight::{self, Weight},
 };
-use crate::{
-    Fused, Packed,
-    device::{
-        io::{
-            input::{Input, Matrix},
-            registers::zeroed_sums,
-        },
-        launch::{
-            geometry::{Divisor, divisor},
-            operand::{bind_tensor, new_tensor},
-        },
+use crate::device::{
+    io::{input::Input, registers::zeroed_sums},
+    launch::{
+        geometry::{Divisor, divisor},
+        operand::bind_tensor,
     },
 };
 
@@ -96,37 +92,20 @@ fn matmul_mma<F: Float, N: Size, A: Float, O: Float, W: Size, S: Int>(
     store_sums(output, epilogue, &sums, first_weight, routes, input_tile, kernel);
 }
 
-pub(super) fn launch(
-    client: &Client,
-    input: &Matrix,
-    weight: &Packed<Handle>,
-    batch: Batch<'_>,
-    fused: &Fused<TensorHandle>,
-    output: &TensorHandle,
-    plan: Plan,
-) {
+pub(super) fn launch(product: Product<'_>, plan: Plan) {
+    let Product { client, batch, .. } = product;
     let tiles = &batch.in_tiles(client, plan.kernel.tile.input_rows());
     let multiply =
-        if plan.kernel.tile.uses_warpgroups { warpgroups::launch } else { launch_planes };
-    if plan.splits == 1 {
-        return multiply(client, input, weight, tiles, fused, output, &plan);
+        if plan.kernel.tile.uses_warpgroups() { warpgroups::launch } else { launch_planes };
+    match plan.splits {
+        1 => multiply(product, tiles, &plan),
+        splits => epilogue::after(product, splits, |product| multiply(product, tiles, &plan)),
     }
-    let shape = [plan.splits, batch.output_rows(), batch.outputs];
-    let layers = new_tensor(client, &shape, FloatKind::F32.into());
-    multiply(client, input, weight, tiles, &Fused::default(), &layers, &plan);
-    epilogue::launch(client, &layers, fused, output);
 }
 
-/// `layers` is the output, or the partial sums of a split K.
-fn launch_planes(
-    client: &Client,
-    input: &Matrix,
-    weight: &Packed<Handle>,
-    tiles: &Tiles<'_>,
-    fused: &Fused<TensorHandle>,
-    layers: &TensorHandle,
-    plan: &Plan,
-) {
+/// The product's output may be the partial sums of a split K.
+fn launch_planes(product: Product<'_>, tiles: &Tiles<'_>, plan: &Plan) {
+    let Product { client, input, weight, fused, output: layers, .. } = product;
     let (Plan { kernel, splits, steps }, outputs, width) =
         (*plan, tiles.batch.outputs, input.width(8));
     // SAFETY: the operands were checked against the layout, and the kernel clamps to their edges.

@@ -18,11 +18,16 @@ pub(super) struct Tile {
     pub across: usize,
     /// How many planes divide the K-tiles.
     pub along: usize,
-    /// Whether planes multiply in Hopper's warpgroups of four.
-    pub uses_warpgroups: bool,
+    /// The steps of the input that the ring of Hopper's warpgroups holds. Planes that multiply alone
+    /// have none.
+    pub buffers: usize,
 }
 
 impl Tile {
+    pub fn uses_warpgroups(self) -> bool {
+        self.buffers > 0
+    }
+
     pub fn steps(self, chunk: ChunkShape, layout: &Layout) -> usize {
         layout.cols().div_ceil(4 * chunk.cols * self.k_tiles())
     }

@@ -6,30 +6,22 @@ mod held_qparams;
 mod plan;
 mod window;
 
-use cubecl::{
-    calculate_cube_count_elemwise, prelude::*, server::Handle, std::tensor::TensorHandle,
-};
+use cubecl::{calculate_cube_count_elemwise, prelude::*};
 
-pub(super) use self::plan::Plan;
+pub(in crate::device::matmul) use self::plan::{Plan, is_worthwhile};
 use self::{held_qparams::HeldQParams, window::Window};
 use super::sums::store;
-use crate::{
-    Fused, Packed,
-    device::{
-        io::{
-            codec::Codec,
-            input::{Input, Matrix},
-            registers::zeroed,
-        },
-        launch::{
-            geometry::{Divisor, divisor},
-            operand::bind_tensor,
-        },
-        matmul::{
-            epilogue::{self, Epilogue},
-            routes::{Batch, Routes},
-            weight::{self, Chunks, Weight},
-        },
+use crate::device::{
+    io::{codec::Codec, input::Input, registers::zeroed},
+    launch::{
+        geometry::{Divisor, divisor},
+        operand::bind_tensor,
+    },
+    matmul::{
+        Product,
+        epilogue::{self, Epilogue},
+        routes::Routes,
+        weight::{self, Chunks, Weight},
     },
 };
 
@@ -87,15 +79,8 @@ fn matmul_resident<F: Float, N: Size, W: Size, S: Int>(
     store(output, epilogue, &sums, first_weight, routes, input_tile, tile);
 }
 
-pub(super) fn launch(
-    client: &Client,
-    input: &Matrix,
-    weight: &Packed<Handle>,
-    batch: Batch<'_>,
-    fused: &Fused<TensorHandle>,
-    output: &TensorHandle,
-    plan: Plan,
-) {
+pub(in crate::device::matmul) fn launch(product: Product<'_>, plan: Plan) {
+    let Product { client, input, weight, batch, fused, output, .. } = product;
     let (Plan { tile, window, .. }, layout) = (plan, &weight.layout);
     let (width, words) = (input.width(4), window.chunk.word_width(weight));
     let types = [output.dtype, window.chunk.scale_unit(client, layout.format())];

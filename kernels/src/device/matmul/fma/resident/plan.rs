@@ -1,34 +1,30 @@
 //! Whether the resident kernel takes a matmul, and in which cubes.
 
-use cubecl::prelude::*;
-
 use super::{fixed::Fixed, held_qparams::GROUP_COLS, window::WindowShape};
-use crate::{
-    Layout,
-    device::{
-        launch::teams::widest_team,
-        matmul::{fma::sums::Tile, routes::Batch, weight::ChunkShape},
+use crate::device::{
+    launch::teams::widest_team,
+    matmul::{
+        Product,
+        fma::{chunk_shape, longest_chunk, sums::Tile},
     },
 };
 
 /// With fewer rows or columns than this, filling the window costs more than it saves.
 const SMALLEST_DIMENSION: usize = 2048;
-/// The multiprocessors of an H100. wgpu does not report their number.
-const PROCESSORS: usize = 132;
-/// A multiprocessor runs one large cube at a time, or two small ones.
-const LARGE: CubeSize = CubeSize { cols: 8192, most_units: 1024 };
-const SMALL: CubeSize = CubeSize { cols: 4096, most_units: 512 };
+/// The columns of a window, and the units of its cube. Larger cubes fill fewer windows, and smaller
+/// ones leave less of the device idle at the end.
+const CUBES: [(usize, usize); 3] = [(8192, 1024), (4096, 512), (4096, 256)];
+/// The likeliest plan has this many cubes, which fill a large GPU.
+const FILLING_CUBES: usize = 128;
 /// The most qparams of each row that a lane has registers for.
 const MOST_K_TILES: usize = 4;
 
-struct CubeSize {
-    /// The columns of its window.
-    cols: usize,
-    most_units: usize,
+pub(in crate::device::matmul) fn is_worthwhile(Product { weight, batch, .. }: Product<'_>) -> bool {
+    (batch.tiles(1) * batch.outputs).min(weight.layout.cols()) >= SMALLEST_DIMENSION
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::device::matmul::fma) struct Plan {
+pub(in crate::device::matmul) struct Plan {
     pub(super) tile: Tile,
     pub(super) window: WindowShape,
     /// Whether the first window has the whole input, which saves the loop over them.
@@ -39,47 +35,36 @@ pub(in crate::device::matmul::fma) struct Plan {
 }
 
 impl Plan {
-    /// Each segment of `chunk` must lie in one block.
-    pub fn new(
-        client: &Client,
-        batch: Batch<'_>,
-        layout: &Layout,
-        chunk: ChunkShape,
-    ) -> Option<Self> {
-        let (hardware, format) = (&client.properties().hardware, layout.format());
-        // Devices with `mma` use it for the usual formats, and this kernel is not timed on them.
-        let weight_rows = batch.tiles(1) * batch.outputs;
-        let suits = batch.rows == 1
-            && weight_rows.min(layout.cols()) >= SMALLEST_DIMENSION
-            && hardware.num_cpu_cores.is_none()
-            && client.features().matmul.mma.is_empty();
-        if !suits {
-            return None;
+    pub fn all(Product { client, weight, batch, .. }: Product<'_>) -> Vec<Self> {
+        let (hardware, layout) = (&client.properties().hardware, &weight.layout);
+        let (format, (chunk, uniform)) =
+            (layout.format(), chunk_shape(layout, longest_chunk(batch)));
+        if batch.rows > 1 || !uniform {
+            return Vec::new();
         }
-        let lanes = widest_team(client);
-        let tile = Tile { lanes, weight_rows: 2, input_rows: 1, uniform: true };
-        let wanted = weight_rows.div_ceil(tile.weight_rows * PROCESSORS) * lanes;
-        let fixed = Fixed::new(client, format, chunk);
-        let shape = |CubeSize { cols, most_units }: CubeSize| {
-            let units = wanted.next_power_of_two().clamp(256, most_units);
-            WindowShape { cols, chunk, units, fixed }
-        };
+        let (lanes, fixed) = (widest_team(client), Fixed::new(client, format, chunk));
+        let tile = Tile { lanes, weight_rows: 2, input_rows: 1, uniform, scales_weights: false };
         let fits = |window: &WindowShape| {
             let table = 4 * format.element.table().len().next_multiple_of(4).max(4);
             window.bytes() + table <= hardware.max_shared_memory_size
                 && window.units <= hardware.max_units_per_cube as usize
+                && window.cols / 2 < layout.cols().max(4096)
         };
-        // If the cubes cannot all run at once, smaller ones leave less of the device idle at the
-        // end.
-        let large = (layout.cols() > SMALL.cols && wanted <= LARGE.most_units).then_some(LARGE);
-        let window = large.into_iter().chain([SMALL]).map(shape).find(fits)?;
-        let k_tiles = window.cols / (lanes * GROUP_COLS);
-        let holds_qparams = layout.keeps_together(GROUP_COLS) && k_tiles <= MOST_K_TILES;
-        Some(Self {
-            tile,
-            window,
-            is_whole: layout.cols() <= window.cols,
-            k_tiles: if holds_qparams { k_tiles } else { 0 },
-        })
+        let plan = |window: WindowShape| {
+            let k_tiles = window.cols / (lanes * GROUP_COLS);
+            let holds_qparams = layout.keeps_together(GROUP_COLS) && k_tiles <= MOST_K_TILES;
+            let k_tiles = if holds_qparams { k_tiles } else { 0 };
+            Self { tile, window, is_whole: layout.cols() <= window.cols, k_tiles }
+        };
+        let windows = CUBES.map(|(cols, units)| WindowShape { cols, chunk, units, fixed });
+        let mut all = Vec::from_iter(windows.into_iter().filter(fits).map(plan));
+        let cubes = |plan: &Self| (batch.tiles(1) * batch.outputs).div_ceil(plan.sizes()[1]);
+        all.sort_by_key(|plan| FILLING_CUBES.saturating_sub(cubes(plan)));
+        all
+    }
+
+    pub fn sizes(&self) -> [usize; 3] {
+        let (Tile { lanes, weight_rows, .. }, window) = (self.tile, self.window);
+        [1, window.units / lanes * weight_rows, window.cols]
     }
 }

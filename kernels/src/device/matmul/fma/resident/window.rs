@@ -153,7 +153,7 @@ impl Window {
             for vec4 in 0..comptime![self.shape.chunk.cols / 4] {
                 let mut inputs = Sequence::<Vec4>::new();
                 inputs.push(Vec4::reinterpret(held[vec4]));
-                chunk_sums.add(weight, codec, rows, chunks, &inputs, vec4);
+                chunk_sums.add(weight, codec, rows, chunks, &inputs, sums, vec4);
             }
             chunk_sums.add_to(weight, chunks, sums);
         }

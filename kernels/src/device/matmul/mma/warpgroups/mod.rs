@@ -4,9 +4,10 @@
 //! decodes its own weights and multiplies at its own pace, so that the tensor cores have another's
 //! products to work on meanwhile.
 
+pub(super) mod bytes;
 mod input;
 
-use cubecl::{prelude::*, server::Handle, std::tensor::TensorHandle};
+use cubecl::prelude::*;
 
 use super::{
     kernel::Kernel,
@@ -17,18 +18,15 @@ use super::{
     stream::WeightStream,
 };
 use crate::{
-    Fused, Packed,
     device::{
         hopper::{self, Ring},
-        io::{
-            input::Matrix,
-            registers::{Sums, UVec4, zeroed_sums},
-        },
+        io::registers::{Sums, UVec4, zeroed_sums},
         launch::{
             geometry::{Divisor, divisor},
             operand::{bind_tensor, bind_words},
         },
         matmul::{
+            Product,
             epilogue::{self, Epilogue},
             routes::{Routes, Tiles},
             weight::{self, ReadyChunks, Weight},
@@ -37,8 +35,6 @@ use crate::{
     format::element::Minifloat,
 };
 
-/// The steps of the input that shared memory holds.
-const BUFFERS: usize = 3;
 /// The vectors of a chunk that are decoded and multiplied between two waits for the tensor cores.
 const TURN_VECTORS: usize = 2;
 
@@ -67,11 +63,12 @@ fn matmul_warpgroups<F: Float, A: Float, O: Float, V: Size, W: Size, S: Int>(
     let mut stream = WeightStream::new(weight, rows, lane % 4, first_step, tile);
     let before = input_tile * CUBE_COUNT_Y as usize * steps + first_step;
     let source = hopper::global_start(panels) + before as u64 * comptime![16 * size as u64];
-    let ring = Ring::new(source, steps, size, BUFFERS, comptime![tile.planes()]);
+    let ring = Ring::new(source, steps, size, tile.buffers, comptime![tile.planes()]);
     let decoder = Decoder::new::<A>(kernel.pairing, comptime![32 * tile.planes()]);
     sync_cube();
 
     let mut sums = zeroed_sums::<f32>(tile.inputs);
+    let mut unscaled = zeroed_sums::<f32>(comptime![kernel.part_inputs()]);
     let mut prescales = RowPrescales::new(kernel);
     for step in 0..steps {
         let current = stream.arrived(weight, first_step + step);
@@ -83,7 +80,11 @@ fn matmul_warpgroups<F: Float, A: Float, O: Float, V: Size, W: Size, S: Int>(
         #[unroll]
         for slot in 0..tile.depth {
             let chunks = prescales.applied(&current[slot]);
-            multiply_k_tile::<A>(&decoder, &chunks, buffer, &mut sums, slot, kernel);
+            if comptime![kernel.bytes.is_some()] {
+                bytes::multiply_k_tile(&chunks, buffer, &mut unscaled, &mut sums, slot, kernel);
+            } else {
+                multiply_k_tile::<A>(&decoder, &chunks, buffer, &mut sums, slot, kernel);
+            }
         }
         ring.release(step);
     }
@@ -123,7 +124,7 @@ fn multiply_k_tile<A: Float>(
                 slices.push(buffer + hopper::place(0usize, col, rows));
             }
         }
-        hopper::multiply::<f32>(sums, &words, &slices, kind);
+        hopper::multiply::<f32>(sums, &words, &slices, kind, true);
     }
 }
 
@@ -179,16 +180,9 @@ fn store<F: Float, O: Float, V: Size>(
     }
 }
 
-/// `layers` is the output, or the partial sums of a split K.
-pub(super) fn launch(
-    client: &Client,
-    input: &Matrix,
-    weight: &Packed<Handle>,
-    tiles: &Tiles<'_>,
-    fused: &Fused<TensorHandle>,
-    layers: &TensorHandle,
-    plan: &Plan,
-) {
+/// The product's output may be the partial sums of a split K.
+pub(super) fn launch(product: Product<'_>, tiles: &Tiles<'_>, plan: &Plan) {
+    let Product { client, input, weight, fused, output: layers, .. } = product;
     let (Plan { kernel, splits, steps }, outputs) = (*plan, tiles.batch.outputs);
     let prepared = input::prepare(client, input, tiles.routes(), tiles.count, plan.cols(), kernel);
     let width = if fused.is_gated || !outputs.is_multiple_of(2) { 1 } else { 2 };
