@@ -77,7 +77,8 @@ fn round_rows<I: Int>(
             made[at] = 0.0f32;
         }
         for done in 0..width {
-            let at = width - 1 - done;
+            // Mesa's software device runs a loop's loads once more after its end.
+            let at = width - 1 - done.min(width - 1);
             let col = usize::cast_from(columns[at]).min(grid.cols() - 1);
             let (value, mut term) = (values[row * width + at], terms[row * width + at]);
             for batch in (at + 1) / BATCH..width.div_ceil(BATCH) {

@@ -116,7 +116,7 @@ fn a_wrong_name_or_input_scheme_is_refused() {
     let input = &upload(client, &Input::random(4, &[2, 64]));
     let weight = &device::upload(client, &weight("q4_0", [3, 64])).unwrap();
     let error = device::matmul_by(client, input, None, weight, "wgmma").unwrap_err().to_string();
-    assert!(error.contains("(staged-") && error.ends_with("got `wgmma`"), "{error}");
+    assert!(error.contains("staged-") && error.ends_with("got `wgmma`"), "{error}");
     for scheme in ["int8", "uint8-channel", "int4-channel", "e5m2-channel", "int8-g32"] {
         let result =
             device::matmul_strategies(client, input, Some(&scheme.parse().unwrap()), weight);

@@ -98,7 +98,8 @@ impl Plan {
         let plan = |tile| {
             let lengths = [32, 16, 8].into_iter().filter(|&chunk| chunk >= format.chunk_cols());
             let chunks = lengths.filter_map(|chunk| ChunkShape::new(layout, chunk));
-            chunks.map(|chunk| Self { size, tile, chunk, parts }).find(fits)
+            let plans = chunks.map(|chunk| Self { size, tile, chunk, parts });
+            plans.filter(|plan| plan.weight_rows() <= plan.units()).find(fits)
         };
         let is_crowded = batch.rows * batch.outputs >= 32 * size.pow(4);
         Tile::choices(batch.rows, is_crowded).filter_map(plan).collect()
