@@ -35,6 +35,12 @@ impl Matrix {
         Self { tensor: tensor.clone(), rows, row_stride, col_stride }
     }
 
+    /// The first `cols` columns of a dense matrix, without a copy.
+    pub fn first_cols(client: &Client, padded: TensorHandle, cols: usize) -> Self {
+        let (shape, strides) = (vec![padded.shape()[0], cols], vec![padded.shape()[1], 1]);
+        Self::new(client, &TensorHandle::new(padded.handle, shape, strides, padded.dtype))
+    }
+
     /// The longest vectors, of at most 16 bytes and `most` values, that its rows are made of.
     pub fn width(&self, most: usize) -> usize {
         let fits = |&width: &usize| width <= most && width * self.tensor.dtype.size() <= 16;

@@ -1,6 +1,6 @@
 //! The RMS norm of a matmul's input, as a launch of its own on a GPU.
 
-use cubecl::{calculate_cube_count_elemwise, prelude::*, std::tensor::TensorHandle};
+use cubecl::{calculate_cube_count_elemwise, prelude::*};
 
 use crate::device::{
     io::{
@@ -117,6 +117,5 @@ pub(super) fn launch(client: &Client, input: &Matrix, gain: &Matrix, epsilon: f3
             dtype,
         );
     }
-    let (shape, strides) = (vec![input.rows, input.cols()], vec![4 * vec4s, 1]);
-    Matrix::new(client, &TensorHandle::new(output.handle, shape, strides, dtype))
+    Matrix::first_cols(client, output, input.cols())
 }

@@ -1,7 +1,7 @@
 //! Rounding each row of the input to 8 bits with a scale of its own, as its scheme would. A row that
 //! is not finite gets NaN for its scale.
 
-use cubecl::{calculate_cube_count_elemwise, prelude::*, std::tensor::TensorHandle};
+use cubecl::{calculate_cube_count_elemwise, prelude::*};
 
 use crate::{
     Granularity, Layout, Scheme,
@@ -122,6 +122,5 @@ pub(super) fn launch(client: &Client, input: &Matrix, format: Format) -> Matrix 
             dtype,
         );
     }
-    let (shape, strides) = (vec![input.rows, input.cols()], vec![4 * vec4s, 1]);
-    Matrix::new(client, &TensorHandle::new(output.handle, shape, strides, dtype))
+    Matrix::first_cols(client, output, input.cols())
 }
