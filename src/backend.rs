@@ -4,6 +4,8 @@ use std::{fmt, str::FromStr};
 
 use burn::tensor::Device;
 
+#[cfg(all(feature = "wgpu", target_family = "wasm"))]
+use crate::burn_shims::webgpu;
 use crate::{Error, Result};
 
 /// A backend that has our kernels. Its name is that of its Cargo feature.
@@ -18,7 +20,7 @@ use crate::{Error, Result};
 pub enum BackendKind {
     /// NVIDIA GPUs.
     Cuda,
-    /// Vulkan, Metal or DirectX 12.
+    /// Vulkan, Metal or DirectX 12, and WebGPU in a browser.
     Wgpu,
     /// Burn's own CPU backend, with our threaded SIMD kernels.
     Flex,
@@ -46,14 +48,15 @@ impl BackendKind {
     ///
     /// # Errors
     ///
-    /// [`Error::Unavailable`] if its feature is off, or it finds no adapter.
+    /// [`Error::Unavailable`] if its feature is off, or it finds no adapter. In a browser, wgpu needs
+    /// [`device_async`](Self::device_async).
     pub fn device(self) -> Result<Device> {
         let unavailable = |reason: String| Error::Unavailable { backend: self.to_string(), reason };
-        #[cfg(feature = "cube")]
+        #[cfg(all(feature = "cube", not(target_family = "wasm")))]
         if self != Self::Flex {
             crate::burn_shims::disk_cache::configure();
         }
-        #[cfg(feature = "cube")]
+        #[cfg(all(feature = "cube", not(target_family = "wasm")))]
         let open = |found: Result<cubecl::Device, _>| match found {
             Ok(device) => {
                 crate::burn_shims::capture_mode::relax(&device);
@@ -64,7 +67,11 @@ impl BackendKind {
         match self {
             #[cfg(feature = "cuda")]
             Self::Cuda => open(cubecl::Device::cuda(0)),
-            #[cfg(feature = "wgpu")]
+            #[cfg(all(feature = "wgpu", target_family = "wasm"))]
+            Self::Wgpu => webgpu::opened().ok_or_else(|| {
+                unavailable("a browser cannot wait for it; open it by `device_async`".into())
+            }),
+            #[cfg(all(feature = "wgpu", not(target_family = "wasm")))]
             Self::Wgpu => {
                 #[cfg(target_os = "linux")]
                 quiet_wayland();
@@ -79,14 +86,52 @@ impl BackendKind {
         }
     }
 
-    #[cfg_attr(not(feature = "wgpu"), expect(unused_variables))]
+    /// The same without blocking, as a browser needs. It calls [`register_fuser`].
+    ///
+    /// # Errors
+    ///
+    /// Those of [`device`](Self::device) and of [`register_fuser`].
+    pub async fn device_async(self) -> Result<Device> {
+        register_fuser()?;
+        #[cfg(all(feature = "wgpu", target_family = "wasm"))]
+        if self == Self::Wgpu {
+            webgpu::open().await?;
+        }
+        self.device()
+    }
+
+    /// [`best`](Self::best) without blocking. Only this can find a browser's GPU.
+    pub async fn best_async() -> Self {
+        #[cfg(all(feature = "wgpu", target_family = "wasm"))]
+        let _ = Self::Wgpu.device_async().await;
+        Self::best()
+    }
+
+    #[allow(unused_variables, reason = "it depends on the features and the target")]
     fn is_emulated(self, device: &Device) -> bool {
         #[cfg(feature = "wgpu")]
         if self == Self::Wgpu {
-            return device.identity().is_none_or(|identity| identity.physical.is_none());
+            return cfg_select! {
+                target_family = "wasm" => webgpu::is_emulated(),
+                _ => device.identity().is_none_or(|identity| identity.physical.is_none()),
+            };
         }
         false
     }
+}
+
+/// Lets stock layers run from packed weights on a GPU. It must come before the first tensor operation.
+///
+/// A native program needs no such call, because it is made before `main`. In a browser, make it if you
+/// open the device without [`BackendKind`].
+///
+/// # Errors
+///
+/// [`Error::Unavailable`] if a tensor operation came first.
+pub fn register_fuser() -> Result<()> {
+    #[cfg(feature = "cube")]
+    crate::burn_shims::fuser::ensure_registered()?;
+    Ok(())
 }
 
 /// Mesa looks for a Wayland display whenever adapters are listed. On a machine with no desktop,

@@ -37,7 +37,7 @@ mod recipe;
 mod replay;
 mod tensor;
 
-pub use backend::BackendKind;
+pub use backend::{BackendKind, register_fuser};
 pub use burn_shims::weight_registry::Usage;
 pub use cubequant::{
     self, Activation, FloatType, Granularity, Layout, Mapping, Packed, Params, PowerRounding,

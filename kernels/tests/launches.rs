@@ -72,4 +72,6 @@ fn a_small_tensor_takes_one_launch_of_a_kernel_that_other_shapes_share(#[case] b
     for scheme in ["int4-g32", "uint4-g32"] {
         assert_eq!(kernels(client, scheme, [8, 256]), kernels(client, scheme, [24, 384]));
     }
+    // A process that exits while the device's thread is in LLVM crashes as LLVM is torn down.
+    cubecl::future::block_on(client.sync()).unwrap();
 }

@@ -2,10 +2,10 @@
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData, activation::log_softmax};
 
-use crate::{Error, Result};
+use crate::{Error, Result, burn_shims::readback::ReadBack};
 
 pub(crate) fn download<const D: usize>(values: Tensor<D>) -> Result<Vec<f32>> {
-    values.try_into_vec_as().map_err(Error::device)
+    values.read_vec()
 }
 
 pub(crate) fn upload<const D: usize>(
@@ -28,7 +28,7 @@ pub(crate) fn select_rows(matrix: Tensor<2>, rows: &[usize]) -> Tensor<2> {
 
 /// By rows first, which keeps a long sum accurate.
 pub(crate) fn total(values: Tensor<2>) -> Result<f64> {
-    values.sum_dim(1).sum().try_into_scalar().map_err(Error::device)
+    values.sum_dim(1).sum().read_scalar()
 }
 
 /// Each row sums to the KL divergence of `actual` from `expected`, which are both logits.
@@ -46,7 +46,6 @@ pub(crate) fn dense(matrix: Tensor<2>) -> Tensor<2> {
 }
 
 pub(crate) fn check_finite(matrix: Tensor<2>) -> Result<()> {
-    let is_finite = matrix.dims().contains(&0)
-        || matrix.is_finite().all().try_into_scalar().map_err(Error::device)?;
+    let is_finite = matrix.dims().contains(&0) || matrix.is_finite().all().read_scalar()?;
     if is_finite { Ok(()) } else { Err(Error::NonFinite) }
 }

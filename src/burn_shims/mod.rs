@@ -7,7 +7,7 @@ pub(crate) mod buffer_owners;
 pub(crate) mod capture_mode;
 #[cfg(feature = "flex")]
 pub(crate) mod decoded_weights;
-#[cfg(feature = "cube")]
+#[cfg(all(feature = "cube", not(target_family = "wasm")))]
 pub(crate) mod disk_cache;
 #[cfg(feature = "cube")]
 pub(crate) mod fuser;
@@ -20,7 +20,10 @@ pub(crate) mod mapper_probe;
 pub(crate) mod norm_epsilon;
 pub(crate) mod placeholder;
 pub(crate) mod private_fields;
+pub(crate) mod readback;
 pub(crate) mod state_access;
 pub(crate) mod tied;
 pub(crate) mod untuned_matmul;
+#[cfg(all(feature = "wgpu", target_family = "wasm"))]
+pub(crate) mod webgpu;
 pub(crate) mod weight_registry;

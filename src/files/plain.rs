@@ -32,7 +32,7 @@ pub fn name(dtype: Dtype) -> String {
 }
 
 pub fn size(dtype: Dtype, elements: usize) -> usize {
-    (elements * dtype.bitsize()).div_ceil(8)
+    (elements as u64 * dtype.bitsize() as u64).div_ceil(8) as usize
 }
 
 /// Whether it is a float of 16 bits or more.

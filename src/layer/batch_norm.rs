@@ -14,7 +14,7 @@ use super::{
     params::float_params,
     qforward::{PackedLinear, Sealed},
 };
-use crate::{Error, Rejected, Result, ops::check};
+use crate::{Error, Rejected, Result, burn_shims::readback::ReadBack, ops::check};
 
 /// A layer that can take in the batch norm that follows it. Fold before quantizing. For a whole
 /// model, see [`fold_batch_norms`](crate::QuantizeModule::fold_batch_norms).
@@ -117,7 +117,7 @@ impl PackedLinear for BatchNorm {
 /// Whether a folded norm still negates a channel, and whether it adds to one. It is told by its
 /// values, so that a loaded model needs no mark.
 fn remainder(norm: &BatchNorm) -> Option<[bool; 2]> {
-    let read = |values: Tensor<1>| values.try_into_vec_as::<f32>().ok();
+    let read = |values: Tensor<1>| values.read_vec::<f32>().ok();
     let is_all = |values, wanted| Some(read(values)?.iter().all(|&value| value == wanted));
     if !is_all(norm.running_mean.value(), 0.0)? || !is_all(norm.running_var.value(), 1.0)? {
         return None;

@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
-use crate::{Error, Result};
+use crate::{Result, burn_shims::readback::ReadBack};
 
 #[derive(Debug, Clone)]
 pub(crate) struct ColumnOrder {
@@ -26,7 +26,7 @@ impl ColumnOrder {
     }
 
     pub fn to_host(&self) -> Result<Vec<u32>> {
-        self.inputs.try_to_vec_as().map_err(Error::device)
+        self.inputs.clone().read_vec()
     }
 
     pub fn moved(self, device: &Device) -> Self {

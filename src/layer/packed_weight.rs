@@ -19,6 +19,7 @@ use super::{
 use crate::{
     PackedTensor, Result,
     algorithms::{total, transform::Transform},
+    burn_shims::readback::ReadBack,
     burn_shims::weight_registry::RegisteredWeight,
     ops::{FusedOps, OptionalFloats, PackedOps, Product, check},
 };
@@ -259,7 +260,7 @@ impl PackedWeight {
         let are_equal = || {
             let weight = self.clone().moved(&values.device());
             let decoded = from_matrix(weight.decode(values.dtype()), shape, swapped);
-            decoded.equal(values.clone()).all().try_into_scalar().unwrap_or(false)
+            decoded.equal(values.clone()).all().read_scalar().unwrap_or(false)
         };
         values.dims() == shape && values.dtype().is_float() && (shape.contains(&0) || are_equal())
     }

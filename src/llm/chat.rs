@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use super::{Generator, Message, Sampler, Tokenizer};
-use crate::{Error, Result};
+use crate::{Error, Result, burn_shims::readback::wait};
 
 /// Why a reply ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,7 +78,22 @@ impl Chat {
         &mut self,
         message: &str,
         limit: usize,
-        on_text: impl FnMut(&str) -> ControlFlow<()>,
+        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        wait(self.reply_async(message, limit, async |text| on_text(text)))
+    }
+
+    /// The same without blocking, as a browser needs. If it is dropped unfinished, the conversation
+    /// is unchanged.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`reply`](Self::reply).
+    pub async fn reply_async(
+        &mut self,
+        message: &str,
+        limit: usize,
+        on_text: impl AsyncFnMut(&str) -> ControlFlow<()>,
     ) -> Result<Reply> {
         let mut messages = [&self.messages[..], &[Message::user(message)]].concat();
         let capacity = self.generator.cache.capacity();
@@ -89,7 +104,7 @@ impl Chat {
             forgotten += messages.drain(first..=first + replies.count()).len();
             prompt = self.tokenizer.chat(&messages)?;
         }
-        let reply = self.generate(prompt, &[], limit, on_text)?;
+        let reply = self.generate(prompt, &[], limit, on_text).await?;
         messages.push(Message::assistant(&reply.text));
         self.messages = messages;
         Ok(Reply { forgotten, ..reply })
@@ -104,20 +119,34 @@ impl Chat {
         &mut self,
         text: &str,
         limit: usize,
-        on_text: impl FnMut(&str) -> ControlFlow<()>,
+        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        wait(self.complete_async(text, limit, async |text| on_text(text)))
+    }
+
+    /// The same without blocking, as a browser needs.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`complete`](Self::complete).
+    pub async fn complete_async(
+        &mut self,
+        text: &str,
+        limit: usize,
+        on_text: impl AsyncFnMut(&str) -> ControlFlow<()>,
     ) -> Result<Reply> {
         let tokens = self.tokenizer.encode(text)?;
         let bos = self.tokenizer.bos().filter(|bos| tokens.first() != Some(bos));
-        self.generate([bos.as_slice(), &tokens].concat(), &tokens, limit, on_text)
+        self.generate([bos.as_slice(), &tokens].concat(), &tokens, limit, on_text).await
     }
 
     /// The reply is decoded as the continuation of `before`, so that its first space is kept.
-    fn generate(
+    async fn generate(
         &mut self,
         mut text: Vec<u32>,
         before: &[u32],
         limit: usize,
-        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+        mut on_text: impl AsyncFnMut(&str) -> ControlFlow<()>,
     ) -> Result<Reply> {
         let Self { generator, tokenizer, sampler, cached, .. } = self;
         let capacity = generator.cache.capacity();
@@ -140,7 +169,7 @@ impl Chat {
             if text.len() > capacity {
                 break Ending::ContextFull;
             }
-            let logits = generator.logits(&text[cached.len()..])?;
+            let logits = generator.logits_async(&text[cached.len()..]).await?;
             cached.extend(&text[cached.len()..]);
             let token = sampler.choose(&logits, &text)?;
             if tokenizer.is_end(token) {
@@ -149,7 +178,7 @@ impl Chat {
             text.push(token);
             let Some(piece) = stream(token)? else { continue };
             said += &piece;
-            if on_text(&piece).is_break() {
+            if on_text(&piece).await.is_break() {
                 break Ending::Stopped;
             }
         };

@@ -5,7 +5,10 @@ use std::str::FromStr;
 use burn::prelude::*;
 
 use super::decoder::Decoder;
-use crate::{Error, KvCache, KvStep, Replay, Result, Scheme};
+use crate::{
+    Error, KvCache, KvStep, Replay, Result, Scheme,
+    burn_shims::readback::{ReadBack, wait},
+};
 
 /// The tokens of a prompt that are taken at a time, which bounds the memory that it needs.
 pub(super) const CHUNK: usize = 512;
@@ -132,13 +135,22 @@ impl Generator {
     ///
     /// Those of [`prompt`](Self::prompt).
     pub fn logits(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
+        wait(self.logits_async(tokens))
+    }
+
+    /// The same without blocking, as a browser needs.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`prompt`](Self::prompt).
+    pub async fn logits_async(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
         let mut logits = None;
         for chunk in self.chunks(tokens)? {
             let step = self.cache.advance(chunk.dims()[1])?;
             logits = Some(self.logits.run((chunk, step))?);
         }
         self.chosen = None;
-        logits.ok_or_else(no_tokens)?.try_into_vec_as().map_err(Error::device)
+        logits.ok_or_else(no_tokens)?.read_vec_async().await
     }
 
     /// How many steps a graph has served.
@@ -166,6 +178,6 @@ impl Generator {
     }
 
     fn read_chosen(&self) -> Result<u32> {
-        self.chosen.clone().ok_or_else(no_tokens)?.try_into_scalar().map_err(Error::device)
+        self.chosen.clone().ok_or_else(no_tokens)?.read_scalar()
     }
 }

@@ -7,7 +7,7 @@ use burn::{
 use serde::Serialize;
 
 use super::{Calls, Generator, Model, generator::token_tensor};
-use crate::{Error, Result};
+use crate::{Error, Result, burn_shims::readback::ReadBack};
 
 /// The positions scored at a time. Burn tunes the head's matmul by running it hundreds of times.
 const SCORED: usize = 32;
@@ -145,7 +145,7 @@ pub fn perplexity(
         if !rows.is_empty() {
             let rows = Tensor::cat(rows, 1);
             let width = rows.dims()[2];
-            let values = rows.try_into_vec_as::<f64>().map_err(Error::device)?;
+            let values = rows.read_vec::<f64>()?;
             if values.iter().any(|value| !value.is_finite()) {
                 let actual = format!("NaN or an infinity in window {}", index + 1);
                 return Err(Error::setting("the logits", "finite values", actual));

@@ -6,7 +6,7 @@ use burn::{
 };
 use cubequant::{Layout, Scheme, W8A8Layer, reference};
 
-use crate::{Error, Result};
+use crate::{Error, Result, burn_shims::readback::ReadBack};
 
 /// A device that has our kernels.
 pub(crate) enum Target {
@@ -90,7 +90,7 @@ impl Target {
         #[cfg(feature = "flex")]
         if matches!(self, Self::Flex) {
             let (tensor, max) = ("indices", rows as i64 - 1);
-            let values = indices.try_to_vec_as::<i64>().map_err(Error::device)?;
+            let values = indices.clone().read_vec::<i64>()?;
             if let Some(index) = values.iter().position(|value| !(0..=max).contains(value)) {
                 let value = values[index];
                 return Err(cubequant::Error::out_of_range(tensor, index, value, (0, max)).into());

@@ -8,6 +8,7 @@ use cubequant::Scheme;
 use crate::{
     Error, FloatReport, Layers, QuantizeTensor, Recipe, Report, Result, WeightReport,
     algorithms::check_finite,
+    burn_shims::readback::ReadBack,
     layer::{FloatParam, check_roles},
     ops::check,
     recipe::{
@@ -206,7 +207,7 @@ fn check_range(matrix: Tensor<2>, scheme: &Scheme, goal: Goal<'_>) -> Result<()>
         return Ok(());
     }
     let ends = Tensor::cat(vec![matrix.clone().min(), matrix.clone().max()], 0);
-    let ends = ends.try_into_vec_as::<f32>().map_err(Error::device)?;
+    let ends = ends.read_vec::<f32>()?;
     scheme.check_range(ends[0], ends[1])?;
     // Training may yet grow a weight that starts tiny.
     if matches!(goal, Goal::Train(_)) {
@@ -218,7 +219,7 @@ fn check_range(matrix: Tensor<2>, scheme: &Scheme, goal: Goal<'_>) -> Result<()>
 }
 
 fn all(flags: Tensor<2, Bool>) -> Result<bool> {
-    flags.all().try_into_scalar().map_err(Error::device)
+    flags.all().read_scalar()
 }
 
 fn check_rule(rule: &Layers, effect: Effect, params: &[FloatParam]) -> Result<()> {

@@ -21,14 +21,18 @@ use burn::{
 use cubequant::{Layout, Scheme};
 
 use self::observer::Observed;
-pub(crate) use self::{finite::non_finite, module::with_autodiff, padding::Padding};
+pub(crate) use self::{
+    finite::non_finite,
+    module::{COUNTERS, LoadedCounters, with_autodiff},
+    padding::Padding,
+};
 pub use self::{
     layer::FakeQuant,
     settings::{ActivationQuant, Learned, Observer},
 };
 use crate::{
-    Error, PackedTensor, QuantizeTensor, Result, Scales, burn_shims::tied::Tied, ops::check,
-    tensor::check_same_blocks,
+    Error, PackedTensor, QuantizeTensor, Result, Scales, burn_shims::readback::ReadBack,
+    burn_shims::tied::Tied, ops::check, tensor::check_same_blocks,
 };
 
 #[derive(Debug, Clone)]
@@ -194,8 +198,7 @@ impl Quantizer {
         if !state.has_observed {
             return Err(Error::Uncalibrated);
         }
-        let is_sound: bool =
-            low.lower_equal(high).all().try_into_scalar().map_err(Error::device)?;
+        let is_sound: bool = low.lower_equal(high).all().read_scalar()?;
         if is_sound { Ok(()) } else { Err(Error::NonFinite) }
     }
 
@@ -275,7 +278,7 @@ impl Quantizer {
         let starts_learning = is_training && settings.learn.is_some() && !state.has_started;
         drop(state);
         // Activations of zeros, as a recurrent layer's first state is, say nothing of the range to come.
-        let is_zero = || values.clone().equal_elem(0.0).all().try_into_scalar().unwrap_or(false);
+        let is_zero = || values.clone().equal_elem(0.0).all().read_scalar().unwrap_or(false);
         // Both read back, but only until a batch passes them.
         if starts_learning
             && self.check_calibrated().is_ok()

@@ -8,10 +8,14 @@ use burn::{
 };
 
 use super::{Quantizer, State};
-use crate::burn_shims::state_access;
+use crate::{burn_shims::readback::ReadBack, burn_shims::state_access};
 
 const CONTAINER: &str = "Struct:Quantizer";
 const TENSORS: [&str; 4] = ["low", "high", "histogram", "start"];
+pub(crate) const COUNTERS: &str = "counters";
+
+/// Our loader hands over the counters that it has just loaded, as a browser could not read them back.
+pub(crate) struct LoadedCounters(pub Option<Vec<i32>>);
 
 impl State {
     fn move_to(&mut self, device: &Device) {
@@ -59,9 +63,8 @@ impl Quantizer {
 
     /// A mapper cannot return an error, so this makes the loader miss a tensor whose name is the
     /// cause.
-    fn refuse_record(&self, mapper: &mut impl ModuleMapper) {
-        let name = format!("the_record_is_not_for_this_recipes_{}", self.scheme());
-        map_field(mapper, &name, self.counters(&State::default()));
+    fn refuse_record(&self, mapper: &mut impl ModuleMapper, cause: &str) {
+        map_field(mapper, cause, self.counters(&State::default()));
     }
 
     /// Data-parallel training expects every float of a model in training to have autodiff.
@@ -94,7 +97,7 @@ impl Module for Quantizer {
         };
         field("learned", &|visitor| self.learned.visit(visitor));
         field("training", &|visitor| self.training.visit(visitor));
-        field("counters", &|visitor| visitor.visit_int(&self.counters(&state)));
+        field(COUNTERS, &|visitor| visitor.visit_int(&self.counters(&state)));
         for (index, values) in state.tensors().into_iter().enumerate() {
             if let Some(values) = values {
                 field(TENSORS[index], &|visitor| visitor.visit_float(&self.shown(index, values)));
@@ -106,23 +109,28 @@ impl Module for Quantizer {
         let mut state = self.state().clone();
         let learned = map_field(mapper, "learned", self.learned.clone());
         self.training = map_field(mapper, "training", self.training);
-        let counters = map_field(mapper, "counters", self.counters(&state));
+        let counters = map_field(mapper, COUNTERS, self.counters(&state));
+        let LoadedCounters(on_host) = state_access::offer(LoadedCounters(None), mapper);
         for (index, values) in state.tensors().into_iter().enumerate() {
             if let Some(values) = values {
                 let mapped = map_field(mapper, TENSORS[index], self.shown(index, values));
                 *values = mapped.into_value().without_autodiff().cast(DType::F32);
             }
         }
-        let loaded = counters
-            .is_initialized()
-            .then(|| counters.val().try_into_vec_as::<i32>().ok())
-            .flatten();
+        let read = || on_host.map_or_else(|| counters.val().read_vec(), Ok);
+        let Ok(loaded) = counters.is_initialized().then(read).transpose() else {
+            self.refuse_record(mapper, "a_record_cannot_be_read_back_from_this_device");
+            return state_access::offer(self, mapper);
+        };
         if loaded
             .iter()
             .flat_map(|counters| counters.get(4))
             .any(|last| ![0, self.fingerprint()].contains(&(last >> 1)))
         {
-            self.refuse_record(mapper);
+            self.refuse_record(
+                mapper,
+                &format!("the_record_is_not_for_this_recipes_{}", self.scheme()),
+            );
             return state_access::offer(self, mapper);
         }
         self.learned = learned;

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use burn::tensor::{Bool, Tensor, TensorData};
 
-use crate::{Error, Result};
+use crate::{Result, burn_shims::readback::ReadBack};
 
 thread_local! {
     /// That of the batch which observers are being shown on this thread.
@@ -22,7 +22,7 @@ impl Padding {
         let shape = mask.dims().to_vec();
         let is_padding = match shape.contains(&0) {
             true => Vec::new(),
-            false => mask.try_into_data().map_err(Error::device)?.iter::<bool>().collect(),
+            false => mask.read_data()?.iter::<bool>().collect(),
         };
         Ok(Self { shape, is_padding })
     }

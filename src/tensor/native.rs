@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Tensor, TensorData, quantization::QuantStore};
 use cubequant::Packed;
 
-use crate::{Error, PackedTensor, Result};
+use crate::{PackedTensor, Result, burn_shims::readback::ReadBack};
 
 impl<const D: usize> PackedTensor<D> {
     /// The codes and scales of a tensor from Burn's `quantize`, on the same device.
@@ -14,7 +14,7 @@ impl<const D: usize> PackedTensor<D> {
     /// [`cubequant::Error::Scheme`] for a lookup scheme, [`cubequant::Error::Scale`] for a scale that
     /// is not finite, and [`cubequant::Error::Device`].
     pub fn from_burn_quantized(tensor: Tensor<D>) -> Result<Self> {
-        let (device, data) = (tensor.device(), tensor.try_into_data().map_err(Error::device)?);
+        let (device, data) = (tensor.device(), tensor.read_data()?);
         let DType::QFloat(native) = data.dtype() else {
             let actual = data.dtype().name();
             return Err(

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     Error, Result,
+    burn_shims::readback::wait,
     ops::{
         Buffers, OptionalFloats, PackedOps,
         check::{self, Target},
@@ -70,8 +71,17 @@ impl<const D: usize> PackedTensor<D> {
     /// [`cubequant::Error::Device`] if the device failed, and for a transposed tensor those of
     /// [`Layout::permute`].
     pub fn to_host(&self) -> Result<Packed> {
-        let codes = words::download(&self.codes, self.stored.code_words())?;
-        let params = words::download(&self.params, self.stored.param_words())?;
+        wait(self.to_host_async())
+    }
+
+    /// The same without blocking, as a browser needs.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`to_host`](Self::to_host).
+    pub async fn to_host_async(&self) -> Result<Packed> {
+        let codes = words::download(&self.codes, self.stored.code_words()).await?;
+        let params = words::download(&self.params, self.stored.param_words()).await?;
         let packed = Packed::from_words(self.stored.clone(), codes, params)?;
         Ok(if self.transposed { packed.permute(&self.axes())? } else { packed })
     }

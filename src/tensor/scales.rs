@@ -9,6 +9,7 @@ use cubequant::{Layout, Params, Scheme};
 use super::words::{self, Words};
 use crate::{
     Result,
+    burn_shims::readback::wait,
     ops::{
         PackedOps, Qparams,
         check::{self, Target},
@@ -127,7 +128,16 @@ impl Scales {
     ///
     /// [`cubequant::Error::Device`] if the device failed.
     pub fn to_params(&self) -> Result<Params> {
-        let words = words::download(&self.words(), self.layout.param_words())?;
+        wait(self.to_params_async())
+    }
+
+    /// The same without blocking, as a browser needs.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`to_params`](Self::to_params).
+    pub async fn to_params_async(&self) -> Result<Params> {
+        let words = words::download(&self.words(), self.layout.param_words()).await?;
         Ok(Params::unpack(&self.layout, &words)?)
     }
 

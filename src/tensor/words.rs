@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
-use crate::{Error, Result};
+use crate::{Result, burn_shims::readback::ReadBack};
 
 /// Never tracked by autodiff, so that it mixes with any tensor of its device.
 pub(super) type Words = Tensor<1, Int>;
@@ -22,8 +22,8 @@ pub(super) fn upload(words: Vec<u32>, device: &Device) -> Words {
     )
 }
 
-pub(super) fn download(words: &Words, count: usize) -> Result<Vec<u32>> {
-    let words = words.try_to_vec_as::<i32>().map_err(Error::device)?;
+pub(super) async fn download(words: &Words, count: usize) -> Result<Vec<u32>> {
+    let words = words.clone().read_vec_async::<i32>().await?;
     Ok(bytemuck::cast_slice(&words[..count]).to_vec())
 }
 

@@ -1,7 +1,8 @@
 //! The backends to test on, and small helpers.
 
-use burn::{prelude::*, tensor::FloatDType};
-use burn_cubequant::{BackendKind, Layout, Params, Scales, cubequant::Packed, prelude::*};
+use burn::prelude::*;
+use burn_cubequant::{BackendKind, Params, Scales, prelude::*};
+pub use conformance::tensors::{dtypes, from_codes, scheme, tensor};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rstest_reuse::template;
 
@@ -55,36 +56,9 @@ pub fn device(backend: &str) -> Device {
     backend.parse::<BackendKind>().unwrap().device().unwrap()
 }
 
-/// `f32`, and those of the other float types that the device has.
-pub fn dtypes(device: &Device) -> Vec<FloatDType> {
-    let others = [FloatDType::F16, FloatDType::BF16, FloatDType::F64];
-    let has = |&dtype: &FloatDType| {
-        device.supports_dtype(dtype) && (dtype != FloatDType::BF16 || casts_to_bf16(device))
-    };
-    let others = others.into_iter().filter(has);
-    [FloatDType::F32].into_iter().chain(others).collect()
-}
-
-/// Without the instruction, Burn's own cast on CubeCL's CPU runtime needs the libgcc of GCC 13.
-fn casts_to_bf16(device: &Device) -> bool {
-    #[cfg(target_arch = "x86_64")]
-    let has_instruction = is_x86_feature_detected!("avx512bf16");
-    #[cfg(not(target_arch = "x86_64"))]
-    let has_instruction = true;
-    has_instruction || !BackendKind::Cpu.device().is_ok_and(|cpu| cpu == *device)
-}
-
-pub fn scheme(name: &str) -> Scheme {
-    name.parse().unwrap()
-}
-
 /// Gives every layer exactly this scheme, so a bare name has one scale.
 pub fn recipe(name: &str) -> Recipe {
     Recipe::uniform(scheme(name).literally())
-}
-
-pub fn tensor<const D: usize>(values: &[f32], shape: [usize; D], device: &Device) -> Tensor<D> {
-    Tensor::from_data(TensorData::new(values.to_vec(), shape), device)
 }
 
 /// Seeded on the host, because tests that run side by side share a device's generator.
@@ -106,18 +80,6 @@ pub fn decoded<const D: usize>(packed: &PackedTensor<D>) -> Vec<f32> {
 pub fn given<const D: usize>(name: &str, scale: f32, zero_point: i32, input: &Tensor<D>) -> Scales {
     let params = Params::new([scale]).with_zero_points([zero_point]);
     Scales::new(&scheme(name), input.dims(), &params, &input.device()).unwrap()
-}
-
-pub fn from_codes<const D: usize>(
-    name: &str,
-    shape: [usize; D],
-    codes: &[i32],
-    scales: &[f32],
-    device: &Device,
-) -> PackedTensor<D> {
-    let layout = Layout::new(&scheme(name), &shape).unwrap();
-    let packed = Packed::from_codes(layout, codes, &Params::new(scales)).unwrap();
-    PackedTensor::from_host(packed, device).unwrap()
 }
 
 /// Within the rounding of two `f32` computations, one of which may use tensor cores.

@@ -63,6 +63,9 @@ impl Default for Host {
 impl Host {
     /// The kernels for the widest instruction set.
     pub fn new() -> Self {
+        // A browser refuses a module with instructions that it lacks, so a running one has these.
+        #[cfg(target_arch = "wasm32")]
+        pulp::wasm::enable_simd128();
         let arch = match Arch::new() {
             #[cfg(target_arch = "x86_64")]
             Arch::V4(simd) if *STOPS_AT_AVX2 => Arch::V3(*simd),
@@ -76,7 +79,7 @@ impl Host {
     /// of its 32. So is each weight, if int8 cannot hold its levels, as with NF4 and 8-bit floats.
     ///
     /// Weights of more than 8 bits are still multiplied in floats, as all are on a processor that has
-    /// neither AVX2 nor Arm's dot product.
+    /// none of AVX2, Arm's dot product and WebAssembly's SIMD128.
     ///
     /// ```
     /// use cubequant::{Host, Layout};

@@ -28,6 +28,8 @@ impl OptimizationProvider for Provider {
 }
 
 // Burn takes new fusers only before its first operation, which is long before a model is quantized.
+// In a browser nothing runs before `main`, so `BackendKind` registers it when it opens the device.
+#[cfg(not(target_family = "wasm"))]
 ctor::declarative::ctor! {
     #[ctor]
     fn register_before_main() {
@@ -40,7 +42,10 @@ pub(crate) fn ensure_registered() -> Result<()> {
     static REGISTERED: OnceLock<Result<(), RegistryError>> = OnceLock::new();
     REGISTERED.get_or_init(|| register(Provider)).clone().map_err(|error| Error::Unavailable {
         backend: "fusion".into(),
-        reason: format!("stock layers could not be given the packed kernels: {error}"),
+        reason: format!(
+            "stock layers could not be given the packed kernels; \
+             call `register_fuser` before the first tensor operation: {error}"
+        ),
     })
 }
 

@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use crate::{
     Error, Result,
     files::{
-        disk::Region,
+        disk::Bytes,
         plain,
         tensors::{Adapter, Contents, Data, Entry, STATE},
     },
@@ -60,7 +60,7 @@ fn merged(entry: &Entry, Adapter { rank, scale }: Adapter, [a, b]: [&Entry; 2]) 
                 *value += a[input * rank..].iter().zip(&up).map(|(a, b)| a * b).sum::<f32>();
             }
         });
-        Ok(Region::owned(plain::from_floats(Dtype::F32, &weight)?))
+        Ok(Bytes::owned(plain::from_floats(Dtype::F32, &weight)?))
     });
     let mut merged = Entry::new(&entry.name, &entry.shape, Data::Plain { dtype: Dtype::F32, read });
     merged.extras = entry.extras.clone();

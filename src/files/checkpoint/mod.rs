@@ -10,7 +10,11 @@ mod resolve;
 mod roles;
 mod save;
 
-use std::{fmt, path::Path};
+use std::{
+    fmt,
+    io::{Read, Seek},
+    path::Path,
+};
 
 use burn::{
     module::Module,
@@ -26,7 +30,7 @@ pub use self::{
 use crate::{
     Error, Mix, Recipe, Rejected, Result,
     files::{
-        disk::{abandon_saves, checked_elements},
+        disk::{Region, abandon_saves, checked_elements},
         formats::{
             gguf::{MixModel, architecture},
             huggingface::is_side_file,
@@ -80,6 +84,31 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         open::open(path).map(Self).map_err(|error| error.of_file(path))
+    }
+
+    /// Reads the header of one safetensors or GGUF file, and keeps `reader` for the rest. Each tensor
+    /// is read when it is needed and dropped after, so the file is never whole in memory.
+    ///
+    /// This is how a browser loads a model. Elsewhere [`open`](Self::open) is faster.
+    ///
+    /// ```
+    /// # use burn_cubequant::{Checkpoint, Stored};
+    /// # let folder = tempfile::tempdir()?;
+    /// # let (path, mut saved) = (folder.path().join("ids.safetensors"), Checkpoint::new());
+    /// # saved.insert("ids", Stored::Plain([3i64, 5].into()))?;
+    /// # saved.save(&path)?;
+    /// let bytes: Vec<u8> = std::fs::read(path)?;
+    /// let file = Checkpoint::from_reader(std::io::Cursor::new(bytes))?;
+    /// assert_eq!(file.info("ids")?.shape, [2]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Io`] from the reader, and what is wrong with the file. That includes one that needs
+    /// others beside it, such as a part of a split file, or GPTQ's weights without their config.
+    pub fn from_reader(reader: impl Read + Seek + Send + 'static) -> Result<Self> {
+        open::read(&Region::of_reader(reader)?).map(Self)
     }
 
     /// A model's parameters, with its packed weights as they are. Each stays on its device until it

@@ -1,4 +1,4 @@
-//! From a path to a checkpoint: which files it has, and which reader they need.
+//! From a path or a reader to a checkpoint: which files it has, and which reader they need.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,13 +8,13 @@ use std::{
 use crate::{
     Error, Result,
     files::{
-        disk::{Region, check_one_model, file_names, read_index},
+        disk::{Bytes, Region, check_one_model, file_names, read_index},
         formats::{
             burn_store,
             gguf::{MAGIC, read_gguf},
             huggingface::{WEIGHTS, read_huggingface},
             native::{KEY, check_no_parts, read_native},
-            safetensors::{TensorSet, read_safetensors},
+            safetensors::{RawTensor, TensorSet, read_safetensors},
         },
         metadata::Keys,
         tensors::Contents,
@@ -42,6 +42,15 @@ pub fn open(path: &Path) -> Result<Contents> {
     // The working directory may change before the checkpoint is saved.
     contents.files = contents.files.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
     Ok(contents)
+}
+
+/// One file, with nothing beside it.
+pub fn read(file: &Region) -> Result<Contents> {
+    if *file.read_start(MAGIC.len())? == *MAGIC {
+        return read_gguf(None, file);
+    }
+    let (raw_tensors, metadata) = read_checked(file)?;
+    assemble(TensorSet::new(raw_tensors)?, metadata, None, false)
 }
 
 fn open_path(path: &Path) -> Result<Contents> {
@@ -77,9 +86,9 @@ fn open_files(files: &[PathBuf], folder: Option<&Path>) -> Result<Contents> {
     if first.to_string_lossy().to_lowercase().ends_with(INDEX_SUFFIX) {
         return open_index(first, beside);
     }
-    let file = Region::map(first).map_err(|error| error.of_file(first))?;
+    let file = Bytes::map(first).map_err(|error| error.of_file(first))?;
     if file.starts_with(MAGIC) {
-        return read_gguf(first, &file).map_err(|error| error.of_file(first));
+        return read_gguf(Some(first), &file.into()).map_err(|error| error.of_file(first));
     }
     open_safetensors(files, beside, folder.is_some(), &BTreeMap::new())
 }
@@ -105,9 +114,9 @@ fn open_safetensors(
 ) -> Result<Contents> {
     let (mut raw_tensors, mut metadata) = (Vec::new(), BTreeMap::new());
     for path in files {
-        let read = |file: Region| check_start(&file).and_then(|()| read_safetensors(&file));
+        let read = |file: Bytes| read_checked(&file.into());
         let (file_tensors, keys) =
-            Region::map(path).and_then(read).map_err(|error| error.of_file(path))?;
+            Bytes::map(path).and_then(read).map_err(|error| error.of_file(path))?;
         raw_tensors.extend(file_tensors);
         metadata.extend(keys);
     }
@@ -116,11 +125,22 @@ fn open_safetensors(
         let missing = Error::MissingTensor { name: name.clone(), nearest: Vec::new() };
         return Err(missing.of_file(&folder.join(shard)));
     }
+    let mut contents = assemble(tensor_set, metadata, Some(folder), is_model_folder)?;
+    contents.files = files.into();
+    contents.folder = is_model_folder.then(|| Path::new(".").join(folder));
+    Ok(contents)
+}
+
+/// Joins the parts of packed tensors, as our manifest or the settings in `folder` describe them.
+fn assemble(
+    tensor_set: TensorSet,
+    mut metadata: BTreeMap<String, String>,
+    folder: Option<&Path>,
+    is_model_folder: bool,
+) -> Result<Contents> {
     let manifest = metadata.remove(KEY);
     let mut contents = Contents::default();
     contents.metadata = Keys(metadata.into_iter().map(|(key, text)| (key, text.into())).collect());
-    contents.files = files.into();
-    contents.folder = is_model_folder.then(|| Path::new(".").join(folder));
     match &manifest {
         Some(text) => read_native(text, tensor_set, &mut contents)?,
         None => {
@@ -134,6 +154,10 @@ fn open_safetensors(
         burn_store::swap_axes_if_plain(&mut contents)?;
     }
     Ok(contents)
+}
+
+fn read_checked(file: &Region) -> Result<(Vec<RawTensor>, BTreeMap<String, String>)> {
+    check_start(&file.read_start(1 << 12)?).and_then(|()| read_safetensors(file))
 }
 
 /// Says what a file is, if it does not start like safetensors.

@@ -23,9 +23,9 @@ pub fn check_limit(
 /// The number of elements of a shape from a file. Refuses one whose size in bits could overflow.
 pub fn checked_elements(shape: &[usize]) -> Result<usize> {
     check_limit("shape", "axes", MAX_RANK, shape.len() as u64)?;
-    let bits = shape.iter().try_fold(128usize, |bits, &size| bits.checked_mul(size.max(1)));
-    match bits {
-        Some(_) => Ok(shape.iter().product()),
-        None => Err(Error::malformed("shape", "sizes that do not overflow", format!("{shape:?}"))),
-    }
+    let bits = shape.iter().try_fold(128u64, |bits, &size| bits.checked_mul(size.max(1) as u64));
+    let overflow = || Error::malformed("shape", "sizes that do not overflow", format!("{shape:?}"));
+    // Only a 32-bit target, such as a browser, reaches this limit.
+    check_limit("shape", "elements", usize::MAX / 16, bits.ok_or_else(overflow)? / 128)?;
+    Ok(shape.iter().product())
 }

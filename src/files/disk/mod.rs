@@ -1,5 +1,6 @@
 //! Bytes on the disk: mapping, limits, text, shards, and replacing a file atomically.
 
+mod bytes;
 mod json;
 mod limits;
 mod output;
@@ -9,6 +10,7 @@ mod text;
 mod unfinished;
 
 pub use self::{
+    bytes::Bytes,
     json::parse_json,
     limits::{MAX_ENTRIES, MAX_HEADER, MAX_RANK, check_limit, checked_elements},
     output::Output,

@@ -1,79 +1,96 @@
-//! Bytes of a mapped file, or of memory.
+//! A range of a file, which is read only when its bytes are needed.
 
 use std::{
-    fs::File,
-    ops::{Deref, Range},
-    path::Path,
-    sync::Arc,
+    io::{self, Read, Seek, SeekFrom},
+    ops::Range,
+    sync::{Arc, Mutex, PoisonError},
 };
 
-use memmap2::Mmap;
-
+use super::bytes::Bytes;
 use crate::{Error, Result};
 
-enum Backing {
-    Mapped(Mmap),
-    Owned(Box<dyn Deref<Target = [u8]> + Send + Sync>),
+trait Reader: Read + Seek + Send {}
+
+impl<R: Read + Seek + Send> Reader for R {}
+
+#[derive(Clone)]
+enum Source {
+    Bytes(Bytes),
+    Reader(Arc<Mutex<dyn Reader>>),
 }
 
 #[derive(Clone)]
 pub struct Region {
-    backing: Arc<Backing>,
-    range: Range<usize>,
+    source: Source,
+    /// In 64 bits, as a browser can load onto its GPU a file that it could not address.
+    range: Range<u64>,
+}
+
+impl From<Bytes> for Region {
+    fn from(bytes: Bytes) -> Self {
+        Self { range: 0..bytes.len() as u64, source: Source::Bytes(bytes) }
+    }
 }
 
 impl Region {
-    pub fn map(path: &Path) -> Result<Self> {
-        // Opening a pipe would wait for its writer.
-        if !path.metadata()?.is_file() {
-            return Err(Error::malformed("the path", "a file", "a folder, a pipe or a device"));
-        }
-        // SAFETY: `Checkpoint::open` says that the file must not change.
-        let map = unsafe { Mmap::map(&File::open(path)?) }?;
-        Ok(Self { range: 0..map.len(), backing: Arc::new(Backing::Mapped(map)) })
+    /// All that `reader` has.
+    pub fn of_reader(mut reader: impl Read + Seek + Send + 'static) -> Result<Self> {
+        let range = 0..reader.seek(SeekFrom::End(0))?;
+        Ok(Self { source: Source::Reader(Arc::new(Mutex::new(reader))), range })
     }
 
-    pub fn owned(bytes: impl Deref<Target = [u8]> + Send + Sync + 'static) -> Self {
-        Self { range: 0..bytes.len(), backing: Arc::new(Backing::Owned(Box::new(bytes))) }
+    pub fn size(&self) -> u64 {
+        self.range.end - self.range.start
     }
 
     /// `what` names the bytes for the error of a file that ends before them.
     pub fn part(&self, what: &str, start: u64, length: u64) -> Result<Self> {
         let end = u128::from(start) + u128::from(length);
-        if end > self.len() as u128 {
-            let actual = format!("a file of {} bytes; it is cut short or damaged", self.len());
+        if end > self.size().into() {
+            let actual = format!("a file of {} bytes; it is cut short or damaged", self.size());
             return Err(Error::malformed(what, format!("bytes {start} to {end}"), actual));
         }
-        let range = self.range.start + start as usize..self.range.start + end as usize;
-        Ok(Self { backing: self.backing.clone(), range })
+        let start = self.range.start + start;
+        Ok(Self { source: self.source.clone(), range: start..start + length })
     }
 
-    /// Lets the system take back the pages that were read, so that a large file is never resident.
-    pub fn release(&self) {
-        #[cfg(unix)]
-        if let Backing::Mapped(map) = &*self.backing {
-            let advice = memmap2::UncheckedAdvice::DontNeed;
-            // SAFETY: the map is shared and read-only, so its pages come back as they were.
-            _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.len()) };
-        }
+    /// Its first `length` bytes, or all of fewer.
+    pub fn read_start(&self, length: usize) -> Result<Bytes> {
+        self.part("its start", 0, self.size().min(length as u64))?.read()
     }
-}
 
-impl Deref for Region {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        let all: &[u8] = match &*self.backing {
-            Backing::Mapped(map) => map,
-            Backing::Owned(bytes) => bytes,
+    /// Copies nothing unless it belongs to a reader.
+    pub fn read(&self) -> Result<Bytes> {
+        let reader = match &self.source {
+            Source::Bytes(bytes) => return Ok(self.within(bytes)),
+            Source::Reader(reader) => reader,
         };
-        &all[self.range.clone()]
+        let length = usize::try_from(self.size()).map_err(drop);
+        let mut bytes: Vec<u8> = length.and_then(bytemuck::try_zeroed_vec).map_err(|()| {
+            let reason = format!("there is no memory for {} bytes at once", self.size());
+            io::Error::new(io::ErrorKind::OutOfMemory, reason)
+        })?;
+        let mut reader = reader.lock().unwrap_or_else(PoisonError::into_inner);
+        reader.seek(SeekFrom::Start(self.range.start))?;
+        reader.read_exact(&mut bytes)?;
+        Ok(Bytes::owned(bytes))
+    }
+
+    fn within(&self, all: &Bytes) -> Bytes {
+        all.part(self.range.start as usize, self.size() as usize)
+    }
+
+    /// Lets the system take back the mapped pages that were read.
+    pub fn release(&self) {
+        if let Source::Bytes(bytes) = &self.source {
+            self.within(bytes).release();
+        }
     }
 }
 
 /// Checks that no two named regions of one file share a byte.
 pub fn check_disjoint<'a>(named: impl Iterator<Item = (&'a str, &'a Region)>) -> Result<()> {
-    let mut named: Vec<_> = named.filter(|(_, region)| !region.is_empty()).collect();
+    let mut named: Vec<_> = named.filter(|(_, region)| region.size() > 0).collect();
     named.sort_by_key(|(_, region)| region.range.start);
     for [(before, first), (name, second)] in named.array_windows() {
         if second.range.start < first.range.end {

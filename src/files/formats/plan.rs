@@ -99,7 +99,7 @@ impl Plan {
         match &entry.data {
             Data::Plain { read, .. } => copy(&read()?),
             Data::Blocks { bytes, .. } | Data::Unknown { bytes, .. } if self.copies_ggml_blocks => {
-                copy(bytes)
+                copy(&bytes.read()?)
             }
             Data::Blocks { .. } | Data::Unknown { .. } | Data::Packed { .. } => {
                 put_chunk(entry.weight()?, 0, true)

@@ -1,5 +1,7 @@
 //! Reading the fields of a GGUF header, each checked against the bytes that are left.
 
+use std::io;
+
 use safetensors::Dtype;
 
 use crate::{
@@ -56,13 +58,21 @@ impl ValueType {
 }
 
 pub struct Cursor<'a> {
+    /// The file's start, or all of it.
     bytes: &'a [u8],
+    file_size: u64,
     pub at: usize,
+    /// Whether it failed only because more of the file must be read.
+    pub needs_more: bool,
 }
 
 impl<'a> Cursor<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, at: 0 }
+        Self::at_start(bytes, bytes.len() as u64)
+    }
+
+    pub fn at_start(bytes: &'a [u8], file_size: u64) -> Self {
+        Self { bytes, file_size, at: 0, needs_more: false }
     }
 
     pub fn is_at_end(&self) -> bool {
@@ -71,10 +81,9 @@ impl<'a> Cursor<'a> {
 
     fn check_room(&self, length: u64) -> Result<usize> {
         let end = length.saturating_add(self.at as u64);
-        if end > self.bytes.len() as u64 {
+        if end > self.file_size {
             let expected = format!("{length} more bytes at byte {}", self.at);
-            let actual =
-                format!("a file of {} bytes; it is cut short or damaged", self.bytes.len());
+            let actual = format!("a file of {} bytes; it is cut short or damaged", self.file_size);
             return Err(Error::malformed("the header", expected, actual));
         }
         check_limit("the header", "bytes", MAX_HEADER, end)
@@ -82,6 +91,10 @@ impl<'a> Cursor<'a> {
 
     pub fn take(&mut self, length: u64) -> Result<&'a [u8]> {
         let end = self.check_room(length)?;
+        self.needs_more = end > self.bytes.len();
+        if self.needs_more {
+            return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+        }
         Ok(&self.bytes[std::mem::replace(&mut self.at, end)..end])
     }
 

@@ -28,7 +28,7 @@ use crate::{
         with_placeholder,
     },
     ops::check::{Target, ensure_fuser, is_host},
-    quantizer::Quantizer,
+    quantizer::{COUNTERS, LoadedCounters, Quantizer},
     recipe::WeightRole,
 };
 
@@ -58,6 +58,7 @@ pub fn load_model<M: Module>(contents: &Contents, model: M, names: &NameMap) -> 
         weights: HashMap::new(),
         floats: HashMap::new(),
         pending: None,
+        counters: None,
         failure: None,
     };
     let model = model.map(&mut loader);
@@ -169,6 +170,8 @@ struct Loader<'a> {
     floats: HashMap<(&'a str, ParamId, bool), Box<dyn Any>>,
     /// The weight just loaded, waiting for its layer's state, which Burn visits next.
     pending: Option<PackedWeight>,
+    /// Likewise for a quantizer.
+    counters: Option<Vec<i32>>,
     failure: Option<Error>,
 }
 
@@ -317,6 +320,7 @@ impl ModuleMapper for Loader<'_> {
         state_access::with(container, |state: &mut LayerState| {
             state.parts.packed = self.pending.take().or(state.parts.packed.take());
         });
+        state_access::with(container, |LoadedCounters(slot)| *slot = self.counters.take());
         self.path.push(name.into());
     }
 
@@ -338,6 +342,8 @@ impl ModuleMapper for Loader<'_> {
                 loader.keeps_types && data.dtype().is_int() && device.supports_dtype(data.dtype());
             let dtype = if is_kept { data.dtype() } else { device.settings().int_dtype.into() };
             check_fits(source.entry, dtype)?;
+            let are_counters = loader.path.last().is_some_and(|name| name == COUNTERS);
+            loader.counters = are_counters.then(|| data.iter().collect());
             let values = Tensor::from_data(data.convert_dtype(dtype), (&device, dtype));
             Ok(param.map(|_| values))
         })

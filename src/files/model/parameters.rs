@@ -8,8 +8,9 @@ use burn::{
 };
 
 use crate::{
-    Error, LayerKind, Result,
+    LayerKind, Result,
     burn_shims::load_probe::saves_transposed,
+    burn_shims::readback::ReadBack,
     layer::{FloatParam, float_params},
     recipe::WeightRole,
 };
@@ -71,7 +72,7 @@ macro_rules! parameter {
             let dtype = values.dtype();
             let read = move || {
                 let values = if swapped { values.clone().swap_dims(0, 1) } else { values.clone() };
-                values.try_into_data().map_err(Error::device)
+                values.read_data()
             };
             (dtype, Arc::new(read))
         });

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Error, Result, Role,
     files::{
-        disk::Region,
+        disk::Bytes,
         plain,
         tensors::{Adapter, Contents, Data, Entry, Extras, Weight},
     },
@@ -87,7 +87,7 @@ fn entry(name: String, param: &Parameter) -> Result<Entry> {
             return Err(Error::setting("saving", "a packed or a float weight", actual.into()));
         }
         None => {
-            let read = Arc::new(move || Ok(Region::owned(plain::bytes_of(read()?))));
+            let read = Arc::new(move || Ok(Bytes::owned(plain::bytes_of(read()?))));
             Data::Plain { dtype, read }
         }
     };

@@ -10,7 +10,10 @@ use super::stored::Weight;
 use crate::{
     Error, Result,
     algorithms::transform::HostTransform,
-    files::{disk::Region, plain},
+    files::{
+        disk::{Bytes, Region},
+        plain,
+    },
 };
 
 /// A longer read takes all cores. It reserves its memory fallibly, so that running out is an error
@@ -36,7 +39,7 @@ pub struct Decoder {
 }
 
 pub enum Encoded {
-    Plain(Dtype, Region),
+    Plain(Dtype, Bytes),
     Packed(Weight, HostTransform),
 }
 

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Error, Result,
     algorithms::transform::HostTransform,
-    files::{disk::Region, plain},
+    files::{disk::Bytes, plain},
     recipe::WeightRole,
 };
 
@@ -51,7 +51,7 @@ pub fn rotated(entry: &Entry, size: usize, scheme: &Scheme, rounder: &Rounder) -
             let mut values = source.decoder()?.all()?.into_owned();
             // The rotation is its own inverse.
             values.par_chunks_mut(source.shape[1]).for_each(|row| rotation.restore(row));
-            Ok(Region::owned(plain::from_floats(Dtype::F32, &values)?))
+            Ok(Bytes::owned(plain::from_floats(Dtype::F32, &values)?))
         };
         Data::Plain { dtype: Dtype::F32, read: Arc::new(read) }
     });
@@ -81,7 +81,7 @@ pub fn swapped_axes(entry: &Entry) -> Result<Entry> {
                 }
             }
         });
-        Ok(Region::owned(swapped))
+        Ok(Bytes::owned(swapped))
     })
 }
 
@@ -90,7 +90,7 @@ pub fn swapped_axes(entry: &Entry) -> Result<Entry> {
 pub fn from_bytes(
     entry: &Entry,
     shape: Vec<usize>,
-    change: impl Fn(Region, usize) -> Result<Region> + Send + Sync + 'static,
+    change: impl Fn(Bytes, usize) -> Result<Bytes> + Send + Sync + 'static,
 ) -> Result<Entry> {
     let Some(dtype) = entry.dtype().filter(|dtype| dtype.bitsize().is_multiple_of(8)) else {
         let expected = "plain values of whole bytes; `dequantize` it first";
@@ -111,8 +111,7 @@ pub fn some_rows(entry: &Entry, rows: Range<usize>) -> Result<Entry> {
     if entry.layout().filter(is_sliced).is_none() {
         let row: usize = shape[1..].iter().product();
         return from_bytes(entry, shape, move |bytes, size| {
-            let [start, length] = [rows.start, rows.len()].map(|count| (count * row * size) as u64);
-            bytes.part("its data", start, length)
+            Ok(bytes.part(rows.start * row * size, rows.len() * row * size))
         });
     }
     // A packed tensor is sliced now, because the slice decides its layout.

@@ -16,7 +16,11 @@ use super::{
 use crate::{
     Error, LayerKind, Result,
     algorithms::transform::HostTransform,
-    files::{disk::Region, names::last_part, plain},
+    files::{
+        disk::{Bytes, Region},
+        names::last_part,
+        plain,
+    },
 };
 
 /// A shorter last axis is taken for a convolution's kernel: each of its rows would need a scale.
@@ -28,7 +32,7 @@ pub type Lazy<T> = Arc<dyn Fn() -> Result<T> + Send + Sync>;
 pub enum Data {
     Plain {
         dtype: Dtype,
-        read: Lazy<Region>,
+        read: Lazy<Bytes>,
     },
     Packed {
         layout: Layout,
@@ -77,7 +81,7 @@ pub struct Entry {
     pub data: Data,
     pub tied_to: Option<String>,
     pub extras: Extras,
-    /// The parts of mapped files that hold it.
+    /// The parts of files that hold it.
     pub regions: Vec<Region>,
 }
 
@@ -87,9 +91,15 @@ impl Entry {
         Self { name, shape, data, tied_to: None, extras, regions: Vec::new() }
     }
 
-    pub fn plain(name: impl Into<String>, shape: &[usize], dtype: Dtype, bytes: Region) -> Self {
-        let regions = vec![bytes.clone()];
-        let read = Arc::new(move || Ok(bytes.clone()));
+    pub fn plain(
+        name: impl Into<String>,
+        shape: &[usize],
+        dtype: Dtype,
+        bytes: impl Into<Region>,
+    ) -> Self {
+        let region = bytes.into();
+        let regions = vec![region.clone()];
+        let read = Arc::new(move || region.read());
         Self { regions, ..Self::new(name, shape, Data::Plain { dtype, read }) }
     }
 
@@ -98,7 +108,7 @@ impl Entry {
         let (packed, columns) = match stored {
             Stored::Plain(data) => {
                 let (shape, dtype) = (data.shape().to_vec(), plain::from_burn(data.dtype())?);
-                return Ok(Self::plain(name, &shape, dtype, Region::owned(plain::bytes_of(data))));
+                return Ok(Self::plain(name, &shape, dtype, Bytes::owned(plain::bytes_of(data))));
             }
             Stored::Packed(packed) => (packed, None),
             Stored::Reordered { packed, columns } => (packed, Some(columns)),
@@ -220,7 +230,7 @@ impl Entry {
                 layout.bytes() + scales.map_or(0, |scales| 4 * scales.len())
             }
             (_, Some(dtype)) => plain::size(dtype, self.elements()),
-            _ => self.regions.iter().map(|region| region.len()).sum(),
+            _ => self.regions.iter().map(|region| region.size() as usize).sum(),
         };
         TensorInfo {
             name: self.name.clone(),
@@ -246,7 +256,9 @@ impl Entry {
         match &self.data {
             Data::Packed { read, .. }
             | Data::Unknown { repacked: Some(Repacked { read, .. }), .. } => read(),
-            Data::Blocks { layout, bytes } => Ok(Packed::from_ggml(layout.clone(), bytes)?.into()),
+            Data::Blocks { layout, bytes } => {
+                Ok(Packed::from_ggml(layout.clone(), &bytes.read()?)?.into())
+            }
             Data::Quantized { source, layout, rounder } => {
                 Ok(quantize_whole(&source.decoder()?, layout, rounder)?.into())
             }
@@ -255,12 +267,12 @@ impl Entry {
     }
 
     /// The type and bytes of a plain tensor.
-    pub fn bytes(&self) -> Result<(Dtype, Region)> {
+    pub fn bytes(&self) -> Result<(Dtype, Bytes)> {
         match &self.data {
             Data::Plain { dtype, read } => Ok((*dtype, read()?)),
             Data::Decoded { source, dtype } => {
                 let bytes = plain::from_floats(*dtype, &source.decoder()?.all()?)?;
-                Ok((*dtype, Region::owned(bytes)))
+                Ok((*dtype, Bytes::owned(bytes)))
             }
             _ => Err(self.unreadable()),
         }
@@ -271,15 +283,13 @@ impl Entry {
             return source.decoder();
         }
         let source = match self.layout() {
-            Some(_) if self.elements() == 0 => {
-                Encoded::Plain(Dtype::F32, Region::owned(Vec::new()))
-            }
+            Some(_) if self.elements() == 0 => Encoded::Plain(Dtype::F32, Bytes::owned(Vec::new())),
             Some(layout) if layout.shape().len() > 1 => {
                 Encoded::Packed(self.weight()?, self.transform().cloned().unwrap_or_default())
             }
             Some(_) => {
                 let values = dequantize(&self.weight()?.packed)?;
-                Encoded::Plain(Dtype::F32, Region::owned(plain::from_floats(Dtype::F32, &values)?))
+                Encoded::Plain(Dtype::F32, Bytes::owned(plain::from_floats(Dtype::F32, &values)?))
             }
             None => {
                 let (dtype, bytes) = self.bytes()?;

@@ -11,7 +11,7 @@ use super::{
     stacked::joined,
     stored::Weight,
 };
-use crate::{Result, files::disk::Region};
+use crate::{Result, files::disk::Bytes};
 
 /// The tensor under another name. So is its source, which a writer may take in its place.
 pub fn renamed(mut entry: Entry, name: &str) -> Entry {
@@ -31,7 +31,7 @@ pub fn permuted_rows(entry: &Entry, order: Vec<usize>) -> Result<Entry> {
     let Some(layout) = entry.layout().cloned() else {
         return from_bytes(entry, entry.shape.clone(), move |bytes, size| {
             let rows = order.iter().map(|&at| &bytes[at * row * size..][..row * size]);
-            Ok(Region::owned(Vec::from_iter(rows).concat()))
+            Ok(Bytes::owned(Vec::from_iter(rows).concat()))
         });
     };
     let (source, whole) = (entry.clone(), layout.clone());
@@ -60,8 +60,8 @@ pub fn unstacked(entry: &Entry, name: &impl Fn(usize) -> String) -> Result<Vec<E
             let stack = stack.clone();
             let read = Arc::new(move || {
                 let bytes = stack()?;
-                let size = (bytes.len() / count) as u64;
-                bytes.part("its data", at as u64 * size, size)
+                let size = bytes.len() / count;
+                Ok(bytes.part(at * size, size))
             });
             part(at, Data::Plain { dtype, read })
         };

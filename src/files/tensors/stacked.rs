@@ -8,7 +8,7 @@ use super::{
     entry::{Data, Entry},
     extras::Extras,
 };
-use crate::{Error, Result, Role, algorithms::transform::HostTransform, files::disk::Region};
+use crate::{Error, Result, Role, algorithms::transform::HostTransform, files::disk::Bytes};
 
 /// Stacks tensors of one shape and type along a new first axis, when it is read. Packed ones keep
 /// their codes and scales.
@@ -43,7 +43,7 @@ pub fn stacked(name: &str, parts: Vec<Entry>) -> Result<Entry> {
                     bytes.extend_from_slice(&part.bytes()?.1);
                     part.release();
                 }
-                Ok(Region::owned(bytes))
+                Ok(Bytes::owned(bytes))
             });
             Data::Plain { dtype, read }
         }

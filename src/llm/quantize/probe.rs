@@ -10,6 +10,7 @@ use crate::{
     Error, PackedExperts, Result,
     algorithms::select_rows,
     burn_shims::input_capture::{self, Call},
+    burn_shims::readback::ReadBack,
     llm::{Block, Calls},
 };
 
@@ -118,6 +119,6 @@ impl Rows {
 }
 
 fn ids(chosen: Tensor<2, Int>) -> Result<Vec<usize>> {
-    let ids = chosen.try_into_vec_as::<i64>().map_err(Error::device)?;
+    let ids = chosen.read_vec::<i64>()?;
     Ok(ids.into_iter().map(|id| id as usize).collect())
 }

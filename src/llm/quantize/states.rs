@@ -6,6 +6,7 @@ use half::{bf16, slice::HalfFloatSliceExt};
 use crate::{
     Checkpoint, Error, Result, Stored,
     algorithms::{download, upload},
+    burn_shims::readback::ReadBack,
 };
 
 /// They are always rounded to `bf16`, so a run that reads them from disk equals one that does not.
@@ -36,7 +37,7 @@ impl State {
     pub fn of(values: Tensor<3>) -> Result<Self> {
         let (shape, values) = (values.dims(), values.without_autodiff());
         let data = if converts_bf16(&values.device()) {
-            values.cast(DType::BF16).try_into_data().map_err(Error::device)?
+            values.cast(DType::BF16).read_data()?
         } else {
             let mut rounded = vec![bf16::ZERO; shape.iter().product()];
             rounded.convert_from_f32_slice(&download(values)?);

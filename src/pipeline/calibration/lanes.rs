@@ -1,6 +1,10 @@
 //! Lanes: calls of the calibration closure that pause inside each `qforward`.
 //!
 //! Each is a coroutine, so a few threads carry any number of them.
+#![cfg_attr(
+    target_family = "wasm",
+    expect(dead_code, unused_imports, reason = "no lane runs there")
+)]
 
 use std::{
     any::Any,
@@ -12,6 +16,7 @@ use std::{
 };
 
 use burn::{module::ParamId, tensor::Tensor};
+#[cfg(not(target_family = "wasm"))]
 use corosensei::{Coroutine, CoroutineResult, Yielder, stack::DefaultStack};
 
 use super::threads::{STACK_BYTES, cores, receive, spawn};
@@ -69,6 +74,11 @@ impl<'scope> Carriers<'scope> {
     }
 }
 
+/// A browser has neither threads nor stacks to switch between, so [`Carriers::new`] fails there.
+#[cfg(target_family = "wasm")]
+fn carry(_: Receiver<Message<'_>>) {}
+
+#[cfg(not(target_family = "wasm"))]
 fn carry(messages: Receiver<Message<'_>>) {
     let mut lanes = HashMap::new();
     for (id, order, replies) in messages {

@@ -26,6 +26,7 @@ use crate::{
         statistics::{Needs, Statistics},
     },
     burn_shims::input_capture::Call,
+    burn_shims::readback::ReadBack,
     quantizer::Padding,
 };
 
@@ -177,7 +178,7 @@ fn are_equal(these: &Rows, those: &Rows) -> Result<bool> {
     for pair in these.iter().zip(those) {
         let is_equal = match pair {
             (Some(a), Some(b)) if a.dims() == b.dims() && a.device() == b.device() => {
-                a.clone().equal(b.clone()).all().try_into_scalar().map_err(Error::device)?
+                a.clone().equal(b.clone()).all().read_scalar()?
             }
             (a, b) => a.is_none() && b.is_none(),
         };
@@ -213,7 +214,7 @@ fn gather_by_expert<'a>(
     let (mut routed, mut rows, mut first) = (vec![Vec::new(); experts], Vec::new(), 0);
     for (call, kept) in calls {
         let Some(chosen) = call.chosen.clone() else { continue };
-        let chosen = chosen.try_into_vec_as::<i64>().map_err(Error::device)?;
+        let chosen = chosen.read_vec::<i64>()?;
         // A row goes to all its token's experts, or each of those has its own.
         let choices = chosen.len() / call.rows.dims()[0];
         for &row in kept {

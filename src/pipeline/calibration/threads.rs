@@ -8,7 +8,7 @@ use std::{
 
 use rayon::Yield;
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// The stack size of a program's main thread.
 pub(super) const STACK_BYTES: usize = 8 << 20;
@@ -21,6 +21,10 @@ pub(crate) fn spawn<'scope, T: Send + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     work: impl FnOnce() -> T + Send + 'scope,
 ) -> Result<ScopedJoinHandle<'scope, T>> {
+    if cfg!(target_family = "wasm") {
+        let reason = "calibration needs threads, which a browser lacks; load a calibrated file";
+        return Err(Error::Unavailable { backend: "WebAssembly".into(), reason: reason.into() });
+    }
     Ok(Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work)?)
 }
 

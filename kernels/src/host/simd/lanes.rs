@@ -74,6 +74,10 @@ pub(crate) fn permute<S: Simd>(_: S, values: S::u32s, indices: S::u32s) -> S::u3
             }
         }
     }
+    #[cfg(target_arch = "wasm32")]
+    if S::U32_LANES == 4 {
+        return cast(super::wasm::permute(cast(values), cast(indices)));
+    }
     from_fn(|index| {
         lane::<_, u32>(&values, lane::<_, u32>(&indices, index) as usize % S::U32_LANES)
     })
@@ -156,6 +160,10 @@ pub(crate) fn pair_products<S: Simd>(_: S, left: S::u32s, right: S::u32s) -> S::
             }
         }
     }
+    #[cfg(target_arch = "wasm32")]
+    if S::U32_LANES == 4 {
+        return cast(std::arch::wasm32::i32x4_dot_i16x8(cast(left), cast(right)));
+    }
     let product =
         |half| i32::from(lane::<_, i16>(&left, half)) * i32::from(lane::<_, i16>(&right, half));
     from_fn(|index| product(2 * index).wrapping_add(product(2 * index + 1)))
@@ -204,6 +212,10 @@ pub(crate) fn load_f16s<S: Simd>(_: S, bits: &[u16]) -> S::f32s {
             }
         }
     }
+    #[cfg(target_arch = "wasm32")]
+    if S::U32_LANES == 4 {
+        return cast(super::wasm::widen_f16s(load(bits)));
+    }
     from_fn(|lane| f16::from_bits(bits[lane]).to_f32())
 }
 
@@ -243,6 +255,10 @@ pub(crate) fn to_floats<S: Simd>(_: S, values: S::u32s) -> S::f32s {
                 _ => {}
             }
         }
+    }
+    #[cfg(target_arch = "wasm32")]
+    if S::U32_LANES == 4 {
+        return cast(std::arch::wasm32::f32x4_convert_i32x4(cast(values)));
     }
     from_fn(|index| lane::<_, i32>(&values, index) as f32)
 }

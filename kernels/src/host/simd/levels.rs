@@ -119,6 +119,10 @@ pub(crate) fn joined<S: Simd>(simd: S, [low, high]: [S::u32s; 2], starts: S::u32
 
 #[inline(always)]
 pub(crate) fn lowered<S: Simd>(simd: S, words: S::u32s, shift: u32) -> S::u32s {
+    #[cfg(target_arch = "wasm32")]
+    if S::U32_LANES == 4 {
+        return cast(std::arch::wasm32::u32x4_shr(cast(words), shift));
+    }
     simd.wrapping_dyn_shr_u32s(words, simd.splat_u32s(shift))
 }
 

@@ -4,3 +4,5 @@ pub(crate) mod lanes;
 pub(crate) mod levels;
 pub(crate) mod specialize;
 pub(crate) mod transpose;
+#[cfg(target_arch = "wasm32")]
+mod wasm;

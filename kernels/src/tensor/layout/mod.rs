@@ -44,17 +44,19 @@ pub(crate) fn row_major_strides(shape: &[usize]) -> Vec<usize> {
     (1..=shape.len()).map(|inner| shape[inner..].iter().product()).collect()
 }
 
-/// Keeps a count of bits within `usize`.
-const MAX_ELEMENTS: u128 = (usize::MAX / 32) as u128;
+/// Refuses a shape if the bits of its items, which have up to `bits` each, overflow `usize`.
+fn checked_count(shape: &[usize], unit: &'static str, bits: usize) -> Result<usize> {
+    let actual = shape.iter().fold(1u128, |n, &size| n.saturating_mul(size.max(1) as u128));
+    let limit = (usize::MAX / bits) as u128;
+    if actual > limit {
+        return Err(Error::TooLarge { tensor: "shape", unit, limit, actual });
+    }
+    Ok(shape.iter().product())
+}
 
 /// The elements of a shape that can be addressed.
 pub(crate) fn checked_elements(shape: &[usize]) -> Result<usize> {
-    let actual = shape.iter().fold(1u128, |n, &size| n.saturating_mul(size.max(1) as u128));
-    if actual > MAX_ELEMENTS {
-        let (tensor, unit) = ("shape", "elements");
-        return Err(Error::TooLarge { tensor, unit, limit: MAX_ELEMENTS, actual });
-    }
-    Ok(shape.iter().product())
+    checked_count(shape, "elements", 16)
 }
 
 impl Layout {
@@ -91,7 +93,8 @@ impl Layout {
             0 => 1,
             _ => size.div_ceil(block_size),
         };
-        let grid = shape.iter().zip(&block).map(blocks_on).collect();
+        let grid: Vec<_> = shape.iter().zip(&block).map(blocks_on).collect();
+        checked_count(&grid, "blocks", 32)?;
         Ok(Self(Arc::new(Resolved { scheme: scheme.clone(), shape: shape.to_vec(), block, grid })))
     }
 

@@ -87,7 +87,7 @@ fn stored_as(entry: &Entry) -> Result<(u32, usize)> {
     check_limit("a shape in GGUF", "axes", MAX_AXES, entry.shape.len() as u64)?;
     let encoding = format!("`{}`", entry.encoding());
     Ok(match (&entry.data, entry.layout(), entry.dtype()) {
-        (Data::Unknown { id, bytes, .. }, ..) => (*id, bytes.len()),
+        (Data::Unknown { id, bytes, .. }, ..) => (*id, bytes.size() as usize),
         (_, Some(layout), _) => {
             let expected = format!("f16, bf16, {}", types::block_names());
             let id = types::block_id(layout.scheme())

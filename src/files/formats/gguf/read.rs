@@ -26,21 +26,37 @@ struct Declared {
     offset: u64,
 }
 
-pub fn read_one_file(file: &Region) -> Result<(Vec<Entry>, Keys)> {
-    let mut cursor = Cursor::new(file);
+/// The keys, the tensors, and where the header ends. Only parsing it shows its length.
+fn read_header(file: &Region) -> Result<(Keys, Vec<Declared>, u64)> {
+    let mut length = 1 << 16;
+    loop {
+        let start = file.read_start(length)?;
+        let mut cursor = Cursor::at_start(&start, file.size());
+        match parse_header(&mut cursor) {
+            Err(_) if cursor.needs_more => length *= 4,
+            parsed => return parsed.map(|(keys, declared)| (keys, declared, cursor.at as u64)),
+        }
+    }
+}
+
+fn parse_header(cursor: &mut Cursor<'_>) -> Result<(Keys, Vec<Declared>)> {
     cursor.take(MAGIC.len() as u64)?;
     check_version(cursor.u32()?)?;
     let tensors = check_limit("the header", "tensors", MAX_ENTRIES, cursor.u64()?)?;
     let keys = check_limit("the header", "keys", MAX_ENTRIES, cursor.u64()?)?;
-    let keys = Keys::new((0..keys).map(|_| read_key(&mut cursor)).collect::<Result<_>>()?);
-    let declared = (0..tensors).map(|_| Declared::read(&mut cursor)).collect::<Result<Vec<_>>>()?;
+    let keys = Keys::new((0..keys).map(|_| read_key(cursor)).collect::<Result<_>>()?);
+    let declared = (0..tensors).map(|_| Declared::read(cursor)).collect::<Result<_>>()?;
+    Ok((keys, declared))
+}
 
-    let start = (cursor.at as u64).next_multiple_of(alignment(&keys)?);
+pub fn read_one_file(file: &Region) -> Result<(Vec<Entry>, Keys)> {
+    let (keys, declared, header_end) = read_header(file)?;
+    let start = header_end.next_multiple_of(alignment(&keys)?);
     let mut offsets: Vec<_> = declared.iter().map(|declared| declared.offset).collect();
     offsets.sort_unstable();
     let entries = declared.iter().map(|declared| {
         let next = offsets.get(offsets.partition_point(|&offset| offset <= declared.offset));
-        let end = next.copied().unwrap_or(u64::MAX).min((file.len() as u64).saturating_sub(start));
+        let end = next.copied().unwrap_or(u64::MAX).min(file.size().saturating_sub(start));
         let room = end.saturating_sub(declared.offset);
         declared.entry(file, start, room).map_err(|error| error.of_tensor(&declared.name))
     });

@@ -29,7 +29,7 @@ impl RepackedType {
     pub fn repacked(&'static self, shape: &[usize], bytes: Region) -> Result<Repacked> {
         let layout = Layout::new(&self.scheme.parse()?, shape)?;
         let whole = layout.clone();
-        let read = Arc::new(move || self.repack(&whole, &bytes));
+        let read = Arc::new(move || self.repack(&whole, &bytes.read()?));
         Ok(Repacked { layout, read, scale: None })
     }
 

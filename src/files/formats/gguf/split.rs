@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Error, Result,
     files::{
-        disk::{Region, Shards},
+        disk::{Bytes, Region, Shards},
         metadata::Keys,
         tensors::{Contents, Entry},
     },
@@ -17,16 +17,20 @@ use crate::{
 
 const COUNT: &str = "split.count";
 
-/// The tensors of all its parts, and the first part's metadata.
-pub fn read_gguf(path: &Path, file: &Region) -> Result<Contents> {
-    let mut files = vec![path.to_owned()];
+/// The tensors of all its parts, and the first part's metadata. Without a path it must be whole.
+pub fn read_gguf(path: Option<&Path>, file: &Region) -> Result<Contents> {
+    let mut files = Vec::from_iter(path.map(Path::to_owned));
     let (mut entries, mut keys) = read_one_file(file)?;
-    match (Shards::of(path), keys.integer(COUNT)) {
-        (Some((shards, _)), _) if shards.count > 1 => {
+    match (path.zip(path.and_then(Shards::of)), keys.integer(COUNT)) {
+        (Some((path, (shards, _))), _) if shards.count > 1 => {
             (entries, keys) = join(path, &shards)?;
             files = (1..=shards.count)
                 .map(|number| path.with_file_name(shards.file_name(number)))
                 .collect();
+        }
+        (_, Some(count @ 2..)) if path.is_none() => {
+            let actual = format!("one of {count} parts; join them with `cubequant convert`");
+            return Err(Error::malformed("the file", "a whole model", actual));
         }
         (_, Some(count @ 2..)) => {
             let expected = format!("NAME-00001-of-{count:05}.gguf for a part of a split file");
@@ -47,7 +51,7 @@ fn join(path: &Path, shards: &Shards<'_>) -> Result<(Vec<Entry>, Keys)> {
     for number in 1..=shards.count {
         let path = path.with_file_name(shards.file_name(number));
         let read_part = || -> Result<_> {
-            let (entries, keys) = read_one_file(&Region::map(&path)?)?;
+            let (entries, keys) = read_one_file(&Bytes::map(&path)?.into())?;
             check_key(&keys, COUNT, shards.count)?;
             check_key(&keys, "split.no", number - 1)?;
             Ok((entries, keys))

@@ -82,15 +82,17 @@ fn join(tensor_set: &mut TensorSet, layer: &str, group_sizes: &[i64]) -> Result<
     let transform = HostTransform { scales: divisors, rotation: None }.checked(layout.shape())?;
     let header = PackedHeader { transform, ..PackedHeader::new(format!("{layer}.weight"), layout) };
     tensor_set.insert_packed(header, move |layout, _| {
-        let (rows, zeros) =
-            (transposed_words(&plain::elements(&weight.bytes), [inputs, words]), zeros.words());
+        let (rows, zeros) = (
+            transposed_words(&plain::elements(&weight.bytes.read()?), [inputs, words]),
+            zeros.words()?,
+        );
         let codes = pack_codes(layout, None, |output, input| {
             nibble(rows[output / 8 * inputs + input], output)
         });
         let zeros = pack_per_block(layout, 4, |output, group| {
             nibble(zeros[group * words + output / 8], output)
         });
-        let scales = swapped_scales(layout, &scales);
+        let scales = swapped_scales(layout, &scales)?;
         Ok(Words { codes, scales, zero_points: zeros, ..Words::default() })
     });
     Ok(())

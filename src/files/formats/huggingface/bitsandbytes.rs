@@ -56,12 +56,12 @@ pub fn read(tensor_set: &mut TensorSet) -> Result<()> {
 fn join(tensor_set: &mut TensorSet, name: &str, suffix: &str) -> Result<()> {
     let mut take = |part: &str| tensor_set.take(&format!("{name}{part}"));
     let (weight, scales, table) = (take("")?, take(".absmax")?, take(".quant_map")?);
-    let state = serde_json::from_slice(&take(suffix)?.bytes)
+    let state = serde_json::from_slice(&take(suffix)?.bytes.read()?)
         .map_err(|error| Error::syntax("JSON", error))?;
     check_keys(&state, &[STATE_KEYS])?;
     let state: State = parse_settings(&state)?;
     let (elements, size) = (checked_elements(&state.shape)?, state.blocksize.get());
-    if elements == 0 || weight.bytes.len() != elements.div_ceil(2) {
+    if elements == 0 || weight.bytes.size() != elements.div_ceil(2) as u64 {
         return Err(weight.wrong_shape(format!("half a byte for each of {:?}", state.shape)));
     }
     let blocks = elements.div_ceil(size);
@@ -94,13 +94,14 @@ fn join(tensor_set: &mut TensorSet, name: &str, suffix: &str) -> Result<()> {
     let scheme = Scheme::codebook(&levels)?.group(group).scale_type(ScaleType::F32).build()?;
     let header = PackedHeader::new(name.into(), Layout::new(&scheme, &state.shape)?);
     tensor_set.insert_packed(header, move |layout, _| {
+        let pairs = &weight.bytes.read()?[..];
         let codes = pack_codes(layout, None, |row, col| {
             let at = row * cols + col;
-            places[usize::from(weight.bytes[at / 2] >> (4 - at % 2 * 4) & 15)]
+            places[usize::from(pairs[at / 2] >> (4 - at % 2 * 4) & 15)]
         });
         let scales = nested
             .as_ref()
-            .map_or_else(|| scales.floats(), |nested| nested.decode(&scales.bytes))?;
+            .map_or_else(|| scales.floats(), |nested| nested.decode(&scales.bytes.read()?))?;
         let scales = (0..elements).step_by(group).map(|at| scales[at / size].to_bits());
         Ok(Words { codes, scales: scales.collect(), ..Words::default() })
     });

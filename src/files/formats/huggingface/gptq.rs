@@ -105,29 +105,29 @@ fn join(tensor_set: &mut TensorSet, layer: &str, packing: &Packing, known: &[usi
     let is_v1 = packing.is_v1;
     let is_centred = !packing.is_asymmetric && {
         let middles = pack_per_block(&layout, bits, |_, _| 1 << (bits - 1));
-        zero_points(&layout, &zeros, is_v1) == middles
+        zero_points(&layout, &zeros, is_v1)? == middles
     };
     if is_centred {
         layout = layout_of(Scheme::signed(bits as u8).mapping(Mapping::FullRange))?;
     }
     let header = PackedHeader { columns, ..PackedHeader::new(format!("{layer}.weight"), layout) };
     tensor_set.insert_packed(header, move |layout, columns| {
-        let mut rows = transposed_words(&plain::elements(&weight.bytes), [words, outputs]);
+        let mut rows = transposed_words(&plain::elements(&weight.bytes.read()?), [words, outputs]);
         if columns.is_some() {
             let bytes = bytemuck::cast_slice(&rows);
             rows = pack_codes(layout, columns, |row, col| {
                 read_code(&bytes[4 * words * row..], col, bits)
             });
         }
-        let zeros = if is_centred { Vec::new() } else { zero_points(layout, &zeros, is_v1) };
-        let scales = swapped_scales(layout, &scales);
+        let zeros = if is_centred { Vec::new() } else { zero_points(layout, &zeros, is_v1)? };
+        let scales = swapped_scales(layout, &scales)?;
         Ok(Words { codes: rows, scales, zero_points: zeros, ..Words::default() })
     });
     Ok(())
 }
 
-fn zero_points(layout: &Layout, zeros: &RawTensor, is_v1: bool) -> Vec<u32> {
-    let (bits, mut words) = (layout.scheme().bits(), zeros.words());
+fn zero_points(layout: &Layout, zeros: &RawTensor, is_v1: bool) -> Result<Vec<u32>> {
+    let (bits, mut words) = (layout.scheme().bits(), zeros.words()?);
     let (mask, row_bytes) = ((1 << bits) - 1, 4 * words_for(layout.shape()[0], bits));
     // Version 1 stores each zero point minus 1. Where codes fill whole words it subtracts from
     // those, so a zero point of 0 borrows from the next one.
@@ -136,7 +136,7 @@ fn zero_points(layout: &Layout, zeros: &RawTensor, is_v1: bool) -> Vec<u32> {
         words.iter_mut().for_each(|word| *word = word.wrapping_add(u32::MAX / mask));
     }
     let (bytes, step) = (bytemuck::cast_slice(&words), u32::from(is_v1 && !fills_words));
-    pack_per_block(layout, bits, |output, group| {
+    Ok(pack_per_block(layout, bits, |output, group| {
         (read_code(&bytes[group * row_bytes..], output, bits) + step) & mask
-    })
+    }))
 }

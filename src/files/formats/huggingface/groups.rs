@@ -67,9 +67,10 @@ impl Groups {
 }
 
 /// The scale words of a matrix, from scales stored as `[groups, outputs]`.
-pub fn swapped_scales(layout: &Layout, scales: &RawTensor) -> Vec<u32> {
+pub fn swapped_scales(layout: &Layout, scales: &RawTensor) -> Result<Vec<u32>> {
     let (outputs, bits) = (layout.shape()[0], scales.dtype.bitsize());
-    pack_per_block(layout, bits, |output, group| {
-        read_code(&scales.bytes, group * outputs + output, bits)
-    })
+    let bytes = &scales.bytes.read()?[..];
+    Ok(pack_per_block(layout, bits, |output, group| {
+        read_code(bytes, group * outputs + output, bits)
+    }))
 }

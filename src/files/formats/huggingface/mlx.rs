@@ -153,10 +153,11 @@ fn join(tensor_set: &mut TensorSet, layer: &str, settings: Settings) -> Result<(
     let layout = Layout::new(&scheme, &shape)?;
     [&scales].into_iter().chain(&offsets).try_for_each(|raw| raw.check_shape(layout.grid()))?;
     tensor_set.insert_packed(PackedHeader::new(weight.name.clone(), layout), move |_, _| {
-        let offsets = offsets.as_ref().map(|offsets| offsets.words()).unwrap_or_default();
+        let offsets =
+            offsets.as_ref().map(|offsets| offsets.words()).transpose()?.unwrap_or_default();
         Ok(Words {
-            codes: weight.words(),
-            scales: scales.words(),
+            codes: weight.words()?,
+            scales: scales.words()?,
             zero_points: offsets,
             ..Words::default()
         })

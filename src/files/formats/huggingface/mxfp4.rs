@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Result,
     files::{
-        disk::Region,
+        disk::Bytes,
         formats::safetensors::TensorSet,
         plain,
         tensors::{Data, Entry},
@@ -62,7 +62,7 @@ pub fn as_transformers_has_them(entries: &[Entry], config: &Value) -> Vec<Entry>
     entries.iter().map(restored).collect()
 }
 
-fn transposed(stack: &Entry, dtype: Dtype) -> Result<Region> {
+fn transposed(stack: &Entry, dtype: Dtype) -> Result<Bytes> {
     let (decoder, matrix) = (stack.decoder()?, [stack.shape[1], stack.shape[2]]);
     let (mut bytes, size) = (Vec::new(), matrix[0] * matrix[1]);
     for start in (0..stack.elements()).step_by(size.max(1)) {
@@ -70,5 +70,5 @@ fn transposed(stack: &Entry, dtype: Dtype) -> Result<Region> {
             transposed_words(bytemuck::cast_slice(&decoder.read(start..start + size)?), matrix);
         bytes.extend(plain::from_floats(dtype, bytemuck::cast_slice(&words))?);
     }
-    Ok(Region::owned(bytes))
+    Ok(Bytes::owned(bytes))
 }

@@ -25,12 +25,12 @@ const WEIGHTS_ONLY: &str = "awq bitsandbytes gptq mlx mxfp4";
 /// quantized tensors.
 pub fn read_huggingface(
     mut tensor_set: TensorSet,
-    folder: &Path,
+    folder: Option<&Path>,
     is_model_folder: bool,
 ) -> Result<Vec<Entry>> {
     bitsandbytes::read(&mut tensor_set)?;
     let needs_settings = is_model_folder || leftovers::find(&tensor_set, "").is_some();
-    let found = if needs_settings { settings::find(folder)? } else { None };
+    let found = folder.filter(|_| needs_settings).map(settings::find).transpose()?.flatten();
     let (mut expected, mut harmless) = (format!("a {CONFIG} beside the file that explains it"), "");
     if let Some((method, settings)) = &found {
         let read = match &method[..] {

@@ -8,7 +8,10 @@ use super::codes::{pack_codes, read_code};
 use crate::{
     Result,
     algorithms::transform::HostTransform,
-    files::formats::safetensors::{PackedHeader, RawTensor, TensorSet, Words},
+    files::{
+        formats::safetensors::{PackedHeader, RawTensor, TensorSet, Words},
+        plain,
+    },
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,7 +71,7 @@ impl ScaledLayer {
                 Some(OuterScale::Divisor(raw)) => vec![raw.floats()?[0].recip().to_bits()],
                 None => Vec::new(),
             };
-            let (codes, scales) = (self.code_words(layout), self.scales.words());
+            let (codes, scales) = (self.code_words(layout)?, self.scales.words()?);
             Ok(Words { codes, scales, outer_scales, ..Words::default() })
         });
         Ok(())
@@ -76,7 +79,7 @@ impl ScaledLayer {
 
     fn shape(&self) -> Result<Vec<usize>> {
         let mut shape = self.codes.shape.clone();
-        let ([.., rows, cols], false) = (&mut shape[..], self.codes.bytes.is_empty()) else {
+        let ([.., rows, cols], false) = (&mut shape[..], self.codes.bytes.size() == 0) else {
             return Err(self.codes.wrong_shape("matrices that are not empty"));
         };
         match self.element {
@@ -127,12 +130,14 @@ impl ScaledLayer {
         Err(self.scales.wrong_shape(grids.join(" or ")))
     }
 
-    fn code_words(&self, layout: &Layout) -> Vec<u32> {
+    fn code_words(&self, layout: &Layout) -> Result<Vec<u32>> {
         let (cols, bits) = (layout.shape()[layout.shape().len() - 1], layout.scheme().bits());
-        let bytes = &self.codes.bytes[..];
+        let bytes = &self.codes.bytes.read()?[..];
         // Our signed codes have half of their range added.
-        match self.element {
-            Element::Float(_) if (cols * bits).is_multiple_of(32) => self.codes.words(),
+        Ok(match self.element {
+            Element::Float(_) if (cols * bits).is_multiple_of(32) => {
+                plain::elements(bytes).into_owned()
+            }
             Element::Float(_) => {
                 pack_codes(layout, None, |row, col| read_code(bytes, row * cols + col, bits))
             }
@@ -142,7 +147,7 @@ impl ScaledLayer {
             Element::Int4 => pack_codes(layout, None, |row, col| {
                 u32::from(bytes[row / 2 * cols + col] >> (row % 2 * 4) & 15 ^ 8)
             }),
-        }
+        })
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{
     Error, Result,
     error::listed,
     files::{
-        disk::{Folders, Output, Region, commit_files, file_names, shard_stem, shards_in_index},
+        disk::{Bytes, Folders, Output, commit_files, file_names, shard_stem, shards_in_index},
         formats::plan::{OnProgress, Plan},
         tensors::Contents,
     },
@@ -39,8 +39,8 @@ pub fn write_folder(
         let parents: Vec<_> = name.ancestors().skip(1).collect();
         parents.iter().rev().try_for_each(|parent| made.create(&folder.join(parent)))?;
         let bytes = match from {
-            Origin::File(path) => Region::map(path).map_err(|error| error.of_file(path))?,
-            Origin::Text(text) => Region::owned(text.clone().into_bytes()),
+            Origin::File(path) => Bytes::map(path).map_err(|error| error.of_file(path))?,
+            Origin::Text(text) => Bytes::owned(text.clone().into_bytes()),
         };
         files.push(Output::whole(&folder.join(name), &bytes)?);
     }

@@ -27,7 +27,7 @@ pub fn read_native(text: &str, mut tensor_set: TensorSet, contents: &mut Content
     check_no_parts(&tensor_set)?;
     if let Some(typed) = tensor_set.take_optional(TYPED_METADATA) {
         contents.metadata =
-            Keys::new([contents.metadata.0.clone(), read_keys(&typed.bytes)?].concat());
+            Keys::new([contents.metadata.0.clone(), read_keys(&typed.bytes.read()?)?].concat());
     }
     (contents.recipe, contents.keeps_types) = (recipe, keeps_types);
     contents.extend(tensor_set.into_entries())?;
@@ -81,12 +81,17 @@ fn join_parts(name: &str, record: PackedRecord, tensor_set: &mut TensorSet) -> R
     if has_columns && transform != HostTransform::default() {
         return Err(Error::malformed("its inputs", "reordered or transformed ones", "both"));
     }
-    let columns = columns.map(|raw| raw.words());
+    let columns = columns.map(|raw| raw.words()).transpose()?;
     let header = PackedHeader { name: name.into(), shape, layout, columns, transform };
     tensor_set.insert_packed(header, move |_, _| {
         let [scales, zero_points, outer_scales] =
-            params.each_ref().map(|raw| raw.as_ref().map_or(Vec::new(), RawTensor::words));
-        Ok(Words { codes: codes.words(), scales, zero_points, outer_scales })
+            params.each_ref().map(|raw| raw.as_ref().map_or(Ok(Vec::new()), RawTensor::words));
+        Ok(Words {
+            codes: codes.words()?,
+            scales: scales?,
+            zero_points: zero_points?,
+            outer_scales: outer_scales?,
+        })
     });
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::{
     Error, Result,
     algorithms::transform::HostTransform,
     files::{
-        disk::Region,
+        disk::Bytes,
         formats::{
             burn_store,
             plan::Plan,
@@ -44,7 +44,7 @@ pub fn plan_native(contents: &Contents, notes: &mut Vec<String>) -> Result<Plan>
             manifest.tensors.insert(name(), PackedRecord { scheme, shape, packed_shape, rotation });
             tensors.push(EntryParts { entry: entry.clone(), parts: parts(entry, layout) });
             if let Some(scales) = scales {
-                let bytes = Region::owned(bytemuck::cast_slice(&scales).to_vec());
+                let bytes = Bytes::owned(bytemuck::cast_slice(&scales).to_vec());
                 let tensor =
                     Entry::plain(name() + INPUT_SCALES, &[scales.len()], Dtype::F32, bytes);
                 tensors.push(EntryParts::plain(tensor)?);
@@ -60,7 +60,7 @@ pub fn plan_native(contents: &Contents, notes: &mut Vec<String>) -> Result<Plan>
     let mut bytes = Vec::new();
     typed.for_each(|(key, value)| write_key(key, value, &mut bytes));
     if has_packed && !bytes.is_empty() {
-        let entry = Entry::plain(TYPED_METADATA, &[bytes.len()], Dtype::U8, Region::owned(bytes));
+        let entry = Entry::plain(TYPED_METADATA, &[bytes.len()], Dtype::U8, Bytes::owned(bytes));
         tensors.push(EntryParts::plain(entry)?);
     } else if !bytes.is_empty() {
         notes.push("metadata that is not text is left out of a safetensors file of floats".into());

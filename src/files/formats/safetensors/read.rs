@@ -57,9 +57,9 @@ impl<'de> Visitor<'de> for Header {
 
 /// The tensors in the order of their bytes, and the metadata.
 pub fn read_safetensors(file: &Region) -> Result<(Vec<RawTensor>, BTreeMap<String, String>)> {
-    let length = bytemuck::pod_read_unaligned(&file.part("the header's length", 0, 8)?);
+    let length = bytemuck::pod_read_unaligned(&file.part("the header's length", 0, 8)?.read()?);
     check_limit("the header", "bytes", MAX_HEADER, length)?;
-    let text = file.part("the header", 8, length)?;
+    let text = file.part("the header", 8, length)?.read()?;
     // The specification pads with spaces, and some writers with zeros.
     let end = text.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
     let mut parser = serde_json::Deserializer::from_slice(&text[..end]);

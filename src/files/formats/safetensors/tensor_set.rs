@@ -61,7 +61,7 @@ impl RawTensor {
     }
 
     pub fn matrix(&self) -> Result<[usize; 2]> {
-        let sizes = self.shape[..].try_into().ok().filter(|_| !self.bytes.is_empty());
+        let sizes = self.shape[..].try_into().ok().filter(|_| self.bytes.size() > 0);
         sizes.ok_or_else(|| self.wrong_shape("a matrix that is not empty"))
     }
 
@@ -71,19 +71,20 @@ impl RawTensor {
     }
 
     /// Its bytes as words, the last padded with zeros.
-    pub fn words(&self) -> Vec<u32> {
-        plain::elements(&self.bytes).into_owned()
+    pub fn words(&self) -> Result<Vec<u32>> {
+        Ok(plain::elements(&self.bytes.read()?).into_owned())
     }
 
     pub fn floats(&self) -> Result<Vec<f32>> {
-        let values = plain::floats(self.dtype, &self.bytes);
+        let bytes = self.bytes.read()?;
+        let values = plain::floats(self.dtype, &bytes);
         Ok(values.map_err(|error| error.of_tensor(&self.name))?.into_owned())
     }
 
     /// A value outside the range of `i64` reads as -1.
     pub fn integers(&self) -> Result<Vec<i64>> {
-        let values =
-            plain::integers(self.dtype, &self.bytes).ok_or_else(|| self.wrong_type("integers"));
+        let bytes = self.bytes.read()?;
+        let values = plain::integers(self.dtype, &bytes).ok_or_else(|| self.wrong_type("integers"));
         Ok(values?.map(|value| value.try_into().unwrap_or(-1)).collect())
     }
 }

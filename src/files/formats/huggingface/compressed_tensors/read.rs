@@ -94,9 +94,9 @@ fn join(tensor_set: &mut TensorSet, name: &str, candidates: &[&Weights]) -> Resu
     let header = PackedHeader { columns, ..PackedHeader::new(part(""), layout) };
     tensor_set.insert_packed(header, move |layout, columns| {
         Ok(Words {
-            codes: layer.codes(layout, columns),
-            scales: layer.scales.words(),
-            zero_points: layer.zero_points(layout),
+            codes: layer.codes(layout, columns)?,
+            scales: layer.scales.words()?,
+            zero_points: layer.zero_points(layout)?,
             outer_scales: layer.outer_scales()?,
         })
     });
@@ -182,7 +182,7 @@ impl Layer {
             // Old versions store zero points for symmetric schemes, and the library subtracts them.
             Some(zeros) if layout.param_parts()[1] == 0 => {
                 let are_zero =
-                    zeros.dtype != Dtype::I32 && zeros.bytes.iter().all(|&byte| byte == 0);
+                    zeros.dtype != Dtype::I32 && zeros.bytes.read()?.iter().all(|&byte| byte == 0);
                 if !are_zero {
                     return Err(zeros.malformed(
                         "its values",
@@ -206,39 +206,41 @@ impl Layer {
         Ok(layout)
     }
 
-    fn codes(&self, layout: &Layout, columns: Option<&[u32]>) -> Vec<u32> {
+    fn codes(&self, layout: &Layout, columns: Option<&[u32]>) -> Result<Vec<u32>> {
         let ([rows, cols], bits, dtype) = (self.shape, layout.scheme().bits(), self.weight.dtype);
-        let (bytes, row_bytes) = (&self.weight.bytes[..], self.weight.bytes.len() / rows);
+        let bytes = &self.weight.bytes.read()?[..];
+        let row_bytes = bytes.len() / rows;
         if columns.is_none() && dtype != Dtype::I8 && row_bytes == 4 * words_for(cols, bits) {
-            return self.weight.words();
+            return Ok(plain::elements(bytes).into_owned());
         }
-        pack_codes(layout, columns, |row, col| {
+        Ok(pack_codes(layout, columns, |row, col| {
             let row = &bytes[row * row_bytes..][..row_bytes];
             match dtype {
                 Dtype::I8 => from_signed(row[col], bits),
                 Dtype::I32 => read_maybe_padded(row, cols, col, bits),
                 _ => read_code(row, col, bits),
             }
-        })
+        }))
     }
 
     /// Packed zero points are packed along the outputs.
-    fn zero_points(&self, layout: &Layout) -> Vec<u32> {
+    fn zero_points(&self, layout: &Layout) -> Result<Vec<u32>> {
         let Some(zeros) = self.zeros.as_ref().filter(|_| layout.param_parts()[1] > 0) else {
-            return Vec::new();
+            return Ok(Vec::new());
         };
         let (rows, cols, bits) = (layout.grid()[0], layout.grid()[1], layout.scheme().bits());
+        let bytes = &zeros.bytes.read()?[..];
         if zeros.dtype == Dtype::I8 {
-            return pack_per_block(layout, bits, |row, col| {
-                from_signed(zeros.bytes[row * cols + col], bits)
-            });
+            return Ok(pack_per_block(layout, bits, |row, col| {
+                from_signed(bytes[row * cols + col], bits)
+            }));
         }
-        let line = zeros.bytes.len() / cols;
-        let lines = transposed_words(&zeros.words(), [line / 4, cols]);
+        let line = bytes.len() / cols;
+        let lines = transposed_words(&plain::elements(bytes), [line / 4, cols]);
         let lines: &[u8] = bytemuck::cast_slice(&lines);
-        pack_per_block(layout, bits, |row, col| {
+        Ok(pack_per_block(layout, bits, |row, col| {
             read_maybe_padded(&lines[col * line..][..line], rows, row, bits)
-        })
+        }))
     }
 
     /// NVFP4's scales are divided by the global one.

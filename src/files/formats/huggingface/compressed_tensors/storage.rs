@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     Result,
     files::{
-        disk::Region,
+        disk::Bytes,
         formats::{
             export::cannot_hold,
             huggingface::codes::{pack_bits, read_code},
@@ -55,7 +55,7 @@ impl Storage {
         let mut tensors = Vec::new();
         if self.packs(layout) {
             let sizes = layout.shape().iter().flat_map(|&size| (size as i64).to_le_bytes());
-            let sizes = Region::owned(Vec::from_iter(sizes));
+            let sizes = Bytes::owned(Vec::from_iter(sizes));
             let shape = Entry::plain(format!("{}_shape", entry.name), &[2], Dtype::I64, sizes);
             tensors = self.tensors(shape)?;
         }

@@ -2,8 +2,6 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    fs,
-    path::PathBuf,
     rc::Rc,
 };
 
@@ -93,15 +91,10 @@ impl Case {
     }
 }
 
-pub fn folder() -> PathBuf {
-    std::env::var_os("CUBEQUANT_VECTORS").map_or("tests/conformance".into(), PathBuf::from)
-}
+/// Gives the file of this name in the vectors' folder.
+pub type ReadFile<'a> = &'a dyn Fn(&str) -> Vec<u8>;
 
-pub fn load() -> Vec<Case> {
-    let folder = folder();
-    let read = |file: &str| {
-        fs::read(folder.join(file)).unwrap_or_else(|error| panic!("{file} in {folder:?}: {error}"))
-    };
+pub fn load(read: ReadFile<'_>) -> Vec<Case> {
     let mut index: Value = serde_json::from_slice(&read("cases.json")).unwrap();
     let mut cases: Vec<Case> = serde_json::from_value(index["cases"].take()).unwrap();
     let mut families = HashMap::new();

@@ -1,14 +1,17 @@
 //! A GGUF file that its owner's package wrote.
 
+use std::io::Cursor;
+
 use burn::tensor::Device;
 use burn_cubequant::{Checkpoint, PackedTensor, Stored};
 use serde_json::json;
 
-use super::vectors::{Case, Outputs, folder};
-use crate::common::decoded;
+use crate::tensors::decoded;
+use crate::vectors::{Case, Outputs, ReadFile};
 
-pub fn read(case: &Case, device: &Device) -> Outputs {
-    let file = Checkpoint::open(folder().join(case.params["file"].as_str().unwrap())).unwrap();
+pub async fn read(case: &Case, read: ReadFile<'_>, device: &Device) -> Outputs {
+    let file =
+        Checkpoint::from_reader(Cursor::new(read(case.params["file"].as_str().unwrap()))).unwrap();
     let metadata = file.all_metadata().map(|(key, value)| {
         let item = value.items().and_then(|mut items| items.next());
         let types = [value].into_iter().chain(&item).map(|value| value.type_name().to_uppercase());
@@ -20,7 +23,8 @@ pub fn read(case: &Case, device: &Device) -> Outputs {
 
     let listed = case.params["tensors"].as_array().unwrap();
     assert_eq!(file.tensors().len(), listed.len());
-    file.tensors().zip(listed).fold(Outputs::default(), |outputs, (info, expected)| {
+    let mut outputs = Outputs::default();
+    for (info, expected) in file.tensors().zip(listed) {
         assert_eq!(info.encoding.trim_start_matches("ggml_").to_uppercase(), expected["type"]);
         assert_eq!(
             json!(Vec::from_iter(info.shape.iter().rev())),
@@ -32,10 +36,13 @@ pub fn read(case: &Case, device: &Device) -> Outputs {
                 let rows = info.shape.iter().rev().skip(1).product();
                 let matrix = packed.reshape(&[rows, *info.shape.last().unwrap()]).unwrap();
                 let tensor = PackedTensor::<2>::from_host(matrix, device).unwrap();
-                (tensor.to_host().unwrap().to_ggml().unwrap(), decoded(&tensor))
+                (tensor.to_host_async().await.unwrap().to_ggml().unwrap(), decoded(&tensor).await)
             }
             other => panic!("{other:?}"),
         };
-        outputs.and(&format!("{}.bytes", info.name), bytes).and(&format!("{}.y", info.name), values)
-    })
+        outputs = outputs
+            .and(&format!("{}.bytes", info.name), bytes)
+            .and(&format!("{}.y", info.name), values);
+    }
+    outputs
 }

@@ -1,15 +1,15 @@
 //! The cases for learned parameters and for observers.
 
 use burn::prelude::*;
-use burn_cubequant::{Mapping, Scales, prelude::*};
+use burn_cubequant::{Mapping, Result, Scales, prelude::*};
 
-use super::{
+use crate::tensors::{tensor, values};
+use crate::{
     integers::{RANK, input, scheme, with_params},
     vectors::{Case, Outputs},
 };
-use crate::common::{tensor, values};
 
-pub fn learnable(case: &Case, device: &Device) -> Outputs {
+pub async fn learnable(case: &Case, device: &Device) -> Outputs {
     let device = &device.clone().autodiff();
     let (scheme, factor) =
         (scheme(case, RANK, Mapping::Affine), case.params["grad_factor"].as_f64().unwrap() as f32);
@@ -30,26 +30,28 @@ pub fn learnable(case: &Case, device: &Device) -> Outputs {
             * scales.clone().inner()
             * -factor
     });
-    (Outputs::default().and("y", values(y)).and("grad_x", values(passed)))
-        .and("grad_scale", values(scales.grad(&grads).unwrap()))
-        .and("grad_zero_point", values(zero_grads))
+    (Outputs::default().and("y", values(y).await).and("grad_x", values(passed).await))
+        .and("grad_scale", values(scales.grad(&grads).unwrap()).await)
+        .and("grad_zero_point", values(zero_grads).await)
 }
 
-fn observe(case: &Case, observer: Observer, batches: Vec<Tensor<RANK>>) -> Outputs {
+async fn observe(case: &Case, observer: Observer, batches: Vec<Tensor<RANK>>) -> Result<Outputs> {
     let mapping =
         if case.params["symmetric"] == true { Mapping::FullRange } else { Mapping::Affine };
     let settings = ActivationQuant::observed(scheme(case, RANK, mapping), observer);
     let layer = settings.init_for(batches[0].dims(), &batches[0].device()).unwrap();
-    batches.into_iter().fold(Outputs::default(), |outputs, batch| {
-        layer.calibrate(&Calibration::new([batch], FakeQuant::forward)).unwrap();
-        let [min, max] = layer.observed_range().unwrap().map(values);
-        with_params(outputs, layer.scales().unwrap().to_params().unwrap())
-            .and("min", min)
-            .and("max", max)
-    })
+    let mut outputs = Outputs::default();
+    for batch in batches {
+        layer.calibrate(&Calibration::new([batch], FakeQuant::forward))?;
+        let [min, max] = layer.observed_range().unwrap();
+        outputs = with_params(outputs, layer.scales().unwrap().to_params_async().await.unwrap())
+            .and("min", values(min).await)
+            .and("max", values(max).await);
+    }
+    Ok(outputs)
 }
 
-pub fn moving_average(case: &Case, device: &Device) -> Outputs {
+pub async fn moving_average(case: &Case, device: &Device) -> Result<Outputs> {
     let batches = input::<{ RANK + 1 }>(case, "batches", device)
         .iter_dim(0)
         .map(|batch| batch.squeeze_dim(0));
@@ -58,10 +60,11 @@ pub fn moving_average(case: &Case, device: &Device) -> Outputs {
         Observer::MovingAverage(case.params["averaging_constant"].as_f64().unwrap() as f32),
         batches.collect(),
     )
+    .await
 }
 
-pub fn histogram(case: &Case, device: &Device) -> Outputs {
+pub async fn histogram(case: &Case, device: &Device) -> Result<Outputs> {
     let pairs = case.input("values").floats().into_iter().zip(case.input("counts").integers());
     let all: Vec<_> = pairs.flat_map(|(value, count)| vec![value; count as usize]).collect();
-    observe(case, Observer::Mse, vec![tensor(&all, [1, 1, 1, all.len()], device)])
+    observe(case, Observer::Mse, vec![tensor(&all, [1, 1, 1, all.len()], device)]).await
 }

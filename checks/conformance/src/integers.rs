@@ -3,8 +3,8 @@
 use burn::prelude::*;
 use burn_cubequant::{Granularity, Mapping, Params, ScaleType, Scales, prelude::*};
 
-use super::vectors::{Case, Outputs};
-use crate::common::{decoded, tensor, values};
+use crate::tensors::{decoded, tensor, values};
+use crate::vectors::{Case, Outputs};
 
 /// Every tensor gets trailing axes of size 1 up to this rank, except where its own rank is tested.
 pub const RANK: usize = 4;
@@ -12,10 +12,10 @@ pub const RANK: usize = 4;
 macro_rules! by_rank {
     ($function:ident, $case:expr, $device:expr) => {
         match $case.input("x").shape.len() {
-            0 | 1 => $function::<1>($case, $device),
-            2 => $function::<2>($case, $device),
-            3 => $function::<3>($case, $device),
-            _ => $function::<RANK>($case, $device),
+            0 | 1 => $function::<1>($case, $device).await,
+            2 => $function::<2>($case, $device).await,
+            3 => $function::<3>($case, $device).await,
+            _ => $function::<RANK>($case, $device).await,
         }
     };
 }
@@ -71,50 +71,58 @@ pub fn with_params(outputs: Outputs, params: Params) -> Outputs {
     outputs.and("scale", params.scales).and("zero_point", params.zero_points)
 }
 
-fn outputs<const D: usize>(packed: PackedTensor<D>, faked: Tensor<D>) -> Outputs {
-    assert_eq!(values(faked), decoded(&packed), "fake-quant differs from dequantize(quantize)");
-    let host = packed.to_host().unwrap();
+async fn outputs<const D: usize>(packed: PackedTensor<D>, faked: Tensor<D>) -> Outputs {
+    assert_eq!(
+        values(faked).await,
+        decoded(&packed).await,
+        "fake-quant differs from dequantize(quantize)"
+    );
+    let host = packed.to_host_async().await.unwrap();
     with_params(Outputs::default(), host.params())
         .and("codes", host.codes())
-        .and("y", decoded(&packed))
+        .and("y", decoded(&packed).await)
 }
 
-pub fn quantize_linear(case: &Case, device: &Device) -> Outputs {
-    fn run<const D: usize>(case: &Case, device: &Device) -> Outputs {
+pub async fn quantize_linear(case: &Case, device: &Device) -> Outputs {
+    async fn run<const D: usize>(case: &Case, device: &Device) -> Outputs {
         let x = input::<D>(case, "x", device);
         let scales = given(case, &x);
         outputs(x.clone().quantize_with(&scales).unwrap(), x.fake_quantize_with(&scales).unwrap())
+            .await
     }
     by_rank!(run, case, device)
 }
 
-pub fn dynamic(case: &Case, device: &Device) -> Outputs {
-    fn run<const D: usize>(case: &Case, device: &Device) -> Outputs {
+pub async fn dynamic(case: &Case, device: &Device) -> Outputs {
+    async fn run<const D: usize>(case: &Case, device: &Device) -> Outputs {
         let (x, scheme) = (input::<D>(case, "x", device), scheme(case, D, Mapping::Affine));
-        outputs(x.clone().quantize_to(&scheme).unwrap(), x.fake_quantize(&scheme).unwrap())
+        outputs(x.clone().quantize_to(&scheme).unwrap(), x.fake_quantize(&scheme).unwrap()).await
     }
     by_rank!(run, case, device)
 }
 
-pub fn fake_quant(case: &Case, device: &Device) -> Outputs {
-    fn run<const D: usize>(case: &Case, device: &Device) -> Outputs {
+pub async fn fake_quant(case: &Case, device: &Device) -> Outputs {
+    async fn run<const D: usize>(case: &Case, device: &Device) -> Outputs {
         let x = input::<D>(case, "x", device).require_grad();
         let y = x.clone().fake_quantize_with(&given(case, &x)).unwrap();
         let grads = (y.clone() * input(case, "grad_y", device)).sum().backward();
-        Outputs::default().and("y", values(y)).and("grad_x", values(x.grad(&grads).unwrap()))
+        Outputs::default()
+            .and("y", values(y).await)
+            .and("grad_x", values(x.grad(&grads).unwrap()).await)
     }
     by_rank!(run, case, &device.clone().autodiff())
 }
 
 /// After each batch, the parameters are those of all batches so far: from their range, and also
 /// fitted to their values. The range itself is Burn's.
-pub fn min_max(case: &Case, device: &Device) -> Outputs {
+pub async fn min_max(case: &Case, device: &Device) -> Outputs {
     let batches = input::<{ RANK + 1 }>(case, "batches", device);
     let axis = axis(case, case.input("batches").shape.len() - 1);
     let mapping =
         if case.params["symmetric"] == true { Mapping::FullRange } else { Mapping::Affine };
     let scheme = scheme(case, RANK, mapping);
-    (1..=batches.dims()[0]).fold(Outputs::default(), |outputs, count| {
+    let mut outputs = Outputs::default();
+    for count in 1..=batches.dims()[0] {
         // The batches go last, so that the axis keeps its number.
         let seen = batches.clone().slice(0..count).permute([1, 2, 3, 4, 0]);
         let channels = axis.map_or(1, |axis| seen.dims()[axis]);
@@ -123,14 +131,18 @@ pub fn min_max(case: &Case, device: &Device) -> Outputs {
         let (min, max) = (by_channel.clone().min_dim(1), by_channel.max_dim(1));
         let params = Scales::from_range(&scheme, seen.dims(), min.clone(), max.clone())
             .unwrap()
-            .to_params()
+            .to_params_async()
+            .await
             .unwrap();
-        assert_eq!(seen.fit_scales(&scheme).unwrap().to_params().unwrap(), params);
-        with_params(outputs, params).and("min", values(min)).and("max", values(max))
-    })
+        assert_eq!(seen.fit_scales(&scheme).unwrap().to_params_async().await.unwrap(), params);
+        outputs = with_params(outputs, params)
+            .and("min", values(min).await)
+            .and("max", values(max).await);
+    }
+    outputs
 }
 
-pub fn group(case: &Case, device: &Device) -> Outputs {
+pub async fn group(case: &Case, device: &Device) -> Outputs {
     let mapping = match case.params["mapping"].as_str().unwrap() {
         "ASYMMETRIC" => Mapping::Affine,
         "SYMMETRIC" => Mapping::FullRange,
@@ -138,5 +150,5 @@ pub fn group(case: &Case, device: &Device) -> Outputs {
         other => panic!("unknown mapping {other}"),
     };
     let scales = input::<2>(case, "x", device).fit_scales(&scheme(case, 2, mapping)).unwrap();
-    with_params(Outputs::default(), scales.to_params().unwrap())
+    with_params(Outputs::default(), scales.to_params_async().await.unwrap())
 }

@@ -1,0 +1,70 @@
+#!/usr/bin/env python3
+"""Run the conformance vectors and the layers' checks in headless Chromium, on WebGPU and on Flex."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import chromium
+
+VECTORS = Path(__file__).parent.parent / "tests/conformance"
+# The only ops that a browser may refuse, since they calibrate.
+CALIBRATING = {"histogram", "moving_average"}
+
+# CubeCL asks for all that the adapter has, so the adapter shows only what every one has.
+SHOW_DEFAULTS = """async () => {
+  const device = await (await navigator.gpu.requestAdapter()).requestDevice();
+  for (const key of ["limits", "features"]) {
+    Object.defineProperty(GPUAdapter.prototype, key, { get: () => device[key] });
+  }
+}"""
+RUN = """([backend, names]) => new Promise(async (resolve, reject) => {
+  window.onPanic = (message) => reject(new Error(message));
+  const { default: init, check } = await import("./pkg/browser.js");
+  await init();
+  const read = async (name) => [name, await (await fetch(`vectors/${name}`)).arrayBuffer()];
+  check(backend, new Map(await Promise.all(names.map(read)))).then(resolve, reject);
+})"""
+
+
+def check(url: str, backend: str) -> None:
+    """End the program unless this backend passes."""
+    names = [path.name for path in VECTORS.iterdir() if path.is_file()]
+    with chromium.launch(webgpu=backend == "wgpu") as (page, problems):
+        page.goto(url)
+        if backend == "wgpu":
+            page.evaluate(SHOW_DEFAULTS)
+        try:
+            summary = json.loads(page.evaluate(RUN, [backend, names]))
+        finally:
+            sys.stderr.writelines(f"{problem}\n" for problem in problems)
+    cases = json.loads((VECTORS / "cases.json").read_text())["cases"]
+    excused = {case["name"] for case in cases if case["op"] in CALIBRATING}
+    refused = summary["unavailable"]
+    failures = summary["failures"] + [f"{name} was refused" for name in set(refused) - excused]
+    if failures or problems or summary["passed"] + len(refused) != len(cases):
+        sys.exit("\n".join([f"FAILED on {backend}", *failures]))
+    sys.stdout.write(f"{backend}: {summary['passed']} passed, {len(refused)} need calibration\n")
+    sys.stdout.flush()
+
+
+def main() -> None:
+    """Serve the module beside the vectors, and check each backend."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("package", type=Path, help="the folder that has browser.js")
+    parser.add_argument("--backend", choices=["flex", "wgpu"], help="check only this one")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        (folder / "index.html").write_text('<!doctype html><link rel="icon" href="data:,">')
+        (folder / "pkg").symlink_to(options.package.resolve())
+        (folder / "vectors").symlink_to(VECTORS.resolve())
+        with chromium.serve(folder) as url:
+            for backend in [options.backend] if options.backend else ["flex", "wgpu"]:
+                check(url, backend)
+
+
+if __name__ == "__main__":
+    main()

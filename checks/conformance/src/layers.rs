@@ -1,0 +1,98 @@
+//! What a browser must do beyond the vectors: load layers from bytes, run them packed, and refuse what
+//! it cannot do. Each check panics if it fails.
+
+use std::io::Cursor;
+
+use burn::{
+    nn::{EmbeddingConfig, Linear, LinearConfig},
+    prelude::*,
+};
+use burn_cubequant::{
+    Checkpoint, Error, Layout, NameMap, Packed, Stored,
+    cubequant::{self, reference, testing},
+    prelude::*,
+};
+
+use crate::tensors::{scheme, tensor, values};
+
+/// Every width, and each kind of element, scale and zero point.
+const SCHEMES: &str = "uint1-g32 int2-g16 uint3-g32 q4_0 uint4-g32 q4_k q5_0 q6_k int7-g32 q8_0 \
+                       uint8-channel nf4-g64 mxfp4 e4m3-channel f16";
+
+fn layer(weight: Packed, device: &Device) -> Result<Linear, Error> {
+    let &[outputs, inputs] = weight.layout().shape() else { panic!("it must be a matrix") };
+    let mut file = Checkpoint::new();
+    file.insert("weight", Stored::Packed(weight))?;
+    let empty = LinearConfig::new(inputs, outputs).with_bias(false).init(device);
+    Ok(file.load(empty, &NameMap::new())?)
+}
+
+/// `forward` and `qforward` against sums in `f64`. With `fuses`, neither may decode the weight.
+pub async fn multiply_packed(device: &Device, fuses: bool) {
+    // Large enough for Flex to round its input to int8.
+    let [outputs, inputs] = [261, 512];
+    for name in SCHEMES.split(' ') {
+        let layout = Layout::new(&scheme(name), &[outputs, inputs]).unwrap();
+        // Scales of `f16` are subnormal in the first row.
+        let mut floats = testing::random(1, outputs * inputs);
+        floats[..inputs].iter_mut().for_each(|value| *value *= 1e-4);
+        let packed = reference::quantize(&floats, &layout, None).unwrap();
+        let (weight, layer) = (reference::dequantize(&packed), layer(packed, device).unwrap());
+        for rows in [1, 2, 20] {
+            let floats = testing::random(2, rows * inputs);
+            let input = tensor(&floats, [rows, inputs], device);
+            let calls = [
+                ("forward", 1e-5, layer.forward(input.clone())),
+                ("qforward", 4e-3, layer.qforward(input)),
+            ];
+            for (call, tolerance, output) in calls {
+                let output = values(output).await;
+                assert_eq!(output.len(), rows * outputs);
+                for (at, actual) in output.into_iter().enumerate() {
+                    let pairs = floats[at / outputs * inputs..]
+                        .iter()
+                        .zip(&weight[at % outputs * inputs..]);
+                    let terms = pairs.take(inputs).map(|(&x, &w)| f64::from(x) * f64::from(w));
+                    let (sum, size) =
+                        terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
+                    let is_close = (f64::from(actual) - sum).abs() <= tolerance * size;
+                    assert!(
+                        is_close,
+                        "{call} of {rows} rows at {name}: [{at}] is {actual}, expected {sum}"
+                    );
+                }
+            }
+        }
+        let usage = layer.packed_usage()["weight"];
+        assert_eq!((usage.packed, usage.decoded), if fuses { (6, 0) } else { (3, 3) }, "{name}");
+    }
+}
+
+/// The first release's file has a calibrated input, whose state must load without a read from the device.
+pub async fn load_calibrated_input(device: &Device) {
+    let bytes = include_bytes!("../../../tests/fixtures/version-1.safetensors");
+    let table = EmbeddingConfig::new(3, 2).init(device);
+    let linear = |inputs| LinearConfig::new(inputs, 1).init(device);
+    let empty = (table.clone(), table, linear(4), linear(32), linear(2));
+    let file = Checkpoint::from_reader(Cursor::new(bytes)).unwrap();
+    let model = file.load(empty, &NameMap::new()).unwrap();
+    // The input's range is 0 to 255, so 0.6 rounds to 1 and 300 is clipped.
+    let output = model.4.qforward(tensor(&[0.6, 300.], [1, 2], device));
+    assert_eq!(values(output).await, [127. - 255. + 0.25]);
+}
+
+/// For WebGPU with its default limits.
+pub fn refuse_on_webgpu(device: &Device) {
+    let layout = Layout::new(&scheme("int8-channel"), &[8193, 16384]).unwrap();
+    let (codes, params) = (vec![0; layout.code_words()], vec![0; layout.param_words()]);
+    let error = layer(Packed::from_words(layout, codes, params).unwrap(), device).unwrap_err();
+    let Error::Tensor { name, cause, .. } = &error else { panic!("{error}") };
+    let Error::Kernel(cubequant::Error::TooLarge { limit, .. }) = **cause else {
+        panic!("{error}")
+    };
+    assert_eq!((&name[..], limit), ("weight", 128 << 20));
+
+    let floats = LinearConfig::new(32, 32).init(device);
+    let error = Error::from(floats.quantize(&Recipe::new(scheme("q4_0"))).unwrap_err());
+    assert!(crate::is_unavailable(&error), "{error}");
+}

@@ -1,0 +1,25 @@
+//! Runs the vectors of `tests/conformance`, or of the folder that `CUBEQUANT_VECTORS` names.
+
+use std::{fs, io::Write, path::PathBuf};
+
+use burn::tensor::read_sync;
+use conformance::Summary;
+use rstest_reuse::apply;
+
+use crate::common::{backends, device};
+
+#[apply(backends)]
+fn the_vectors_pass(backend: &str) {
+    let folder = std::env::var_os("CUBEQUANT_VECTORS");
+    let folder = folder.map_or("tests/conformance".into(), PathBuf::from);
+    let read = |file: &str| {
+        fs::read(folder.join(file)).unwrap_or_else(|error| panic!("{file} in {folder:?}: {error}"))
+    };
+    let Summary { passed, unavailable, failures } =
+        read_sync(conformance::run(&read, &device(backend)));
+    // Not `println!`, whose output the test harness hides.
+    writeln!(std::io::stdout(), "conformance {backend}: {passed} passed").unwrap();
+    assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));
+    assert_eq!(unavailable, [""; 0]);
+    assert!(passed > 0, "no case ran");
+}
