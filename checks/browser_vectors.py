@@ -13,9 +13,10 @@ VECTORS = Path(__file__).parent.parent / "tests/conformance"
 # The only ops that a browser may refuse, since they calibrate.
 CALIBRATING = {"histogram", "moving_average"}
 
-# CubeCL asks for all that the adapter has, so the adapter shows only what every one has.
-SHOW_DEFAULTS = """async () => {
-  const device = await (await navigator.gpu.requestAdapter()).requestDevice();
+# CubeCL asks for all that the adapter has, so the adapter shows only the default limits and
+# these features.
+SHOW_DEFAULTS = """async (requiredFeatures) => {
+  const device = await (await navigator.gpu.requestAdapter()).requestDevice({ requiredFeatures });
   for (const key of ["limits", "features"]) {
     Object.defineProperty(GPUAdapter.prototype, key, { get: () => device[key] });
   }
@@ -35,7 +36,7 @@ def check(url: str, backend: str) -> None:
     with chromium.launch(webgpu=backend == "wgpu") as (page, problems):
         page.goto(url)
         if backend == "wgpu":
-            page.evaluate(SHOW_DEFAULTS)
+            page.evaluate(SHOW_DEFAULTS, ["timestamp-query"])
         try:
             summary = json.loads(page.evaluate(RUN, [backend, names]))
         finally:
@@ -48,6 +49,16 @@ def check(url: str, backend: str) -> None:
         sys.exit("\n".join([f"FAILED on {backend}", *failures]))
     sys.stdout.write(f"{backend}: {summary['passed']} passed, {len(refused)} need calibration\n")
     sys.stdout.flush()
+
+
+def check_no_timestamps(url: str) -> None:
+    """Require an error, where CubeCL would panic."""
+    with chromium.launch(webgpu=True) as (page, _):
+        page.goto(url)
+        page.evaluate(SHOW_DEFAULTS, [])
+        message = page.evaluate(f"({RUN})(['wgpu', []]).catch((error) => error.message)")
+    if not ("not available" in message and "timestamp-query" in message):
+        sys.exit(f"FAILED: an adapter without timestamps gave {message}")
 
 
 def main() -> None:
@@ -64,6 +75,7 @@ def main() -> None:
         with chromium.serve(folder) as url:
             for backend in [options.backend] if options.backend else ["flex", "wgpu"]:
                 check(url, backend)
+            check_no_timestamps(url)
 
 
 if __name__ == "__main__":

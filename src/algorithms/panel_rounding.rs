@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::{download, factor::Factor, upload};
 #[cfg(feature = "cube")]
-use crate::ops::{GptqOps, RoundedPanel, check::is_host};
+use crate::ops::{GptqOps, check::is_host};
 use crate::{PackedTensor, Result};
 
 /// Takes a row, a column and a value.
@@ -65,7 +65,7 @@ impl<'a> PanelRounding<'a> {
             }
             #[cfg(feature = "cube")]
             Method::Kernel(grid) => {
-                let RoundedPanel { targets, errors } = Dispatch::round_panel(
+                let both = Dispatch::round_panel(
                     values.into_dispatch(),
                     terms.into_dispatch(),
                     top.transpose().into_dispatch(),
@@ -74,7 +74,8 @@ impl<'a> PanelRounding<'a> {
                     grid.layout().clone(),
                     first_row,
                 );
-                Ok([targets, errors].map(Tensor::from_dispatch))
+                let (both, rows) = (Tensor::<2>::from_dispatch(both), shape[0]);
+                Ok([both.clone().slice(..rows), both.slice(rows..)])
             }
         }
     }

@@ -35,8 +35,11 @@ pub(crate) trait ReadBack: Sized {
     }
 }
 
-impl<const D: usize, K: Basic> ReadBack for Tensor<D, K> {
+impl<const D: usize, K: Basic + 'static> ReadBack for Tensor<D, K> {
     async fn read_data_async(self) -> Result<TensorData> {
-        self.into_data_async().await.map_err(Error::device)
+        let read = self.into_data_async();
+        #[cfg(all(feature = "wgpu", target_family = "wasm"))]
+        let read = super::webgpu::Uncancelled::new(read);
+        read.await.map_err(Error::device)
     }
 }

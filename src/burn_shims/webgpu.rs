@@ -1,9 +1,13 @@
-//! A browser's GPU, which Burn opens only once and only asynchronously.
+//! A browser's GPU, which Burn opens only once and only asynchronously, and reads from it.
 
-use std::sync::OnceLock;
+use std::{
+    pin::Pin,
+    sync::OnceLock,
+    task::{Context, Poll, ready},
+};
 
 use burn::tensor::Device;
-use cubecl::wgpu::wgpu::DeviceType;
+use cubecl::wgpu::wgpu::{DeviceType, Features};
 
 use crate::{Error, Result};
 
@@ -11,10 +15,15 @@ use crate::{Error, Result};
 static OPENED: OnceLock<(Device, bool)> = OnceLock::new();
 
 pub(crate) async fn open() -> Result<()> {
+    let unavailable = |reason: String| Error::Unavailable { backend: "wgpu".into(), reason };
     if OPENED.get().is_some() {
         return Ok(());
     }
     match Device::wgpu_options().init_with_setup_async().await {
+        // CubeCL would panic at the first operation.
+        Ok((_, setup)) if !setup.device.features().contains(Features::TIMESTAMP_QUERY) => {
+            Err(unavailable("CubeCL needs WebGPU's feature `timestamp-query`".into()))
+        }
         Ok((device, setup)) => {
             let is_emulated = setup.adapter.get_info().device_type == DeviceType::Cpu;
             _ = OPENED.set((device, is_emulated));
@@ -22,7 +31,7 @@ pub(crate) async fn open() -> Result<()> {
         }
         // Another call opened it meanwhile.
         Err(_) if OPENED.get().is_some() => Ok(()),
-        Err(error) => Err(Error::Unavailable { backend: "wgpu".into(), reason: error.to_string() }),
+        Err(error) => Err(unavailable(error.to_string())),
     }
 }
 
@@ -32,4 +41,32 @@ pub(crate) fn opened() -> Option<Device> {
 
 pub(crate) fn is_emulated() -> bool {
     OPENED.get().is_some_and(|&(_, is_emulated)| is_emulated)
+}
+
+/// A read that goes on to its end if it is dropped. CubeCL would else reuse a staging buffer that is
+/// still being mapped, and later reads would fail.
+pub(crate) struct Uncancelled<F: Future + 'static>(Option<Pin<Box<F>>>);
+
+impl<F: Future> Uncancelled<F> {
+    pub fn new(read: F) -> Self {
+        Self(Some(Box::pin(read)))
+    }
+}
+
+impl<F: Future> Future for Uncancelled<F> {
+    type Output = F::Output;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
+        let output = ready!(self.0.as_mut().expect("it has not finished").as_mut().poll(context));
+        self.0 = None;
+        Poll::Ready(output)
+    }
+}
+
+impl<F: Future> Drop for Uncancelled<F> {
+    fn drop(&mut self) {
+        if let Some(read) = self.0.take() {
+            wasm_bindgen_futures::spawn_local(async { _ = read.await });
+        }
+    }
 }

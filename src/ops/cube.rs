@@ -10,7 +10,7 @@ use cubequant::{AttentionInput, AttentionLayer, ExpertsLayer, Layout, Packed, W8
 
 use super::{
     Attended, AttentionOps, Buffers, CHECKED, CacheBuffers, ExpertsOps, FusedOps, GptqOps,
-    Gradients, OptionalFloats, PackedOps, Product, Qparams, RoundedPanel,
+    Gradients, OptionalFloats, PackedOps, Product, Qparams,
 };
 use crate::burn_shims::fuser::PackedKernels;
 
@@ -269,13 +269,12 @@ impl GptqOps for CubeBackend {
         grid: Buffers<Self>,
         layout: Layout,
         first_row: usize,
-    ) -> RoundedPanel<Self> {
+    ) -> CubeTensor {
         let ((out, grid), floats) =
             (into_packed(grid, layout), [upper, values, terms].map(TensorHandle::from));
         let both =
             device::round_panel(&out.client, &grid, first_row, &columns.into(), floats.each_ref());
-        let [targets, errors] = both.expect(CHECKED).map(|floats| out.tensor(Ok(floats)));
-        RoundedPanel { targets, errors }
+        out.tensor(both)
     }
 }
 

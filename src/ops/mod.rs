@@ -33,7 +33,7 @@ pub(crate) use self::attention::{Attended, AttentionOps, CacheBuffers};
 #[cfg(feature = "flex")]
 pub(crate) use self::flex::FlexOps;
 #[cfg(feature = "cube")]
-pub(crate) use self::gptq::{GptqOps, RoundedPanel};
+pub(crate) use self::gptq::GptqOps;
 pub(crate) use self::{
     experts::ExpertsOps,
     fused::{FusedOps, Product},

@@ -3,7 +3,7 @@
 use std::{fs, io::Write, path::PathBuf};
 
 use burn::tensor::read_sync;
-use conformance::Summary;
+use conformance::{Summary, layers};
 use rstest_reuse::apply;
 
 use crate::common::{backends, device};
@@ -22,4 +22,14 @@ fn the_vectors_pass(backend: &str) {
     assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));
     assert_eq!(unavailable, [""; 0]);
     assert!(passed > 0, "no case ran");
+}
+
+/// `checks/browser` runs these in a browser.
+#[cfg(feature = "flex")]
+#[test]
+fn the_layers_of_the_browsers_check_pass_natively() {
+    let device = &device("flex");
+    read_sync(layers::load_calibrated_input(device));
+    read_sync(layers::multiply_packed(device, false));
+    read_sync(layers::generate_by_architecture(device));
 }

@@ -10,6 +10,7 @@ use burn::{
 use burn_cubequant::{
     Checkpoint, Error, Layout, NameMap, Packed, Stored,
     cubequant::{self, reference, testing},
+    llm::{Decoder, Generator, Pretrained},
     prelude::*,
 };
 
@@ -18,6 +19,8 @@ use crate::tensors::{scheme, tensor, values};
 /// Every width, and each kind of element, scale and zero point.
 const SCHEMES: &str = "uint1-g32 int2-g16 uint3-g32 q4_0 uint4-g32 q4_k q5_0 q6_k int7-g32 q8_0 \
                        uint8-channel nf4-g64 mxfp4 e4m3-channel f16";
+/// Flex may round these weights' levels to int8.
+const ROUNDED_AGAIN: [&str; 3] = ["int7-g32", "nf4-g64", "e4m3-channel"];
 
 fn layer(weight: Packed, device: &Device) -> Result<Linear, Error> {
     let &[outputs, inputs] = weight.layout().shape() else { panic!("it must be a matrix") };
@@ -39,11 +42,17 @@ pub async fn multiply_packed(device: &Device, fuses: bool) {
         let packed = reference::quantize(&floats, &layout, None).unwrap();
         let (weight, layer) = (reference::dequantize(&packed), layer(packed, device).unwrap());
         for rows in [1, 2, 20] {
-            let floats = testing::random(2, rows * inputs);
+            // Each block of 32 reaches 127, so int8 holds them exactly.
+            let code = |at: usize| if at % 32 == 5 { 127 } else { (at * at % 251) as i32 - 125 };
+            let floats = Vec::from_iter((0..rows * inputs).map(|at| code(at) as f32));
             let input = tensor(&floats, [rows, inputs], device);
             let calls = [
                 ("forward", 1e-5, layer.forward(input.clone())),
-                ("qforward", 4e-3, layer.qforward(input)),
+                (
+                    "qforward",
+                    if ROUNDED_AGAIN.contains(&name) { 4e-3 } else { 1e-5 },
+                    layer.qforward(input),
+                ),
             ];
             for (call, tolerance, output) in calls {
                 let output = values(output).await;
@@ -79,6 +88,46 @@ pub async fn load_calibrated_input(device: &Device) {
     // The input's range is 0 to 255, so 0.6 rounds to 1 and 300 is clipped.
     let output = model.4.qforward(tensor(&[0.6, 300.], [1, 2], device));
     assert_eq!(values(output).await, [127. - 255. + 0.25]);
+}
+
+/// Tiny models that llama.cpp converted give transformers' logits, through each kind of cache.
+pub async fn generate_by_architecture(device: &Device) {
+    /// The fixtures have this many logits, of about 1.5, for each of these tokens.
+    const KEPT: usize = 32;
+    let tokens = Vec::from_iter((0..24).map(|index| (index * 37 + 11) % 320));
+    macro_rules! fixture {
+        ($name:literal, $file:literal) => {{
+            let bytes = include_bytes!(concat!("../../../tests/owners/models/", $name, "/", $file));
+            Checkpoint::from_reader(Cursor::new(bytes)).unwrap()
+        }};
+        ($name:literal) => {
+            ($name, fixture!($name, "model.gguf"), fixture!($name, "expected.safetensors"))
+        };
+    }
+    for (name, file, expected) in
+        [fixture!("llama"), fixture!("qwen3_moe"), fixture!("gemma3_text")]
+    {
+        let expected = expected.decoder("gguf").unwrap();
+        // At 12 bits, the weights run packed and are all but exact.
+        let packed = file.quantize(&Recipe::uniform(scheme("int12-g16")), &Device::flex()).unwrap();
+        let model = Pretrained::new(packed).unwrap().load(tokens.len(), device).unwrap();
+        for (cache, tolerance) in [("f16", 0.03), ("int8-g16", 0.1)] {
+            let decoder = Decoder::new(model.clone()).unwrap();
+            let mut generator = Generator::new(decoder, &cache.parse().unwrap()).unwrap();
+            for step in [&tokens[..19]].into_iter().chain(tokens[19..].chunks(1)) {
+                let logits = generator.logits_async(step).await.unwrap();
+                let end = generator.cache.lengths()[0] * KEPT;
+                for (actual, wanted) in logits.iter().zip(&*expected.read(end - KEPT..end).unwrap())
+                {
+                    let is_close = (actual - wanted).abs() <= tolerance;
+                    assert!(
+                        is_close,
+                        "{name} with a cache of {cache}: {actual}, expected {wanted}"
+                    );
+                }
+            }
+        }
+    }
 }
 
 /// For WebGPU with its default limits.

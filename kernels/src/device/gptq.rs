@@ -62,10 +62,10 @@ fn round_rows<I: Int>(
     upper: &[f32],
     values: &[f32],
     terms: &[f32],
-    targets: &mut [f32],
-    errors: &mut [f32],
+    output: &mut [f32],
     spread: Spread,
     first_row: usize,
+    rows: usize,
     width: usize,
     #[define(I)] _dtype: ElemType,
 ) {
@@ -91,8 +91,8 @@ fn round_rows<I: Int>(
             let target = value + term / upper[at * width + at];
             let code = grid.encode(&codec, first_row + row, col, target);
             made[at] = value - grid.decode(&codec, first_row + row, col, code);
-            targets[row * width + at] = target;
-            errors[row * width + at] = made[at];
+            output[row * width + at] = target;
+            output[(rows + row) * width + at] = made[at];
         }
     }
 }
@@ -139,7 +139,7 @@ pub fn factor_panel(client: &Client, matrix: &TensorHandle, damping: f32) -> Res
 
 /// Rounds `values` by the qparams that `grid` has at `columns`, from `first_row` on. `upper` is the
 /// panel's `Lᵀ`, and `terms` are the later panels' errors times `L`. Gives the values that were
-/// rounded in their place, and the errors.
+/// rounded in their place, and below them the errors.
 #[doc(hidden)]
 pub fn round_panel(
     client: &Client,
@@ -147,7 +147,7 @@ pub fn round_panel(
     first_row: usize,
     columns: &TensorHandle,
     [upper, values, terms]: [&TensorHandle; 3],
-) -> Result<[TensorHandle; 2]> {
+) -> Result<TensorHandle> {
     let (rows, width) = (values.shape().first().copied(), columns.shape().num_elements());
     let rows = rows.unwrap_or(0).min(grid.layout.rows().saturating_sub(first_row));
     let shape = [if grid.layout.cols() == 0 { 0 } else { rows }, width];
@@ -155,8 +155,8 @@ pub fn round_panel(
     let (columns, upper) = (dense(client, columns), checked(client, "factor", upper, [width; 2])?);
     let values = checked(client, "panel", values, shape)?;
     let terms = checked(client, "terms", terms, shape)?;
-    let targets = new_output(client, &shape, values.dtype)?;
-    let errors = new_output(client, &shape, values.dtype)?;
+    // One buffer for both, as WebGPU binds no more than eight.
+    let output = new_output(client, &[2 * rows, width], values.dtype)?;
     let Dispatch { cubes, units, spread } = dispatch_in(client, rows, 1, 64);
     // SAFETY: the tensors are dense and were checked, and the kernel clamps the columns.
     unsafe {
@@ -169,13 +169,13 @@ pub fn round_panel(
             bind_tensor(&upper),
             bind_tensor(&values),
             bind_tensor(&terms),
-            bind_tensor(&targets),
-            bind_tensor(&errors),
+            bind_tensor(&output),
             spread,
             first_row,
+            rows,
             width,
             columns.dtype,
         );
     }
-    Ok([targets, errors])
+    Ok(output)
 }

@@ -64,8 +64,9 @@ fn each_column_of_a_panel_makes_up_for_the_later_ones(backend: Backend) {
     let indices = device::upload_words(client, &columns);
     let indices = TensorHandle::new_contiguous([width], indices, IntKind::I32.into());
     let on_device = device::upload(client, &grid).unwrap();
-    let outputs = device::round_panel(client, &on_device, first_row, &indices, floats.each_ref());
-    let [targets, errors] = outputs.unwrap().map(|output| read(client, &output));
+    let both = device::round_panel(client, &on_device, first_row, &indices, floats.each_ref());
+    let mut targets = read(client, &both.unwrap());
+    let errors = targets.split_off(rows * width);
 
     targets.iter().enumerate().for_each(|(at, &target)| weight[place(at)] = target);
     let rounded = reference::fake_quantize(&weight, &layout, Some(&grid.into_words().1)).unwrap();

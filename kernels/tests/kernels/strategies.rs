@@ -59,7 +59,8 @@ fn expected_kernels(client: &Client) -> BTreeSet<String> {
     let kernels = [
         ("direct", on_cpu || has_planes),
         ("staged", !on_cpu),
-        ("resident", !on_cpu),
+        // Its smallest window fills the 16 KiB that WebGPU has by default.
+        ("resident", !on_cpu && properties.hardware.max_shared_memory_size > 16 << 10),
         ("cmma", has_planes && !matmul.cmma.is_empty()),
         ("mma", !matmul.mma.is_empty()),
         ("wgmma", properties.identity.fingerprint == "ptx_sm90"),

@@ -23,6 +23,7 @@ mod exports {
         let (device, is_webgpu) = (&backend.device_async().await?, backend == BackendKind::Wgpu);
         layers::load_calibrated_input(device).await;
         layers::multiply_packed(device, is_webgpu).await;
+        layers::generate_by_architecture(device).await;
         if is_webgpu {
             layers::refuse_on_webgpu(device);
         }

@@ -1,14 +1,16 @@
 //! Rotates each head of the new tokens. Keys and values go into the cache, and queries into an
 //! `f32` buffer.
 
+use std::ops::Range;
+
 use cubecl::{
     calculate_cube_count_elemwise, ir::FloatKind, prelude::*, server::Handle,
     std::tensor::TensorHandle,
 };
 
 use super::{
-    cache::{Sink, Storage, bind_sink_of},
-    flags::head_flag,
+    cache::{Sink, Storage, alias_sink, bind_sink_of},
+    flags::{head_flag, positions_start},
     head::{Head, HeadShape, lane_vec4},
     plan::loose_units,
 };
@@ -146,6 +148,8 @@ fn append_heads<F: Float, N: Size>(
     flags: &mut [u32],
     keys: &mut Sink,
     values: &mut Sink,
+    cubes: usize,
+    positions_start: usize,
     scale: f32,
     #[comptime] key_hadamard_size: usize,
     #[comptime] value_hadamard_size: usize,
@@ -161,6 +165,7 @@ fn append_heads<F: Float, N: Size>(
         head.multiply(scale);
         flags[item.flag] = head_flag(&head, query_part.limit, item.is_padding);
         if item.exists {
+            flags[positions_start + item.token] = u32::reinterpret(tokens.positions[item.token]);
             head.store::<f32>(queries, item.index * comptime![tokens.head.vec4s()]);
         }
     } else if CUBE_POS < value_part.first_cube {
@@ -169,7 +174,7 @@ fn append_heads<F: Float, N: Size>(
         head.hadamard(key_hadamard_size);
         flags[item.flag] = head_flag(&head, key_part.limit, item.is_padding);
         keys.write(&key_codec, &head, item.slot, item.exists && !item.is_padding);
-    } else {
+    } else if CUBE_POS < cubes {
         let item = tokens.item(value_part);
         let mut head = tokens.load(&item, false);
         head.hadamard(value_hadamard_size);
@@ -192,52 +197,67 @@ pub(super) fn launch(
     [keys, values]: &[Packed<Handle>; 2],
 ) -> Appended {
     let cache = &layer.cache;
-    let head = HeadShape::new(client, cache.head_size());
-    let units = loose_units(client);
-    let (mut parts, mut first_cube, mut first_head) = (SequenceArg::new(), 0, 0);
+    let (head, units) = (HeadShape::new(client, cache.head_size()), loose_units(client));
     let [key_limit, value_limit] = cache.limits();
-    for (heads, limit) in
-        [(layer.query_heads, f32::MAX), (cache.heads(), key_limit), (cache.heads(), value_limit)]
-    {
-        parts.push(PartLaunch::new(first_cube, first_head, divisor(heads), limit.to_bits()));
-        first_cube += (layer.all_tokens() * heads * head.lanes).div_ceil(units);
-        first_head += heads;
-    }
+    let all_parts =
+        [(layer.query_heads, f32::MAX), (cache.heads(), key_limit), (cache.heads(), value_limit)];
     let projected = Matrix::new(client, &input.projected);
-    let width = projected.width(4);
-    let rotary = layer.rotary.zip(input.rotary_table.as_ref());
-    let tokens = TokensLaunch::new(
-        projected.bind(width, 0),
-        bind_tensor(&input.positions),
-        rotary.map(|(shape, table)| RotaryLaunch::new(bind_tensor(table), shape)).into(),
-        divisor(layer.tokens),
-        cache.capacity(),
-        cache.slots(),
-        head,
-    );
+    let (width, rotary) = (projected.width(4), layer.rotary.zip(input.rotary_table.as_ref()));
     let queries = new_tensor(client, &layer.output_shape(), FloatKind::F32.into());
-    let flags = new_words(client, layer.all_tokens() * (layer.query_heads + 2 * cache.heads()));
+    let flags = new_words(client, positions_start(layer) + layer.all_tokens());
     let (dim, [key_hadamard_size, value_hadamard_size]) =
         (CubeDim::new_1d(units as u32), cache.hadamard_sizes());
-    // SAFETY: the operands were checked against the layer, and the kernel clamps heads and
-    // positions.
-    unsafe {
-        append_heads::launch_unchecked(
-            client,
-            calculate_cube_count_elemwise(client, first_cube * units, dim),
-            dim,
-            width,
-            tokens,
-            parts,
-            bind_tensor(&queries),
-            bind_words(&flags),
-            bind_sink_of(keys, Storage::new(keys, head)),
-            bind_sink_of(values, Storage::new(values, head)),
-            layer.scale,
-            key_hadamard_size,
-            value_hadamard_size,
-            input.projected.dtype,
+
+    let run = |chosen: Range<usize>, key_sink, value_sink| {
+        let (mut parts, mut first_cube, mut first_head) = (SequenceArg::new(), 0, 0);
+        for (index, (heads, limit)) in all_parts.into_iter().enumerate() {
+            parts.push(PartLaunch::new(first_cube, first_head, divisor(heads), limit.to_bits()));
+            if chosen.contains(&index) {
+                first_cube += (layer.all_tokens() * heads * head.lanes).div_ceil(units);
+            }
+            first_head += heads;
+        }
+        let tokens = TokensLaunch::new(
+            projected.bind(width, 0),
+            bind_tensor(&input.positions),
+            rotary.map(|(shape, table)| RotaryLaunch::new(bind_tensor(table), shape)).into(),
+            divisor(layer.tokens),
+            cache.capacity(),
+            cache.slots(),
+            head,
         );
+        // SAFETY: the operands were checked against the layer, and the kernel clamps heads and
+        // positions. Only the chosen parts have cubes, and their sinks are their own.
+        unsafe {
+            append_heads::launch_unchecked(
+                client,
+                calculate_cube_count_elemwise(client, first_cube * units, dim),
+                dim,
+                width,
+                tokens,
+                parts,
+                bind_tensor(&queries),
+                bind_words(&flags),
+                key_sink,
+                value_sink,
+                first_cube,
+                positions_start(layer),
+                layer.scale,
+                key_hadamard_size,
+                value_hadamard_size,
+                input.projected.dtype,
+            );
+        }
+    };
+    let [key_storage, value_storage] = [keys, values].map(|packed| Storage::new(packed, head));
+    let (key_sink, first_sink) =
+        (bind_sink_of(keys, key_storage), 4 + usize::from(rotary.is_some()));
+    if client.properties().hardware.max_bindings as usize >= first_sink + 4 {
+        run(0..3, key_sink, bind_sink_of(values, value_storage));
+    } else {
+        // WebGPU need not bind that many buffers, so the values get a launch of their own.
+        run(0..2, key_sink, alias_sink(first_sink, values, value_storage));
+        run(2..3, bind_sink_of(values, key_storage), alias_sink(first_sink, values, value_storage));
     }
     Appended { queries, flags }
 }

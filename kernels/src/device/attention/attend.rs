@@ -29,7 +29,6 @@ use crate::{
 /// The work is cut by sequence, key head, tile of queries and split, in that order.
 #[derive(CubeLaunch, CubeType)]
 struct Work {
-    positions: Box<[i32]>,
     flags: Flags,
     count: usize,
     key_heads: Divisor,
@@ -64,7 +63,7 @@ impl Work {
         let count = self.tokens * self.group.value;
         let (in_sequence, member) = self.group.div_mod(index.min(count - 1));
         let token = sequence * self.tokens + in_sequence;
-        let position = u32::reinterpret(self.positions[token]) as usize;
+        let position = self.flags.position(token);
         let end = select(position < self.capacity, position + 1, 0usize);
         Query {
             index: (token * self.key_heads.value + key_head) * self.group.value + member,
@@ -260,7 +259,6 @@ pub(super) fn launch(
     client: &Client,
     layer: &AttentionLayer,
     Appended { queries, flags }: &Appended,
-    positions: &TensorHandle,
     [keys, values]: &[Packed<Handle>; 2],
     output: &TensorHandle,
 ) {
@@ -273,7 +271,6 @@ pub(super) fn launch(
     let tiles = (layer.tokens * layer.group()).div_ceil(tile.queries);
     let count = cache.sequences() * cache.heads() * tiles * splits;
     let work = WorkLaunch::new(
-        bind_tensor(positions),
         bind_flags(layer, flags),
         count,
         divisor(cache.heads()),

@@ -12,7 +12,7 @@ use crate::{
             floats::Chunk,
             params::{BlockAt, ParamSource, QParamWords, bind_source},
             registers::{Vec4, opaque},
-            words::{align, position, write_shared},
+            words::{align, keep_writable, position, write_shared},
         },
         launch::{geometry::Place, operand::bind_words},
     },
@@ -207,12 +207,21 @@ pub(super) fn bind_sink_of(packed: &Packed<Handle>, storage: Storage) -> SinkLau
     SinkLaunch::new(codes, params, packed.layout.scale_words(), storage)
 }
 
+/// A sink that takes no bindings: it writes to the kernel's buffers `first` and `first + 1`.
+pub(super) fn alias_sink(first: usize, packed: &Packed<Handle>, storage: Storage) -> SinkLaunch {
+    let [codes, params] = [first, first + 1].map(|position| BufferArg::alias(position, 1));
+    SinkLaunch::new(codes, params, packed.layout.scale_words(), storage)
+}
+
 #[cube]
 impl Sink {
     /// Quantizes a head, and stores it if `is_kept`. Whole planes call this together.
     pub fn write(&mut self, codec: &Codec, head: &Head, slot: usize, is_kept: bool) {
         let (storage, format) = (comptime![self.storage], comptime![self.storage.format]);
         let chunks = comptime![storage.block_chunks()];
+        if comptime![format.scale_bits() == 0] {
+            keep_writable(&mut self.params);
+        }
         #[unroll]
         for block in 0..comptime![storage.head.chunks / chunks] {
             let first = comptime![block * chunks];

@@ -33,21 +33,37 @@ pub(super) fn head_flag(head: &Head, limit: u32, is_padding: bool) -> u32 {
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Flags {
-    /// The query heads of all tokens, then their key heads, then their value heads.
+    /// The query heads of all tokens, then their key heads, then their value heads. A copy of the
+    /// positions follows, which saves one of the eight buffers that WebGPU binds.
     words: Box<[u32]>,
     keys_start: usize,
     values_start: usize,
+    positions_start: usize,
     group: Divisor,
+}
+
+pub(super) fn positions_start(layer: &AttentionLayer) -> usize {
+    layer.all_tokens() * (layer.query_heads + 2 * layer.cache.heads())
 }
 
 pub(super) fn bind_flags(layer: &AttentionLayer, words: &Handle) -> FlagsLaunch {
     let keys_start = layer.all_tokens() * layer.query_heads;
     let values_start = keys_start + layer.all_tokens() * layer.cache.heads();
-    FlagsLaunch::new(bind_words(words), keys_start, values_start, divisor(layer.group()))
+    FlagsLaunch::new(
+        bind_words(words),
+        keys_start,
+        values_start,
+        positions_start(layer),
+        divisor(layer.group()),
+    )
 }
 
 #[cube]
 impl Flags {
+    pub fn position(&self, token: usize) -> usize {
+        self.words[self.positions_start + token] as usize
+    }
+
     /// Joins the flags of a query head and of its token's key head and value head.
     pub fn of_query(&self, query: usize) -> u32 {
         let key = self.group.div(query);

@@ -55,6 +55,6 @@ pub fn attend(
 
     let appended = append::launch(client, layer, &input, cache);
     let output = new_tensor(client, &layer.output_shape(), input.projected.dtype);
-    attend::launch(client, layer, &appended, &input.positions, cache, &output);
+    attend::launch(client, layer, &appended, cache, &output);
     Ok(output)
 }

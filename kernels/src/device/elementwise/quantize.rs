@@ -157,6 +157,9 @@ fn encode_chosen<F: Float, N: Size, O: Numeric, M: Size>(
 ) {
     let codec = Codec::new(format);
     let outer = params.tensor_scale(format);
+    if comptime![emit != Emit::Codes] {
+        params.keep_writable();
+    }
     for round in 0..spread.rounds() {
         let unit = spread.item(round, 0usize);
         let block = (unit / team.lanes).min(params.blocks - 1);

@@ -4,7 +4,7 @@ use cubecl::{ir::UIntKind, prelude::*, server::Handle};
 
 use super::{
     codec::ChunkQParams,
-    words::{align, fetch, write_shared, write_shorts},
+    words::{align, fetch, keep_writable, write_shared, write_shorts},
 };
 use crate::{
     Layout,
@@ -194,6 +194,11 @@ pub(crate) fn bind_sink(
 
 #[cube]
 impl ParamSink {
+    /// For a kernel that may write nothing.
+    pub fn keep_writable(&mut self) {
+        keep_writable(&mut self.words);
+    }
+
     /// The bits of the per-tensor scale that an earlier launch wrote, if the format has one.
     pub fn tensor_scale(&self, #[comptime] format: Format) -> u32 {
         if comptime![format.has_tensor_scale()] {

@@ -68,6 +68,15 @@ pub(crate) fn read_vec4(words: &[u32], start: usize, col: usize, #[comptime] bit
     codes
 }
 
+/// In a browser, CubeCL declares a buffer that is never written as read-only, which WGSL forbids for
+/// atomics. So this writes to it, in a branch that no cube takes.
+#[cube]
+pub(crate) fn keep_writable(words: &mut [Atomic<u32>]) {
+    if CUBE_POS_X == u32::MAX {
+        words[0usize].fetch_or(0u32);
+    }
+}
+
 /// Writes a code into a word that other units are writing too. Each clears and sets only its code's
 /// bits, so the buffer needs no clearing first. The last code also clears the padding.
 #[cube]

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Layout,
     device::{
+        io::words::keep_writable,
         io::{
             floats::clear,
             params::{ParamSink, ParamSinkLaunch},
@@ -89,6 +90,7 @@ fn choose_from_tallies(
     spread: Spread,
     #[comptime] format: Format,
 ) {
+    keep_writable(tallies);
     for round in 0..spread.rounds() {
         let block = spread.item(round, 0usize);
         if block < params.blocks {
