@@ -97,6 +97,7 @@ pub mod manual {
         calibration "calibration" "Calibration",
         generation "generation" "Fast inference",
         llm "llm" "Language models",
+        browser "browser" "In the browser",
         activations "activations" "Activations",
         training "training" "Training",
         files "files" "Saving and loading",

@@ -5,6 +5,8 @@
 pub(crate) mod buffer_owners;
 #[cfg(feature = "cube")]
 pub(crate) mod capture_mode;
+#[cfg(target_family = "wasm")]
+mod constructors;
 #[cfg(feature = "flex")]
 pub(crate) mod decoded_weights;
 #[cfg(all(feature = "cube", not(target_family = "wasm")))]

@@ -2,7 +2,7 @@
 //!
 //! `CUBEQUANT_FUZZ_ROUNDS` makes it longer.
 
-use std::{fs, panic::catch_unwind, path::Path};
+use std::{fs, io::Cursor, panic::catch_unwind, path::Path};
 
 use burn::{
     nn::{Linear, LinearConfig},
@@ -64,7 +64,13 @@ fn damage_json(value: &mut Value, rng: &mut StdRng) {
 }
 
 fn exercise(path: &Path) -> Result<()> {
-    let file = Checkpoint::open(path)?;
+    let (opened, read) = (Checkpoint::open(path), fs::read(path).ok());
+    let read = read.map(|bytes| Checkpoint::from_reader(Cursor::new(bytes)));
+    assert!(
+        read.is_none_or(|read| read.is_ok() == opened.is_ok()),
+        "only one of the two readers refused it"
+    );
+    let file = opened?;
     file.all_metadata().for_each(|(_, value)| _ = serde_json::to_string(value));
     let others = [
         file.clone().dequantize(FloatDType::F16),

@@ -8,6 +8,7 @@ mod command;
 mod defaults;
 mod exports;
 mod faults;
+mod from_reader;
 mod fuzz;
 mod gguf;
 mod handmade;

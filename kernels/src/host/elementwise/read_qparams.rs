@@ -15,7 +15,7 @@ use crate::{
     },
     host::simd::{
         lanes::{Vectorize, from_fn, load, load_f16s, permute, store, to_floats, widen_f16s},
-        levels::joined,
+        levels::{joined, lowered},
     },
     tensor::params::QParamReader,
 };
@@ -198,11 +198,25 @@ impl Integers<'_> {
             store(values, output);
             done += lanes;
         }
-        for index in done..part.len() {
-            let factor = factors.map_or(1.0, |Factors { halves, stride, shift, sign }| {
+        let factor = |index: usize| {
+            factors.map_or(1.0, |Factors { halves, stride, shift, sign }| {
                 sign * f16::from_bits(halves[(index >> shift) * stride]).to_f32()
-            });
-            output[index] = (bits::read(words, first + index, bits) as f32 - zero) * factor;
+            })
+        };
+        // Four integers share a word and a super-block. SIMD128 has no shift by each lane's own
+        // count, so a product lifts each to the top.
+        while lanes == 4 && bits <= 8 && done + lanes <= part.len() {
+            let bit = first * bits % 8 + done * bits;
+            let Some(&eight) = bytes[bit / 8..].first_chunk() else { break };
+            let word = simd.splat_u32s((u64::from_le_bytes(eight) >> (bit % 8)) as u32);
+            let lifted = simd.mul_u32s(word, from_fn(|lane| 1u32 << (32 - (lane + 1) * bits)));
+            let integers = to_floats(simd, lowered(simd, lifted, 32 - bits as u32));
+            let values = simd.sub_f32s(integers, simd.splat_f32s(zero));
+            store(simd.mul_f32s(values, simd.splat_f32s(factor(done))), &mut output[done..]);
+            done += lanes;
+        }
+        for index in done..part.len() {
+            output[index] = (bits::read(words, first + index, bits) as f32 - zero) * factor(index);
         }
     }
 }

@@ -11,11 +11,18 @@ pub(super) fn permute(values: v128, indices: v128) -> v128 {
 /// No float on the way is subnormal, which would be slow.
 #[inline(always)]
 pub(super) fn widen_f16s(bits: u64) -> v128 {
+    const EACH: u64 = 0x1_0001_0001_0001;
     const EXPONENT: u32 = 0x1f << 23;
     const REBIAS: u32 = (127 - 15) << 23;
     const LEAST_NORMAL: u32 = REBIAS + (1 << 23);
 
-    let signed = i32x4_extend_low_i16x8(u64x2(bits, 0));
+    let signed = i32x4_extend_low_i16x8(u64x2_splat(bits));
+    // Adding 1 to an exponent of all zeros or all ones leaves its four high bits clear.
+    let high_bits = ((bits & (0x7c00 * EACH)) + 0x400 * EACH) & (0x7800 * EACH);
+    if (high_bits + 0x7800 * EACH) & (0x8000 * EACH) == 0x8000 * EACH {
+        let moved = v128_and(u32x4_shl(signed, 13), u32x4_splat(0x8fff_ffff));
+        return u32x4_add(moved, u32x4_splat(REBIAS));
+    }
     let magnitude = u32x4_shl(v128_and(signed, u32x4_splat(0x7fff)), 13);
     let exponent = v128_and(magnitude, u32x4_splat(EXPONENT));
     let is_special = u32x4_eq(exponent, u32x4_splat(EXPONENT));

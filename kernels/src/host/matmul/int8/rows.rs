@@ -128,7 +128,9 @@ impl Rows<'_> {
         let [scales, offsets] =
             read_qparams::of_rows(self.arch, self.operands.weight, rows.clone(), spare, held);
         let has_offsets = self.plan.to_offsets(layout.format(), scales, offsets);
-        let lane_blocks = from_fn(|lane| ((lane * 4 * groups) >> shift) as u32);
+        // Wider vectors have a permutation that costs no more than a broadcast.
+        let lane_blocks = (I::LANES > 4 || vector_cols > 1 << shift)
+            .then_some(from_fn(|lane| ((lane * 4 * groups) >> shift) as u32));
         // The next piece's qparams are asked for a little at a time, as a burst would stall the core.
         let [next_scales, next_zero_points, next_outers] =
             read_qparams::following(self.operands.weight, &rows);
@@ -174,10 +176,8 @@ impl Rows<'_> {
                             sums = isa.add::<FULL>(sums, unpacker.group(words, group), input);
                         }
                         let sums = to_floats(simd, isa.end::<FULL>(sums));
-                        let scales = simd.mul_f32s(
-                            of_lanes(simd, scales, Some(lane_blocks)),
-                            cast(input[groups + 1]),
-                        );
+                        let scales = simd
+                            .mul_f32s(of_lanes(simd, scales, lane_blocks), cast(input[groups + 1]));
                         *total = simd.mul_add_e_f32s(sums, scales, *total);
                     }
                 }
