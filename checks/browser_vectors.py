@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run the conformance vectors and the layers' checks in headless Chromium, on WebGPU and on Flex."""
+"""Run the conformance vectors and the layers in headless Chromium, on WebGPU and on Flex."""
 
 import argparse
 import json
@@ -10,8 +10,6 @@ from pathlib import Path
 import chromium
 
 VECTORS = Path(__file__).parent.parent / "tests/conformance"
-# The only ops that a browser may refuse, since they calibrate.
-CALIBRATING = {"histogram", "moving_average"}
 
 # CubeCL asks for all that the adapter has, so the adapter shows only the default limits and
 # these features.
@@ -42,12 +40,9 @@ def check(url: str, backend: str) -> None:
         finally:
             sys.stderr.writelines(f"{problem}\n" for problem in problems)
     cases = json.loads((VECTORS / "cases.json").read_text())["cases"]
-    excused = {case["name"] for case in cases if case["op"] in CALIBRATING}
-    refused = summary["unavailable"]
-    failures = summary["failures"] + [f"{name} was refused" for name in set(refused) - excused]
-    if failures or problems or summary["passed"] + len(refused) != len(cases):
-        sys.exit("\n".join([f"FAILED on {backend}", *failures]))
-    sys.stdout.write(f"{backend}: {summary['passed']} passed, {len(refused)} need calibration\n")
+    if problems or summary["passed"] != len(cases):
+        sys.exit("\n".join([f"FAILED on {backend}", *summary["failures"]]))
+    sys.stdout.write(f"{backend}: the layers and all {len(cases)} vectors pass\n")
     sys.stdout.flush()
 
 

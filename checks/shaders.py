@@ -14,8 +14,8 @@ from pathlib import Path
 import chromium
 
 KERNELS = Path(__file__).parent.parent / "kernels/src/device"
-# These need tensor cores, so they are never WGSL.
-NATIVE_ONLY = ("matmul/mma/", "matmul/cmma/", "w8a8/mma", "w8a8/wgmma")
+# The kernels for tensor cores, and those that only they launch, are never WGSL.
+NATIVE_ONLY = re.compile(r"::(c?mma|wgmma|pad_rows|finish_sums|finish_layers)\b")
 LOGGED = re.compile(r"^name: (cubequant::\S+)$.*?^```wgsl\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LAUNCHED = re.compile(r"#\[cube\(launch.*?fn (\w+)", re.DOTALL)
 
@@ -40,14 +40,13 @@ def shaders(logs: Iterable[Path]) -> dict[str, str]:
 def uncovered(names: Iterable[str]) -> list[str]:
     """List the source's kernels that no test compiled."""
     modules = {name.rpartition("::")[0] for name in names}
-    missing = []
+    kernels: list[str] = []
     for path in sorted(KERNELS.rglob("*.rs")):
         module = path.relative_to(KERNELS).with_suffix("").as_posix()
         prefix = "cubequant::device::" + module.removesuffix("/mod").replace("/", "::")
-        if not module.startswith(NATIVE_ONLY):
-            kernels = (f"{prefix}::{name}" for name in LAUNCHED.findall(path.read_text()))
-            missing += [f"{kernel} never ran" for kernel in kernels if kernel not in modules]
-    return missing
+        kernels += (f"{prefix}::{name}" for name in LAUNCHED.findall(path.read_text()))
+    missing = (kernel for kernel in kernels if kernel not in modules)
+    return [f"{kernel} never ran" for kernel in missing if not NATIVE_ONLY.search(kernel)]
 
 
 def untranslated(sources: dict[str, str], naga: Path, folder: Path) -> list[str]:
@@ -56,7 +55,7 @@ def untranslated(sources: dict[str, str], naga: Path, folder: Path) -> list[str]
     failures = []
     for source, name in sources.items():
         files[0].write_text(source)
-        command = [naga, "--metal-version", "2.4", "--shader-model", "60", *files]
+        command: list[Path | str] = [naga, "--metal-version", "2.4", "--shader-model", "60", *files]
         run = subprocess.run(command, capture_output=True, text=True, check=False)  # noqa: S603 - the user names the program
         if run.returncode:
             failures.append(f"naga: {name}: {run.stderr[:500]}")

@@ -280,10 +280,11 @@ impl Quantizer {
         // Activations of zeros, as a recurrent layer's first state is, say nothing of the range to come.
         let is_zero = || values.clone().equal_elem(0.0).all().read_scalar().unwrap_or(false);
         // Both read back, but only until a batch passes them.
-        if starts_learning
-            && self.check_calibrated().is_ok()
-            && (kind == Values::Weight || !is_zero())
-        {
+        let is_calibrated = || match self.check_calibrated() {
+            Err(error @ Error::Unavailable { .. }) => Err(error),
+            checked => Ok(checked.is_ok()),
+        };
+        if starts_learning && is_calibrated()? && (kind == Values::Weight || !is_zero()) {
             self.start_learning(values, &layout)?;
         }
         Ok(true)

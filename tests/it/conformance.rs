@@ -15,12 +15,10 @@ fn the_vectors_pass(backend: &str) {
     let read = |file: &str| {
         fs::read(folder.join(file)).unwrap_or_else(|error| panic!("{file} in {folder:?}: {error}"))
     };
-    let Summary { passed, unavailable, failures } =
-        read_sync(conformance::run(&read, &device(backend)));
+    let Summary { passed, failures } = read_sync(conformance::run(&read, &device(backend)));
     // Not `println!`, whose output the test harness hides.
     writeln!(std::io::stdout(), "conformance {backend}: {passed} passed").unwrap();
     assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));
-    assert_eq!(unavailable, [""; 0]);
     assert!(passed > 0, "no case ran");
 }
 

@@ -145,5 +145,5 @@ pub fn refuse_on_webgpu(device: &Device) {
 
     let floats = LinearConfig::new(32, 32).init(device);
     let error = Error::from(floats.quantize(&Recipe::new(scheme("q4_0"))).unwrap_err());
-    assert!(crate::is_unavailable(&error), "{error}");
+    assert!(error.to_string().contains("waits for the GPU"), "{error}");
 }

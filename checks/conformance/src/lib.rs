@@ -9,26 +9,23 @@ mod training;
 mod vectors;
 
 use burn::tensor::Device;
-use burn_cubequant::{Error, Result};
 
 use self::vectors::{Case, Outputs, ReadFile, load};
 
 #[derive(Default, serde::Serialize)]
 pub struct Summary {
     pub passed: usize,
-    /// Cases of calibration, where the platform has none.
-    pub unavailable: Vec<String>,
     pub failures: Vec<String>,
 }
 
-async fn outputs(case: &Case, read: ReadFile<'_>, device: &Device) -> Result<Outputs> {
-    Ok(match &case.op()[..] {
+async fn outputs(case: &Case, read: ReadFile<'_>, device: &Device) -> Outputs {
+    match &case.op()[..] {
         "affine/quantize_linear" => integers::quantize_linear(case, device).await,
         "affine/dynamic" => integers::dynamic(case, device).await,
         "fake_quant/fixed" => integers::fake_quant(case, device).await,
         "fake_quant/learnable" => training::learnable(case, device).await,
-        "qparams/histogram" => training::histogram(case, device).await?,
-        "qparams/moving_average" => training::moving_average(case, device).await?,
+        "qparams/histogram" => training::histogram(case, device).await,
+        "qparams/moving_average" => training::moving_average(case, device).await,
         "ggml/blocks" => formats::ggml_blocks(case, device).await,
         "ggml/gguf" => gguf::read(case, read, device).await,
         "minifloat/decode" => formats::decode(case, device).await,
@@ -39,25 +36,16 @@ async fn outputs(case: &Case, read: ReadFile<'_>, device: &Device) -> Result<Out
         "qparams/min_max" => integers::min_max(case, device).await,
         "qparams/group" => integers::group(case, device).await,
         op => panic!("the vectors have an op `{op}` that is not run"),
-    })
+    }
 }
 
 pub async fn run(read: ReadFile<'_>, device: &Device) -> Summary {
     let mut summary = Summary::default();
     for case in load(read) {
-        match outputs(&case, read, device).await.map(|outputs| case.mismatch(&outputs)) {
-            Ok(None) => summary.passed += 1,
-            Ok(Some(mismatch)) => summary.failures.push(mismatch),
-            Err(error) if is_unavailable(&error) => summary.unavailable.push(case.name),
-            Err(error) => summary.failures.push(format!("{}: {error}", case.name)),
+        match case.mismatch(&outputs(&case, read, device).await) {
+            None => summary.passed += 1,
+            Some(mismatch) => summary.failures.push(mismatch),
         }
     }
     summary
-}
-
-fn is_unavailable(error: &Error) -> bool {
-    match error {
-        Error::Quantizer { cause, .. } | Error::Weight { cause, .. } => is_unavailable(cause),
-        other => matches!(other, Error::Unavailable { .. }),
-    }
 }

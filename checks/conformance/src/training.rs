@@ -1,7 +1,7 @@
 //! The cases for learned parameters and for observers.
 
 use burn::prelude::*;
-use burn_cubequant::{Mapping, Result, Scales, prelude::*};
+use burn_cubequant::{Mapping, Scales, prelude::*};
 
 use crate::tensors::{tensor, values};
 use crate::{
@@ -35,23 +35,24 @@ pub async fn learnable(case: &Case, device: &Device) -> Outputs {
         .and("grad_zero_point", values(zero_grads).await)
 }
 
-async fn observe(case: &Case, observer: Observer, batches: Vec<Tensor<RANK>>) -> Result<Outputs> {
+async fn observe(case: &Case, observer: Observer, batches: Vec<Tensor<RANK>>) -> Outputs {
     let mapping =
         if case.params["symmetric"] == true { Mapping::FullRange } else { Mapping::Affine };
     let settings = ActivationQuant::observed(scheme(case, RANK, mapping), observer);
-    let layer = settings.init_for(batches[0].dims(), &batches[0].device()).unwrap();
+    let layer = settings.init_for(batches[0].dims(), &batches[0].device().autodiff()).unwrap();
     let mut outputs = Outputs::default();
     for batch in batches {
-        layer.calibrate(&Calibration::new([batch], FakeQuant::forward))?;
+        // A pass of training observes as `calibrate` does, and never waits for the device.
+        layer.forward(Tensor::from_inner(batch));
         let [min, max] = layer.observed_range().unwrap();
         outputs = with_params(outputs, layer.scales().unwrap().to_params_async().await.unwrap())
             .and("min", values(min).await)
             .and("max", values(max).await);
     }
-    Ok(outputs)
+    outputs
 }
 
-pub async fn moving_average(case: &Case, device: &Device) -> Result<Outputs> {
+pub async fn moving_average(case: &Case, device: &Device) -> Outputs {
     let batches = input::<{ RANK + 1 }>(case, "batches", device)
         .iter_dim(0)
         .map(|batch| batch.squeeze_dim(0));
@@ -63,7 +64,7 @@ pub async fn moving_average(case: &Case, device: &Device) -> Result<Outputs> {
     .await
 }
 
-pub async fn histogram(case: &Case, device: &Device) -> Result<Outputs> {
+pub async fn histogram(case: &Case, device: &Device) -> Outputs {
     let pairs = case.input("values").floats().into_iter().zip(case.input("counts").integers());
     let all: Vec<_> = pairs.flat_map(|(value, count)| vec![value; count as usize]).collect();
     observe(case, Observer::Mse, vec![tensor(&all, [1, 1, 1, all.len()], device)]).await

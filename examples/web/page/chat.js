@@ -57,7 +57,7 @@ async function ask(asked, message) {
   showError("");
   showTiming({});
   showControls(true);
-  append("user", message);
+  const question = append("user", message);
   const reply = append("reply", "");
   // Screen readers then read the whole answer, and not each piece.
   reply.setAttribute("aria-busy", "true");
@@ -69,14 +69,19 @@ async function ask(asked, message) {
       latency = piece.latency;
       showTiming(piece);
     });
-    const { tokens, ending, speed } = answer;
+    const { tokens, ending, forgotten, speed } = answer;
     showTiming({ speed, latency });
     showMemory(answer);
     Object.assign(reply.dataset, { tokens: JSON.stringify(tokens), ending, speed: speed ?? 0 });
+    if (forgotten) append("note", `The model forgot the ${forgotten} oldest messages to make room.`);
     if (ending in NOTES) append("note", NOTES[ending]);
   } catch (error) {
     // Whoever closed the engine has said why.
     if (!asked.closed) showError(error.message);
+    // It is no part of the conversation, so it goes back to be edited.
+    question.remove();
+    reply.remove();
+    ui.message.value ||= message;
   } finally {
     reply.normalize();
     reply.removeAttribute("aria-busy");

@@ -3,7 +3,7 @@
 /** @typedef {{heap: number, gpu?: number}} Memory In bytes. */
 /** @typedef {Memory & {backend: string, description: string}} Loaded */
 /** @typedef {{text: string, speed?: number, latency: number}} Piece In tokens/s and seconds. */
-/** @typedef {Memory & {tokens: number[], ending: string, speed?: number}} Answer */
+/** @typedef {Memory & {tokens: number[], ending: string, forgotten: number, speed?: number}} Answer */
 
 /** One model in a worker of its own, because a wasm heap never shrinks. One request at a time. */
 export class Engine {

@@ -74,9 +74,9 @@ const requests = {
       await nextTask();
       return !stopped;
     });
-    const [tokens, ending] = [[...reply.tokens], reply.ending];
+    const [tokens, ending, forgotten] = [[...reply.tokens], reply.ending, reply.forgotten];
     reply.free();
-    return { tokens, ending, speed: speed(tokens.length), ...usage() };
+    return { tokens, ending, forgotten, speed: speed(tokens.length), ...usage() };
   },
 };
 

@@ -46,6 +46,8 @@ pub struct Reply {
     pub tokens: Vec<u32>,
     /// Why it ended.
     pub ending: String,
+    /// How many old messages were dropped to make room.
+    pub forgotten: usize,
 }
 
 #[wasm_bindgen]
@@ -62,7 +64,13 @@ impl Model {
         on_progress: Function,
     ) -> Result<Self, JsError> {
         std::panic::set_hook(Box::new(|panic| on_panic(&panic.to_string())));
-        let model = Pretrained::new(Checkpoint::from_reader(BlobReader::new(file, on_progress))?)?;
+        let file = Checkpoint::from_reader(BlobReader::new(file, on_progress))?;
+        if ["general.architecture", "config.json"].iter().all(|key| file.metadata(key).is_none()) {
+            let message =
+                "It has weights alone. Make a whole model by `cubequant quantize FOLDER`.";
+            return Err(JsError::new(message));
+        }
+        let model = Pretrained::new(file)?;
         let (tokenizer, usual) = (model.tokenizer()?, model.sampling()?);
         let sampling = if greedy { Sampling { temperature: 0.0, ..usual } } else { usual };
         let sampler = Sampler::new(sampling, js_sys::Math::random().to_bits())?;
@@ -71,7 +79,8 @@ impl Model {
             "best" => BackendKind::best_async().await,
             name => name.parse()?,
         };
-        let device = backend.device_async().await?;
+        let advice = |error| JsError::new(&format!("Choose Flex (CPU) as the backend.\n{error}"));
+        let device = backend.device_async().await.map_err(advice)?;
         let decoder = Decoder::new(model.load(model.config().max_context.min(CONTEXT), &device)?)?;
         let generator = Generator::new(decoder, &CacheSchemes::default())?;
         Ok(Self {
@@ -112,7 +121,11 @@ impl Model {
             true => self.chat.reply_async(message, limit, on_text).await?,
             false => self.chat.complete_async(message, limit, on_text).await?,
         };
-        Ok(Reply { tokens: reply.tokens, ending: format!("{:?}", reply.ending) })
+        Ok(Reply {
+            tokens: reply.tokens,
+            ending: format!("{:?}", reply.ending),
+            forgotten: reply.forgotten,
+        })
     }
 
     /// Starts a new conversation.

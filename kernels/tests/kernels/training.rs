@@ -1,7 +1,7 @@
 //! Learned parameters, their gradients, and histograms.
 
 use cubecl::ir::FloatKind;
-use cubequant::{HISTOGRAM_BINS, Host, Layout, device, reference, testing};
+use cubequant::{HISTOGRAM_BINS, Host, Layout, Params, device, reference, testing};
 use rstest::rstest;
 use rstest_reuse::apply;
 
@@ -194,6 +194,24 @@ fn ranges_are_each_blocks_ends(backend: Backend) {
         };
         assert_eq!([ends[0], ends[1], ends[3], ends[4]], [5.0, -300_003.0, f32::INFINITY, -6.0]);
         assert!(ends[2] > ends[5]);
+    }
+}
+
+#[apply(backends)]
+fn a_range_gives_its_scale_and_zero_point(backend: Backend) {
+    let (layout, ends) = (layout("uint8-channel-f32", &[2, 4]), [[-10.0, -0.25], [500.0, 63.5]]);
+    for executor in backend.executors() {
+        let words = match &executor {
+            Executor::Host(_) => reference::params_from_range(&ends[0], &ends[1], &layout).unwrap(),
+            Executor::Device(client) => {
+                let [min, max] = ends.map(|end| upload(client, &vector(&end)));
+                let words = device::params_from_range(client, &min, &max, &layout).unwrap();
+                bytemuck::pod_collect_to_vec(&client.read_one(words).unwrap())
+            }
+        };
+        // They span 255 steps of 2 and of a quarter.
+        let params = Params::unpack(&layout, &words[..layout.param_words()]).unwrap();
+        assert_eq!((params.scales, params.zero_points), (vec![2.0, 0.25], vec![5, 1]));
     }
 }
 

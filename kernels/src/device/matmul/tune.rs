@@ -56,8 +56,8 @@ impl Operands {
     }
 }
 
-/// The first of `shortlist` is taken unmeasured on a software device, for a small weight, and for
-/// experts, whose work depends on their routing.
+/// The first of `shortlist` is taken unmeasured on a software device, for a small weight, for experts,
+/// whose work depends on their routing, and in a browser, which cannot wait for a timing.
 pub(super) fn fastest(product: Product<'_>, shortlist: Vec<Strategy>) -> Strategy {
     type Key = (String, usize, Vec<Strategy>, [usize; 2], ElemType);
     static CHOSEN: LazyLock<Mutex<HashMap<Key, Strategy>>> = LazyLock::new(Mutex::default);
@@ -66,6 +66,7 @@ pub(super) fn fastest(product: Product<'_>, shortlist: Vec<Strategy>) -> Strateg
     let identity = &client.properties().identity;
     let is_tuned = shortlist.len() > 1
         && identity.physical.is_some()
+        && !cfg!(target_family = "wasm")
         && weight.layout.elements() >= FEWEST_WEIGHTS
         && !batch.is_gathered();
     if !is_tuned {

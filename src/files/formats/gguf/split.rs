@@ -29,7 +29,9 @@ pub fn read_gguf(path: Option<&Path>, file: &Region) -> Result<Contents> {
                 .collect();
         }
         (_, Some(count @ 2..)) if path.is_none() => {
-            let actual = format!("one of {count} parts; join them with `cubequant convert`");
+            let actual = format!(
+                "one of {count} parts; join them with llama.cpp's `llama-gguf-split --merge`"
+            );
             return Err(Error::malformed("the file", "a whole model", actual));
         }
         (_, Some(count @ 2..)) => {

@@ -145,7 +145,8 @@ impl<I: Isa, const BITS: usize, const FULL: bool> Unpacker<I, BITS, FULL> {
             return words;
         }
         // Each 16 bytes get the words that hold their 16 codes, and each 16 bits a pair of codes.
-        let words = permute(simd, words, from_fn(|lane| (lane / 4 * BITS / 2 + lane % 4) as u32));
+        let places = from_fn(|lane| (lane / 4 * BITS / 2 + lane % 4) as u32);
+        let words = if I::LANES > 4 { permute(simd, words, places) } else { words };
         let start = |pair: usize| pair / 8 * BITS % 2 * 16 + pair % 8 * 2 * BITS;
         let pairs =
             self.isa.shuffle_bytes(words, from_fn(|byte| (start(byte / 2) / 8 + byte % 2) as u8));
