@@ -215,8 +215,8 @@ impl Integers<'_> {
             store(simd.mul_f32s(values, simd.splat_f32s(factor(done))), &mut output[done..]);
             done += lanes;
         }
-        for index in done..part.len() {
-            output[index] = (bits::read(words, first + index, bits) as f32 - zero) * factor(index);
+        for (index, value) in (done..).zip(&mut output[done.min(part.len())..part.len()]) {
+            *value = (bits::read(words, first + index, bits) as f32 - zero) * factor(index);
         }
     }
 }

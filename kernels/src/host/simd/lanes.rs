@@ -50,7 +50,10 @@ pub(crate) fn lane<V: Pod, T: Pod>(vector: &V, index: usize) -> T {
 /// The vector at the start of `values`, which need not be aligned.
 #[inline(always)]
 pub(crate) fn load<V: Pod, T: Pod>(values: &[T]) -> V {
-    bytemuck::pod_read_unaligned(&cast_slice(values)[..size_of::<V>()])
+    assert!(size_of::<V>() <= size_of_val(values));
+    // SAFETY: it is in bounds, and both types are plain bytes. A cast of the slice would leave a test
+    // for null in WebAssembly's inner loops.
+    unsafe { values.as_ptr().cast::<V>().read_unaligned() }
 }
 
 /// Writes a vector at the start of `values`, which need not be aligned.
@@ -214,7 +217,7 @@ pub(crate) fn load_f16s<S: Simd>(_: S, bits: &[u16]) -> S::f32s {
     }
     #[cfg(target_arch = "wasm32")]
     if S::U32_LANES == 4 {
-        return cast(super::wasm::widen_f16s(load(bits)));
+        return cast(super::wasm::widen_low_f16s(std::arch::wasm32::u64x2_splat(load(bits))));
     }
     from_fn(|lane| f16::from_bits(bits[lane]).to_f32())
 }
@@ -238,6 +241,11 @@ pub(crate) fn widen_f16s(arch: Arch, bits: &[u16], output: &mut [f32]) {
         }
     }
 
+    #[cfg(target_arch = "wasm32")]
+    let (bits, output) = {
+        let done = super::wasm::widen_by_eights(bits, output);
+        (&bits[done..], &mut output[done..])
+    };
     arch.dispatch(Widen(bits, output));
 }
 

@@ -32,7 +32,7 @@ pub(super) struct Rows<'a> {
 struct InputRow {
     /// The vectors of a weight row to multiply: all of them, and again those that meet a remainder.
     positions: Vec<usize>,
-    /// For each position: the codes of each group, the lanes' corrections, and their scales.
+    /// For each position: the prepared codes of each group, the lanes' corrections, and their scales.
     vectors: Aligned,
     /// The sum over each of the weight's blocks.
     sums: Aligned,
@@ -47,10 +47,18 @@ impl<I: Isa> WithUnpacker<I> for Rows<'_> {
             )
         });
         let inputs: Vec<_> = inputs.collect();
+        let vector_cols = 4 * Unpacker::<I, BITS, FULL>::GROUPS * I::LANES;
         for_pieces(self.operands, ROWS, |rows, held| {
             unpacker.isa.vectorize(
                 #[inline(always)]
-                || self.multiply(unpacker, &inputs, rows, held),
+                || {
+                    // Wider vectors have a permutation that costs no more than a broadcast.
+                    if const { I::LANES == 4 } && vector_cols <= 1 << self.plan.block_shift {
+                        self.multiply::<I, BITS, FULL, true>(unpacker, &inputs, rows, held);
+                    } else {
+                        self.multiply::<I, BITS, FULL, false>(unpacker, &inputs, rows, held);
+                    }
+                },
             );
         });
     }
@@ -90,25 +98,27 @@ impl Rows<'_> {
         });
         again.dedup();
         let positions: Vec<_> = (0..count).chain(again).collect();
-        let mut vectors = Aligned::new(positions.len() * (groups + 2) * I::LANES);
+        let prepared = groups * I::PREPARED;
+        let mut vectors = Aligned::new(positions.len() * (prepared + 2) * I::LANES);
         let places =
-            vectors.vectors_mut::<Words<I>, 1>().as_flattened_mut().chunks_exact_mut(groups + 2);
+            vectors.vectors_mut::<Words<I>, 1>().as_flattened_mut().chunks_exact_mut(prepared + 2);
         for (index, (place, at)) in places.zip(&positions).enumerate() {
             let first = at * groups * I::LANES + if index < count { 0 } else { padded };
             let (words, mut sum) = (&words[first..][..groups * I::LANES], simd.splat_u32s(0));
-            for (group, place) in place[..groups].iter_mut().enumerate() {
-                *place = from_fn(|lane| words[lane * groups + group]);
-                sum = isa.add::<FULL>(sum, simd.splat_u32s(0x0101_0101), *place);
+            for (group, place) in place[..prepared].chunks_exact_mut(I::PREPARED).enumerate() {
+                isa.prepare::<FULL>(from_fn(|lane| words[lane * groups + group]), place);
+                sum = isa.add_prepared::<FULL>(sum, simd.splat_u32s(0x0101_0101), place);
             }
-            place[groups] = isa.correction::<FULL>(sum, plan.middle);
-            place[groups + 1] =
+            place[prepared] = isa.correction::<FULL>(sum, plan.middle);
+            place[prepared + 1] =
                 from_fn(|lane| scales[first / (BLOCK / 4) + lane * groups / (BLOCK / 4)]);
         }
         InputRow { positions, vectors, sums }
     }
 
+    /// `ONE_BLOCK` says that all lanes of a vector share their scale.
     #[inline(always)]
-    fn multiply<I: Isa, const BITS: usize, const FULL: bool>(
+    fn multiply<I: Isa, const BITS: usize, const FULL: bool, const ONE_BLOCK: bool>(
         &self,
         unpacker: Unpacker<I, BITS, FULL>,
         inputs: &[InputRow],
@@ -118,6 +128,7 @@ impl Rows<'_> {
         let (isa, simd, layout) = (unpacker.isa, unpacker.isa.simd(), &self.operands.weight.layout);
         let (groups, vector_bytes) =
             (Unpacker::<I, BITS, FULL>::GROUPS, Unpacker::<I, BITS, FULL>::BYTES);
+        let prepared = groups * I::PREPARED;
         let (row_bytes, grid_cols) = (4 * layout.row_words(), layout.grid_cols());
         let (vector_cols, shift) = (4 * groups * I::LANES, self.plan.block_shift);
         let (count, padded_rows) = (inputs[0].positions.len(), rows.len().next_multiple_of(ROWS));
@@ -128,9 +139,8 @@ impl Rows<'_> {
         let [scales, offsets] =
             read_qparams::of_rows(self.arch, self.operands.weight, rows.clone(), spare, held);
         let has_offsets = self.plan.to_offsets(layout.format(), scales, offsets);
-        // Wider vectors have a permutation that costs no more than a broadcast.
-        let lane_blocks = (I::LANES > 4 || vector_cols > 1 << shift)
-            .then_some(from_fn(|lane| ((lane * 4 * groups) >> shift) as u32));
+        let lane_blocks =
+            (!ONE_BLOCK).then_some(from_fn(|lane| ((lane * 4 * groups) >> shift) as u32));
         // The next piece's qparams are asked for a little at a time, as a burst would stall the core.
         let [next_scales, next_zero_points, next_outers] =
             read_qparams::following(self.operands.weight, &rows);
@@ -150,7 +160,7 @@ impl Rows<'_> {
                     codes.to_mut().resize(ROWS * row_bytes + 4 * I::LANES, 0);
                 }
                 let mut totals = [simd.splat_f32s(0.0); ROWS];
-                for (at, input) in input.positions.iter().zip(vectors.chunks_exact(groups + 2)) {
+                for (at, input) in input.positions.iter().zip(vectors.chunks_exact(prepared + 2)) {
                     for line in (0..ROWS * vector_bytes).step_by(64) {
                         let ahead = AHEAD_BYTES.max(ROWS * row_bytes) + at * ROWS * vector_bytes;
                         prefetch(codes.as_ptr().wrapping_add(ahead + line));
@@ -171,13 +181,17 @@ impl Rows<'_> {
                                 scales.get_unchecked(block..block + I::LANES),
                             )
                         };
-                        let (words, mut sums) = (unpacker.load(bytes), input[groups]);
-                        for (group, &input) in input[..groups].iter().enumerate() {
-                            sums = isa.add::<FULL>(sums, unpacker.group(words, group), input);
+                        let (words, mut sums) = (unpacker.load(bytes), input[prepared]);
+                        for group in 0..groups {
+                            let input = &input[group * I::PREPARED..][..I::PREPARED];
+                            sums =
+                                isa.add_prepared::<FULL>(sums, unpacker.group(words, group), input);
                         }
                         let sums = to_floats(simd, isa.end::<FULL>(sums));
-                        let scales = simd
-                            .mul_f32s(of_lanes(simd, scales, lane_blocks), cast(input[groups + 1]));
+                        let scales = simd.mul_f32s(
+                            of_lanes(simd, scales, lane_blocks),
+                            cast(input[prepared + 1]),
+                        );
                         *total = simd.mul_add_e_f32s(sums, scales, *total);
                     }
                 }

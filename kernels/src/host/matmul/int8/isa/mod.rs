@@ -15,6 +15,8 @@ pub(super) trait Isa: Copy + Send + Sync {
     /// Codes that are not full are summed in the 16-bit halves of each lane. A sum may wrap on its way,
     /// but must fit at its end.
     const HAS_SHORT_SUMS: bool = false;
+    /// The vectors that [`Isa::prepare`] makes of one.
+    const PREPARED: usize = 1;
 
     fn simd(self) -> Self::Simd;
 
@@ -31,6 +33,23 @@ pub(super) trait Isa: Copy + Send + Sync {
         codes: Words<Self>,
         input: Words<Self>,
     ) -> Words<Self>;
+
+    /// The part of [`Isa::add`] that needs no codes, for an input that meets many.
+    #[inline(always)]
+    fn prepare<const FULL: bool>(self, input: Words<Self>, prepared: &mut [Words<Self>]) {
+        prepared[0] = input;
+    }
+
+    /// The rest of it.
+    #[inline(always)]
+    fn add_prepared<const FULL: bool>(
+        self,
+        sums: Words<Self>,
+        codes: Words<Self>,
+        prepared: &[Words<Self>],
+    ) -> Words<Self> {
+        self.add::<FULL>(sums, codes, prepared[0])
+    }
 
     /// What takes the codes' `middle` back out of a sum. `inputs` is that sum for codes of one.
     #[inline(always)]
