@@ -78,6 +78,7 @@ impl WorkFolder {
     /// The output is complete, so a failure here is none of the run's.
     pub fn remove(self) {
         if self.clear().is_ok() {
+            #[allow(clippy::drop_non_drop, reason = "only on WebAssembly, which has no files")]
             drop(self.lock);
             _ = fs::remove_file(self.path.join(RUN)).and_then(|()| fs::remove_dir(&self.path));
         }
