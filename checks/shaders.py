@@ -17,6 +17,8 @@ KERNELS = Path(__file__).parent.parent / "kernels/src/device"
 # The kernels for tensor cores, and those that only they launch, are never WGSL.
 NATIVE_ONLY = re.compile(r"::(c?mma|wgmma|pad_rows|finish_sums|finish_layers)\b")
 LOGGED = re.compile(r"^name: (cubequant::\S+)$.*?^```wgsl\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# Metal has no f64, so its devices refuse such tensors.
+FOR_F64_TENSORS = re.compile(r"\bfn \w+_f64_")
 LAUNCHED = re.compile(r"#\[cube\(launch.*?fn (\w+)", re.DOTALL)
 
 # A device that asks for nothing has the default limits, and neither shader-f16 nor subgroups.
@@ -51,11 +53,12 @@ def uncovered(names: Iterable[str]) -> list[str]:
 
 def untranslated(sources: dict[str, str], naga: Path, folder: Path) -> list[str]:
     """List the shaders that naga cannot turn into MSL and HLSL."""
-    files = [folder / f"shader.{language}" for language in ("wgsl", "metal", "hlsl")]
+    files = [folder / f"shader.{language}" for language in ("wgsl", "hlsl", "metal")]
     failures = []
     for source, name in sources.items():
         files[0].write_text(source)
-        command: list[Path | str] = [naga, "--metal-version", "2.4", "--shader-model", "60", *files]
+        command: list[Path | str] = [naga, "--metal-version", "2.4", "--shader-model", "60"]
+        command += files[:2] if FOR_F64_TENSORS.search(source) else files
         run = subprocess.run(command, capture_output=True, text=True, check=False)  # noqa: S603 - the user names the program
         if run.returncode:
             failures.append(f"naga: {name}: {run.stderr[:500]}")
