@@ -29,6 +29,7 @@ thread_local! {
     static HOOK: Cell<Option<NonNull<Hook<'static>>>> = const { Cell::new(None) };
 }
 
+#[cfg_attr(target_family = "wasm", allow(dead_code, reason = "no lane runs there"))]
 pub(crate) fn with(hook: &mut Hook<'_>, work: impl FnOnce()) {
     struct Removal;
 

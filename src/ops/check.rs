@@ -6,7 +6,9 @@ use burn::{
 };
 use cubequant::{Layout, Scheme, W8A8Layer, reference};
 
-use crate::{Error, Result, burn_shims::readback::ReadBack};
+#[cfg(feature = "flex")]
+use crate::burn_shims::readback::ReadBack;
+use crate::{Error, Result};
 
 /// A device that has our kernels.
 pub(crate) enum Target {
