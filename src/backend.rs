@@ -107,14 +107,11 @@ impl BackendKind {
         Self::best()
     }
 
-    #[allow(unused_variables, reason = "it depends on the features and the target")]
+    #[cfg_attr(not(feature = "wgpu"), expect(unused_variables))]
     fn is_emulated(self, device: &Device) -> bool {
         #[cfg(feature = "wgpu")]
         if self == Self::Wgpu {
-            return cfg_select! {
-                target_family = "wasm" => webgpu::is_emulated(),
-                _ => device.identity().is_none_or(|identity| identity.physical.is_none()),
-            };
+            return device.identity().is_none_or(|identity| identity.physical.is_none());
         }
         false
     }

@@ -7,12 +7,11 @@ use std::{
 };
 
 use burn::tensor::Device;
-use cubecl::wgpu::wgpu::{DeviceType, Features};
+use cubecl::wgpu::wgpu::Features;
 
 use crate::{Error, Result};
 
-/// With whether it runs on the CPU.
-static OPENED: OnceLock<(Device, bool)> = OnceLock::new();
+static OPENED: OnceLock<Device> = OnceLock::new();
 
 pub(crate) async fn open() -> Result<()> {
     let unavailable = |reason: String| Error::Unavailable { backend: "wgpu".into(), reason };
@@ -24,9 +23,8 @@ pub(crate) async fn open() -> Result<()> {
         Ok((_, setup)) if !setup.device.features().contains(Features::TIMESTAMP_QUERY) => {
             Err(unavailable("CubeCL needs WebGPU's feature `timestamp-query`".into()))
         }
-        Ok((device, setup)) => {
-            let is_emulated = setup.adapter.get_info().device_type == DeviceType::Cpu;
-            _ = OPENED.set((device, is_emulated));
+        Ok((device, _)) => {
+            _ = OPENED.set(device);
             Ok(())
         }
         // Another call opened it meanwhile.
@@ -36,11 +34,7 @@ pub(crate) async fn open() -> Result<()> {
 }
 
 pub(crate) fn opened() -> Option<Device> {
-    OPENED.get().map(|(device, _)| device.clone())
-}
-
-pub(crate) fn is_emulated() -> bool {
-    OPENED.get().is_some_and(|&(_, is_emulated)| is_emulated)
+    OPENED.get().cloned()
 }
 
 /// A read that goes on to its end if it is dropped. CubeCL would else reuse a staging buffer that is

@@ -28,7 +28,7 @@ impl OptimizationProvider for Provider {
 }
 
 // Burn takes new fusers only before its first operation, which is long before a model is quantized.
-// In a browser nothing runs before `main`, so `BackendKind` registers it when it opens the device.
+// In a browser `register_fuser` does this, which `BackendKind::device_async` calls.
 #[cfg(not(target_family = "wasm"))]
 ctor::declarative::ctor! {
     #[ctor]
