@@ -7,7 +7,12 @@ use cubecl::ir::FloatKind;
 use crate::{
     Error, Packed, Result, Scheme,
     error::check_length,
-    format::{element::Element, exact::INFINITY, noise},
+    format::{
+        Format,
+        element::{Element, Minifloat},
+        exact::INFINITY,
+        noise,
+    },
     reference,
 };
 
@@ -88,10 +93,40 @@ pub fn compare_within(
     Ok(())
 }
 
+/// The largest relative error of storing a result in a tensor of this type.
+fn rounding_of(dtype: FloatKind) -> f64 {
+    2f64.powi(match dtype {
+        FloatKind::F16 => -11,
+        FloatKind::BF16 => -8,
+        _ => -24,
+    })
+}
+
+/// The relative error that a matmul's terms may have, beyond one rounding of each weight.
+fn term_error(format: Format, dtype: FloatKind, rows: usize) -> f64 {
+    let (least, half, is_batch) = match dtype {
+        FloatKind::TF32 => (-10, Minifloat::F16, true),
+        FloatKind::F16 => (-16, Minifloat::F16, rows > 2),
+        FloatKind::BF16 => (-16, Minifloat::BF16, rows > 2),
+        _ => return 2f64.powi(-16),
+    };
+    let is_codebook = matches!(format.element, Element::Table(_));
+    let rounds_qparams = format.may_round_qparams() && !format.has_exact_qparams(half);
+    let roundings = match (is_batch && (rounds_qparams || is_codebook), format.has_offset()) {
+        (false, _) => u32::from(is_codebook),
+        // The scale and the product.
+        (true, false) => 2 + u32::from(is_codebook),
+        // The offset too, and the scaled level can be twice the weight.
+        (true, true) => 4,
+    };
+    2f64.powi(least) + f64::from(roundings) / f64::from(2 << half.mantissa)
+}
+
 /// Checks `input · weightᵀ`, computed for an input of `dtype`, against the product in `f64`.
 ///
 /// The budget is one rounding of the result to `dtype`, and 2^-16 of the sum of the terms'
 /// magnitudes. In a 16-bit type the weights, or a codebook's levels, may be rounded to its precision.
+/// With over two input rows, so may the scales and offsets of codes of up to 6 bits.
 /// Pass `TF32` for an `f32` batch on Hopper, where both operands are rounded to 11 bits.
 /// Against signs or integers of 1, 2 or 4 bits, each value of up to two input rows may be off by
 /// 2^-22 of the largest in its run of 32, or of 2^-105 if that is more. Kernels multiply offsets
@@ -110,14 +145,8 @@ pub fn compare_matmul<B: AsRef<[u32]>>(
     let rows = input.len().checked_div(cols).or(actual.len().checked_div(outputs)).unwrap_or(0);
     let expected = reference::matmul(input, rows, weight)?;
     let decoded = reference::dequantize(weight);
-    let rounding = 2f64.powi(match dtype {
-        FloatKind::F16 => -11,
-        FloatKind::BF16 => -8,
-        _ => -24,
-    });
-    let is_codebook = matches!(weight.layout.format().element, Element::Table(_));
-    let term_error = 2f64.powi(if dtype == FloatKind::TF32 { -10 } else { -16 })
-        + if is_codebook { rounding } else { 0.0 };
+    let rounding = rounding_of(dtype);
+    let term_error = term_error(weight.layout.format(), dtype, rows);
     let operands = |index: usize| {
         (&input[index / outputs * cols..][..cols], &decoded[index % outputs * cols..][..cols])
     };

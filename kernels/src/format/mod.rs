@@ -152,6 +152,22 @@ impl Format {
         }
     }
 
+    /// Whether a weight is a level times a scale that has no more digits than `half`.
+    pub fn has_exact_qparams(self, half: Minifloat) -> bool {
+        let has_short_scales = match self.scale_type() {
+            Some(ScaleType::Bf16 | ScaleType::E8M0 | ScaleType::PlainE4M3) => true,
+            Some(ScaleType::F16) => half == Minifloat::F16,
+            _ => false,
+        };
+        has_short_scales && !self.has_offset()
+    }
+
+    /// Whether a matmul may round the qparams to 16 bits. With wider codes that would add noticeably to
+    /// their own error.
+    pub fn may_round_qparams(self) -> bool {
+        self.bits() <= 6
+    }
+
     #[inline(always)]
     pub fn bits(self) -> usize {
         self.element.bits()

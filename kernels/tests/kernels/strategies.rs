@@ -36,19 +36,23 @@ fn outputs(
     names.into_iter().map(run).collect()
 }
 
-/// Gives the kernels that ran.
 fn check(client: &Client, scheme: &str, dtype: FloatKind, size: [usize; 3]) -> BTreeSet<String> {
     let [rows, outputs_each, cols] = size;
     let input = Input::random(2, &[rows, cols]).held_as(dtype, Storage::Dense);
-    let weight = weight(scheme, [outputs_each, cols]);
+    check_with(client, &input, &weight(scheme, [outputs_each, cols]))
+}
+
+/// Gives the kernels that ran.
+fn check_with(client: &Client, input: &Input, weight: &Packed) -> BTreeSet<String> {
+    let (dtype, size, scheme) = (input.dtype, &input.shape, weight.layout().scheme());
     let check = |(name, output): (String, Vec<f32>)| {
         let is_short = dtype == F32 && name.starts_with("wgmma");
         let precision = if is_short { FloatKind::TF32 } else { dtype };
-        let compared = testing::compare_matmul(&output, &input.values, &weight, precision);
+        let compared = testing::compare_matmul(&output, &input.values, weight, precision);
         compared.unwrap_or_else(|error| panic!("{name}, {scheme} {size:?} {dtype:?}: {error}"));
         name.split('-').next().unwrap().to_owned()
     };
-    outputs(client, &input, None, &weight).into_iter().map(check).collect()
+    outputs(client, input, None, weight).into_iter().map(check).collect()
 }
 
 /// The kernels that the device has the means for.
@@ -91,6 +95,31 @@ fn every_tile_is_within_budget(
     let has_type = Executor::Device(client.clone()).dtypes().contains(&kind.1);
     let ran = check(&client, kind.0, if has_type { kind.1 } else { F32 }, [rows, 301, 4352]);
     assert!(ran.contains("staged"));
+}
+
+/// Each input row picks one column, so that the budget is that of a single weight. A quarter of the rows
+/// have small weights beside an outlier, which a rounded offset would swamp.
+#[cfg(feature = "cuda")]
+#[rstest]
+#[ignore = "needs an NVIDIA GPU"]
+fn each_weight_on_cuda_is_within_a_few_roundings(
+    #[values(("q4_0", BF16), ("q4_k", BF16), ("q5_1", F16), ("q6_k", BF16), ("iq4_xs", F32))] kind: (
+        &str,
+        FloatKind,
+    ),
+    #[values(16, 60)] rows: usize,
+) {
+    let (cols, mut weights) = (1280, Input::random(6, &[301, 1280]));
+    for row in weights.values.chunks_mut(cols).step_by(4) {
+        row.iter_mut().step_by(61).for_each(|value| *value *= 500.0);
+    }
+    let weight = Host::new().quantize(&weights.values, &layout(kind.0, &weights.shape), None);
+    let mut input = Input::random(7, &[rows, cols]);
+    for (at, value) in input.values.iter_mut().enumerate() {
+        *value = f32::from(at % cols == at / cols * 83 % cols);
+    }
+    let input = input.held_as(kind.1, Storage::Dense);
+    assert!(check_with(&Backend::Cuda.client(), &input, &weight.unwrap()).contains("mma"));
 }
 
 /// A real GPU times a shortlist for a weight of this size.

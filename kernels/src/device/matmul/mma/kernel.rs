@@ -15,7 +15,7 @@ pub(super) enum Scaling {
     Chunks { rows: usize },
     /// To each K-tile's sum, which takes a second set of sums.
     KTiles,
-    /// To the weights, where the input's type holds a scale exactly.
+    /// To the weights, [in the pairs' type](super::scaled).
     Weights,
     /// To the weights in `f32`, which are then split into as many parts as the input.
     Decoded,

@@ -11,6 +11,7 @@ mod output;
 mod pairs;
 mod plan;
 mod prescale;
+mod scaled;
 mod stage;
 mod stream;
 mod tile;

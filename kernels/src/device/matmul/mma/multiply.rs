@@ -5,11 +5,15 @@ use cubecl::{cmma::MmaDefinition, prelude::*};
 use super::{
     kernel::{Kernel, Scaling},
     pairs::{Decoder, Pair, level_pair, value_pair},
+    scaled::scaled_pair,
     stage::{KTile, Stage},
 };
-use crate::device::{
-    io::registers::{Sums, zeroed_sums},
-    matmul::weight::ReadyChunks,
+use crate::{
+    device::{
+        io::registers::{Sums, zeroed_sums},
+        matmul::weight::ReadyChunks,
+    },
+    format::encoding,
 };
 
 #[cube]
@@ -104,10 +108,10 @@ pub(super) fn operands<A: Float>(
                     comptime![operand / tiles / 2],
                 )
             } else if comptime![kernel.scaling == Scaling::Weights] {
-                level_pair::<A>(decoder, &chunks.codes, qparams.zero_point, pair, kernel.pairing)
-                    * Pair::<A>::cast_from(qparams.scale)
+                scaled_pair::<A>(decoder, &chunks.codes, qparams, pair, kernel.pairing)
             } else {
-                level_pair::<A>(decoder, &chunks.codes, qparams.zero_point, pair, kernel.pairing)
+                let zero = encoding::zero(qparams.zero_point, kernel.pairing.format);
+                level_pair::<A>(decoder, &chunks.codes, zero, pair, kernel.pairing)
             };
         }
         operands.push(a);

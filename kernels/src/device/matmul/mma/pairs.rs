@@ -14,7 +14,6 @@ use crate::{
         Format,
         bits::mask,
         element::{Element, Minifloat, minifloat},
-        encoding,
         qparams::QParams,
     },
 };
@@ -28,7 +27,7 @@ const BOTH: u32 = 0x1_0001;
 pub(super) struct Pairing {
     pub format: Format,
     pub half: Minifloat,
-    /// Whether both halves of a word are decoded at once, without passing through `f32`.
+    /// Whether bit operations decode both halves of a word at once.
     in_halves: bool,
     is_scaled: bool,
 }
@@ -64,6 +63,11 @@ impl Pairing {
             _ if self.format.bits() <= 8 => 0.0,
             _ => 1.0,
         }
+    }
+
+    /// Whether a pair of levels is decoded at once, without passing through `f32`.
+    pub fn is_direct(self) -> bool {
+        self.in_halves || self.listed() > 0
     }
 
     /// How many columns apart the two of a pair are.
@@ -151,12 +155,12 @@ fn masked(word: u32, #[comptime] bits: u32) -> u32 {
     word & opaque(comptime![bits * BOTH])
 }
 
-/// The unscaled values of pair `index` of the loaded words.
+/// The unscaled values of pair `index` of the loaded words. An integer's code `zero` gives 0.
 #[cube]
 pub(super) fn level_pair<A: Float>(
     decoder: &Decoder,
     words: &Array<u32>,
-    zero_point: f32,
+    zero: f32,
     #[comptime] index: usize,
     #[comptime] pairing: Pairing,
 ) -> Pair<A> {
@@ -169,7 +173,7 @@ pub(super) fn level_pair<A: Float>(
                 masked(moved(word, shift, 15u32), 0x8000u32) ^ comptime![pairing.both(-1.0)],
             ),
             Element::Integer(_) | Element::Table(_) => {
-                integer_pair::<A>(word, encoding::zero(zero_point, pairing.format), shift, pairing)
+                integer_pair::<A>(word, zero, shift, pairing)
             }
         }
     } else if comptime![pairing.listed() > 0] {
@@ -183,8 +187,8 @@ pub(super) fn level_pair<A: Float>(
         Pair::<A>::reinterpret(decoder.pairs[byte as usize / 4])
     } else {
         let mut levels = Pair::<f32>::empty();
-        levels.insert(0usize, level(&decoder.codec, words, zero_point, comptime![2 * index]));
-        levels.insert(1usize, level(&decoder.codec, words, zero_point, comptime![2 * index + 1]));
+        levels.insert(0usize, level(&decoder.codec, words, zero, comptime![2 * index]));
+        levels.insert(1usize, level(&decoder.codec, words, zero, comptime![2 * index + 1]));
         Pair::<A>::cast_from(levels)
     }
 }

@@ -6,11 +6,11 @@ use super::{
     kernel::{Kernel, Scaling},
     pairs::Pairing,
     tile::Tile,
-    tile_options::{plane_tiles, warpgroup_tiles},
+    tile_options::{plane_tiles, warpgroup_tiles, with_long_chunks},
     warpgroups::bytes,
 };
 use crate::{
-    Layout, ScaleType,
+    Layout,
     device::{
         hopper,
         launch::{operand::check_floats, teams::processors},
@@ -115,14 +115,16 @@ pub(in crate::device::matmul) fn multiplies_bytes(product: Product<'_>) -> bool 
     product.batch.rows >= FEWEST_FOR_BYTES && !Plan::for_warpgroups(product).is_empty()
 }
 
-/// Whether a level times its scale is rounded only once in the pairs' type.
+/// Whether the levels lose no more than a rounding in the pairs' type.
+fn has_close_levels(levels: Pairing) -> bool {
+    levels.level_error() <= 1.0 / (2 << levels.half.mantissa) as f32
+}
+
+/// Whether the levels are scaled in the pairs' type, which takes half the instructions of `f32`.
 fn scales_levels(levels: Pairing) -> bool {
-    let has_short_scales = match levels.format.scale_type() {
-        Some(ScaleType::Bf16 | ScaleType::E8M0 | ScaleType::PlainE4M3) => true,
-        Some(ScaleType::F16) => levels.half == Minifloat::F16,
-        _ => false,
-    };
-    has_short_scales && levels.level_error() == 0.0 && !levels.format.has_offset()
+    let is_exact = levels.format.has_exact_qparams(levels.half) && levels.level_error() == 0.0;
+    is_exact
+        || (levels.format.may_round_qparams() && levels.is_direct() && has_close_levels(levels))
 }
 
 fn for_warpgroups(product: Product<'_>) -> Option<Vec<Kernel>> {
@@ -151,7 +153,8 @@ fn for_warpgroups(product: Product<'_>) -> Option<Vec<Kernel>> {
         check_floats(client, "input", &padded, kernel.pairing.dtype()).is_ok()
     };
     let tiles = warpgroup_tiles(kernel, batch, layout, processors(client));
-    Some(tiles.into_iter().filter(fits).map(|tile| Kernel { tile, ..kernel }).collect())
+    let tiled = |tile: Tile| with_long_chunks(Kernel { tile, ..kernel }, layout);
+    Some(tiles.into_iter().filter(fits).map(tiled).collect())
 }
 
 fn for_planes(Product { client, input, weight, batch, .. }: Product<'_>) -> Option<Vec<Kernel>> {
@@ -162,8 +165,7 @@ fn for_planes(Product { client, input, weight, batch, .. }: Product<'_>) -> Opti
     let parts = |pairing: Pairing| if dtype == pairing.dtype() { 1 } else { 2 };
     let is_exact = levels.level_error() == 0.0;
     // A codebook's levels may be rounded as the input was.
-    let is_close =
-        parts(levels) == 1 && levels.level_error() <= 1.0 / (2 << levels.half.mantissa) as f32;
+    let is_close = parts(levels) == 1 && has_close_levels(levels);
     let options = [
         (Scaling::Chunks { rows: batch.rows }, levels, batch.rows <= 2 && (is_exact || is_close)),
         (Scaling::Weights, levels, batch.rows > 2 && scales_levels(levels) && parts(levels) == 1),
@@ -191,10 +193,10 @@ fn for_planes(Product { client, input, weight, batch, .. }: Product<'_>) -> Opti
             Some(Kernel { pairing, scaling, tile, chunk, parts: parts(pairing), bytes: None })
         })?;
     let fitted = |tile: Tile| {
-        let mut kernel = Kernel { tile, ..kernel };
+        let mut kernel = with_long_chunks(Kernel { tile, ..kernel }, layout);
         if batch.is_gathered() {
             let most = layout.cols().div_ceil(4 * kernel.chunk.cols * tile.depth);
-            kernel.tile.along = tile.along.min(most);
+            kernel.tile.along = kernel.tile.along.min(most);
         }
         let table = format.element.table().len() + 32 * kernel.pairing.listed() + 8;
         while 2 * 16 * kernel.buffer_size() + 4 * (kernel.tile.sums_size() + table)

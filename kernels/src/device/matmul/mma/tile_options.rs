@@ -4,7 +4,10 @@ use super::{
     kernel::{Kernel, Scaling},
     tile::Tile,
 };
-use crate::{Layout, device::matmul::routes::Batch};
+use crate::{
+    Layout,
+    device::matmul::{routes::Batch, weight::ChunkShape},
+};
 
 /// Few input rows are bound by memory, so their planes split the columns to have more loads in
 /// flight. A batch shares its input among more weights.
@@ -61,4 +64,20 @@ pub(super) fn warpgroup_tiles(
         wide.map(|(rows, cols)| (tile(rows), cols)).partition(|(tile, cols)| fills(tile, *cols));
     let [filling, others] = [filling, others].map(|all| all.into_iter().map(|option| option.0));
     filling.chain([tile(64)]).chain(others).take(2).collect()
+}
+
+/// Where a lane has two chunks of 32 columns in a step, one of 64 takes half the loads of qparams.
+pub(super) fn with_long_chunks(kernel: Kernel, layout: &Layout) -> Kernel {
+    let tile = match kernel.tile {
+        tile @ Tile { depth: 2, .. } if tile.uses_warpgroups() => Tile { depth: 1, ..tile },
+        tile @ Tile { weights: 2, along: 8, .. } => {
+            Tile { weights: 1, across: 4, along: 4, ..tile }
+        }
+        _ => return kernel,
+    };
+    let is_short = kernel.chunk.cols == 32 && kernel.scaling.is_in_weights();
+    match ChunkShape::new(layout, 64) {
+        Some(chunk) if is_short => Kernel { tile, chunk, ..kernel },
+        _ => kernel,
+    }
 }
