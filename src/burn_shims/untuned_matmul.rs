@@ -36,9 +36,9 @@ mod cube {
 
     impl UntunedOps for CubeBackend {
         fn untuned_matmul(left: CubeTensor, right: CubeTensor) -> CubeTensor {
-            // The default kernel is made for GPUs.
+            // `Cube` is made for GPUs.
             let strategy = match left.client.properties().hardware.num_cpu_cores {
-                Some(_) => MatmulStrategy::Autotune,
+                Some(_) => MatmulStrategy::default(),
                 None => MatmulStrategy::Cube,
             };
             let dtype = left.dtype;

@@ -7,6 +7,7 @@ use std::{
 };
 
 use burn::tensor::Device;
+use burn_cubecl::kernel::matmul::MatmulStrategy;
 use cubecl::wgpu::wgpu::Features;
 
 use crate::{Error, Result};
@@ -17,6 +18,14 @@ pub(crate) async fn open() -> Result<()> {
     let unavailable = |reason: String| Error::Unavailable { backend: "wgpu".into(), reason };
     if OPENED.get().is_some() {
         return Ok(());
+    }
+    // It tries kernels that need subgroups, and a browser reports their failure too late to skip them.
+    if !matches!(MatmulStrategy::default(), MatmulStrategy::Cube) {
+        return Err(unavailable(
+            "Burn's feature `autotune` is on, and its float matmul would panic in a browser; \
+             depend on `burn` with `default-features = false`"
+                .into(),
+        ));
     }
     match Device::wgpu_options().init_with_setup_async().await {
         // CubeCL would panic at the first operation.

@@ -4,7 +4,11 @@
 use std::io::Cursor;
 
 use burn::{
-    nn::{EmbeddingConfig, Linear, LinearConfig},
+    nn::{
+        EmbeddingConfig, Linear, LinearConfig,
+        conv::Conv1dConfig,
+        transformer::{TransformerEncoderConfig, TransformerEncoderInput},
+    },
     prelude::*,
 };
 use burn_cubequant::{
@@ -77,6 +81,24 @@ pub async fn multiply_packed(device: &Device, fuses: bool) {
     }
 }
 
+/// Stock layers in floats, as a model has beside its packed ones, against the same on Flex.
+pub async fn run_floats(device: &Device) {
+    let config = TransformerEncoderConfig::new(64, 128, 2, 1);
+    let flex = &Device::flex();
+    let (encoder, convolution) = (config.init(flex), Conv1dConfig::new(64, 64, 3).init(flex));
+    for rows in [3, 40] {
+        let floats = testing::random(2, rows * 64);
+        let mut outputs = Vec::new();
+        for device in [flex, device] {
+            let input = tensor(&floats, [1, 64, rows], device);
+            let tokens = convolution.clone().to_device(device).forward(input).swap_dims(1, 2);
+            let encoder = encoder.clone().to_device(device);
+            outputs.push(values(encoder.forward(TransformerEncoderInput::new(tokens))).await);
+        }
+        testing::compare_within(&outputs[1], &outputs[0], |_| 1e-3).unwrap();
+    }
+}
+
 /// The first release's file has a calibrated input, whose state must load without a read from the device.
 pub async fn load_calibrated_input(device: &Device) {
     let bytes = include_bytes!("../../../tests/fixtures/version-1.safetensors");
@@ -90,7 +112,8 @@ pub async fn load_calibrated_input(device: &Device) {
     assert_eq!(values(output).await, [127. - 255. + 0.25]);
 }
 
-/// Tiny models that llama.cpp converted give transformers' logits, through each kind of cache.
+/// Tiny models that llama.cpp converted give transformers' logits, packed and in floats, through each
+/// kind of cache.
 pub async fn generate_by_architecture(device: &Device) {
     /// The fixtures have this many logits, of about 1.5, for each of these tokens.
     const KEPT: usize = 32;
@@ -109,11 +132,14 @@ pub async fn generate_by_architecture(device: &Device) {
     {
         let expected = expected.decoder("gguf").unwrap();
         // As `f16`, the weights run packed and are all but exact.
-        let packed = file.quantize(&Recipe::uniform(Scheme::f16()), &Device::flex()).unwrap();
-        let model = Pretrained::new(packed).unwrap().load(tokens.len(), device).unwrap();
+        let packed =
+            file.clone().quantize(&Recipe::uniform(Scheme::f16()), &Device::flex()).unwrap();
+        let [packed, floats] = [packed, file]
+            .map(|file| Pretrained::new(file).unwrap().load(tokens.len(), device).unwrap());
         // A coarser cache could send a token to another expert.
-        let caches = [("f16", 0.03), ("int8-g8", 0.1)];
-        for (cache, tolerance) in caches.into_iter().take(if name == "llama" { 2 } else { 1 }) {
+        let runs = [(&packed, "f16", 0.03), (&floats, "f16", 0.03), (&packed, "int8-g8", 0.1)];
+        for (model, cache, tolerance) in runs.into_iter().take(if name == "llama" { 3 } else { 2 })
+        {
             let decoder = Decoder::new(model.clone()).unwrap();
             let mut generator = Generator::new(decoder, &cache.parse().unwrap()).unwrap();
             for step in [&tokens[..19]].into_iter().chain(tokens[19..].chunks(1)) {

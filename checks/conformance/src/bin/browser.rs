@@ -25,6 +25,7 @@ mod exports {
         layers::multiply_packed(device, is_webgpu).await;
         layers::generate_by_architecture(device).await;
         if is_webgpu {
+            layers::run_floats(device).await;
             layers::refuse_on_webgpu(device);
         }
         let read = |name: &str| Uint8Array::new(&files.get(&name.into())).to_vec();
