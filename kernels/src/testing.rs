@@ -116,8 +116,8 @@ fn term_error(format: Format, dtype: FloatKind, rows: usize) -> f64 {
         (false, _) => u32::from(is_codebook),
         // The scale and the product.
         (true, false) => 2 + u32::from(is_codebook),
-        // The offset too, and the scaled level can be twice the weight.
-        (true, true) => 4,
+        // The offset too, and the scaled level can be over twice the weight.
+        (true, true) => 5,
     };
     2f64.powi(least) + f64::from(roundings) / f64::from(2 << half.mantissa)
 }

@@ -105,22 +105,34 @@ impl Decoder {
         let (count, bits) = (comptime![pairing.listed()], comptime![pairing.format.bits()]);
         let codec = Codec::new(pairing.format);
         let mut pairs = Shared::<[u32]>::new_slice(comptime![(32 * count).max(1)]);
-        // With fewer pairs than units, the units divide each pair's copies.
-        let copies = comptime![(32 * count / units).clamp(1, 32)];
         #[unroll]
         for turn in 0..comptime![count.div_ceil(units)] {
             let index = UNIT_POS as usize + comptime![turn * units];
             let mut levels = Pair::<f32>::empty();
             levels.insert(0usize, codec.table[index % comptime![1usize << bits]]);
             levels.insert(1usize, codec.table[index % count / comptime![1usize << bits]]);
-            let first = index / count * copies + index % count;
-            #[unroll]
-            for copy in 0..copies {
-                pairs[index % count * 32 + (first + copy) % 32] =
-                    u32::reinterpret(Pair::<A>::cast_from(levels));
-            }
+            let pair = u32::reinterpret(Pair::<A>::cast_from(levels));
+            write_copies(&mut pairs, index, pair, count, units);
         }
         Decoder { codec, pairs }
+    }
+}
+
+/// Writes the lanes' copies of pair `index % count`. With fewer pairs than units, a pair has several
+/// indices, which divide its copies.
+#[cube]
+fn write_copies(
+    pairs: &mut Shared<[u32]>,
+    index: usize,
+    pair: u32,
+    #[comptime] count: usize,
+    #[comptime] units: usize,
+) {
+    let copies = comptime![32usize.div_ceil((units / count).max(1))];
+    let first = index / count * copies + index % count;
+    #[unroll]
+    for copy in 0..copies {
+        pairs[index % count * 32 + (first + copy) % 32] = pair;
     }
 }
 
@@ -246,5 +258,37 @@ pub(super) fn value_pair<A: Float>(
         high
     } else {
         Pair::<A>::cast_from(values - Pair::<f32>::cast_from(high))
+    }
+}
+
+#[cfg(all(test, feature = "wgpu"))]
+mod tests {
+    use cubecl::device::WgpuDeviceKind;
+    use rstest::rstest;
+
+    use super::*;
+    use crate::device::launch::operand::{bind_words, new_words};
+
+    #[cube(launch)]
+    fn fill_table(output: &mut [u32], #[comptime] count: usize, #[comptime] units: usize) {
+        let (mut pairs, unit) = (Shared::<[u32]>::new_slice(32 * count), UNIT_POS as usize);
+        write_copies(&mut pairs, unit, (unit % count + 1) as u32, count, units);
+        sync_cube();
+        for pair in 0..count {
+            output[pair * 32 + unit % 32] = pairs[pair * 32 + unit % 32];
+        }
+    }
+
+    /// A cube for short rows of experts can have any number of planes.
+    #[rstest]
+    fn every_lane_has_every_pair(#[values(16, 64)] count: usize, #[values(3, 5, 8)] planes: usize) {
+        let client = &cubecl::Device::wgpu(WgpuDeviceKind::DefaultDevice).unwrap().client();
+        let output = new_words(client, 32 * count);
+        let (cubes, units) = (CubeCount::new_single(), CubeDim::new_2d(32, planes as u32));
+        fill_table::launch(client, cubes, units, bind_words(&output), count, 32 * planes);
+
+        let expected = Vec::from_iter((1..=count as u32).flat_map(|pair| [pair; 32]));
+        let bytes = client.read_one(output).unwrap();
+        assert_eq!(bytemuck::pod_collect_to_vec::<_, u32>(&bytes[..4 * expected.len()]), expected);
     }
 }

@@ -117,14 +117,18 @@ pub(in crate::device::matmul) fn multiplies_bytes(product: Product<'_>) -> bool 
 
 /// Whether the levels lose no more than a rounding in the pairs' type.
 fn has_close_levels(levels: Pairing) -> bool {
-    levels.level_error() <= 1.0 / (2 << levels.half.mantissa) as f32
+    let overflows =
+        levels.half == Minifloat::F16 && levels.format.element.reach() > half::f16::MAX.to_f32();
+    !overflows && levels.level_error() <= 1.0 / (2 << levels.half.mantissa) as f32
 }
 
 /// Whether the levels are scaled in the pairs' type, which takes half the instructions of `f32`.
 fn scales_levels(levels: Pairing) -> bool {
     let is_exact = levels.format.has_exact_qparams(levels.half) && levels.level_error() == 0.0;
-    is_exact
-        || (levels.format.may_round_qparams() && levels.is_direct() && has_close_levels(levels))
+    // Large levels would leave their scales too little of the range of f16.
+    let has_range = levels.half != Minifloat::F16 || levels.format.element.reach() <= 128.0;
+    let is_close = levels.format.may_round_qparams() && has_range && has_close_levels(levels);
+    is_exact || (is_close && levels.is_direct())
 }
 
 fn for_warpgroups(product: Product<'_>) -> Option<Vec<Kernel>> {
