@@ -1,5 +1,7 @@
 //! Turning a weight's packed codes into bytes, in registers.
 
+use std::hint::black_box;
+
 use bytemuck::cast;
 use pulp::Simd;
 
@@ -124,6 +126,8 @@ pub(super) trait WithUnpacker<I: Isa> {
 pub(super) struct Unpacker<I: Isa, const BITS: usize, const FULL: bool> {
     pub isa: I,
     table: Option<Words<I>>,
+    /// There is no shift by each half-word's own count, so a product lifts each pair of codes to the top.
+    lifts: Words<I>,
 }
 
 impl<I: Isa, const BITS: usize, const FULL: bool> Unpacker<I, BITS, FULL> {
@@ -133,8 +137,16 @@ impl<I: Isa, const BITS: usize, const FULL: bool> Unpacker<I, BITS, FULL> {
 
     #[inline(always)]
     fn new(isa: I, plan: &Plan) -> Self {
-        let table = plan.table.filter(|_| BITS < 4 || (BITS == 4 && FULL));
-        Self { isa, table: table.map(|table| from_fn(|byte| table[byte % 16])) }
+        let lift = |pair| 1u16 << (16 - 2 * BITS).saturating_sub(Self::start(pair) % 8);
+        // For WebAssembly, the compiler turns a product with known powers of two into scalar shifts.
+        let lifts = black_box(from_fn(lift));
+        Self { isa, table: plan.table.map(|table| from_fn(|byte| table[byte % 16])), lifts }
+    }
+
+    /// The first bit of a pair of codes, within its 16 bytes.
+    #[inline(always)]
+    fn start(pair: usize) -> usize {
+        pair / 8 * BITS % 2 * 16 + pair % 8 * 2 * BITS
     }
 
     /// Reads a whole vector. Codes that straddle bytes get a byte each.
@@ -147,12 +159,10 @@ impl<I: Isa, const BITS: usize, const FULL: bool> Unpacker<I, BITS, FULL> {
         // Each 16 bytes get the words that hold their 16 codes, and each 16 bits a pair of codes.
         let places = from_fn(|lane| (lane / 4 * BITS / 2 + lane % 4) as u32);
         let words = if I::LANES > 4 { permute(simd, words, places) } else { words };
-        let start = |pair: usize| pair / 8 * BITS % 2 * 16 + pair % 8 * 2 * BITS;
-        let pairs =
-            self.isa.shuffle_bytes(words, from_fn(|byte| (start(byte / 2) / 8 + byte % 2) as u8));
-        // There is no shift by each half-word's own count, so a product lifts each pair to the top.
-        let lifts: Words<I> = from_fn(|pair| 1u16 << (16 - 2 * BITS - start(pair) % 8));
-        let lifted = cast(simd.mul_u16s(cast(pairs), cast(lifts)));
+        let pairs = self
+            .isa
+            .shuffle_bytes(words, from_fn(|byte| (Self::start(byte / 2) / 8 + byte % 2) as u8));
+        let lifted = cast(simd.mul_u16s(cast(pairs), cast(self.lifts)));
         let [even, odd] = [mask(BITS) * 0x1_0001, mask(BITS) * 0x100_0100];
         simd.or_u32s(
             simd.and_u32s(lowered(simd, lifted, 16 - 2 * BITS as u32), simd.splat_u32s(even)),
@@ -167,7 +177,8 @@ impl<I: Isa, const BITS: usize, const FULL: bool> Unpacker<I, BITS, FULL> {
             let lowered = lowered(simd, words, (group * BITS) as u32);
             words = simd.and_u32s(lowered, simd.splat_u32s(mask(BITS) * 0x0101_0101));
         }
-        match self.table {
+        // The constant keeps the test for a table out of the loops of the other widths.
+        match self.table.filter(|_| BITS < 4 || (BITS == 4 && FULL)) {
             Some(table) => self.isa.shuffle_bytes(table, words),
             None if BITS == 8 && I::SIGNS_FULL_CODES => {
                 simd.xor_u32s(words, simd.splat_u32s(0x8080_8080))
