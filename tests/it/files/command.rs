@@ -193,11 +193,14 @@ fn a_process_leaves_alone_the_kernel_cache_that_another_holds() {
 }
 
 #[cfg(feature = "wgpu")]
-#[test]
-fn a_misspelt_strategy_is_refused() {
+#[rstest::rstest]
+fn a_misspelt_strategy_is_refused(#[values("stagd", "staged-", "staged-16x64")] name: &str) {
     let scratch = with_input();
     let arguments = "quantize in.safetensors --scheme int4-g32 --backend wgpu -o out.safetensors";
     let mut command = isolated(PROGRAM, &scratch);
-    command.env("CUBEQUANT_MATMUL", "stagd").args(arguments.split(' '));
-    assert_fails(command.output().unwrap(), &["CUBEQUANT_MATMUL", "staged", "got `stagd`"]);
+    command.env("CUBEQUANT_MATMUL", name).args(arguments.split(' '));
+    assert_fails(
+        command.output().unwrap(),
+        &["CUBEQUANT_MATMUL", "staged", &format!("got `{name}`")],
+    );
 }

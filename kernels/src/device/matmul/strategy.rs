@@ -20,12 +20,22 @@ fn kernel_of(name: &str) -> &str {
     name.split_once('-').map_or(name, |(kernel, _)| kernel)
 }
 
-/// Checks that `CUBEQUANT_MATMUL`, if it is set, names a kernel.
+/// Whether this is a kernel's name, alone or with the three sizes of a tile.
+fn is_well_formed(name: &str) -> bool {
+    let is_tile =
+        |sizes: &str| sizes.split('x').map(|size| size.parse::<usize>().is_ok()).eq([true; 3]);
+    KERNELS.contains(&kernel_of(name)) && name.split_once('-').is_none_or(|(_, tile)| is_tile(tile))
+}
+
+/// Checks that `CUBEQUANT_MATMUL`, if it is set, could name a strategy.
 #[doc(hidden)]
 pub fn check_forced_strategy() -> Result<()> {
     match FORCED.as_deref() {
-        Some(name) if name != UNTUNED && !KERNELS.contains(&kernel_of(name)) => {
-            let expected = format!("`{UNTUNED}`, or a strategy of {}", KERNELS.join(", "));
+        Some(name) if name != UNTUNED && !is_well_formed(name) => {
+            let expected = format!(
+                "`{UNTUNED}`, or one of {}, alone or with a tile as in `mma-16x64x4`",
+                KERNELS.join(", ")
+            );
             Err(Error::unsupported_type(VARIABLE, &expected, &format!("`{name}`")))
         }
         _ => Ok(()),
