@@ -102,6 +102,7 @@ pub fn matvec_into(
     output: &Handle,
     dtype: ElemType,
 ) -> Result<()> {
+    check_forced_strategy()?;
     let [outputs, inputs] = weight.layout.matrix()?;
     check_layout(client, &weight.layout)?;
     let vector = |name, buffer: &Handle, length: usize| {

@@ -132,8 +132,10 @@ pub(super) struct Unpacker<I: Isa, const BITS: usize, const FULL: bool> {
 
 impl<I: Isa, const BITS: usize, const FULL: bool> Unpacker<I, BITS, FULL> {
     pub const GROUPS: usize = groups(BITS);
-    /// The packed bytes that give one vector of words.
-    pub const BYTES: usize = I::LANES * 4 * Self::GROUPS * BITS / 8;
+    /// The columns of one vector of words.
+    pub const COLS: usize = I::LANES * 4 * Self::GROUPS;
+    /// The packed bytes that give it.
+    pub const BYTES: usize = Self::COLS * BITS / 8;
 
     #[inline(always)]
     fn new(isa: I, plan: &Plan) -> Self {

@@ -47,7 +47,7 @@ impl<I: Isa> WithUnpacker<I> for Rows<'_> {
             )
         });
         let inputs: Vec<_> = inputs.collect();
-        let vector_cols = 4 * Unpacker::<I, BITS, FULL>::GROUPS * I::LANES;
+        let vector_cols = Unpacker::<I, BITS, FULL>::COLS;
         for_pieces(self.operands, ROWS, |rows, held| {
             unpacker.isa.vectorize(
                 #[inline(always)]
@@ -73,7 +73,7 @@ impl Rows<'_> {
     ) -> InputRow {
         let (isa, simd, plan) = (unpacker.isa, unpacker.isa.simd(), self.plan);
         let groups = Unpacker::<I, BITS, FULL>::GROUPS;
-        let vector_cols = 4 * groups * I::LANES;
+        let vector_cols = Unpacker::<I, BITS, FULL>::COLS;
         let count = row.len().div_ceil(vector_cols);
         let mut sums = Aligned::new(self.operands.weight.layout.grid_cols() + 1);
         // The remainders follow the rounded values, at this many words from them.
@@ -130,7 +130,7 @@ impl Rows<'_> {
             (Unpacker::<I, BITS, FULL>::GROUPS, Unpacker::<I, BITS, FULL>::BYTES);
         let prepared = groups * I::PREPARED;
         let (row_bytes, grid_cols) = (4 * layout.row_words(), layout.grid_cols());
-        let (vector_cols, shift) = (4 * groups * I::LANES, self.plan.block_shift);
+        let (vector_cols, shift) = (Unpacker::<I, BITS, FULL>::COLS, self.plan.block_shift);
         let (count, padded_rows) = (inputs[0].positions.len(), rows.len().next_multiple_of(ROWS));
         let spare = (padded_rows - rows.len()) * grid_cols + 2 * MAX_LANES;
         let bytes = &cast_slice::<_, u8>(self.operands.weight.codes)[rows.start * row_bytes..];
